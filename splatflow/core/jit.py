@@ -39,7 +39,8 @@ def _compiled(function: Function) -> Function:
 
 class _CompileNotice(event.Listener):  # type: ignore[misc]
     def on_start(self, started: Any) -> None:
-        if started.data["dispatcher"].py_func.__module__.startswith("splatflow."):
+        # This hears the user's functions too, and a generated one may have no module.
+        if str(started.data["dispatcher"].py_func.__module__).startswith("splatflow."):
             progress.note_once("Compiling kernels for this machine; later runs skip this.")
 
     def on_end(self, ended: Any) -> None:
