@@ -14,6 +14,7 @@ def prepare() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports make a million objects that live for good, and each collection would visit them all.
     gc.set_threshold(200_000, 20, 100)
+    gc.callbacks.append(_spare_the_first_objects)
     # dask and numba import scipy where it is installed, at a third of a second. We do not use it.
     sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]
     # A failure gets one message, ours.
@@ -23,6 +24,12 @@ def prepare() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+
+
+def _spare_the_first_objects(*_: object) -> None:
+    """The first collection would spend a tenth of a second on little but imported modules."""
+    gc.callbacks.remove(_spare_the_first_objects)
+    gc.freeze()
 
 
 def leave(status: int) -> NoReturn:
