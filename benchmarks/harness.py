@@ -1,6 +1,7 @@
 """What the benchmarks share: timing whole processes, and printing figures beside their targets."""
 
 import argparse
+import compileall
 import os
 import re
 import shutil
@@ -106,9 +107,15 @@ def parser(description):
     return arguments
 
 
+def byte_compile():
+    """Do what pip did for the peers. An editable install may otherwise compile on every run."""
+    compileall.compile_dir(ROOT / "splatflow", quiet=1)
+
+
 @contextmanager
 def work_folder(kept):
     """Yield `kept`, or a temporary folder that is deleted afterwards."""
+    byte_compile()
     folder = kept or Path(tempfile.mkdtemp(prefix="benchmark-"))
     folder.mkdir(parents=True, exist_ok=True)
     try:
