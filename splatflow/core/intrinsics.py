@@ -1,4 +1,4 @@
-"""Two machine operations that numba lacks, for use inside kernels. Neither checks bounds.
+"""Machine operations that numba lacks, for use inside kernels. None checks bounds.
 
 Cached kernels do not notice an edit to this file: delete `__pycache__` after one.
 """
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
     def prefetch(array: Any, at: Any) -> None:
         """Start loading `array[at]` into cache. `at` may lie outside the array."""
+
+    def least_lanes(first: Any, second: Any) -> Any:
+        """Return the minimum of two uint64 in each of their four unsigned 16-bit lanes."""
 
 else:
 
@@ -44,3 +47,12 @@ else:
             builder.call(function, [address, word(0), word(3), word(1)])
 
         return types.void(array, at), generate
+
+    @intrinsic
+    def least_lanes(_, first, second):
+        def generate(context, builder, signature, values):
+            a, b = (builder.bitcast(value, ir.VectorType(ir.IntType(16), 4)) for value in values)
+            least = builder.select(builder.icmp_unsigned("<", a, b), a, b)
+            return builder.bitcast(least, ir.IntType(64))
+
+        return types.uint64(types.uint64, types.uint64), generate

@@ -6,6 +6,7 @@ what the sort must move. A record is these 32-bit words:
     0-2 position    3-5 log scale    6-8 colour    9 rotation    10... alpha byte, harmonics bytes
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ SCALE_LIMIT = 20.0
 SMALLEST_RANGE = 1e-5
 
 _ALPHA_BYTE = 40
-_TILE = 256
+_TILE, _SLOTS_AHEAD = 256, 24
 _INT_MAX, _INFINITY_BITS = 2**31 - 1, 0x7F800000
 
 # The alpha byte without `exp`, which is slow and differs between maths libraries. A table step is
@@ -50,13 +51,21 @@ def prepack(block: Block, rows: Array, records: Array, slots: Array) -> None:
         _pack_harmonics(harmonics, stride, 3 * coeffs, rows, target, as_bytes.shape[1], slots)
 
 
-def encode(records: Array, order: Array, coeffs: int) -> tuple[Packed, int]:
-    """Return the tables for `records[order]`, and how many of those have no finite position."""
-    chunks = np.empty((-(-len(order) // CHUNK_ROWS), 18), np.float32)
-    vertices = np.empty((len(order), 4), np.uint32)
-    sh = np.empty((len(order), 3 * coeffs), np.uint8)
-    flat = records.reshape(-1)
-    lost = _encode(flat, flat.view(np.uint8), records.shape[1], order, chunks, vertices, sh.ravel())
+def encode(records: Array, orders: Iterable[Array], count: int, coeffs: int) -> tuple[Packed, int]:
+    """Return the tables for `count` records, and how many of those have no finite position.
+
+    Each of `orders` indexes the next of them: whole chunks, but for the last.
+    """
+    chunks = np.empty((-(-count // CHUNK_ROWS), 18), np.float32)
+    vertices = np.empty((count, 4), np.uint32)
+    sh = np.empty((count, 3 * coeffs), np.uint8)
+    flat, lost, start = records.reshape(-1), 0, 0
+    for order in orders:
+        stop = start + len(order)
+        bounds = chunks[start // CHUNK_ROWS : -(-stop // CHUNK_ROWS)]
+        tables = bounds, vertices[start:stop], sh[start:stop].ravel()
+        lost += _encode(flat, flat.view(np.uint8), records.shape[1], order, *tables)
+        start = stop
     return Packed(chunks, vertices, sh if coeffs else None), lost
 
 
@@ -108,7 +117,7 @@ def _prepack(
     # Rotations go through a tile of columns, where their square roots and divisions vectorize.
     quats = np.empty((4, _TILE), np.float64)
     packed = np.empty(_TILE, np.uint32)
-    u = np.uint64
+    u, last = np.uint64, np.uint64(len(rows) - 1)
     for start in range(0, len(rows), _TILE):
         size = min(_TILE, len(rows) - start)
         for j in range(size):
@@ -119,6 +128,12 @@ def _prepack(
             packed[j] = _rotation_word(quats[0, j], quats[1, j], quats[2, j], quats[3, j])
         for j in range(size):
             row, out = u(rows[u(start + j)]), u(slots[u(start + j)]) * u(words)
+            # Or the loop above would wait for its reads, and this one for its scattered writes.
+            later = u(rows[min(u(start + j + _TILE), last)])
+            prefetch(rotation, later * u(rotation_stride))
+            due = u(slots[min(u(start + j + _SLOTS_AHEAD), last)]) * u(words)
+            prefetch(records, due)
+            prefetch(records, due + u(words - 1))
             at = row * u(position_stride)
             x, y, z = position[at], position[at + u(1)], position[at + u(2)]
             # NaN if any is not finite, so that such a splat widens no chunk on any axis.

@@ -26,5 +26,6 @@ def position_error(cloud: xr.Dataset, order: str, resources: Resources | None = 
 
 
 def _distances(rows: Rows) -> Summary:
-    drawn = decode(encode(rows.records, rows.order, coeffs=0)[0])["position"]
-    return Summary.of(np.linalg.norm(drawn - positions_in(rows.records)[rows.order], axis=1))
+    tables, _ = encode(rows.records, rows.order.windows(), len(rows), coeffs=0)
+    drawn = decode(tables)["position"]
+    return Summary.of(np.linalg.norm(drawn - positions_in(rows.records)[rows.order[:]], axis=1))

@@ -152,3 +152,20 @@ def test_a_step_that_changes_a_blocks_length(order, tmp_path):
             order=order,
         )
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("first", [0.2, 0.9], ids=["blocks share a run", "a run a block"])
+@pytest.mark.parametrize("change", [-0.1, 0.1])
+def test_a_filter_that_keeps_another_count_when_read_again(first, change, tmp_path):
+    cloud = random_cloud(40_000).chunk(splat=10_000)
+    seen = set()
+
+    def fickle(block, block_id=None):
+        share = first + change * (block_id in seen)
+        seen.add(block_id)
+        return np.arange(len(block)) < share * len(block)
+
+    mask = cloud.opacity_logit.data.map_blocks(fickle, meta=np.empty(0, bool))
+    with pytest.raises(sf.SplatflowError, match="same result every time"):
+        sf.write_cloud(cloud.assign(keep=("splat", mask)), tmp_path / "a.compressed.ply")
+    assert not list(tmp_path.iterdir())

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import splatflow as sf
+from splatflow.splats.sort.morton import morton_keys
 from splatflow.splats.sort.radix import stable_argsort
 from tests.splats.reference import numbered, position_errors, random_cloud, source_rows
 
@@ -63,6 +64,30 @@ def test_tight_regroups_only_within_windows():
         window = slice(start, start + 65_536)
         np.testing.assert_array_equal(np.sort(tight[window]), np.sort(morton[window]))
     assert (morton != tight).mean() > 0.9
+
+
+@pytest.mark.parametrize("levels", [2, 3, 40, 1000])
+@pytest.mark.parametrize("count", [257, 513, 5000, 65_536])
+def test_tight_cuts_exactly_among_equal_coordinates(count, levels):
+    cloud = numbered(random_cloud(count))
+    x = np.random.default_rng(count).integers(levels, size=count)
+    cloud.position.values[:] = x[:, None] * (1, 0, 0)
+    rows = source_rows(sf.pack(cloud))
+    # On a line every cut is along it, so each chunk holds what it would after a full sort.
+    for start in range(0, count, 256):
+        chunk = slice(start, start + 256)
+        np.testing.assert_array_equal(np.sort(x[rows[chunk]]), np.sort(x)[chunk])
+    np.testing.assert_array_equal(np.sort(rows), np.arange(count))
+
+
+def test_keys_interleave_all_21_bits_of_each_axis():
+    cells = np.random.default_rng(0).integers(2**21, size=(1000, 3))
+    grid = np.array([0, 0, 0, *[2.0**21] * 4])
+    keys = morton_keys(cells.astype(np.float32), np.arange(1000, dtype=np.uint32), grid)
+    assert keys.tolist() == [
+        int("".join(map("".join, zip(*(f"{c:021b}" for c in cell), strict=True))), 2)
+        for cell in cells
+    ]
 
 
 def test_cells_are_cubes_so_a_flat_scene_is_cut_along_the_ground():

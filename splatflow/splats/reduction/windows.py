@@ -12,7 +12,7 @@ from splatflow.formats.strided import counting
 from splatflow.splats.schema import splat_variables
 from splatflow.splats.sort.arrange import Sink
 from splatflow.splats.sort.plan import WINDOW_ROWS
-from splatflow.splats.sort.records import Lossless, Rows
+from splatflow.splats.sort.records import Lossless, Order, Rows
 
 # Shapes, two tables of traits, sort keys and the sums of groups.
 _MERGING_BYTES_A_ROW = 300
@@ -47,4 +47,4 @@ def read_pieces(pieces: Sequence[Piece], layout: Lossless) -> Block:
     for piece in pieces:
         piece.file.read_into(records[done : done + piece.rows], piece.start * 4 * layout.words)
         done += piece.rows
-    return Rows(0, records, counting(done), layout).block()
+    return Rows(0, records, Order(counting(done)), layout).block()

@@ -23,9 +23,9 @@ from splatflow.splats import keep
 from splatflow.splats.blocks import aligned, row_bytes, zipped
 from splatflow.splats.skipping import without_empty_blocks
 from splatflow.splats.sort import plan
-from splatflow.splats.sort.exchange import Buckets, SortedRange, spill
+from splatflow.splats.sort.exchange import Buckets, Run, SortedRange, check_repeated, spill
 from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE
-from splatflow.splats.sort.records import Layout, Rows, kept_rows, positions_in
+from splatflow.splats.sort.records import Layout, Order, Rows, kept_rows, positions_in
 from splatflow.splats.sort.survey import Survey, survey_blocks
 from splatflow.splats.sort.tight import tighten
 from splatflow.splats.sources.store import MortonCounts, morton_counts
@@ -35,6 +35,8 @@ ORDERS = ("tight", "morton", "keep")
 _TASKS_A_SLOT = 8
 _MOST_BLOCKS_A_SURVEY, _MOST_RUNS_A_TASK = 256, 16
 _TIGHTENING_BYTES = 40
+# A record's index has 32 bits.
+_MOST_ROWS_HELD = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Arrangement:
         self._contents = zipped(self._arrays, [*variables, *self._masks[-1:]])
         self._starts = np.cumsum([0, *self._contents.chunks[0]])
         self._kept_before = self._starts
-        self._runs: Location | list[Array] | None = None
+        self._runs: Location | Array | None = None
 
     @property
     def identity(self) -> tuple[str, str, list[str]]:
@@ -177,7 +179,8 @@ class Arrangement:
         """Whether the records go through scratch, where they could not wait in this process."""
         tasks = budget.slots * max(task_plan.read_bytes, task_plan.write_bytes)
         held = self.count * 4 * self.sink.layout.words + task_plan.index_bytes
-        return self.sorts and (on_cluster or held + tasks > budget.most_bytes)
+        fits = held + tasks <= budget.most_bytes and self.count <= _MOST_ROWS_HELD
+        return self.sorts and (on_cluster or not fits)
 
     @property
     def scratch_bytes(self) -> int:
@@ -218,26 +221,33 @@ class Arrangement:
         return self._runner.run(stage, calls, task_bytes=peak)
 
     def _spill(self) -> None:
-        folder = self._scratch / "runs" if self.scratch_bytes else None
-        blocks = Blocks(self._contents)
-        groups, calls = self.run_groups(self.plan), []
-        for task in sorting_tasks(len(groups), self._runner.budget):
-            starts = {run: self._starts[groups[run]].tolist() for run in task}
-            read = blocks[[block for run in task for block in groups[run]]]
-            calls.append(Call(spill, starts, self.sink.layout, self._buckets, folder, blocks=read))
-        spilled = self._runner.run(
-            "Sorting", calls, task_bytes=self.plan.read_bytes, resumable=folder is not None
-        )
-        runs = [run for some in spilled for run in some]
-        self._runs = folder or [records for _, records in runs]
-        self._offsets = np.stack([offsets for offsets, _ in runs])
-        self._bucket_starts = self._offsets.sum(axis=0, dtype=np.int64)
-        if self._bucket_starts[-1] != self.count:
-            raise SplatflowError(
-                f"The cloud gave {self.count:,} splats when first read and "
-                f"{self._bucket_starts[-1]:,} the next time. "
-                "Its steps must give the same result every time."
+        layout, groups = self.sink.layout, self.run_groups(self.plan)
+        edges = [*self._kept_before[[group[0] for group in groups]].tolist(), self.count]
+        folder = self._scratch / "runs"
+        held = None if self.scratch_bytes else np.empty((self.count, layout.words), np.uint32)
+        runs = [
+            Run(
+                self._starts[group].tolist(),
+                stop - start,
+                folder / str(number) if held is None else held[start:stop],
             )
+            for number, (group, (start, stop)) in enumerate(
+                zip(groups, pairwise(edges), strict=True)
+            )
+        ]
+        blocks, calls = Blocks(self._contents), []
+        for task in sorting_tasks(len(runs), self._runner.budget):
+            read = blocks[[block for run in task for block in groups[run]]]
+            some = runs[task.start : task.stop]
+            calls.append(Call(spill, some, layout, self._buckets, blocks=read))
+        spilled = self._runner.run(
+            "Sorting", calls, task_bytes=self.plan.read_bytes, resumable=held is None
+        )
+        self._runs = folder if held is None else held
+        self._offsets = np.stack([offsets for some in spilled for offsets in some])
+        self._bucket_starts = self._offsets.sum(axis=0, dtype=np.int64)
+        if held is not None:
+            self._offsets += np.array(edges[:-1], np.uint32)[:, None]
         marks = (self._buckets.first_with(key) for key in (FIRST_OUTLIER, NOT_FINITE))
         self.morton = MortonCounts(*(int(self._bucket_starts[bucket]) for bucket in marks))
 
@@ -280,17 +290,15 @@ class _RangeTask:
             self.layout.pack(block, rows, records, slots[done : done + len(rows)])
             skip, done = 0, done + len(rows)
             del block
-        if done != self.count:
-            raise SplatflowError(
-                "The cloud kept fewer splats than when first read. "
-                "Its steps must give the same result every time."
-            )
-        return self._finish(records, slots)
+        check_repeated(self.count, done)
+        return self._finish(records, Order(slots))
 
-    def _finish(self, records: Array, order: Array) -> Any:
+    def _finish(self, records: Array, order: Order) -> Any:
         if self.tight:
             bulk, finite = (count - self.start for count in self.tight)
-            tighten(positions_in(records), order, bulk, finite)
+            order = order.with_each_window(
+                lambda at, window: tighten(positions_in(records), window, bulk - at, finite - at)
+            )
         return self.function(Rows(self.start, records, order, self.layout), *self.args)
 
 

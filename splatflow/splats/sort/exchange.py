@@ -1,10 +1,13 @@
 """The out-of-core sort's two halves: spill runs grouped by bucket, then load a range in order."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
+from splatflow.core.errors import SplatflowError
 from splatflow.core.intrinsics import copy_items
 from splatflow.core.jit import kernel
 from splatflow.core.location import Location
@@ -13,7 +16,7 @@ from splatflow.formats.strided import counting
 from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE, morton_keys
 from splatflow.splats.sort.plan import SAMPLES_A_BUCKET
 from splatflow.splats.sort.radix import stable_argsort
-from splatflow.splats.sort.records import Layout, kept_rows, positions_in
+from splatflow.splats.sort.records import Layout, Order, kept_rows, positions_in
 from splatflow.splats.sort.survey import Survey
 
 _BATCH = 512
@@ -42,42 +45,47 @@ class Buckets:
         return int(np.searchsorted(self.keys, np.uint64(key)))
 
 
+class Run(NamedTuple):
+    """The blocks of one run."""
+
+    starts: Sequence[int]
+    """The source row of each."""
+    kept: int
+    """Their count, as surveyed."""
+    home: Location | Array
+    """Its file, or its place among the records that wait in memory."""
+
+
 def spill(
-    blocks: Iterator[Block],
-    starts: Mapping[int, Sequence[int]],
-    layout: Layout,
-    buckets: Buckets,
-    folder: Location | None,
-) -> list[tuple[Array, Array | None]]:
-    """Write runs, one at a time. `starts` has the source row of each block, by its run's number."""
-    return [
-        _spill_run(blocks, rows, layout, buckets, None if folder is None else folder / str(run))
-        for run, rows in starts.items()
-    ]
+    blocks: Iterator[Block], runs: Sequence[Run], layout: Layout, buckets: Buckets
+) -> list[Array]:
+    """Write runs, one at a time. Return where each bucket starts in each."""
+    return [_spill_run(blocks, run, layout, buckets) for run in runs]
 
 
-def _spill_run(
-    blocks: Iterator[Block],
-    starts: Sequence[int],
-    layout: Layout,
-    buckets: Buckets,
-    file: Location | None,
-) -> tuple[Array, Array | None]:
-    """Write one run. Return where each bucket starts in it, and the run if it has no file."""
-    parts = [_grouped(next(blocks), start, layout, buckets) for start in starts]
-    offsets, records = parts[0] if len(parts) == 1 else _interleaved(parts)
-    if file is None:
-        return offsets, records
-    del parts
-    file.write(records)
-    return offsets, None
+def _spill_run(blocks: Iterator[Block], run: Run, layout: Layout, buckets: Buckets) -> Array:
+    home = run.home
+    records = np.empty((run.kept, layout.words), np.uint32) if isinstance(home, Location) else home
+    if len(run.starts) == 1:
+        offsets, _ = _grouped(next(blocks), run.starts[0], layout, buckets, records)
+    else:
+        parts = [_grouped(next(blocks), start, layout, buckets) for start in run.starts]
+        offsets = _interleave(parts, records)
+        del parts
+    if isinstance(home, Location):
+        home.write(records)
+    return offsets
 
 
-def _grouped(block: Block, start: int, layout: Layout, buckets: Buckets) -> tuple[Array, Array]:
+def _grouped(
+    block: Block, start: int, layout: Layout, buckets: Buckets, records: Array | None = None
+) -> tuple[Array, Array]:
     rows = kept_rows(block)
+    if records is None:
+        records = np.empty((len(rows), layout.words), np.uint32)
+    check_repeated(len(records), len(rows))
     slots = np.empty(len(rows), np.uint32)
     offsets = np.zeros(len(buckets.keys) + 1, np.uint32)
-    records = np.empty((len(rows), layout.words), np.uint32)
     if len(rows):
         keys = morton_keys(block["position"], rows, buckets.grid)
         _assign_slots(
@@ -87,51 +95,64 @@ def _grouped(block: Block, start: int, layout: Layout, buckets: Buckets) -> tupl
     return offsets, records
 
 
-def _interleaved(parts: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
+def _interleave(parts: Sequence[tuple[Array, Array]], run: Array) -> Array:
     offsets: Array = np.stack([part[0] for part in parts]).sum(axis=0, dtype=np.uint32)
-    words = parts[0][1].shape[1]
-    run = np.empty((int(offsets[-1]), words), np.uint32)
+    check_repeated(len(run), int(offsets[-1]))
     cursors: Array = offsets.astype(np.int64)
     for part_offsets, records in parts:
-        _append_buckets(records.reshape(-1), part_offsets, run.reshape(-1), cursors, words)
-    return offsets, run
+        _append_buckets(records.reshape(-1), part_offsets, run.reshape(-1), cursors, run.shape[1])
+    return offsets
+
+
+def check_repeated(surveyed: int, found: int) -> None:
+    if found != surveyed:
+        raise SplatflowError(
+            f"A part of the cloud gave {surveyed:,} splats when first read and {found:,} the next "
+            "time. Its steps must give the same result every time."
+        )
 
 
 @dataclass(frozen=True)
 class SortedRange:
     """Where the rows of one range lie in the runs."""
 
-    runs: Location | Sequence[Array]
+    runs: Location | Array
+    """Their folder, or all their records in turn."""
     offsets: Array
-    """A row a run: where each of the range's buckets starts in it, and where the last ends."""
+    """A row a run: where each of the range's buckets starts in `runs`, and where the last ends."""
     skip: int
     count: int
     grid: Array
 
-    def load(self, words: int) -> tuple[Array, Array]:
-        """Return the buckets' records, and the indices of the range's rows in Morton order."""
+    def load(self, words: int) -> tuple[Array, Order]:
+        """Return records that include the range's rows, and the Morton order of those."""
         offsets = self.offsets.astype(np.int64)
         sizes = offsets[:, -1] - offsets[:, 0]
         ends = np.cumsum(sizes)
-        records = np.empty((int(ends[-1]), words), np.uint32)
-        for run in np.flatnonzero(sizes).tolist():
-            part, first = records[ends[run] - sizes[run] : ends[run]], int(offsets[run, 0])
-            if isinstance(self.runs, Location):
-                (self.runs / str(run)).read_into(part, first * 4 * words)
-            else:
-                part[:] = self.runs[run][first : first + len(part)]
-        # Runs lie in source order, so a stable sort breaks ties by source row.
-        bounds = np.ascontiguousarray((offsets + (ends - offsets[:, -1])[:, None]).T)
-        order, done = np.empty(len(records), np.uint32), 0
-        for bucket in range(len(bounds) - 1):
-            rows = order[done : done + int((bounds[bucket + 1] - bounds[bucket]).sum())]
-            if len(rows):
-                _list_rows(bounds[bucket], bounds[bucket + 1], rows)
+        if isinstance(self.runs, Location):
+            records = np.empty((int(ends[-1]), words), np.uint32)
+            for run in np.flatnonzero(sizes).tolist():
+                part = records[ends[run] - sizes[run] : ends[run]]
+                (self.runs / str(run)).read_into(part, int(offsets[run, 0]) * 4 * words)
+            offsets += (ends - offsets[:, -1])[:, None]
+        else:
+            records = self.runs
+        indices = np.empty(int(ends[-1]), np.uint32)
+        steps = self._sort_buckets(records, np.ascontiguousarray(offsets.T), indices)
+        return records, Order(indices[self.skip : self.skip + self.count], steps)
+
+    def _sort_buckets(self, records: Array, bounds: Array, indices: Array) -> Iterator[int]:
+        done = 0
+        for starts, stops in pairwise(bounds):
+            if size := int((stops - starts).sum()):
+                rows = indices[done : done + size]
+                # Runs lie in source order, so a stable sort breaks ties by source row.
+                _list_rows(starts, stops, rows)
                 rows[:] = rows.take(
                     stable_argsort(morton_keys(positions_in(records), rows, self.grid))
                 )
-                done += len(rows)
-        return records, order[self.skip : self.skip + self.count]
+                done += size
+                yield done - self.skip
 
 
 @kernel

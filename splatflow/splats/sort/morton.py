@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from splatflow.core.intrinsics import prefetch
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import flat_rows
@@ -22,7 +23,7 @@ _TAIL, _FENCE = 0.005, 0.25
 # A splat just past the grid joins its neighbours. Further out it would cost the 255 others in its
 # chunk more accuracy than it loses among the outliers.
 _MARGIN = 1 / 256
-_SPREAD = np.array([int(f"{cell:b}".replace("", "00")[:-2], 2) for cell in range(2048)], np.uint64)
+_TILE = 256
 
 
 class Landmarks(NamedTuple):
@@ -50,7 +51,7 @@ class Landmarks(NamedTuple):
     def merged(self, other: "Landmarks") -> "Landmarks":
         hashes, first = np.unique(np.concatenate([self.hashes, other.hashes]), return_index=True)
         positions = np.concatenate([self.positions, other.positions])
-        return Landmarks(hashes[:LANDMARKS], positions[first[:LANDMARKS]])
+        return Landmarks(hashes[:LANDMARKS], positions.take(first[:LANDMARKS], axis=0))
 
     def grid(self) -> Array:
         """Return the bulk's lowest and highest corner and its longest side, as seven numbers."""
@@ -87,15 +88,25 @@ def _hash_positions(bits: Array, stride: int, rows: Array, hashes: Array) -> Non
 
 @inline
 def _spread(cell: int) -> np.uint64:
-    bits = np.uint64(cell)
-    return np.uint64(
-        _SPREAD[bits & np.uint64(2047)] | _SPREAD[bits >> np.uint64(11)] << np.uint64(33)
-    )
+    """Put two zeros before each of 21 bits. By arithmetic, since a table would not vectorize."""
+    u = np.uint64
+    bits = u(cell)
+    bits = (bits | bits << u(32)) & u(0x001F00000000FFFF)
+    bits = (bits | bits << u(16)) & u(0x001F0000FF0000FF)
+    bits = (bits | bits << u(8)) & u(0x100F00F00F00F00F)
+    bits = (bits | bits << u(4)) & u(0x10C30C30C30C30C3)
+    return u((bits | bits << u(2)) & u(0x1249249249249249))
+
+
+@inline
+def _key(a: int, b: int, c: int) -> np.uint64:
+    return np.uint64(_spread(a) << np.uint64(2) | _spread(b) << np.uint64(1) | _spread(c))
 
 
 @inline
 def _bulk_cell(offset: float) -> int:
-    return int(min(max(offset, 0.0), _CELLS - 1.0))
+    held = offset if offset > 0.0 else 0.0
+    return int(np.uint32(np.int32(held if held < _CELLS - 1.0 else _CELLS - 1.0)))
 
 
 @inline
@@ -112,17 +123,28 @@ def _keys(position: Array, stride: int, rows: Array, grid: Array, keys: Array) -
     x0, y0, z0, scale = grid[0], grid[1], grid[2], _CELLS / side
     x1, y1, z1 = (grid[3] - x0) * scale, (grid[4] - y0) * scale, (grid[5] - z0) * scale
     margin = _MARGIN * _CELLS
-    for j in range(len(rows)):
-        at = u(rows[j]) * u(stride)
-        x = (position[at] - x0) * scale
-        y = (position[at + u(1)] - y0) * scale
-        z = (position[at + u(2)] - z0) * scale
-        inside = (x >= -margin) & (y >= -margin) & (z >= -margin)
-        if inside & (x <= x1 + margin) & (y <= y1 + margin) & (z <= z1 + margin):
-            flag, a, b, c = u(0), _bulk_cell(x), _bulk_cell(y), _bulk_cell(z)
-        elif abs(x) + abs(y) + abs(z) < np.inf:
-            flag, a = u(FIRST_OUTLIER), _outlier_cell((x - x1 / 2) / _CELLS)
-            b, c = _outlier_cell((y - y1 / 2) / _CELLS), _outlier_cell((z - z1 / 2) / _CELLS)
-        else:
-            flag, a, b, c = u(NOT_FINITE), 0, 0, 0
-        keys[j] = flag | _spread(a) << u(2) | _spread(b) << u(1) | _spread(c)
+    # Through a tile of columns, so that the bulk's keys vectorize. The few others are redone.
+    points = np.empty((3, _TILE), np.float32)
+    for start in range(0, len(rows), _TILE):
+        some, found = rows[start : start + _TILE], keys[start : start + _TILE]
+        for j in range(len(some)):
+            prefetch(position, u(rows[u(min(start + j + _TILE, len(rows) - 1))]) * u(stride))
+            at = u(some[j]) * u(stride)
+            for k in range(3):
+                points[k, j] = position[at + u(k)]
+        flags = u(0)
+        for j in range(len(some)):
+            x, y = (points[0, j] - x0) * scale, (points[1, j] - y0) * scale
+            z = (points[2, j] - z0) * scale
+            inside = (x >= -margin) & (y >= -margin) & (z >= -margin)
+            inside &= (x <= x1 + margin) & (y <= y1 + margin) & (z <= z1 + margin)
+            key = _key(_bulk_cell(x), _bulk_cell(y), _bulk_cell(z))
+            key = key if inside else u(NOT_FINITE)
+            found[j] = key
+            flags |= key
+        for j in range(len(some) if flags >= u(FIRST_OUTLIER) else 0):
+            x, y = (points[0, j] - x0) * scale, (points[1, j] - y0) * scale
+            z = (points[2, j] - z0) * scale
+            if found[j] == u(NOT_FINITE) and abs(x) + abs(y) + abs(z) < np.inf:
+                a, b = _outlier_cell((x - x1 / 2) / _CELLS), _outlier_cell((y - y1 / 2) / _CELLS)
+                found[j] = u(FIRST_OUTLIER) | _key(a, b, _outlier_cell((z - z1 / 2) / _CELLS))

@@ -1,7 +1,7 @@
 """Splats as fixed-width records of 32-bit words, position first: the form that the sort moves."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ import numpy as np
 from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import gather, scatter
 from splatflow.splats.schema import DIMS
+from splatflow.splats.sort.plan import WINDOW_ROWS
 
 
 class Layout(Protocol):
@@ -75,13 +76,50 @@ class Lossless:
         return exact.view(column.dtype).reshape(len(order), *column.shape)
 
 
+class Order:
+    """Indices of records, put in order only as far as a slice asks.
+
+    So a writer that goes a window at a time finds in cache the records that the sort just read.
+    """
+
+    def __init__(self, indices: Array, steps: Iterator[int] | None = None) -> None:
+        """Each of the `steps` works on `indices`, and yields how many of them are then final."""
+        self._indices, self._steps, self._final = indices, steps, 0
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, rows: slice) -> Array:
+        _, stop, _ = rows.indices(len(self))
+        while self._steps and self._final < stop:
+            self._final = next(self._steps)
+        return self._indices[rows]
+
+    def windows(self) -> Iterator[Array]:
+        for start in range(0, len(self), WINDOW_ROWS):
+            yield self[start : start + WINDOW_ROWS]
+
+    def with_each_window(self, rearrange: Callable[[int, Array], None]) -> "Order":
+        """Return the order after `rearrange(start, window)`, which works in place."""
+
+        def steps() -> Iterator[int]:
+            done = 0
+            for window in self.windows():
+                rearrange(done, window)
+                done += len(window)
+                yield done
+
+        return Order(self._indices, steps())
+
+
 @dataclass(frozen=True)
 class Rows:
-    """A range of the output, as its task gets it: output row `start + i` is `records[order[i]]`."""
+    """A range of the output, as its task gets it. Its rows are `records[order[:]]`."""
 
     start: int
     records: Array
-    order: Array
+    """May hold other rows too, and be shared with other tasks."""
+    order: Order
     layout: Layout
 
     def __len__(self) -> int:

@@ -8,13 +8,15 @@ what stands on it where a median would not. The work is done on 64-bit items, 16
 
 import numpy as np
 
+from splatflow.core.intrinsics import least_lanes, prefetch
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.compressed_ply import CHUNK_ROWS
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import flat_rows
-from splatflow.splats.sort.plan import WINDOW_ROWS
 
 _TOP = 0xFFFF
+# How many splats ahead of their use positions are fetched.
+_AHEAD = 48
 # A part that spans fewer steps than this is measured again from its floats.
 _COARSE = 512
 # Cuts are chosen from this many splats of a window, sorted into at most this many slabs an axis.
@@ -23,19 +25,18 @@ _SAMPLE, _SLABS = 4096, 64
 _MOST_UNEVEN_CUTS = 24
 
 
-def tighten(position: Array, order: Array, bulk: int, finite: int) -> None:
-    """Regroup `order`, which starts on a window. Its first `bulk` rows are not outliers, and its
-    first `finite` have a finite position; either may lie outside it.
+def tighten(position: Array, window: Array, bulk: int, finite: int) -> None:
+    """Regroup the indices of one window. Its first `bulk` rows are not outliers, and its first
+    `finite` have a finite position; either may lie outside it.
     """
     flat, stride = flat_rows(position)
     # Outliers are regrouped apart: spread among the bulk, each would spoil a whole chunk.
     outliers = bulk // CHUNK_ROWS * CHUNK_ROWS if bulk < finite else finite
-    for start in range(0, len(order), WINDOW_ROWS):
-        stop = min(start + WINDOW_ROWS, len(order), finite)
-        middle = min(max(outliers, start), stop)
-        for low, high in ((start, middle), (middle, stop)):
-            if high - low > CHUNK_ROWS:
-                _regroup(flat, stride, order[low:high])
+    stop = min(len(window), finite)
+    middle = min(max(outliers, 0), stop)
+    for low, high in ((0, middle), (middle, stop)):
+        if high - low > CHUNK_ROWS:
+            _regroup(flat, stride, window[low:high])
 
 
 @inline
@@ -45,6 +46,8 @@ def _measure(position: Array, stride: int, rows: Array, items: Array, points: Ar
     x0 = y0 = z0 = np.float32(np.inf)
     x1 = y1 = z1 = np.float32(-np.inf)
     for j in range(len(items)):
+        ahead = items[u(min(j + _AHEAD, len(items) - 1))]
+        prefetch(position, u(rows[ahead & u(_TOP)]) * u(stride))
         at = u(rows[items[j] & u(_TOP)]) * u(stride)
         x, y, z = position[at], position[at + u(1)], position[at + u(2)]
         points[0, j], points[1, j], points[2, j] = x, y, z
@@ -76,114 +79,115 @@ def _bound(items: Array, box: Array) -> int:
 
 
 @inline
-def _step(x0: int, y0: int, z0: int, x1: int, y1: int, z1: int) -> float:
+def _step(lows: np.uint64, flipped_highs: np.uint64) -> float:
     """Return what a splat's error in this box is proportional to. y has one bit less."""
-    dx, dy, dz = float(x1 - x0), 2.0 * (y1 - y0), float(z1 - z0)
+    u, f = np.uint64, np.float32
+    extents = ~flipped_highs - lows
+    dx, dz = f(np.int32(extents >> u(48))), f(np.int32(extents >> u(16) & u(_TOP)))
+    dy = f(np.int32(extents >> u(31) & u(2 * _TOP)))
     return float(np.sqrt(dx * dx + dy * dy + dz * dz))
 
 
 @inline
 def _best_cut(items: Array, box: Array, every: int, slabs: Array, after: Array) -> tuple[int, int]:
-    """Return the axis and the count to put first that promise the least error, from a sample."""
-    u, count = np.uint64, len(items)
-    best, best_axis, best_cut = np.inf, 0, CHUNK_ROWS
+    """Return the axis and the count to put first that promise the least error, from a sample.
+
+    A slab is its lowest cells, its highest with their bits flipped, and its count.
+    """
+    u, count, empty = np.uint64, len(items), ~np.uint64(0)
     sampled = (count + every - 1) // every
     used = min(_SLABS, 8 + sampled // 16)
     for axis in range(3):
         for slab in range(used):
-            for k in range(3):
-                slabs[slab, k], slabs[slab, 3 + k] = _TOP, 0
-            slabs[slab, 6] = 0
-        shift, base, scale = (
-            u(48 - 16 * axis),
-            u(box[axis, 0]),
-            u((used << 16) // (box[axis, 1] + 1)),
-        )
-        for j in range(sampled):
-            item = items[u(j * every)]
-            at = ((item >> shift & u(_TOP)) - base) * scale >> u(16)
-            for k in range(3):
-                cell = np.int64(item >> u(48 - 16 * k) & u(_TOP))
-                slabs[at, k], slabs[at, 3 + k] = (
-                    min(slabs[at, k], cell),
-                    max(slabs[at, 3 + k], cell),
-                )
-            slabs[at, 6] += 1
+            slabs[axis, slab, 0], slabs[axis, slab, 1], slabs[axis, slab, 2] = empty, empty, 0
+    corner = u(box[0, 0] << 48 | box[1, 0] << 32 | box[2, 0] << 16)
+    reach = u(used << 16)
+    scales = reach // u(box[0, 1] + 1), reach // u(box[1, 1] + 1), reach // u(box[2, 1] + 1)
+    for j in range(sampled):
+        item = items[u(j * every)] - corner
+        for axis in range(3):
+            at = (item >> u(48 - 16 * axis) & u(_TOP)) * scales[axis] >> u(16)
+            slabs[axis, at, 0] = least_lanes(slabs[axis, at, 0], item)
+            slabs[axis, at, 1] = least_lanes(slabs[axis, at, 1], ~item)
+            slabs[axis, at, 2] += u(1)
+    best, best_axis, best_cut = np.inf, 0, CHUNK_ROWS
+    for axis in range(3):
         # A cut falls inside a slab, so that slab counts on both of its sides.
-        for forward in range(2):
-            x0 = y0 = z0 = _TOP
-            x1 = y1 = z1 = seen = 0
-            for index in range(used):
-                slab = index if forward else used - 1 - index
-                x0, y0, z0 = (
-                    min(x0, slabs[slab, 0]),
-                    min(y0, slabs[slab, 1]),
-                    min(z0, slabs[slab, 2]),
-                )
-                x1, y1, z1 = (
-                    max(x1, slabs[slab, 3]),
-                    max(y1, slabs[slab, 4]),
-                    max(z1, slabs[slab, 5]),
-                )
-                step = _step(x0, y0, z0, x1, y1, z1)
-                if not forward:
-                    after[slab] = step
-                    continue
-                first = max(seen + CHUNK_ROWS - 1, CHUNK_ROWS) // CHUNK_ROWS * CHUNK_ROWS
-                seen += slabs[slab, 6] * every
-                last = min(seen, count - 1) // CHUNK_ROWS * CHUNK_ROWS
-                cut = last if step < after[slab] else first
-                error = step * cut + after[slab] * (count - cut)
-                if first <= last and slabs[slab, 6] and error < best:
+        lows = highs = empty
+        for back in range(used):
+            at = u(used - 1 - back)
+            lows = least_lanes(lows, slabs[axis, at, 0])
+            highs = least_lanes(highs, slabs[axis, at, 1])
+            after[at, 0], after[at, 1] = lows, highs
+        lows, highs, seen = empty, empty, 0
+        for slab in range(used):
+            lows = least_lanes(lows, slabs[axis, slab, 0])
+            highs = least_lanes(highs, slabs[axis, slab, 1])
+            first = max(seen + CHUNK_ROWS - 1, CHUNK_ROWS) & -CHUNK_ROWS
+            seen += int(np.int64(slabs[axis, slab, 2])) * every
+            last = min(seen, count - 1) & -CHUNK_ROWS
+            if first <= last and slabs[axis, slab, 2]:
+                step, step_after = _step(lows, highs), _step(after[slab, 0], after[slab, 1])
+                cut = last if step < step_after else first
+                error = step * cut + step_after * (count - cut)
+                if error < best:
                     best, best_axis, best_cut = error, axis, cut
     return best_axis, best_cut
 
 
 @inline
-def _partition(
-    source: Array, target: Array, shift: int, base: int, drop: int, wanted: int, counts: Array
-) -> tuple[int, int, int]:
-    """Copy items into three groups: below, in and above the bin that holds rank `wanted`.
+def _count_below(cells: Array, limit: int) -> int:
+    """Some cell must reach `limit`, or a whole window's count would not fit its 16 bits."""
+    count, narrow = np.uint16(0), np.uint16(limit)
+    for j in range(len(cells)):
+        count = np.uint16(count + (cells[j] < narrow))
+    return int(count)
 
-    Return that bin, where its group starts, and its size. Order within a group is kept.
+
+@inline
+def _threshold(cells: Array, low: int, high: int, cut: int) -> tuple[int, int]:
+    """Return the limit that the `cut` lowest cells lie under, and how many of them lie at it.
+
+    A bisection, since counting vectorizes so well that sixteen counts cost less than a histogram.
+    """
+    below = 0
+    while low < high and below < cut:
+        middle = (low + high + 1) // 2
+        count = _count_below(cells, middle)
+        low, high, below = (middle, high, count) if count <= cut else (low, middle - 1, below)
+    return low, cut - below
+
+
+@inline
+def _partition(items: Array, cells: Array, limit: int, ties: int, upper: Array) -> None:
+    """Close up the items under `limit` and the first `ties` at it. Move the rest to `upper`.
+
+    Each item is stored on both sides, because a branch would be mispredicted half the time. That
+    can spoil the item after the last of `upper`.
     """
     u = np.uint64
-    for index in range(len(counts)):
-        counts[index] = 0
-    for j in range(len(source)):
-        counts[((source[j] >> u(shift) & u(_TOP)) - u(base)) >> u(drop)] += 1
-    pivot, below = 0, 0
-    while below + counts[pivot] <= wanted:
-        below += counts[pivot]
-        pivot += 1
-    size = counts[pivot]
-    floor = u(base + (pivot << drop))
-    ceiling = floor + u(1 << drop)
-    left, middle, right = u(0), u(below), u(below + size)
-    for j in range(len(source)):
-        cell = source[j] >> u(shift) & u(_TOP)
-        # By arithmetic: a branch here would be mispredicted cut the time.
-        is_low = u(cell < floor)
-        if cell - floor < ceiling - floor:
-            target[middle] = source[j]
-            middle += u(1)
-        else:
-            target[right + (left - right) * is_low] = source[j]
-            left += is_low
-            right += u(1) - is_low
-    return pivot, below, size
+    kept = done = u(0)
+    while ties:
+        item, cell = items[done], cells[done]
+        items[kept], upper[done - kept] = item, item
+        kept, ties, done = kept + u(cell <= limit), ties - (cell == limit), done + u(1)
+    narrow = np.uint16(limit)
+    for j in range(done, u(len(items))):
+        item = items[j]
+        items[kept], upper[j - kept] = item, item
+        kept += u(cells[j] < narrow)
 
 
 @kernel
 def _regroup(position: Array, stride: int, order: Array) -> None:
     count = len(order)
     rows = np.empty(count, np.uint32)
-    items = np.empty((2, count), np.uint64)
+    items = np.empty((2, count + 1), np.uint64)
     points = np.empty((3, count), np.float32)
-    counts = np.empty(256, np.int32)
+    cells = np.empty(count, np.uint16)
     pending = np.empty((_MOST_UNEVEN_CUTS + 16, 4), np.int64)
     box = np.empty((3, 2), np.int64)
-    slabs, after = np.empty((_SLABS, 8), np.int64), np.empty(_SLABS)
+    slabs, after = np.empty((3, _SLABS, 4), np.uint64), np.empty((_SLABS, 2), np.uint64)
     every = max(1, count // _SAMPLE)
     for j in range(count):
         rows[j], items[0, j] = order[j], j
@@ -193,38 +197,29 @@ def _regroup(position: Array, stride: int, order: Array) -> None:
         depth -= 1
         start, stop, side = pending[depth, 0], pending[depth, 1], pending[depth, 2]
         level = pending[depth, 3]
-        source, target = items[side, start:stop], items[1 - side, start:stop]
+        part = items[side, start:stop]
         if stop - start <= CHUNK_ROWS:
             for j in range(stop - start):
-                order[np.uint64(start + j)] = rows[source[j] & np.uint64(_TOP)]
+                order[np.uint64(start + j)] = rows[part[j] & np.uint64(_TOP)]
             continue
         for attempt in range(2):
             if attempt:
-                _measure(position, stride, rows, source, points)
-            extent = _bound(source, box)
+                _measure(position, stride, rows, part, points)
+            extent = _bound(part, box)
             if extent >= _COARSE:
                 break
         if extent and level < _MOST_UNEVEN_CUTS:
-            axis, cut = _best_cut(source, box, every, slabs, after)
+            axis, cut = _best_cut(part, box, every, slabs, after)
         else:
             axis = 0 if box[0, 1] == extent else 1 if box[1, 1] == extent else 2
             cut = (stop - start + CHUNK_ROWS - 1) // CHUNK_ROWS // 2 * CHUNK_ROWS
-        shift, base, extent = 48 - 16 * axis, box[axis, 0], box[axis, 1]
-        drop = 0
-        while extent >> drop > 255:
-            drop += 1
-        # First by the cell's high bits; then, within the cut's bin, by the rest.
-        wanted, bins = cut, (extent >> drop) + 1
-        for exact in range(2):
-            pivot, below, size = _partition(
-                source, target, shift, base, drop, wanted, counts[:bins]
-            )
-            if not exact:
-                source, target = source[below : below + size], target[below : below + size]
-                for j in range(size):
-                    source[j] = target[j]
-                base, wanted, bins, drop = base + (pivot << drop), wanted - below, 1 << drop, 0
-        for low, high in ((start + cut, stop), (start, start + cut)):
+        for j in range(len(part)):
+            cells[j] = part[j] >> np.uint64(48 - 16 * axis)
+        limit, ties = _threshold(cells[: len(part)], box[axis, 0], box[axis, 0] + box[axis, 1], cut)
+        neighbour = items[1 - side, stop]
+        _partition(part, cells, limit, ties, items[1 - side, start + cut :])
+        items[1 - side, stop] = neighbour
+        for low, high, holder in ((start + cut, stop, 1 - side), (start, start + cut, side)):
             pending[depth, 0], pending[depth, 1] = low, high
-            pending[depth, 2], pending[depth, 3] = 1 - side, level + 1
+            pending[depth, 2], pending[depth, 3] = holder, level + 1
             depth += 1

@@ -104,7 +104,7 @@ class Packer:
 
 
 def _encode(rows: Rows, coeffs: int, receive: Receiver) -> tuple[int, Any]:
-    tables, lost = compressed_encode.encode(rows.records, rows.order, coeffs)
+    tables, lost = compressed_encode.encode(rows.records, rows.order.windows(), len(rows), coeffs)
     return lost, receive(rows.start, tables)
 
 
