@@ -17,6 +17,7 @@ from dask.task_spec import List, Task, TaskRef
 from splatflow.core.budget import DATA_SHARE, WORKER_BYTES
 from splatflow.core.calls import Graph
 from splatflow.core.errors import ClusterLostError, SplatflowError
+from splatflow.core.heap import reusing_freed_memory
 from splatflow.core.location import Location
 from splatflow.core.sizes import format_size
 from splatflow.core.version import __version__
@@ -105,6 +106,11 @@ class _Gated:
     task: Any
     needs: list[Hashable]
 
+    def __dask_tokenize__(self) -> Hashable:
+        # A key already names its work. Left to itself, dask would hash every block's recipe
+        # while the workers stand idle.
+        return "splatflow", self.task.key
+
     def __call__(self, values: list[Any]) -> Any:
         from distributed import get_worker
 
@@ -122,7 +128,10 @@ class _Gated:
                 )
         except SplatflowError as error:
             raise ClusterLostError(f"The worker at {worker.address} {error} {RESUME}") from None
-        with _set_aside(worker.address, terms.task_bytes, room):
+        with (
+            _set_aside(worker.address, terms.task_bytes, room),
+            reusing_freed_memory(has_nanny=bool(worker.nanny)),
+        ):
             return self.task(dict(zip(self.needs, values, strict=True)))
 
 
