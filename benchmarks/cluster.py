@@ -53,36 +53,36 @@ def main():
 
 
 def scaling(city, folder, limit, repeats):
-    output, calls, commands = folder / "city.compressed.ply", [], []
-    with DaskCluster(folder) as cluster:
+    output = folder / "city.compressed.ply"
+
+    def call(cluster):
         resources = splatflow.Resources(scheduler=cluster.address)
-        command = [*harness.SPLATFLOW, "convert", city, output, "--scheduler", cluster.address]
+        started = time.perf_counter()
+        splatflow.write_cloud(splatflow.open_cloud(city), output, resources=resources)
+        return time.perf_counter() - started
 
-        def call():
-            started = time.perf_counter()
-            splatflow.write_cloud(splatflow.open_cloud(city), output, resources=resources)
-            return time.perf_counter() - started
+    def command(cluster):
+        convert = [*harness.SPLATFLOW, "convert", city, output]
+        return harness.measure([*convert, "--scheduler", cluster.address]).seconds
 
-        def median(run):
-            times = []
-            for _ in range(repeats):
-                output.unlink()
-                os.sync()
-                times.append(run())
-            return statistics.median(times)
+    def timed(run, cluster):
+        output.unlink(missing_ok=True)
+        os.sync()
+        return run(cluster)
 
-        for _ in range(2):
-            cluster.add_workers(memory=f"{limit}MB", nanny=True)
-            output.unlink(missing_ok=True)
-            call()  # A new worker imports splatflow and loads its kernels, once in its life.
-            calls.append(median(call))
-            commands.append(median(lambda: harness.measure(command).seconds))
-        for what, (one, two) in {"write_cloud": calls, "the whole command": commands}.items():
+    # Two clusters take turns, so that a slow spell of the machine falls on both.
+    with DaskCluster(folder / "one") as small, DaskCluster(folder / "two") as large:
+        for count, cluster in enumerate((small, large), 1):
+            cluster.add_workers(count, memory=f"{limit}MB", nanny=True)
+            timed(call, cluster)  # A worker imports splatflow and loads kernels once in its life.
+        for what, run in {"write_cloud": call, "the whole command": command}.items():
+            turns = [(timed(run, small), timed(run, large)) for _ in range(repeats)]
+            one, two = map(statistics.median, zip(*turns, strict=True))
             detail = f"({one:.1f} s and {two:.1f} s)"
             harness.report(
                 f"Two workers against one, {what}", one / two, at_least=1.6, detail=detail
             )
-        harness.report("Peak of a worker, MB", peak_mb(cluster), at_most=limit)
+        harness.report("Peak of a worker, MB", max(peak_mb(small), peak_mb(large)), at_most=limit)
 
 
 def large_plan(city, folder):
