@@ -8,10 +8,13 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
+from splatflow.core.heap import reuse_freed_memory
+
 
 def prepare() -> None:
     # dask provides the parallelism; BLAS would start a thread pool a library as it is imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    reuse_freed_memory()
     # Imports make a million objects that live for good, and each collection would visit them all.
     gc.set_threshold(200_000, 20, 100)
     gc.callbacks.append(_spare_the_first_objects)

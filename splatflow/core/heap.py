@@ -1,7 +1,7 @@
-"""Let a worker's tasks reuse the memory that they free.
+"""Let tasks reuse the memory that they free.
 
-dask's nanny tells glibc to hand freed memory straight back to the system. Every temporary array
-then comes as fresh pages, which cost a task more than its own work does.
+Where glibc hands it back to the system, each block's temporary arrays come as fresh pages, which
+can cost a task more than its own work does.
 """
 
 import ctypes
@@ -17,17 +17,23 @@ from splatflow.core.sizes import MIB
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # The most that glibc would choose by itself, so memory behaves as the budget expects of it.
 _REUSING = {_M_TRIM_THRESHOLD: 64 * MIB, _M_MMAP_THRESHOLD: 32 * MIB}
-_AS_DASK_STARTS = {_M_TRIM_THRESHOLD: 64 * 1024, _M_MMAP_THRESHOLD: 128 * 1024}
+_AS_A_NANNY_SETS = {_M_TRIM_THRESHOLD: 64 * 1024, _M_MMAP_THRESHOLD: 128 * 1024}
 
 _lock = threading.Lock()
 _running = 0
 
 
+def reuse_freed_memory() -> None:
+    """For a process that is ours alone: glibc's own, adaptive, setting cannot be put back."""
+    if libc := _glibc_started_with(trim_threshold=None):
+        _apply(libc, _REUSING)
+
+
 @contextmanager
 def reusing_freed_memory(has_nanny: bool) -> Iterator[None]:
-    """Lift dask's setting while any of our tasks runs, and put it back for other people's."""
+    """On a worker, lift its nanny's setting while our tasks run, and put it back for others."""
     global _running
-    libc = _glibc_as_dask_starts_it() if has_nanny else None
+    libc = _glibc_started_with(str(_AS_A_NANNY_SETS[_M_TRIM_THRESHOLD])) if has_nanny else None
     if libc is None:
         yield
         return
@@ -40,7 +46,7 @@ def reusing_freed_memory(has_nanny: bool) -> Iterator[None]:
         with _lock:
             _running -= 1
             if not _running:
-                _apply(libc, _AS_DASK_STARTS)
+                _apply(libc, _AS_A_NANNY_SETS)
                 libc.malloc_trim(ctypes.c_size_t(0))
 
 
@@ -50,10 +56,10 @@ def _apply(libc: ctypes.CDLL, settings: dict[int, int]) -> None:
 
 
 @cache
-def _glibc_as_dask_starts_it() -> ctypes.CDLL | None:
-    # glibc cannot be asked for its settings, so a user's own could not be put back.
+def _glibc_started_with(trim_threshold: str | None) -> ctypes.CDLL | None:
+    """Return nothing under another C library, or where the user has tuned this one."""
     untouched = (
-        os.environ.get("MALLOC_TRIM_THRESHOLD_") == str(_AS_DASK_STARTS[_M_TRIM_THRESHOLD])
+        os.environ.get("MALLOC_TRIM_THRESHOLD_") == trim_threshold
         and "MALLOC_MMAP_THRESHOLD_" not in os.environ
         and "glibc.malloc." not in os.environ.get("GLIBC_TUNABLES", "")
     )

@@ -1,8 +1,11 @@
-"""Tasks reuse freed memory on a worker, and leave its allocator as they found it."""
+"""Commands and tasks reuse freed memory, and leave a worker's allocator as they found it."""
 
 import mmap
+import os
 import platform
 import resource
+import subprocess
+import sys
 
 import pytest
 
@@ -12,7 +15,7 @@ from splatflow.core.runner import Runner
 from splatflow.core.sizes import MIB
 from tests.support.dask_cluster import DaskCluster
 
-pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="dask only tunes glibc")
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
 
 
 def pages_faulted_a_buffer(size):
@@ -54,3 +57,29 @@ def test_a_users_own_setting_is_left_alone(tmp_path):
     with DaskCluster(tmp_path, {"MALLOC_MMAP_THRESHOLD_": "200000"}) as cluster:
         cluster.add_workers(nanny=True)
         assert in_our_task(cluster, pages_faulted_a_buffer, MIB) > 0.5 * MIB / mmap.PAGESIZE
+
+
+# Together the buffers pass twice the largest, which is where glibc by itself hands them back.
+_FAULTS_IN_A_COMMAND = """
+import resource
+from splatflow.cli import process
+process.prepare()
+before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+for _ in range(100):
+    buffers = [b"x" * 2**20 for _ in range(8)]
+    del buffers
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+def test_a_command_reuses_freed_memory_unless_told_otherwise():
+    # A LocalCluster leaves its nanny's setting in this process's environment.
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+
+    def share_of_fresh_pages(**variables):
+        command = [sys.executable, "-c", _FAULTS_IN_A_COMMAND]
+        faults = int(subprocess.check_output(command, env=plain | variables))
+        return faults * mmap.PAGESIZE / (800 * MIB)
+
+    assert share_of_fresh_pages() < 0.05
+    assert share_of_fresh_pages(MALLOC_TRIM_THRESHOLD_="65536") > 0.5
