@@ -15,8 +15,9 @@ from functools import cache
 from splatflow.core.sizes import MIB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-# The most that glibc would choose by itself, so memory behaves as the budget expects of it.
-_REUSING = {_M_TRIM_THRESHOLD: 64 * MIB, _M_MMAP_THRESHOLD: 32 * MIB}
+# Enough for a block's arrays. No budget counts what is kept, so a range's larger tables must go
+# back to the system: at twice these sizes, 200M splats can pass a budget of 512 MB.
+_REUSING = {_M_TRIM_THRESHOLD: 32 * MIB, _M_MMAP_THRESHOLD: 16 * MIB}
 _AS_A_NANNY_SETS = {_M_TRIM_THRESHOLD: 64 * 1024, _M_MMAP_THRESHOLD: 128 * 1024}
 
 _lock = threading.Lock()

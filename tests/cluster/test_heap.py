@@ -38,7 +38,7 @@ def in_our_task(cluster, function, *args):
 
 def other_tasks_get_fresh_pages(cluster):
     # Larger than our task's buffers, so that no gap which they left can hold one.
-    size = 16 * MIB
+    size = 8 * MIB
     faults = cluster.client.submit(pages_faulted_a_buffer, size, pure=False).result()
     return faults > 0.05 * size / mmap.PAGESIZE
 
@@ -59,27 +59,36 @@ def test_a_users_own_setting_is_left_alone(tmp_path):
         assert in_our_task(cluster, pages_faulted_a_buffer, MIB) > 0.5 * MIB / mmap.PAGESIZE
 
 
+def printed_in_a_command(code, **variables):
+    # A LocalCluster leaves its nanny's setting in this process's environment.
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    program = f"from splatflow.cli import process\nprocess.prepare()\n{code}"
+    return float(subprocess.check_output([sys.executable, "-c", program], env=plain | variables))
+
+
 # Together the buffers pass twice the largest, which is where glibc by itself hands them back.
-_FAULTS_IN_A_COMMAND = """
-import resource
-from splatflow.cli import process
-process.prepare()
+_SHARE_OF_FRESH_PAGES = """
+import mmap, resource
 before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 for _ in range(100):
     buffers = [b"x" * 2**20 for _ in range(8)]
     del buffers
-print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+print((resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) * mmap.PAGESIZE / (800 * 2**20))
+"""
+
+_BYTES_KEPT_OF_A_TABLE = """
+import psutil
+before = psutil.Process().memory_info().rss
+table = b"x" * (24 * 2**20)
+del table
+print(psutil.Process().memory_info().rss - before)
 """
 
 
 def test_a_command_reuses_freed_memory_unless_told_otherwise():
-    # A LocalCluster leaves its nanny's setting in this process's environment.
-    plain = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    assert printed_in_a_command(_SHARE_OF_FRESH_PAGES) < 0.05
+    assert printed_in_a_command(_SHARE_OF_FRESH_PAGES, MALLOC_TRIM_THRESHOLD_="65536") > 0.5
 
-    def share_of_fresh_pages(**variables):
-        command = [sys.executable, "-c", _FAULTS_IN_A_COMMAND]
-        faults = int(subprocess.check_output(command, env=plain | variables))
-        return faults * mmap.PAGESIZE / (800 * MIB)
 
-    assert share_of_fresh_pages() < 0.05
-    assert share_of_fresh_pages(MALLOC_TRIM_THRESHOLD_="65536") > 0.5
+def test_a_command_hands_back_what_is_larger_than_a_block():
+    assert printed_in_a_command(_BYTES_KEPT_OF_A_TABLE) < 4 * MIB
