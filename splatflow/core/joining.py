@@ -9,6 +9,7 @@ from splatflow.core.assemble import Assembler, Piece
 from splatflow.core.calls import Call
 from splatflow.core.claim import Claim, digest
 from splatflow.core.location import Location
+from splatflow.core.page_cache import release_replaced
 from splatflow.core.runner import Runner
 
 
@@ -30,6 +31,7 @@ class Joiner:
 
     def file(self, size: int, name: str) -> Assembler:
         if self.in_place:
+            release_replaced((self.destination.parent / name).url)
             (self.staging / name).allocate(size)
             return Assembler(name, size, self.staging / name, in_place=True)
         file = Assembler(name, size, self.scratch / "pieces" / name, in_place=False)

@@ -1,7 +1,6 @@
-"""Keep a file that cannot stay in the system's cache from churning through it.
+"""Give back pages of the system's cache that will not be read again.
 
-Its pages would be evicted before a second pass came back to them, along with scratch that is about
-to be read, and finding a fresh page for each costs more processor time than copying it.
+Finding a fresh page can cost more processor time than copying into it, and these are used first.
 """
 
 import os
@@ -15,11 +14,21 @@ _LEAST_BYTES = 2**20
 
 
 def release_if_huge(descriptor: int, offset: int, length: int) -> None:
-    """Say that a span which was just read will not be wanted again soon."""
+    """Release a span that was just read, if its file cannot stay in the cache.
+
+    It would be evicted before a second pass came back, along with scratch that is about to be read.
+    """
     if length >= _LEAST_BYTES and hasattr(os, "posix_fadvise"):
         with suppress(OSError):
             if os.fstat(descriptor).st_size > _largest_cached():
                 os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
+
+
+def release_replaced(path: str) -> None:
+    """Release a file that is about to be replaced, if there is one. Its content is not touched."""
+    if hasattr(os, "posix_fadvise") and os.path.isfile(path):
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 @cache
