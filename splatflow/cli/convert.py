@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from splatflow.cli import edits, inputs, options
+from splatflow.core.page_cache import read_ahead
 from splatflow.core.resources import Resources
 
 if TYPE_CHECKING:
@@ -51,6 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if not arguments.scheduler:
+        read_ahead(arguments.inputs[0])  # Or the disk would idle through a second of imports.
+
     from splatflow.core.commit import check_replaceable
     from splatflow.core.location import Location
     from splatflow.splats.sources.open import expand

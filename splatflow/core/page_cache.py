@@ -1,9 +1,10 @@
-"""Give back pages of the system's cache that will not be read again.
+"""Tell the system's cache what will be read soon, and what will not be read again.
 
-Finding a fresh page can cost more processor time than copying into it, and these are used first.
+A fresh page can cost more processor time than copying into it, and released ones are used first.
 """
 
 import os
+import threading
 from contextlib import suppress
 from functools import cache
 
@@ -11,6 +12,14 @@ from functools import cache
 _SHARE_OF_MEMORY = 0.5
 # Smaller reads are of headers and samples.
 _LEAST_BYTES = 2**20
+# About what a fast disk delivers while a command starts.
+_MOST_BYTES_AHEAD = 2 * 10**9
+
+
+def read_ahead(path: str) -> None:
+    """Begin to bring the start of a file into the cache, if it is a file that can stay there."""
+    if hasattr(os, "posix_fadvise") and os.path.isfile(path):
+        threading.Thread(target=_load, args=[path], name="splatflow-ahead", daemon=True).start()
 
 
 def release_if_huge(descriptor: int, offset: int, length: int) -> None:
@@ -29,6 +38,13 @@ def release_replaced(path: str) -> None:
     if hasattr(os, "posix_fadvise") and os.path.isfile(path):
         with suppress(OSError), open(path, "rb", buffering=0) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _load(path: str) -> None:
+    # WILLNEED loads a few MB a call, and each call would wait for the GIL. This one copies nothing.
+    with suppress(OSError), open(path, "rb") as file, open(os.devnull, "wb") as nowhere:
+        if os.fstat(file.fileno()).st_size <= _largest_cached():
+            os.sendfile(nowhere.fileno(), file.fileno(), 0, _MOST_BYTES_AHEAD)
 
 
 @cache

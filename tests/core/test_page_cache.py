@@ -1,12 +1,14 @@
-"""The cache is rid only of a file too large to stay there, and of one that is being replaced."""
+"""What the system's cache is asked to load and to drop."""
 
 import os
+import threading
 
 import numpy as np
 import pytest
 
 from splatflow.core.job import Job
 from splatflow.core.location import Location
+from splatflow.core.page_cache import read_ahead
 
 pytestmark = pytest.mark.skipif(
     not hasattr(os, "posix_fadvise"), reason="the system takes no such advice"
@@ -42,3 +44,20 @@ def test_an_earlier_output_is_dropped_and_stays_whole(replaces, tmp_path, monkey
         assert output.read_bytes() == b"earlier" if replaces else not output.exists()
         job.commit()
     assert output.read_bytes() == b"new"
+
+
+def test_only_a_file_that_can_stay_is_read_ahead(tmp_path, monkeypatch):
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for name, size in (("small", 3_000_001), ("huge", memory)):
+        (tmp_path / name).touch()
+        os.truncate(tmp_path / name, size)
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "folder").mkdir()
+    loaded, send, before = [], os.sendfile, set(threading.enumerate())
+    monkeypatch.setattr(os, "sendfile", lambda *given: loaded.append(send(*given)))
+    for name in ("small", "huge", "pipe", "folder", "missing", "nul\0"):
+        read_ahead(str(tmp_path / name))
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
+        assert not thread.is_alive()
+    assert loaded == [3_000_001]
