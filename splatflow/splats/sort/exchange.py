@@ -167,19 +167,26 @@ def _assign_slots(
 ) -> None:
     """Find each row's bucket, and give it the next free slot there."""
     u = np.uint64
+    depth, last = 0, len(first_keys) - 1
+    while 1 << depth <= last:
+        depth += 1
+    # Node n has the children 2n and 2n + 1, so a step is an addition. For some processors the
+    # conditional step of a plain bisection is compiled to a branch, which mispredicts.
+    tree = np.empty(1 << depth, np.uint64)
+    for level in range(depth):
+        for j in range(1 << level):
+            tree[(1 << level) + j] = first_keys[min((2 * j + 1) << (depth - 1 - level), last)]
     # The searches of a batch advance in step, so that their loads overlap.
     for begin in range(0, len(keys), _BATCH):
         batch, found = keys[begin : begin + _BATCH], slots[begin : begin + _BATCH]
         for j in range(len(batch)):
-            found[j] = 0
-        left = len(first_keys)
-        while left > 1:
-            half = np.uint32(left // 2)
+            found[j] = 1
+        for _ in range(depth):
             for j in range(len(batch)):
-                found[j] += half * np.uint32(first_keys[u(found[j] + half)] <= batch[j])
-            left -= left // 2
+                node = u(found[j])
+                found[j] = node + node + u(tree[node] <= batch[j])
     for j in range(len(keys)):
-        high = u(slots[j])
+        high = min(u(slots[j]) - u(len(tree)), u(last))
         if first_keys[high] == keys[j]:
             low = u(0)
             while low < high:
@@ -188,7 +195,7 @@ def _assign_slots(
                     low = middle
                 else:
                     high = middle - u(1)
-            slots[j] = high
+        slots[j] = high
         offsets[high + u(1)] += 1
     cursors = np.empty(len(first_keys), np.uint32)
     for bucket in range(len(cursors)):

@@ -23,7 +23,7 @@ _TAIL, _FENCE = 0.005, 0.25
 # A splat just past the grid joins its neighbours. Further out it would cost the 255 others in its
 # chunk more accuracy than it loses among the outliers.
 _MARGIN = 1 / 256
-_TILE = 256
+_TILE, _AHEAD = 256, 64
 
 
 class Landmarks(NamedTuple):
@@ -76,6 +76,7 @@ def _hash_positions(bits: Array, stride: int, rows: Array, hashes: Array) -> Non
     u, exponent = np.uint64, np.uint64(0x7F800000)
     for j in range(len(rows)):
         at = u(rows[j]) * u(stride)
+        prefetch(bits, at + u(_AHEAD * stride))
         x, y, z = u(bits[at]), u(bits[at + u(1)]), u(bits[at + u(2)])
         mixed = (x << u(32) | y) * u(0x9E3779B97F4A7C15)
         mixed = (mixed ^ mixed >> u(32) ^ z) * u(0xD6E8FEB86659FD93)
