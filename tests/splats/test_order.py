@@ -1,3 +1,5 @@
+from bisect import bisect_right
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,8 +7,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import splatflow as sf
-from splatflow.splats.sort.morton import morton_keys
+from splatflow.splats.sort.exchange import Buckets, Run, spill
+from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE, morton_keys
 from splatflow.splats.sort.radix import stable_argsort
+from splatflow.splats.sort.records import Lossless
 from tests.splats.reference import numbered, position_errors, random_cloud, source_rows
 
 
@@ -148,3 +152,27 @@ def test_long_runs_of_nearly_equal_keys_are_sorted_stably(shifts):
     digits = np.random.default_rng(0).integers(8, size=(len(shifts), 50_000), dtype=np.uint64)
     keys = (digits << np.uint64(shifts)[:, None]).sum(axis=0)
     np.testing.assert_array_equal(stable_argsort(keys), np.argsort(keys, kind="stable"))
+
+
+@pytest.mark.parametrize("cuts", [0, 1, 2, 5, 6, 61, 1021, 1022])
+def test_splats_go_to_the_bucket_that_a_search_of_tuples_finds(cuts):
+    random = np.random.default_rng(cuts)
+    position = random.integers(8, size=(3000, 3)).astype(np.float32)
+    position[::97], position[::101] = np.nan, 1e6
+    grid = np.array([0, 0, 0, 7, 7, 7, 7.0])
+    keys = morton_keys(position, np.arange(3000, dtype=np.uint32), grid).tolist()
+    firsts = [(key, -1) for key in (0, FIRST_OUTLIER, NOT_FINITE)]
+    firsts += [(keys[row], row) for row in random.choice(3000, cuts, replace=False).tolist()]
+    firsts.sort()
+    first_keys, first_rows = zip(*firsts, strict=True)
+    buckets = Buckets(grid, np.array(first_keys, np.uint64), np.array(first_rows))
+    block = {"position": position, "row": np.arange(3000, dtype=np.uint32)}
+    records = np.empty((3000, 4), np.uint32)
+
+    (offsets,) = spill(
+        iter([block]), [Run([0], 3000, records)], Lossless.of(block, list(block)), buckets
+    )
+
+    owners = [bisect_right(firsts, (key, row)) - 1 for row, key in enumerate(keys)]
+    assert records[:, 3].tolist() == np.argsort(owners, kind="stable").tolist()
+    assert np.diff(offsets).tolist() == np.bincount(owners, minlength=len(firsts)).tolist()

@@ -47,7 +47,9 @@ def write(cloud: xr.Dataset, destination: Location, options: Options) -> Written
         job.need_space(output=size, scratch=arrangement.scratch_bytes)
         file = job.file(size)
         file.write(0, header)
-        packer.run(job, partial(_place, file, len(header), vertices_at, sh_at))
+        place = partial(_place, file, len(header), vertices_at, sh_at)
+        # Elsewhere each write is a file or a request of its own.
+        packer.run(job, place, by_window=file.in_place)
         return committed(job, arrangement)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from splatflow.core.lazy import inputs_of
 from splatflow.core.resources import Resources
 from splatflow.core.runner import Runner
 from splatflow.core.scratch import TemporaryScratch
+from splatflow.core.sizes import ceil_div
 from splatflow.formats import compressed_encode
 from splatflow.formats.compressed_ply import CHUNK_ROWS, MOST_COEFFS
 from splatflow.formats.compressed_ply import Packed as Packed
@@ -20,6 +22,7 @@ from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.blocks import source_if_unedited
 from splatflow.splats.schema import checked, coeffs_in, splat_variables
 from splatflow.splats.sort.arrange import Arrangement, Sink
+from splatflow.splats.sort.plan import WINDOW_ROWS
 from splatflow.splats.sort.records import Rows
 from splatflow.splats.sources.compressed_ply import CompressedFile
 
@@ -86,26 +89,36 @@ class Packer:
         order = "keep" if self.original else "tight" if order is None else order
         self.arrangement = Arrangement(cloud, order, sink)
 
-    def run(self, runner: Runner, receive: Receiver) -> list[Any]:
-        """Return `receive(first_row, tables)` for each range, called in its task."""
+    def run(self, runner: Runner, receive: Receiver, by_window: bool = False) -> list[Any]:
+        """Return `receive(first_row, tables)` for each range, called in its task.
+
+        With `by_window` a range is handed over in parts, which stay in cache and reuse memory.
+        """
         if file := self.original:
             return runner.run(
                 "Copying", [Call(_copy, file, *rows, receive) for rows in file.ranges()]
             )
         if self._drops_a_band:
             warn("Dropped the fourth band of harmonics: a compressed PLY stops at degree 3.")
-        results = self.arrangement.run("Encoding", _encode, self.coeffs, receive)
+        results = self.arrangement.run("Encoding", _encode, self.coeffs, receive, by_window)
         if lost := sum(count for count, _ in results):
             warn(
                 f"{lost:,} of the splats have a position that is not finite. They were kept, with "
                 "no opacity; --drop-invalid removes them."
             )
-        return [result for _, result in results]
+        return [result for _, received in results for result in received]
 
 
-def _encode(rows: Rows, coeffs: int, receive: Receiver) -> tuple[int, Any]:
-    tables, lost = compressed_encode.encode(rows.records, rows.order.windows(), len(rows), coeffs)
-    return lost, receive(rows.start, tables)
+def _encode(rows: Rows, coeffs: int, receive: Receiver, by_window: bool) -> tuple[int, list[Any]]:
+    windows, step = rows.order.windows(), WINDOW_ROWS if by_window else len(rows)
+    lost, received = 0, []
+    for start in range(0, len(rows), step):
+        count = min(step, len(rows) - start)
+        some = islice(windows, ceil_div(count, WINDOW_ROWS))
+        tables, lost_here = compressed_encode.encode(rows.records, some, count, coeffs)
+        lost += lost_here
+        received.append(receive(rows.start + start, tables))
+    return lost, received
 
 
 def _copy(file: CompressedFile, start: int, stop: int, receive: Receiver) -> Any:
