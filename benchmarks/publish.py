@@ -47,7 +47,7 @@ def main():
 
 
 def pictures(folder, name, views):
-    source, ours, theirs = (folder / f"{name}{part}.ply" for part in ("", "-ours", "-peer"))
+    source, ours, theirs = (folder / f"{name}-{part}.ply" for part in ("full", "ours", "peer"))
     streamed = folder / f"{name}-web/lod-meta.json"
     measure([*PEER, REFERENCE / "data/splats" / CAPTURES[name], source])
     peer_cost = measure([*PEER, "--ply-logit-opacity", source, "--decimate", "25%", theirs])
