@@ -108,6 +108,21 @@ def test_pack_equals_the_tables_in_the_file(cloud, order, tmp_path):
     np.testing.assert_array_equal(packed.sh, found["sh"])
 
 
+@pytest.mark.parametrize("order", [None, "keep"])
+def test_ranges_of_several_windows(order, tmp_path):
+    """One worker gets eight ranges, and a local file takes each a window at a time."""
+    cloud, alone = random_cloud(1_000_001, 3), sf.Resources(workers=1)
+    cloud.position.values[::10_000] = np.nan
+    with pytest.warns(sf.SplatflowWarning, match="^101 of the splats"):
+        sf.write_cloud(cloud, tmp_path / "a.compressed.ply", order=order, resources=alone)
+    with pytest.warns(sf.SplatflowWarning, match="^101 of the splats"):
+        packed = sf.pack(cloud, order=order, resources=alone)
+    found = tables(tmp_path / "a.compressed.ply")
+    np.testing.assert_array_equal(packed.chunks, found["chunk"])
+    np.testing.assert_array_equal(packed.vertices, found["vertex"])
+    np.testing.assert_array_equal(packed.sh, found["sh"])
+
+
 def test_work_that_blocks_share_is_done_once_a_pass(cloud):
     calls = []
 

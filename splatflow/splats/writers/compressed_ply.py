@@ -1,4 +1,4 @@
-"""Write a compressed PLY: each range gives three pieces, whose places follow from the count."""
+"""Write a compressed PLY: any rows give three pieces, whose places follow from the count."""
 
 from functools import partial
 
