@@ -17,18 +17,18 @@ import psutil
 sys.path.insert(0, str(harness.ROOT))
 
 import splatflow
-from splatflow.core.assemble import Span, concatenate
-from splatflow.core.budget import Budget
-from splatflow.core.gate import usable_bytes
-from splatflow.core.location import Location
+from splatflow.engine.budget import Budget
+from splatflow.engine.gate import usable_bytes
 from splatflow.pipeline.costs import Reading, Setting, cost_of_writing
 from splatflow.splats.writers.common import Options
+from splatflow.storage.location import Location
+from splatflow.storage.pieces import Span, concatenate
 from tests.support import s3
 from tests.support.dask_cluster import DaskCluster
 
 LARGE_SPLATS, LARGE_WORKERS, LARGE_LIMIT = 10**9, 100, 4 * 10**9
 # What the estimate assumes of S3, since loopback cannot show it.
-SECONDS_A_REQUEST, BYTES_A_SECOND_A_WORKER = 0.03, 80e6
+SECONDS_PER_REQUEST, BYTES_PER_SECOND_PER_WORKER = 0.03, 80e6
 
 
 def main():
@@ -110,7 +110,7 @@ def planned(scan, workers, limit):
     budget = Budget.cluster([(usable_bytes(limit, 1, None), 1)] * workers)
     setting = Setting(budget, on_cluster=True, is_spread=True)
     output = Location("s3://bucket/out.compressed.ply")
-    reading = Reading(requests_a_block=1)
+    reading = Reading(requests_per_block=1)
     return cost_of_writing(splatflow.open_cloud(scan), output, Options(), setting, reading)
 
 
@@ -147,8 +147,8 @@ def estimate(city, folder, limit, large, planning_seconds):
     moved += 2 * large.scratch_bytes + large.output_bytes
     parts = {
         "processor": workers / count * LARGE_SPLATS / LARGE_WORKERS,
-        "transfers": moved / BYTES_A_SECOND_A_WORKER / LARGE_WORKERS,
-        "waiting on requests": large.requests * SECONDS_A_REQUEST / LARGE_WORKERS,
+        "transfers": moved / BYTES_PER_SECOND_PER_WORKER / LARGE_WORKERS,
+        "waiting on requests": large.requests * SECONDS_PER_REQUEST / LARGE_WORKERS,
         "planning and scheduling": planning_seconds + scheduler / small.tasks * large.tasks,
     }
     detail = ", ".join(f"{name} {seconds:.0f}" for name, seconds in parts.items())

@@ -13,7 +13,7 @@ ROWS_AT_ONCE = 100_000
 PLAN = """
 import sys
 import splatflow as sf
-from splatflow.core.calls import Blocks
+from splatflow.engine.calls import Blocks
 from splatflow.splats.writers.packing import Packer
 cloud = sf.open_cloud(sys.argv[1])
 Blocks(Packer(cloud, None).arrangement._contents)[:]

@@ -111,7 +111,7 @@ def no_compute():
     """Fail if anything is computed, by dask's own schedulers or by ours."""
     import dask
 
-    from splatflow.core.runner import Runner
+    from splatflow.engine.runner import Runner
 
     def refuse(*_, **__):
         raise AssertionError("something was computed")

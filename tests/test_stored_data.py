@@ -10,7 +10,7 @@ import pytest
 import xarray as xr
 
 import splatflow as sf
-from splatflow.core.store import FORMAT_VERSION
+from splatflow.storage.store import FORMAT_VERSION
 
 FOLDERS = [Path(__file__).parent / "stores" / f"format-{n}" for n in range(1, FORMAT_VERSION + 1)]
 each_format = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

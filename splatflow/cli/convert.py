@@ -6,11 +6,11 @@ import os
 from typing import TYPE_CHECKING
 
 from splatflow.cli import edits, inputs, options
-from splatflow.core.page_cache import read_ahead
-from splatflow.core.resources import Resources
+from splatflow.engine.resources import Resources
+from splatflow.storage.page_cache import read_ahead
 
 if TYPE_CHECKING:
-    from splatflow.core.location import Location
+    from splatflow.storage.location import Location
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,11 +55,11 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.scheduler:
         read_ahead(arguments.inputs[0])  # Or the disk would idle through a second of imports.
 
-    from splatflow.core.commit import check_replaceable
-    from splatflow.core.location import Location
+    from splatflow.engine.workspace.overwrite import check_replaceable
     from splatflow.splats.sources.open import expand
     from splatflow.splats.writers.common import Options
     from splatflow.splats.writers.write import write_cloud, writer_for
+    from splatflow.storage.location import Location
 
     resources = options.resources_from(arguments)
     settings = {

@@ -15,12 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from splatflow.core.location import Location
     from splatflow.splats.accuracy import position_error
     from splatflow.splats.demo_scene import demo_scene
+    from splatflow.splats.render.preview import preview_cloud
     from splatflow.splats.sources.open import open_cloud
-    from splatflow.splats.views.preview import preview_cloud
     from splatflow.splats.writers.write import write_cloud
+    from splatflow.storage.location import Location
 
     resources, scene = options.resources_from(arguments), demo_scene()
     store, compressed, picture = (Location.of(arguments.folder) / name for name in OUTPUTS)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from splatflow.cli.options import usage_checked
-from splatflow.core.resources import Resources
+from splatflow.engine.resources import Resources
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -132,7 +132,7 @@ def edits_from(arguments: argparse.Namespace, resources: Resources) -> list[Edit
             partial(transforms.transform, **moves._asdict(), keep_origin=arguments.keep_origin)
         )
     if arguments.decimate is not None:
-        from splatflow.splats.reduction.decimation import decimate, parse_target
+        from splatflow.splats.levels.decimation import decimate, parse_target
 
         edits.append(partial(decimate, **parse_target(arguments.decimate), resources=resources))
     return edits

@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
         facts = describe_terrain(arguments.inputs[0], resources=resources)
         lines = _terrain_lines(facts)
     else:
-        from splatflow.splats.views.info import describe_cloud
+        from splatflow.splats.info import describe_cloud
 
         facts = describe_cloud(inputs.opened(arguments, resources), resources=resources)
         lines = _cloud_lines(facts)

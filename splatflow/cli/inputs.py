@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.resources import Resources
+from splatflow.engine.resources import Resources
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -31,8 +31,8 @@ def is_terrain(arguments: argparse.Namespace) -> bool:
     """Whether the one input says that it is a terrain store. Opening it checks the rest."""
     import json
 
-    from splatflow.core.commit import MANIFEST
-    from splatflow.core.location import Location
+    from splatflow.engine.workspace.overwrite import MANIFEST
+    from splatflow.storage.location import Location
 
     location = Location.of(arguments.inputs[0])
     if len(arguments.inputs) > 1 or (location.is_http and location.name.lower().endswith(".ply")):

@@ -53,9 +53,9 @@ def run(arguments: argparse.Namespace) -> int:
             message = message.replace(name, f"--{name.replace('_', '-')}")
         arguments.parser.error(message)
 
-    from splatflow.core.location import Location
     from splatflow.lod.audit import write_audit
     from splatflow.lod.names import REPORT_NAME, STATS_NAME
+    from splatflow.storage.location import Location
 
     audit = write_audit(
         arguments.source,

@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options.start_clock()
     try:
         arguments = build_parser(argv[:1]).parse_args(argv)
-        from splatflow.core.budget import bounding_whole_process
+        from splatflow.engine.budget import bounding_whole_process
 
         with (
             warnings.catch_warnings(),
@@ -88,7 +88,7 @@ def console() -> NoReturn:
 
 
 def _describe(error: Exception) -> str:
-    from splatflow.core.location import explain, redact
+    from splatflow.storage.location import explain, redact
 
     if isinstance(error, SplatflowError):
         return str(error)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from splatflow.core import progress
-from splatflow.core.resources import Resources
 from splatflow.core.sizes import format_size, parse_size
 from splatflow.core.written import Written
+from splatflow.engine.resources import Resources
 
 Value = TypeVar("Value")
 

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from splatflow.splats.views.preview import check_destination, preview_cloud
+    from splatflow.splats.render.preview import check_destination, preview_cloud
 
     check_destination(arguments.output)
     resources = options.resources_from(arguments)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from splatflow.cli import options
 from splatflow.core import progress
-from splatflow.core.resources import Resources
 from splatflow.core.written import Written
+from splatflow.engine.resources import Resources
 
 if TYPE_CHECKING:
-    from splatflow.core.location import Location
-    from splatflow.lod.result import Audit
+    from splatflow.lod.report.result import Audit
     from splatflow.pipeline.steps import Pipeline
+    from splatflow.storage.location import Location
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.connect and not arguments.dry_run:
         arguments.parser.error("--connect goes with --dry-run")
 
-    from splatflow.core.location import Location
+    from splatflow.storage.location import Location
 
     file = Location.of(arguments.file)
     findings = _run_batch(file, arguments) if _is_batch(file) else _run_pipeline(file, arguments)
@@ -122,8 +122,8 @@ def _run_pipeline(file: "Location", arguments: argparse.Namespace) -> int:
 
 
 def _report_audit(audit: "Audit", destination: str) -> None:
-    from splatflow.core.location import Location
     from splatflow.lod.names import REPORT_NAME, STATS_NAME
+    from splatflow.storage.location import Location
 
     print(audit.text(), flush=True)
     folder = Location.of(destination)

@@ -74,10 +74,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from splatflow.terrain.heightfield import heightfield
+    from splatflow.terrain.exports.tileset import TilesetExport
+    from splatflow.terrain.exports.write import plan_terrain
+    from splatflow.terrain.noise.heightfield import heightfield
     from splatflow.terrain.quantize import Domain
-    from splatflow.terrain.tileset import TilesetExport
-    from splatflow.terrain.write import plan_terrain
 
     flags = {name: getattr(arguments, name) for name in ("kind", *RECIPE_FLAGS)}
     world = heightfield(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.strangers import describe_impostor
+from splatflow.formats.sniff import describe_impostor
 
 MAX_DECOMPRESSED_BYTES = 500_000_000
 _INFLATE_STEP = 4_000_000

@@ -4,20 +4,20 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from splatflow.core.job import Job
-from splatflow.core.location import Location, PathLike
-from splatflow.core.resources import Resources
-from splatflow.core.runner import Runner
-from splatflow.lod.files import Access
+from splatflow.engine.resources import Resources
+from splatflow.engine.runner import Runner
+from splatflow.engine.workspace.workspace import Job
 from splatflow.lod.findings import findings_of
+from splatflow.lod.measure.survey import access_to, find_root, survey
+from splatflow.lod.measure.tables import Tables, declared_columns, level_columns, measured_columns
 from splatflow.lod.names import AUDIT_FILES, REPORT_NAME, STATS_NAME
-from splatflow.lod.report import report_html
-from splatflow.lod.result import Audit as Audit
+from splatflow.lod.report.html import report_html
+from splatflow.lod.report.result import Audit as Audit
+from splatflow.lod.report.stats_json import stats_json
 from splatflow.lod.rules import LodRules, rules_or_default
-from splatflow.lod.stats_json import stats_json
-from splatflow.lod.survey import access_to, find_root, survey
-from splatflow.lod.tables import Tables, declared_columns, level_columns, measured_columns
+from splatflow.lod.sources.files import Access
 from splatflow.lod.view import view_of
+from splatflow.storage.location import Location, PathLike
 
 
 def write_audit(

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.resources import Resources
-from splatflow.core.runner import Runner
+from splatflow.engine.resources import Resources
+from splatflow.engine.runner import Runner
 from splatflow.lod.findings import Finding, findings_of
+from splatflow.lod.measure.tables import Tables
 from splatflow.lod.rules import LodRules, rules_or_default
-from splatflow.lod.tables import Tables
 from splatflow.lod.view import view_of
 
 if TYPE_CHECKING:

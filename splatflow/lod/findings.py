@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splatflow.formats.gltf_buffers import Array
+from splatflow.formats.gltf.buffers import Array
+from splatflow.lod.measure.tables import Tables
 from splatflow.lod.rules import LodRules
-from splatflow.lod.tables import Tables
 from splatflow.lod.view import View
 
 WORST_NAMED = 5

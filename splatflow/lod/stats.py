@@ -9,12 +9,12 @@ import numpy as np
 import xarray as xr
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.location import PathLike
-from splatflow.core.resources import Resources
-from splatflow.core.runner import Runner
-from splatflow.lod.figures import LEVEL_ROW, TILE_ROW
-from splatflow.lod.survey import access_to, find_root, survey
-from splatflow.lod.tables import declared_columns, level_columns, measured_columns
+from splatflow.engine.resources import Resources
+from splatflow.engine.runner import Runner
+from splatflow.lod.measure.figures import LEVEL_ROW, TILE_ROW
+from splatflow.lod.measure.survey import access_to, find_root, survey
+from splatflow.lod.measure.tables import declared_columns, level_columns, measured_columns
+from splatflow.storage.location import PathLike
 
 
 def lod_stats(

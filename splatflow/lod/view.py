@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from splatflow.formats.gltf_buffers import Array
+from splatflow.formats.gltf.buffers import Array
+from splatflow.lod.measure.tables import Columns, Tables
 from splatflow.lod.rules import LodRules
-from splatflow.lod.tables import Columns, Tables
 
 # The PlayCanvas engine states its distances for this field of view, and scales them for others.
 _ENGINE_FIELD_OF_VIEW = math.radians(45)

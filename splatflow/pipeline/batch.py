@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from splatflow.core.errors import SplatflowError, suggest
-from splatflow.core.location import Location, PathLike
-from splatflow.core.resources import Resources
+from splatflow.engine.resources import Resources
 from splatflow.formats.damage import DamagedError
 from splatflow.formats.lenient_json import parse_object
 from splatflow.lod.rules import LodRules, property_name
 from splatflow.pipeline.paths import resolve
+from splatflow.storage.location import Location, PathLike
 
 if TYPE_CHECKING:
-    from splatflow.lod.result import Audit
+    from splatflow.lod.report.result import Audit
 
 MAX_BATCH_BYTES = 1_000_000
 COMMANDS = ("AssetStats", "Exit")

@@ -4,22 +4,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from splatflow.core import assemble
-from splatflow.core.budget import Budget
 from splatflow.core.errors import SplatflowError
-from splatflow.core.location import Location
-from splatflow.core.replace import FILES_A_COPY_TASK
 from splatflow.core.sizes import ceil_div
+from splatflow.engine.budget import Budget
+from splatflow.engine.workspace.replace import FILES_PER_COPY_TASK
+from splatflow.storage import pieces as assemble
+from splatflow.storage.location import Location
 
 if TYPE_CHECKING:
     import xarray as xr
 
     from splatflow.splats.sort.arrange import Arrangement
     from splatflow.splats.writers.common import Options
-    from splatflow.terrain.write import Plan
+    from splatflow.terrain.exports.write import Plan
 
 # Claims, checks and listings, whatever the job's size.
-REQUESTS_A_JOB = 60
+REQUESTS_PER_JOB = 60
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Reading:
     """How a cloud reaches a step, where its stand-in cannot tell."""
 
     in_morton_order: bool = False
-    requests_a_block: int = 0
+    requests_per_block: int = 0
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def cost_of_arranging(
     tasks: int | None = None,
 ) -> Cost:
     """Return the cost of the sort, if there is one, and of a `stage` over its ranges."""
-    from splatflow.splats.sort import plan
+    from splatflow.splats.sort import sizing as plan
     from splatflow.splats.sort.arrange import sorting_tasks
 
     arrangement.sorts &= not reading.in_morton_order
@@ -106,7 +106,7 @@ def cost_of_arranging(
         task_bytes=max(sizes.read_bytes, sizes.write_bytes),
         held_bytes=0 if setting.on_cluster else sizes.index_bytes + (0 if spills else records),
         scratch_bytes=records if spills else 0,
-        requests=blocks_read * reading.requests_a_block + exchange,
+        requests=blocks_read * reading.requests_per_block + exchange,
     )
 
 
@@ -151,7 +151,7 @@ def cost_of_writing(
 def cost_of_terrain(plan: "Plan", setting: Setting, reading: Reading) -> Cost:
     destination = plan.export.destination
     setting.budget.require(plan.task_bytes, f"writing {destination}")
-    requests = plan.source.array.npartitions * reading.requests_a_block
+    requests = plan.source.array.npartitions * reading.requests_per_block
     cost = Cost(plan.stages, plan.task_bytes, 0, plan.scratch_bytes, plan.output_bytes, requests)
     return _delivered(cost, destination, plan.export.files, setting, cost.tasks)
 
@@ -166,7 +166,7 @@ def _delivered(
         # Each file is staged, and then copied on the server.
         to_output = 2 * files
         if not destination.is_local:
-            stages["Publishing"] = ceil_div(files - 1, FILES_A_COPY_TASK)
+            stages["Publishing"] = ceil_div(files - 1, FILES_PER_COPY_TASK)
     elif "Joining" in stages or setting.is_spread or not destination.is_local:
         # A writer that joins its pieces anyway has counted their scratch.
         scratch += 0 if stages.pop("Joining", 0) else cost.output_bytes
@@ -180,10 +180,10 @@ def _delivered(
             stages["Joining"] = 1
     requests = cost.requests
     if not destination.is_local:
-        requests += REQUESTS_A_JOB + to_output
+        requests += REQUESTS_PER_JOB + to_output
     if setting.scratch_is_remote(destination):
         # Every task records that it has finished.
-        requests += REQUESTS_A_JOB + to_scratch + sum(stages.values())
+        requests += REQUESTS_PER_JOB + to_scratch + sum(stages.values())
     return replace(
         cost, stages=stages, task_bytes=task_bytes, scratch_bytes=scratch, requests=requests
     )

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from splatflow.core.location import redact
 from splatflow.core.sizes import format_size
 from splatflow.pipeline.costs import Cost
 from splatflow.pipeline.planning import Plan
 from splatflow.pipeline.steps import Step
+from splatflow.storage.location import redact
 
 
 def describe(plan: Plan, *, connected: bool) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.location import Location, redact
 from splatflow.formats.lenient_json import decode_text
+from splatflow.storage.location import Location, redact
 
 MAX_BYTES = 1_000_000
 MOST_MISTAKES_SHOWN = 30

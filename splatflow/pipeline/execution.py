@@ -7,10 +7,10 @@ from inspect import signature
 from typing import Any
 
 from splatflow.core import progress
-from splatflow.core.claim import Claim
 from splatflow.core.errors import ClusterLostError, SplatflowError
-from splatflow.core.scratch import is_foreign, sweep
 from splatflow.core.written import Written
+from splatflow.engine.workspace.claim import Claim
+from splatflow.engine.workspace.folders import is_foreign, sweep
 from splatflow.pipeline.document import Place
 from splatflow.pipeline.planning import Plan
 from splatflow.pipeline.steps import Step
@@ -33,7 +33,7 @@ def running(plan: Plan, *, overwrite: bool = False) -> Iterator[Iterator[tuple[S
                 raise SplatflowError(f"{plan.stores} is another user's. Give another --scratch.")
             sweep(plan.stores.parent, sparing=plan.stores)
             claims.append(Claim(plan.stores, purpose, resumable=True))
-        yield _Run(plan, overwrite).outputs()
+        yield _Execution(plan, overwrite).outputs()
     except ClusterLostError:
         for claim in claims:
             claim.keep()
@@ -54,7 +54,7 @@ def _discard(plan: Plan, store: Step) -> None:
     store.destination.remove()
 
 
-class _Run:
+class _Execution:
     def __init__(self, plan: Plan, overwrite: bool) -> None:
         self._plan, self._overwrite = plan, overwrite
         self._steps = plan.remaining()

@@ -6,8 +6,8 @@ import re
 from urllib.parse import quote, urljoin
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.location import Location
 from splatflow.formats.lenient_json import with_slashes
+from splatflow.storage.location import Location
 
 
 def resolve(file: Location, text: str, *, pattern: bool = False) -> str:

@@ -8,16 +8,15 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from splatflow.core import commit
-from splatflow.core.budget import Budget
-from splatflow.core.claim import digest
 from splatflow.core.errors import SplatflowError
-from splatflow.core.location import Location, redact
-from splatflow.core.replace import is_half_done
-from splatflow.core.resources import Resources
-from splatflow.core.runner import Runner
-from splatflow.core.scratch import scratch_root
 from splatflow.core.sizes import MB
+from splatflow.engine.budget import Budget
+from splatflow.engine.resources import Resources
+from splatflow.engine.runner import Runner
+from splatflow.engine.workspace import overwrite as commit
+from splatflow.engine.workspace.claim import digest
+from splatflow.engine.workspace.folders import scratch_root
+from splatflow.engine.workspace.replace import is_half_done
 from splatflow.pipeline.costs import Cost, Setting
 from splatflow.pipeline.document import Document, Place
 from splatflow.pipeline.paths import real_url
@@ -26,6 +25,7 @@ from splatflow.pipeline.sharing import with_shared_sorts
 from splatflow.pipeline.sketch import Scene, Sketch
 from splatflow.pipeline.steps import PATHS_READ, Pipeline, Step, Steps, in_order
 from splatflow.pipeline.vocabulary import FUNCTIONS, place_of
+from splatflow.storage.location import Location, redact
 
 ASSUMED_WORKERS, ASSUMED_WORKER_BYTES = 10, 4000 * MB
 

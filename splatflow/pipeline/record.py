@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from splatflow.core.claim import REFRESH_SECONDS, Claim, digest
-from splatflow.core.commit import MANIFEST
 from splatflow.core.errors import SplatflowError
-from splatflow.core.location import Location, redact
-from splatflow.core.resume import remove_folders
-from splatflow.core.scratch import sweep
 from splatflow.core.version import __version__
+from splatflow.engine.workspace.claim import REFRESH_SECONDS, Claim, digest
+from splatflow.engine.workspace.folders import sweep
+from splatflow.engine.workspace.overwrite import MANIFEST
+from splatflow.engine.workspace.resume import remove_folders
 from splatflow.pipeline.document import Place
 from splatflow.pipeline.paths import covers
 from splatflow.pipeline.steps import PATHS_READ, Step, Steps
+from splatflow.storage.location import Location, redact
 
 _ROOT_FILES = (MANIFEST, "lod-meta.json", "meta.json", "tileset.json")
 

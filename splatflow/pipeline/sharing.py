@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from splatflow.core.claim import digest
-from splatflow.core.location import Location
+from splatflow.engine.workspace.claim import digest
 from splatflow.pipeline.document import Place
 from splatflow.pipeline.steps import Step, Steps, in_order
+from splatflow.storage.location import Location
 
 _SHARED = "(sorted)"
 _KEEP_EVERY_POSITION = ("limit_sh_degree",)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.location import Location, MissingError
 from splatflow.pipeline.costs import Cost, Reading, Setting
 from splatflow.pipeline.steps import Step
+from splatflow.storage.location import Location, MissingError
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """The sketch of a `lod_stats` step."""
 
-from splatflow.core.runner import Runner
+from splatflow.engine.runner import Runner
+from splatflow.lod.measure.survey import LEAST_ROOM, access_to, find_root, survey
 from splatflow.lod.names import REPORT_NAME
-from splatflow.lod.survey import LEAST_ROOM, access_to, find_root, survey
 from splatflow.pipeline.costs import Cost, Setting
 from splatflow.pipeline.sketch import Scene, Sketch
 from splatflow.pipeline.steps import Step

@@ -9,8 +9,7 @@ from typing import Any, NoReturn
 import xarray as xr
 
 from splatflow.core.errors import SplatflowWarning
-from splatflow.core.lazy import inputs_of
-from splatflow.core.location import Location, MissingError
+from splatflow.engine.dask_arrays import inputs_of
 from splatflow.lod.names import REPORT_NAME, STATS_NAME
 from splatflow.pipeline.costs import Cost, Reading, Setting, cost_of_arranging, cost_of_writing
 from splatflow.pipeline.sharing import writes_morton_store
@@ -20,11 +19,12 @@ from splatflow.splats.blocks import cloud_from_parts, source_if_unedited
 from splatflow.splats.edits.filters import drop_invalid
 from splatflow.splats.merge import merge_clouds
 from splatflow.splats.schema import coeffs_in, origin_of, splat_variables
-from splatflow.splats.sort.plan import WINDOW_ROWS, rows_per_block
 from splatflow.splats.sort.records import Lossless
+from splatflow.splats.sort.sizing import WINDOW_ROWS, rows_per_block
 from splatflow.splats.sources.store import StoredCloud, morton_counts
 from splatflow.splats.writers.common import Options
 from splatflow.splats.writers.write import writer_for
+from splatflow.storage.location import Location, MissingError
 
 
 def unknown(note: str = "") -> Sketch:
@@ -127,7 +127,7 @@ def _merged(parts: list[Sketch]) -> Sketch:
     return Sketch(
         merge_clouds([part.value for part in parts]),
         exact=all(part.exact for part in parts),
-        reading=Reading(False, max(part.reading.requests_a_block for part in parts)),
+        reading=Reading(False, max(part.reading.requests_per_block for part in parts)),
     )
 
 
@@ -149,7 +149,7 @@ def _keeps_order(source: Sketch, cloud: xr.Dataset) -> bool:
 
 
 def _decimate(step: Step, scene: Scene) -> Sketch:
-    from splatflow.splats.reduction.decimation import arrangement_for, check_target, target_count
+    from splatflow.splats.levels.decimation import arrangement_for, check_target, target_count
 
     source, count, fraction = (
         scene.inputs[0],

@@ -6,13 +6,13 @@ from functools import partial
 import dask.array as da
 import xarray as xr
 
-from splatflow.core.lazy import inputs_of
-from splatflow.core.location import Location
+from splatflow.engine.dask_arrays import inputs_of
 from splatflow.pipeline.costs import Reading, cost_of_terrain
 from splatflow.pipeline.sketch import Scene, Sketch
 from splatflow.pipeline.steps import Step
+from splatflow.storage.location import Location
+from splatflow.terrain.exports.write import plan_terrain
 from splatflow.terrain.store import SHARD_SIDE
-from splatflow.terrain.write import plan_terrain
 
 _MADE_UP_SIDE = 257
 
@@ -41,7 +41,7 @@ def _writes_a_store(step: Step) -> bool:
 
 def _open(step: Step, scene: Scene) -> Sketch:
     scene.check_writers(_writes_a_store, "a terrain store")
-    reading = Reading(requests_a_block=int(not Location.of(step.reads[0]).is_local))
+    reading = Reading(requests_per_block=int(not Location.of(step.reads[0]).is_local))
     if not scene.writers:
         reason = scene.why_unreadable(step.reads)
         return unknown(reason) if reason else Sketch(step.call([]), reading=reading)

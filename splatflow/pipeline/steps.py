@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from splatflow.core.errors import suggest
-from splatflow.core.location import Location
-from splatflow.core.resources import Resources
+from splatflow.engine.resources import Resources
 from splatflow.pipeline import vocabulary
 from splatflow.pipeline.batch import Batch
 from splatflow.pipeline.document import Document, Place, read_text
 from splatflow.pipeline.paths import covers
 from splatflow.pipeline.vocabulary import FUNCTIONS
+from splatflow.storage.location import Location
 
 MOST_STEPS = 1000
 

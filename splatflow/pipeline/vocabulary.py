@@ -16,10 +16,10 @@ from typing import Any, Literal, NamedTuple, Union
 from pydantic import TypeAdapter, ValidationError
 
 from splatflow.core.errors import SplatflowError, suggest
-from splatflow.core.location import redact
 from splatflow.lod.rules import LodRules
 from splatflow.pipeline.document import Document, Place
 from splatflow.pipeline.paths import resolve
+from splatflow.storage.location import redact
 
 Kind = Literal["cloud", "terrain"]
 

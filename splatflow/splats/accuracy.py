@@ -3,13 +3,13 @@
 import numpy as np
 import xarray as xr
 
-from splatflow.core.lazy import inputs_of
-from splatflow.core.resources import Resources
-from splatflow.core.runner import Runner
-from splatflow.core.scratch import TemporaryScratch
 from splatflow.core.summary import Summary
-from splatflow.formats.compressed_encode import encode
-from splatflow.formats.compressed_ply import decode
+from splatflow.engine.dask_arrays import inputs_of
+from splatflow.engine.resources import Resources
+from splatflow.engine.runner import Runner
+from splatflow.engine.workspace.folders import TemporaryScratch
+from splatflow.formats.ply.compressed import decode
+from splatflow.formats.ply.compressed_encode import encode
 from splatflow.splats.sort.records import Rows, positions_in
 from splatflow.splats.writers.packing import Packer
 

@@ -14,12 +14,12 @@ import xarray as xr
 from dask.layers import ArrayChunkShapeDep
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.lazy import Index, lazy_array, sources_of
-from splatflow.core.location import Location
-from splatflow.formats.ply_comments import Origin
+from splatflow.engine.dask_arrays import Index, lazy_array, sources_of
+from splatflow.formats.ply.comments import Origin
 from splatflow.formats.splat_values import Block
 from splatflow.splats.schema import DIMS, SIZES, with_origin
-from splatflow.splats.sort.plan import rows_per_block
+from splatflow.splats.sort.sizing import rows_per_block
+from splatflow.storage.location import Location
 
 Kind = TypeVar("Kind")
 Loader = Callable[[xr.Variable], Any]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.formats.ply_comments import Origin, epsg_code
+from splatflow.formats.ply.comments import Origin, epsg_code
 from splatflow.formats.splat_values import Array
 
 NEEDS_AN_ORIGIN = 8_192

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.core.lazy import inputs_of
+from splatflow.engine.dask_arrays import inputs_of
 from splatflow.splats import keep
 from splatflow.splats.blocks import aligned, row_bytes
 from splatflow.splats.frames import common_attrs, common_origin, without_conflicts

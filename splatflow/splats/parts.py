@@ -9,13 +9,13 @@ import numpy as np
 import xarray as xr
 from dask.tokenize import tokenize
 
-from splatflow.core.lazy import inputs_of, sources_of
-from splatflow.core.location import Location
-from splatflow.formats.ply_comments import Origin
+from splatflow.engine.dask_arrays import inputs_of, sources_of
+from splatflow.formats.ply.comments import Origin
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.blocks import Provenance, cloud_from_parts
 from splatflow.splats.schema import coeffs_in, origin_of
-from splatflow.splats.sort.plan import rows_per_block
+from splatflow.splats.sort.sizing import rows_per_block
+from splatflow.storage.location import Location
 
 Part = tuple[int, Callable[[], Block]]
 Shift = tuple[float, float, float]

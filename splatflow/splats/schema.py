@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.ply_comments import Origin
+from splatflow.formats.ply.comments import Origin
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE
 
 DIMS = {

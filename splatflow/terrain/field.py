@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from splatflow.core import arguments
 from splatflow.core.errors import SplatflowError
-from splatflow.terrain.world import SOUTHWARD
+from splatflow.terrain.noise.world import SOUTHWARD
 
 X_NAMES = ("x", "lon", "longitude", "easting")
 Y_NAMES = ("y", "lat", "latitude", "northing")
-METRES_A_DEGREE = 111_195.0
+METRES_PER_DEGREE = 111_195.0
 
 
 class Axis(NamedTuple):
@@ -39,8 +39,8 @@ class Placement:
         if not self.in_degrees:
             return self.x.step, self.y.step
         latitude = math.radians(self.y.start + self.y.step * (rows - 1) / 2)
-        east = METRES_A_DEGREE * max(math.cos(latitude), 1e-3)
-        return self.x.step * east, self.y.step * METRES_A_DEGREE
+        east = METRES_PER_DEGREE * max(math.cos(latitude), 1e-3)
+        return self.x.step * east, self.y.step * METRES_PER_DEGREE
 
 
 def as_field(field: Any) -> xr.DataArray:

@@ -12,7 +12,7 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from numpy.typing import NDArray
 
-from splatflow.core.lazy import lazy_array
+from splatflow.engine.dask_arrays import lazy_array
 
 EAGER_BLOCK_SIDE = 1024
 ENDLESS_LAYERS = ("heightfield-", "noise-")

@@ -15,20 +15,20 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from splatflow.core.calls import Blocks, Call
 from splatflow.core.errors import SplatflowError
-from splatflow.core.job import Job
-from splatflow.core.location import Location
+from splatflow.engine.calls import Blocks, Call
+from splatflow.engine.workspace.workspace import Job
+from splatflow.storage.location import Location
 from splatflow.terrain.field import height_type
 from splatflow.terrain.graphs import lazy_heights
+from splatflow.terrain.noise.recipe import Recipe
+from splatflow.terrain.noise.world import unedited_window
 from splatflow.terrain.quantize import Domain, claimed_domain, levels_at, no_data_values
-from splatflow.terrain.recipe import Recipe
-from splatflow.terrain.world import unedited_window
 
 PARCEL_SIDE = 2048
 STRIP_COLUMNS = 512
 # A guess at what the steps behind a user's block hold: two float64 arrays of its size.
-UPSTREAM_BYTES_A_SAMPLE = 16
+UPSTREAM_BYTES_PER_SAMPLE = 16
 
 
 class Heights(Protocol):
@@ -88,7 +88,7 @@ def _touched(edges: Sequence[int], span: range) -> range:
     return range(bisect_right(edges, span.start) - 1, bisect_left(edges, span.stop))
 
 
-class Survey(NamedTuple):
+class HeightSurvey(NamedTuple):
     """What holds for every height."""
 
     low: float
@@ -99,7 +99,7 @@ class Survey(NamedTuple):
 
 class Terrain(NamedTuple):
     heights: Heights
-    survey: Survey
+    survey: HeightSurvey
     domain: Domain | None
     """The domain that the attributes name, if every height is one of its levels."""
 
@@ -117,7 +117,7 @@ class Source:
         width = max(sum(column_chunks[at] for at in group) for group in self.column_groups)
         self.row_groups = _groups(row_chunks, min(PARCEL_SIDE**2 // width, 4 * PARCEL_SIDE))
         height = max(sum(row_chunks[at] for at in group) for group in self.row_groups)
-        upstream = UPSTREAM_BYTES_A_SAMPLE * math.prod(self.array.chunksize)
+        upstream = UPSTREAM_BYTES_PER_SAMPLE * math.prod(self.array.chunksize)
         self.task_bytes = self.staged * (2 * width * height * self.dtype.itemsize + upstream)
         self.scratch_bytes = self.staged * field.size * self.dtype.itemsize
         tasks = len(self.row_groups) * len(self.column_groups)
@@ -128,7 +128,7 @@ class Source:
         if self.window and not self.staged:
             world, top, left = self.window
             domain = world.recipe.domain
-            survey = Survey(domain.min, domain.top, self.dtype.kind != "f", True)
+            survey = HeightSurvey(domain.min, domain.top, self.dtype.kind != "f", True)
             return Terrain(Generated(world.recipe, top, left), survey, domain)
         row_starts, column_starts = ([0, *accumulate(sizes)] for sizes in self.array.chunks)
         parcels = Parcels(
@@ -156,7 +156,7 @@ class Source:
         ]
         found = job.run("Computing", calls, task_bytes=self.task_bytes)
         low, high, whole, in_domain = zip(*found, strict=True)
-        survey = Survey(min(low), max(high), all(whole), all(in_domain))
+        survey = HeightSurvey(min(low), max(high), all(whole), all(in_domain))
         return Terrain(parcels, survey, claimed if survey.in_domain else None)
 
 
@@ -179,7 +179,7 @@ def _stage(
     columns: list[int],
     domain: Domain | None,
     no_data: list[float],
-) -> Survey:
+) -> HeightSurvey:
     top, left = rows[0], columns[0]
     values = np.empty((rows[-1] - top, columns[-1] - left), parcels.dtype)
     for ((y0, y1), (x0, x1)), block in zip(
@@ -202,7 +202,7 @@ def _stage(
         in_domain = all(
             (levels_at(level_numbers(part, domain), domain) == part).all() for part in pieces
         )
-    return Survey(low, high, whole, in_domain)
+    return HeightSurvey(low, high, whole, in_domain)
 
 
 def level_numbers(heights: NDArray[Any], domain: Domain) -> NDArray[np.float64]:

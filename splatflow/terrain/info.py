@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from splatflow.core.location import PathLike
-from splatflow.core.resources import Resources
+from splatflow.engine.resources import Resources
+from splatflow.storage.location import PathLike
 from splatflow.terrain.field import describe_place
+from splatflow.terrain.noise.world import recipe_of
 from splatflow.terrain.store import KIND, field_of, open_terrain_store
-from splatflow.terrain.world import recipe_of
 
 
 def describe_terrain(path: PathLike, *, resources: Resources | None = None) -> dict[str, Any]:

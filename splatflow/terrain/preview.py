@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splatflow.core import arguments
-from splatflow.core.calls import Call
 from splatflow.core.errors import SplatflowError
-from splatflow.core.job import Job
-from splatflow.core.location import Location, PathLike
-from splatflow.core.resources import Resources
 from splatflow.core.sizes import MB
-from splatflow.core.store import Shard
 from splatflow.core.written import Written
+from splatflow.engine.calls import Call
+from splatflow.engine.resources import Resources
+from splatflow.engine.workspace.workspace import Job
+from splatflow.storage.location import Location, PathLike
+from splatflow.storage.store import Shard
 from splatflow.terrain.field import placement_of
 from splatflow.terrain.relief import draw_relief
 from splatflow.terrain.store import field_of, open_terrain_store, shard_window
@@ -22,9 +22,9 @@ from splatflow.terrain.store import field_of, open_terrain_store, shard_window
 Floats = NDArray[np.float32]
 
 HIGHEST = 1e15  # so that squared slopes fit in float32
-SHARDS_A_TASK = 4
-ROWS_A_STEP = 128
-DRAWING_BYTES_A_PIXEL = 24
+SHARDS_PER_TASK = 4
+ROWS_PER_STEP = 128
+DRAWING_BYTES_PER_PIXEL = 24
 
 
 def preview_terrain(
@@ -53,9 +53,9 @@ def preview_terrain(
     rows, columns = (max(round(size * side / max(extent)), 1) for side in extent)
     shape = min(rows, spec.shape[0]), min(columns, spec.shape[1])
     shards = [store.shard("height", index) for index in np.ndindex(spec.grid)]
-    batches = [shards[at : at + SHARDS_A_TASK] for at in range(0, len(shards), SHARDS_A_TASK)]
+    batches = [shards[at : at + SHARDS_PER_TASK] for at in range(0, len(shards), SHARDS_PER_TASK)]
     shard_bytes = 2 * spec.shard[0] * spec.shard[1] * field.dtype.itemsize + 16 * MB
-    drawing_bytes = DRAWING_BYTES_A_PIXEL * rows * columns + 16 * MB
+    drawing_bytes = DRAWING_BYTES_PER_PIXEL * rows * columns + 16 * MB
     identity = (store.token, size)
     with Job(target, resources, overwrite=overwrite, identity=identity, inputs=[store.root]) as job:
         job.budget.require(max(drawing_bytes, shard_bytes), f"a preview of {size:,} pixels")
@@ -81,14 +81,14 @@ def _shrink(shards: Sequence[Shard], shape: tuple[int, int]) -> list[tuple[int, 
         down, across = (samples / n for samples, n in zip(shard.spec.shape, shape, strict=True))
         narrow = np.concatenate(
             [
-                _shares(values[at : at + ROWS_A_STEP], columns.start, across, shape[1])
-                for at in range(0, len(rows), ROWS_A_STEP)
+                _shares(values[at : at + ROWS_PER_STEP], columns.start, across, shape[1])
+                for at in range(0, len(rows), ROWS_PER_STEP)
             ]
         )
         small = np.concatenate(
             [
-                _shares(narrow.T[at : at + ROWS_A_STEP], rows.start, down, shape[0])
-                for at in range(0, narrow.shape[1], ROWS_A_STEP)
+                _shares(narrow.T[at : at + ROWS_PER_STEP], rows.start, down, shape[0])
+                for at in range(0, narrow.shape[1], ROWS_PER_STEP)
             ]
         )
         pieces.append((int(rows.start / down), int(columns.start / across), small.T))

@@ -25,7 +25,7 @@ SUN_ALTITUDE = math.radians(45)  # from the north-west
 GENTLEST, STEEPEST = 0.08, 1.0
 SEA_SHADING, LAND_SHADING = 0.16, 1.25
 CONTOURS = 5
-ROWS_A_STRIP = 64
+ROWS_PER_STRIP = 64
 LEGEND_WIDTH, LEGEND_LEAST_HEIGHT = 132, 320
 PAPER, INK = (250, 249, 246), (40, 40, 40)
 
@@ -68,8 +68,10 @@ def draw_relief(
     padded = np.pad(heights, 1, "edge")
     exaggeration = _exaggeration(padded, pixel_size, scale)
     picture = Image.new("RGB", (columns + LEGEND_WIDTH, max(rows, LEGEND_LEAST_HEIGHT)), PAPER)
-    for top in range(0, rows, ROWS_A_STRIP):
-        strip = _draw_strip(padded[top : top + ROWS_A_STRIP + 2], pixel_size / exaggeration, scale)
+    for top in range(0, rows, ROWS_PER_STRIP):
+        strip = _draw_strip(
+            padded[top : top + ROWS_PER_STRIP + 2], pixel_size / exaggeration, scale
+        )
         picture.paste(Image.fromarray(strip), (0, top))
     _draw_legend(picture, columns, scale, pixel_size, exaggeration)
     return picture

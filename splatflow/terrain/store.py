@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from splatflow.core.calls import Call
 from splatflow.core.errors import SplatflowError
-from splatflow.core.job import Job
-from splatflow.core.location import Location, PathLike
-from splatflow.core.shards import ArraySpec, Index
 from splatflow.core.sizes import round_up
-from splatflow.core.store import Store, finish_store, open_store, write_shard
 from splatflow.core.summary import Summary
-from splatflow.terrain.export import Export
+from splatflow.engine.calls import Call
+from splatflow.engine.workspace.workspace import Job
+from splatflow.storage.location import Location, PathLike
+from splatflow.storage.shards import ArraySpec, Index
+from splatflow.storage.store import Store, finish_store, open_store, write_shard
+from splatflow.terrain.exports.export import Export
 from splatflow.terrain.field import crs_of, height_type, positions
 from splatflow.terrain.heights import Heights, Terrain
 

@@ -10,9 +10,9 @@ import sys
 import pytest
 
 import splatflow
-from splatflow.core.calls import Call
-from splatflow.core.runner import Runner
 from splatflow.core.sizes import MIB
+from splatflow.engine.calls import Call
+from splatflow.engine.runner import Runner
 from tests.support.dask_cluster import DaskCluster
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
@@ -76,7 +76,7 @@ for _ in range(100):
 print((resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) * mmap.PAGESIZE / (800 * 2**20))
 """
 
-_BYTES_KEPT_OF_A_TABLE = """
+_BYTES_KEPT_OF_PER_TABLE = """
 import psutil
 before = psutil.Process().memory_info().rss
 table = b"x" * (24 * 2**20)
@@ -91,4 +91,4 @@ def test_a_command_reuses_freed_memory_unless_told_otherwise():
 
 
 def test_a_command_hands_back_what_is_larger_than_a_block():
-    assert printed_in_a_command(_BYTES_KEPT_OF_A_TABLE) < 4 * MIB
+    assert printed_in_a_command(_BYTES_KEPT_OF_PER_TABLE) < 4 * MIB

@@ -8,8 +8,8 @@ import fsspec
 import pytest
 
 import splatflow
-from splatflow.core import remote
-from splatflow.core.location import Location, redact
+from splatflow.storage import remote
+from splatflow.storage.location import Location, redact
 from tests.support import traps
 from tests.support.outputs import contents
 from tests.support.processes import HOST, free_ports

@@ -10,13 +10,13 @@ import pytest
 import s3fs
 
 import splatflow
-from splatflow.core import remote
-from splatflow.core.claim import BusyError, Claim
-from splatflow.core.job import Job
-from splatflow.core.location import Location
-from splatflow.core.scratch import remove_if_dead
 from splatflow.core.sizes import MIB
-from splatflow.core.upload import Upload
+from splatflow.engine.workspace.claim import BusyError, Claim
+from splatflow.engine.workspace.folders import remove_if_dead
+from splatflow.engine.workspace.workspace import Job
+from splatflow.storage import remote
+from splatflow.storage.location import Location
+from splatflow.storage.upload import Upload
 from tests.support import traps
 from tests.support.outputs import contents, contents_on_s3
 from tests.support.processes import HOST, free_ports
@@ -191,7 +191,7 @@ def test_a_killed_runs_uploads_go_when_it_is_not_resumed(jobs, s3, cli, tmp_path
 def test_a_scripts_scratch_goes_when_it_ends(s3):
     script = f"""
 import fsspec.asyn, splatflow
-from splatflow.core.stash import Stash
+from splatflow.engine.workspace.stash import Stash
 
 held = []
 for _ in range(2):

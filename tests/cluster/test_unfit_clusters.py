@@ -5,12 +5,12 @@ import time
 import pytest
 
 import splatflow
-from splatflow.core import cluster as cluster_module
-from splatflow.core import gate
-from splatflow.core.calls import Call
-from splatflow.core.location import Location
-from splatflow.core.runner import Runner
-from splatflow.core.stash import Stash
+from splatflow.engine import cluster as cluster_module
+from splatflow.engine import gate
+from splatflow.engine.calls import Call
+from splatflow.engine.runner import Runner
+from splatflow.engine.workspace.stash import Stash
+from splatflow.storage.location import Location
 from tests.support import traps
 from tests.support.dask_cluster import DaskCluster
 from tests.support.outputs import contents, visible
@@ -145,8 +145,8 @@ def test_a_task_checks_that_its_own_worker_sees_scratch(cluster, tmp_path):
 
 
 def test_another_file_of_the_same_name_is_noticed(jobs):
-    sight = gate.Sight(Location.of(jobs.scan), 12, "scan.ply", "")
-    assert "sees another scan.ply" in gate.blindness([sight])
+    sight = gate.SharedPath(Location.of(jobs.scan), 12, "scan.ply", "")
+    assert "sees another scan.ply" in gate.path_problem([sight])
 
 
 def test_threads_take_turns_where_memory_is_short(cluster, tmp_path):

@@ -9,7 +9,7 @@ import distributed
 import pytest
 
 import splatflow
-from splatflow.core.cluster import Cluster
+from splatflow.engine.cluster import Cluster
 from tests.support import traps
 from tests.support.outputs import contents
 from tests.support.processes import HOST

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splatflow import SplatflowError
-from splatflow.core import assemble
-from splatflow.core.assemble import Assembler, Span
-from splatflow.core.location import Location
 from splatflow.core.sizes import MIB
+from splatflow.storage import pieces as assemble
+from splatflow.storage.location import Location
+from splatflow.storage.pieces import Assembler, Span
 
 
 @given(st.lists(st.tuples(st.binary(max_size=30), st.booleans())), st.integers(1, 40))

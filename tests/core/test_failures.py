@@ -10,9 +10,9 @@ import threading
 import pytest
 
 from splatflow import Resources, SplatflowError
-from splatflow.core.calls import Call
-from splatflow.core.job import Job
-from splatflow.core.location import Location
+from splatflow.engine.calls import Call
+from splatflow.engine.workspace.workspace import Job
+from splatflow.storage.location import Location
 from tests.support.outputs import contents
 
 

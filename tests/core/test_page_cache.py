@@ -6,9 +6,9 @@ import threading
 import numpy as np
 import pytest
 
-from splatflow.core.job import Job
-from splatflow.core.location import Location
-from splatflow.core.page_cache import read_ahead
+from splatflow.engine.workspace.workspace import Job
+from splatflow.storage.location import Location
+from splatflow.storage.page_cache import read_ahead
 
 pytestmark = pytest.mark.skipif(
     not hasattr(os, "posix_fadvise"), reason="the system takes no such advice"

@@ -16,21 +16,21 @@ import psutil
 import pytest
 
 from splatflow import Resources, SplatflowError
-from splatflow.core import claim as claim_module
-from splatflow.core.calls import Call
-from splatflow.core.claim import BusyError, Claim
 from splatflow.core.errors import ClusterLostError
-from splatflow.core.job import Job
-from splatflow.core.journal import Journal
-from splatflow.core.location import Location
-from splatflow.core.runner import Runner
-from splatflow.core.scratch import KEPT_SECONDS, TemporaryScratch, sweep
-from splatflow.core.stash import Stash
+from splatflow.engine.calls import Call
+from splatflow.engine.runner import Runner
+from splatflow.engine.workspace import claim as claim_module
+from splatflow.engine.workspace.claim import BusyError, Claim
+from splatflow.engine.workspace.folders import KEPT_SECONDS, TemporaryScratch, sweep
+from splatflow.engine.workspace.journal import Journal
+from splatflow.engine.workspace.stash import Stash
+from splatflow.engine.workspace.workspace import Job
+from splatflow.storage.location import Location
 
 NAME = "splatflow-0123456789abcdef"
 _HOLD = f"""
 import sys
-from splatflow.core.claim import Claim, Location
+from splatflow.engine.workspace.claim import Claim, Location
 for root, resumable in zip(sys.argv[1:], (True, False)):
     Claim(Location.of(root) / "{NAME}", "working", resumable=resumable).save(note="mine")
 print(flush=True)
@@ -201,9 +201,9 @@ def lose_then_rerun(folder, between, identity=1):
 
 def test_what_is_resumed(tmp_path, monkeypatch):
     def free(size):
-        return lambda: monkeypatch.setattr("splatflow.core.budget.free_memory", lambda: size)
+        return lambda: monkeypatch.setattr("splatflow.engine.budget.free_memory", lambda: size)
 
-    monkeypatch.setattr("splatflow.core.budget._cores", lambda: 1)
+    monkeypatch.setattr("splatflow.engine.budget._cores", lambda: 1)
     free(10**9)()
     assert lose_then_rerun(tmp_path, free(9 * 10**8)) == 1
     assert lose_then_rerun(tmp_path, free(3 * 10**8)) == 2

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import splatflow as sf
-from splatflow.splats.views.info import describe_cloud
+from splatflow.splats.info import describe_cloud
 from tests.edits.scenes import UTM, ball, cloud_at, georeferenced, sigmoid
 from tests.splats.reference import random_cloud, save_ply
 

@@ -67,7 +67,7 @@ def test_windows_leave_no_seams(three_windows, monkeypatch):
     monkeypatch.setattr(
         isolation, "_lies_on_a_sheet", lambda batch: np.zeros(len(batch.queries), bool)
     )
-    monkeypatch.setattr(floaters, "_ROWS_A_BITMAP", 50_001)
+    monkeypatch.setattr(floaters, "_ROWS_PER_BITMAP", 50_001)
     cloud = three_windows.assign(log_scale=three_windows.log_scale - 5)
     position = cloud.position.values
     order = np.lexsort((position[:, 2], *(position[:, :2] // 0.05).T))

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import splatflow as sf
-from splatflow.splats.views.preview import BACKGROUND, preview_cloud
+from splatflow.splats.render.preview import BACKGROUND, preview_cloud
 from tests.edits.scenes import ball, cloud_at, georeferenced, ground, with_floaters
 from tests.splats.reference import SH_C0
 

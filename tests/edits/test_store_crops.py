@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import splatflow as sf
-from splatflow.core.store import Shard
-from splatflow.splats.views.info import describe_cloud
-from splatflow.splats.views.preview import preview_cloud
+from splatflow.splats.info import describe_cloud
+from splatflow.splats.render.preview import preview_cloud
 from splatflow.splats.writers import store as store_writer
+from splatflow.storage.store import Shard
 from tests.edits.scenes import UTM, cloud_at, georeferenced, ground
 
 SHARD_ROWS, SHARDS = 16_384, 16

@@ -9,12 +9,12 @@ import pytest
 from PIL import Image
 
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.sog import decode_sog, parse_meta
-from splatflow.formats.sog_archive import SogArchive, zip_files
-from splatflow.formats.sog_codebook import fit_codebook
-from splatflow.formats.sog_encode import check_count, encode_sog, position_error
-from splatflow.formats.sog_palette import fit_palette
-from splatflow.formats.streamed_sog import LodMeta, Node, Run, dump_lod_meta, parse_lod_meta
+from splatflow.formats.sog.archive import SogArchive, zip_files
+from splatflow.formats.sog.codebook import fit_codebook
+from splatflow.formats.sog.decode import decode_sog, parse_meta
+from splatflow.formats.sog.encode import check_count, encode_sog, position_error
+from splatflow.formats.sog.palette import fit_palette
+from splatflow.formats.sog.streamed import LeafRows, LodMeta, Node, dump_lod_meta, parse_lod_meta
 from tests.support.web_formats import assert_within, damaged_copies, errors, random_block
 
 ODD_VALUES = [
@@ -40,8 +40,8 @@ SCENE = LodMeta(
     Node(
         *BOX,
         children=(
-            Node(*BOX, lods={0: Run(0, 70, 30), 1: Run(1, 0, 9)}),
-            Node(*BOX, lods={0: Run(0, 0, 70)}),
+            Node(*BOX, lods={0: LeafRows(0, 70, 30), 1: LeafRows(1, 0, 9)}),
+            Node(*BOX, lods={0: LeafRows(0, 0, 70)}),
         ),
     ),
     comments=("epsg 32651",),
@@ -275,7 +275,7 @@ def test_an_archive_holds_no_time(files):
 def test_a_tree_round_trips_and_gives_each_level_in_file_order():
     assert parse_lod_meta(dump_lod_meta(SCENE), "x") == SCENE
     assert SCENE.counts == [100, 9]
-    assert [SCENE.runs(0), SCENE.runs(1)] == [[Run(0, 0, 100)], [Run(1, 0, 9)]]
+    assert [SCENE.runs(0), SCENE.runs(1)] == [[LeafRows(0, 0, 100)], [LeafRows(1, 0, 9)]]
 
 
 def test_a_tree_with_any_field_of_any_type_gives_a_scene_or_an_error():

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from splatflow.core.errors import SplatflowError
-from splatflow.formats import spz_container as container
-from splatflow.formats.spz import (
+from splatflow.formats.spz import container
+from splatflow.formats.spz.attributes import (
     choose_fractional_bits,
     decode_spz,
     encode_attributes,

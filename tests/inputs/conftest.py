@@ -1,7 +1,10 @@
 import pytest
 
-from splatflow.core.location import Location
-from splatflow.splats.sources import binary_ply, ply, ply_body, text_ply
+from splatflow.splats.sources.ply import binary as binary_ply
+from splatflow.splats.sources.ply import body as ply_body
+from splatflow.splats.sources.ply import open as ply
+from splatflow.splats.sources.ply import text as text_ply
+from splatflow.storage.location import Location
 from tests.support.web_formats import random_block
 
 

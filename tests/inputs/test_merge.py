@@ -3,7 +3,7 @@ import pytest
 import xarray as xr
 
 import splatflow as sf
-from splatflow.core.lazy import inputs_of
+from splatflow.engine.dask_arrays import inputs_of
 from tests.inputs.plies import (
     as_cloud,
     assert_holds,

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import splatflow as sf
-from splatflow.formats.ply_comments import format_comments, parse_comments
-from splatflow.formats.ply_header import Property
-from splatflow.formats.ply_text import parse_rows
+from splatflow.formats.ply.comments import format_comments, parse_comments
+from splatflow.formats.ply.header import Property
+from splatflow.formats.ply.text import parse_rows
 from tests.inputs.plies import assert_holds, columns_of, opened, save
 from tests.support.web_formats import random_block
 

@@ -13,7 +13,7 @@ import pytest
 
 import splatflow as sf
 from splatflow.formats import damage
-from splatflow.lod.survey import access_to, survey
+from splatflow.lod.measure.survey import access_to, survey
 from tests.lod.assets import (
     Model,
     composite,
@@ -217,7 +217,7 @@ def test_gzip_is_measured_before_it_is_held(tmp_path, cli, monkeypatch):
 
 @pytest.mark.parametrize("suffix", ["json", "asset"])
 def test_files_that_multiply_one_another_are_refused(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr("splatflow.lod.hierarchy.MAX_REPEATED_TILES", 500)
+    monkeypatch.setattr("splatflow.lod.sources.hierarchy.MAX_REPEATED_TILES", 500)
 
     def naming(other):
         if suffix == "asset":
@@ -301,8 +301,8 @@ ROUNDS = int(os.environ.get("SPLATFLOW_FUZZ_ROUNDS", 40))
 
 @pytest.mark.filterwarnings("error")
 def test_fuzzed_contents_give_figures_a_finding_or_a_refusal(tmp_path):
-    from splatflow.core.location import Location
-    from splatflow.core.runner import Runner
+    from splatflow.engine.runner import Runner
+    from splatflow.storage.location import Location
 
     chance, sound = random.Random(1), []
     path = save(tmp_path, holding(b""))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import splatflow as sf
-from splatflow.formats.sog_encode import encode_sog
+from splatflow.formats.sog.encode import encode_sog
 from tests.lod.assets import (
     Model,
     findings,

@@ -9,10 +9,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import splatflow as sf
-from splatflow.core.location import Location
 from splatflow.pipeline.document import Document
 from splatflow.pipeline.planning import plan_pipeline
 from splatflow.pipeline.steps import read_pipeline
+from splatflow.storage.location import Location
 from tests.pipeline.scans import contents
 
 # A sound output comes first, so that a mistake found late would leave a file.

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import splatflow as sf
-from splatflow.core.job import Job
+from splatflow.engine.workspace.workspace import Job
 from tests.pipeline.scans import contents, leftovers, scan
 
 PIPELINE = """
@@ -30,7 +30,7 @@ order = "morton"
 KILLER = """
 import os, signal, sys
 from splatflow.cli.main import main
-from splatflow.core.job import Job
+from splatflow.engine.workspace.workspace import Job
 
 method, name = sys.argv[1:]
 original = getattr(Job, method)

@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 
 import splatflow as sf
-from splatflow.splats.reduction.decimation import parse_target
+from splatflow.splats.levels.decimation import parse_target
 from tests.publish.scenes import (
     block_of,
     cloud_of,

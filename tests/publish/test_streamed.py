@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import splatflow as sf
-from splatflow.formats.streamed_sog import MAX_DEPTH, Node
+from splatflow.formats.sog.streamed import MAX_DEPTH, Node
+from splatflow.splats.levels.leaves import level_count
+from splatflow.splats.levels.tree import LEAF_ROWS, cut_into_leaves, join_leaves
 from splatflow.splats.writers import streamed_sog
 from splatflow.splats.writers.common import Options
-from splatflow.splats.writers.streamed_levels import level_count
-from splatflow.splats.writers.streamed_tree import LEAF_ROWS, cut_into_leaves, join_leaves
 from tests.publish.scenes import block_of, cloud_of, files_under, floor
 from tests.support.web_formats import load_ply, random_block, save_ply
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import splatflow as sf
-from splatflow.splats.sort.exchange import Buckets, Run, spill
+from splatflow.splats.sort.exchange import Buckets, SpillRun, spill
 from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE, morton_keys
 from splatflow.splats.sort.radix import stable_argsort
 from splatflow.splats.sort.records import Lossless
@@ -170,7 +170,7 @@ def test_splats_go_to_the_bucket_that_a_search_of_tuples_finds(cuts):
     records = np.empty((3000, 4), np.uint32)
 
     (offsets,) = spill(
-        iter([block]), [Run([0], 3000, records)], Lossless.of(block, list(block)), buckets
+        iter([block]), [SpillRun([0], 3000, records)], Lossless.of(block, list(block)), buckets
     )
 
     owners = [bisect_right(firsts, (key, row)) - 1 for row, key in enumerate(keys)]

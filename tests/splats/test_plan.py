@@ -3,11 +3,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import splatflow as sf
-from splatflow.core.budget import Budget, bounding_whole_process, free_memory
-from splatflow.splats.sort.plan import Work, plan
+from splatflow.engine.budget import Budget, bounding_whole_process, free_memory
+from splatflow.splats.sort.sizing import SortShape, plan
 
 WORK = st.builds(
-    Work,
+    SortShape,
     rows=st.integers(1, 10**10) | st.integers(1, 10**6),
     block_rows=st.integers(1, 300_000),
     source_bytes=st.integers(56, 400),

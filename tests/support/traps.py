@@ -13,9 +13,9 @@ from typing import NamedTuple
 from dask.task_spec import List, Task, TaskRef
 
 from splatflow.cli.main import main
-from splatflow.core.job import Job
-from splatflow.core.location import Location
-from splatflow.core.runner import Runner
+from splatflow.engine.runner import Runner
+from splatflow.engine.workspace.workspace import Job
+from splatflow.storage.location import Location
 
 
 def stage_of(keys):

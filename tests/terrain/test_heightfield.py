@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import splatflow as sf
-from splatflow.terrain import octaves, recipe
+from splatflow.terrain.noise import octaves, recipe
 
 EARTH = sf.Domain(-7500, 1000, step=1)
 RECIPES = {

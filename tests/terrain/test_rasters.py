@@ -11,7 +11,7 @@ import xarray as xr
 from PIL import Image
 
 import splatflow as sf
-from splatflow.terrain import heightmap
+from splatflow.terrain.exports import heightmap
 from splatflow.terrain.store import open_terrain
 
 pytestmark = pytest.mark.filterwarnings("error::splatflow.SplatflowWarning")

@@ -16,7 +16,7 @@ import trimesh
 import xarray as xr
 
 import splatflow as sf
-from splatflow.terrain import tileset
+from splatflow.terrain.exports import tileset
 from tests.support.outside import absent, node_modules
 
 OUR_RULES = {

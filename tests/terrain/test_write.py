@@ -11,8 +11,9 @@ import xarray as xr
 
 import splatflow as sf
 from splatflow.core.errors import ClusterLostError
-from splatflow.terrain import heightmap, heights, regions, store
-from splatflow.terrain.recipe import Recipe
+from splatflow.terrain import heights, store
+from splatflow.terrain.exports import heightmap, regions
+from splatflow.terrain.noise.recipe import Recipe
 
 NAMES = ["land.zarr", "land.tif", "land.png", "land.r16", "tileset.json"]
 every_format = pytest.mark.parametrize("name", NAMES)

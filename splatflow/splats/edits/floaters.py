@@ -15,13 +15,13 @@ import xarray as xr
 from dask.tokenize import tokenize
 
 from splatflow.core.arguments import number
-from splatflow.core.budget import Budget
-from splatflow.core.calls import Call
-from splatflow.core.lazy import Index, inputs_of, lazy_array
-from splatflow.core.location import Location
-from splatflow.core.resources import Resources
+from splatflow.core.histogram import LogHistogram
 from splatflow.core.sizes import ceil_div
-from splatflow.core.stash import Stash
+from splatflow.engine.budget import Budget
+from splatflow.engine.calls import Call
+from splatflow.engine.dask_arrays import Index, inputs_of, lazy_array
+from splatflow.engine.resources import Resources
+from splatflow.engine.workspace.stash import Stash
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import gather
 from splatflow.splats import keep
@@ -37,16 +37,16 @@ from splatflow.splats.quantities import scale
 from splatflow.splats.rowwise import arrays_of
 from splatflow.splats.schema import checked
 from splatflow.splats.sort.arrange import Arrangement, Sink
-from splatflow.splats.sort.plan import WINDOW_ROWS
 from splatflow.splats.sort.records import Lossless, Rows
-from splatflow.splats.spread import Spread
+from splatflow.splats.sort.sizing import WINDOW_ROWS
+from splatflow.storage.location import Location
 
 _SAMPLED_GAPS, _SPARSEST_SAMPLE = 16_384, 256
-_SEARCHES_A_SLOT, _MOST_WINDOWS_A_SEARCH = 8, 32
-_ROWS_A_BITMAP = 2**24
+_SEARCHES_PER_SLOT, _MOST_WINDOWS_PER_SEARCH = 8, 32
+_ROWS_PER_BITMAP = 2**24
 # Every point of a window may be a query, with its neighbours held twice while they are filtered.
-_SEARCH_BYTES_A_ROW = 2 * 24 * (NEIGHBOURS + 2) + 64
-_INDEX_BYTES_A_ROW = 48
+_SEARCH_BYTES_PER_ROW = 2 * 24 * (NEIGHBOURS + 2) + 64
+_INDEX_BYTES_PER_ROW = 48
 
 
 def drop_floaters(
@@ -92,8 +92,8 @@ def arrangement_for(cloud: xr.Dataset) -> Arrangement:
     points = cloud.drop_vars(others).assign(size=("splat", size), row=("splat", rows))
     layout = Lossless.of(points, ["position", "size", "row"])
     indexing = (
-        _INDEX_BYTES_A_ROW * min(WINDOW_ROWS, size.size)
-        + _SEARCH_BYTES_A_ROW * min(2 * _SAMPLED_GAPS, size.size) // 2
+        _INDEX_BYTES_PER_ROW * min(WINDOW_ROWS, size.size)
+        + _SEARCH_BYTES_PER_ROW * min(2 * _SAMPLED_GAPS, size.size) // 2
     )
     return Arrangement(points, "morton", Sink(layout, WINDOW_ROWS, fixed_bytes=indexing))
 
@@ -103,7 +103,7 @@ def outline(cloud: xr.Dataset, budget: Budget) -> tuple[dict[str, int], int, int
     count = cloud.sizes["splat"]
     stages = {
         "Searching": len(_searches(count, budget)),
-        "Marking": ceil_div(count, _ROWS_A_BITMAP),
+        "Marking": ceil_div(count, _ROWS_PER_BITMAP),
     }
     return stages, _search_bytes(count), 24 * count + ceil_div(count, 8)
 
@@ -145,11 +145,11 @@ def _find_floaters(arrangement: Arrangement, total: int, strength: float, stash:
     assert arrangement.morton is not None
     windows = _Windows(work, arrangement.morton.finite)
 
-    edges = np.arange(ceil_div(total, _ROWS_A_BITMAP) + 1) * _ROWS_A_BITMAP
+    edges = np.arange(ceil_div(total, _ROWS_PER_BITMAP) + 1) * _ROWS_PER_BITMAP
     cuts = np.empty((0, len(edges)), np.int64)
     if windows.count > NEIGHBOURS:
         (work / "outlines").write(np.array([box for boxes, _ in indexed for box in boxes]))
-        widest = isolation.widest_gap(sum((gaps for _, gaps in indexed), Spread()), strength)
+        widest = isolation.widest_gap(sum((gaps for _, gaps in indexed), LogHistogram()), strength)
         calls = [
             Call(_search, windows, group, widest, edges, work / f"floaters-{task}")
             for task, group in enumerate(_searches(windows.count, stash.budget))
@@ -157,7 +157,11 @@ def _find_floaters(arrangement: Arrangement, total: int, strength: float, stash:
         cuts = np.array(stash.run("Searching", calls, task_bytes=_search_bytes(windows.count)))
     calls = [
         Call(
-            _mark, work, cuts[:, at : at + 2], min(_ROWS_A_BITMAP, total - start), folder / str(at)
+            _mark,
+            work,
+            cuts[:, at : at + 2],
+            min(_ROWS_PER_BITMAP, total - start),
+            folder / str(at),
         )
         for at, start in enumerate(edges[:-1].tolist())
     ]
@@ -166,18 +170,18 @@ def _find_floaters(arrangement: Arrangement, total: int, strength: float, stash:
 
 
 def _search_bytes(count: int) -> int:
-    return _SEARCH_BYTES_A_ROW * min(WINDOW_ROWS, count) + 1000 * ceil_div(count, WINDOW_ROWS)
+    return _SEARCH_BYTES_PER_ROW * min(WINDOW_ROWS, count) + 1000 * ceil_div(count, WINDOW_ROWS)
 
 
 def _searches(count: int, budget: Budget) -> list[range]:
     windows = ceil_div(count, WINDOW_ROWS)
-    step = min(ceil_div(windows, _SEARCHES_A_SLOT * budget.slots), _MOST_WINDOWS_A_SEARCH)
+    step = min(ceil_div(windows, _SEARCHES_PER_SLOT * budget.slots), _MOST_WINDOWS_PER_SEARCH)
     return [range(at, min(at + step, windows)) for at in range(0, windows, step)]
 
 
-def _index(rows: Rows, folder: Location, step: int) -> tuple[list[Array], Spread]:
+def _index(rows: Rows, folder: Location, step: int) -> tuple[list[Array], LogHistogram]:
     """Save a range's windows. Return their outlines, and the gap of each `step`th point."""
-    outlines, gaps = [], Spread()
+    outlines, gaps = [], LogHistogram()
     for start in range(0, len(rows), WINDOW_ROWS):
         order = rows.order[start : start + WINDOW_ROWS]
         points = gather(rows.records, order, 0, 4).view(np.float32)
@@ -190,7 +194,7 @@ def _index(rows: Rows, folder: Location, step: int) -> tuple[list[Array], Spread
             tree = Tree(points)
             sample = Nearest.within(tree, np.arange(0, len(points), step))
             found = np.sqrt(sample.squares[:, isolation.GAP_RANK])
-            gaps += Spread.of(found[(found > 0) & (found < np.finfo(np.float32).max)])
+            gaps += LogHistogram.of(found[(found > 0) & (found < np.finfo(np.float32).max)])
             outlines.append(tree.outline)
     return outlines, gaps
 
@@ -203,7 +207,7 @@ def _search(
     rows = np.concatenate([_floaters_in(windows, outlines, window, widest) for window in group])
     rows.sort()
     if len(rows):
-        file.write((rows % _ROWS_A_BITMAP).astype(np.uint32))
+        file.write((rows % _ROWS_PER_BITMAP).astype(np.uint32))
     return list(np.searchsorted(rows, edges).tolist())
 
 
@@ -248,8 +252,8 @@ def _mask_reader(folder: Location, starts: Sequence[int], index: Index) -> Calla
 def _read_mask(folder: Location, start: int, stop: int) -> Array:
     pieces = [np.empty(0, np.uint8)]
     while start < stop:
-        bitmap, first = divmod(start, _ROWS_A_BITMAP)
-        count = min(stop - start, _ROWS_A_BITMAP - first)
+        bitmap, first = divmod(start, _ROWS_PER_BITMAP)
+        count = min(stop - start, _ROWS_PER_BITMAP - first)
         data = (folder / str(bitmap)).read(first // 8, ceil_div(first + count, 8))
         pieces.append(np.unpackbits(np.frombuffer(data, np.uint8))[first % 8 :][:count])
         start += count

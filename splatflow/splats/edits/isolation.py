@@ -6,9 +6,9 @@ one, and it is not part of something sparse but real: a sheet, a line, or large 
 
 import numpy as np
 
+from splatflow.core.histogram import LogHistogram
 from splatflow.formats.splat_values import Array
 from splatflow.splats.edits.neighbours import NEIGHBOURS, Nearest
-from splatflow.splats.spread import Spread
 
 GAP_RANK = 8
 
@@ -23,7 +23,7 @@ _EVENNESS = {4: 0.8, 8: 0.92}
 _BATCH = 4096
 
 
-def widest_gap(gaps: Spread, strength: float) -> float:
+def widest_gap(gaps: LogHistogram, strength: float) -> float:
     """Return the gap above which a splat is isolated. `gaps` is a sample of those above 0."""
     # Among splats that nearly all coincide, the few gaps are those of the floaters themselves.
     if gaps.summary.count <= NEIGHBOURS:

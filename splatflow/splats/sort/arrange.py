@@ -11,29 +11,29 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from splatflow.core.budget import Budget
-from splatflow.core.calls import Blocks, Call
 from splatflow.core.errors import SplatflowError, suggest
-from splatflow.core.location import Location
-from splatflow.core.runner import Runner
 from splatflow.core.sizes import ceil_div
+from splatflow.engine.budget import Budget
+from splatflow.engine.calls import Blocks, Call
+from splatflow.engine.runner import Runner
 from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import counting
 from splatflow.splats import keep
 from splatflow.splats.blocks import aligned, row_bytes, zipped
 from splatflow.splats.skipping import without_empty_blocks
-from splatflow.splats.sort import plan
-from splatflow.splats.sort.exchange import Buckets, Run, SortedRange, check_repeated, spill
+from splatflow.splats.sort import sizing as plan
+from splatflow.splats.sort.exchange import Buckets, SortedRange, SpillRun, check_repeated, spill
 from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE
 from splatflow.splats.sort.records import Layout, Order, Rows, kept_rows, positions_in
-from splatflow.splats.sort.survey import Survey, survey_blocks
+from splatflow.splats.sort.survey import CloudSurvey, survey_blocks
 from splatflow.splats.sort.tight import tighten
 from splatflow.splats.sources.store import MortonCounts, morton_counts
+from splatflow.storage.location import Location
 
 ORDERS = ("tight", "morton", "keep")
 
-_TASKS_A_SLOT = 8
-_MOST_BLOCKS_A_SURVEY, _MOST_RUNS_A_TASK = 256, 16
+_TASKS_PER_SLOT = 8
+_MOST_BLOCKS_PER_SURVEY, _MOST_RUNS_PER_TASK = 256, 16
 _TIGHTENING_BYTES = 40
 # A record's index has 32 bits.
 _MOST_ROWS_HELD = 2**32 - 1
@@ -56,11 +56,11 @@ class Sink:
 
 def sorting_tasks(runs: int, budget: Budget) -> list[range]:
     """Return the runs that each task writes. A short one costs a scheduler a third of its work."""
-    return _shared_out(runs, budget, _MOST_RUNS_A_TASK)
+    return _shared_out(runs, budget, _MOST_RUNS_PER_TASK)
 
 
 def _shared_out(count: int, budget: Budget, most: int) -> list[range]:
-    step = min(ceil_div(count, _TASKS_A_SLOT * budget.slots), most) or 1
+    step = min(ceil_div(count, _TASKS_PER_SLOT * budget.slots), most) or 1
     return [range(at, min(at + step, count)) for at in range(0, count, step)]
 
 
@@ -108,10 +108,10 @@ class Arrangement:
     def block_count(self) -> int:
         return len(self._starts) - 1
 
-    def work(self, remote: bool) -> plan.Work:
+    def work(self, remote: bool) -> plan.SortShape:
         tight = self.order == "tight"
         tightening = tight * _TIGHTENING_BYTES * min(plan.WINDOW_ROWS, self.count)
-        return plan.Work(
+        return plan.SortShape(
             rows=self.count,
             block_rows=max(self._contents.chunks[0]),
             source_bytes=row_bytes(self._arrays),
@@ -126,9 +126,9 @@ class Arrangement:
     def survey_groups(self, budget: Budget) -> list[range]:
         if not (self.sorts or self._masks):
             return []
-        return _shared_out(self.block_count, budget, _MOST_BLOCKS_A_SURVEY)
+        return _shared_out(self.block_count, budget, _MOST_BLOCKS_PER_SURVEY)
 
-    def run_groups(self, task_plan: plan.Plan) -> list[list[int]]:
+    def run_groups(self, task_plan: plan.SortSizes) -> list[list[int]]:
         """Return the blocks of each run."""
         return list(_groups(np.diff(self._kept_before).tolist(), task_plan.run_rows))
 
@@ -140,14 +140,14 @@ class Arrangement:
         if not (groups := self.survey_groups(runner.budget)):
             return
         blocks = Blocks(zipped(self._arrays, ["position"] * self.sorts + self._masks))
-        rate = plan.SAMPLES_A_BUCKET / self.plan.bucket_rows
+        rate = plan.SAMPLES_PER_BUCKET / self.plan.bucket_rows
         calls = [
             Call(
                 survey_blocks, self._starts[group].tolist(), self._masks, rate, blocks=blocks[group]
             )
             for group in groups
         ]
-        survey = Survey.joined(
+        survey = CloudSurvey.joined(
             runner.run("Surveying", calls, task_bytes=plan.block_bytes(self._work))
         )
         if self._masks:
@@ -175,7 +175,7 @@ class Arrangement:
             range_rows = min(self.plan.range_rows, fewer.range_rows)
             self.plan = dataclasses.replace(self.plan, range_rows=range_rows)
 
-    def spills(self, budget: Budget, on_cluster: bool, task_plan: plan.Plan) -> bool:
+    def spills(self, budget: Budget, on_cluster: bool, task_plan: plan.SortSizes) -> bool:
         """Whether the records go through scratch, where they could not wait in this process."""
         tasks = budget.slots * max(task_plan.read_bytes, task_plan.write_bytes)
         held = self.count * 4 * self.sink.layout.words + task_plan.index_bytes
@@ -226,7 +226,7 @@ class Arrangement:
         folder = self._scratch / "runs"
         held = None if self.scratch_bytes else np.empty((self.count, layout.words), np.uint32)
         runs = [
-            Run(
+            SpillRun(
                 self._starts[group].tolist(),
                 stop - start,
                 folder / str(number) if held is None else held[start:stop],

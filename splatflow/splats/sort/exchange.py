@@ -10,14 +10,14 @@ import numpy as np
 from splatflow.core.errors import SplatflowError
 from splatflow.core.intrinsics import copy_items
 from splatflow.core.jit import kernel
-from splatflow.core.location import Location
 from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import counting
 from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE, morton_keys
-from splatflow.splats.sort.plan import SAMPLES_A_BUCKET
 from splatflow.splats.sort.radix import stable_argsort
 from splatflow.splats.sort.records import Layout, Order, kept_rows, positions_in
-from splatflow.splats.sort.survey import Survey
+from splatflow.splats.sort.sizing import SAMPLES_PER_BUCKET
+from splatflow.splats.sort.survey import CloudSurvey
+from splatflow.storage.location import Location
 
 _BATCH = 512
 
@@ -31,10 +31,10 @@ class Buckets:
     rows: Array
 
     @classmethod
-    def of(cls, survey: Survey) -> "Buckets":
+    def of(cls, survey: CloudSurvey) -> "Buckets":
         grid = survey.landmarks.grid()
         keys = morton_keys(survey.sample_positions, counting(len(survey.sample_rows)), grid)
-        chosen = np.argsort(keys, kind="stable")[SAMPLES_A_BUCKET::SAMPLES_A_BUCKET]
+        chosen = np.argsort(keys, kind="stable")[SAMPLES_PER_BUCKET::SAMPLES_PER_BUCKET]
         # Outliers and lost positions start buckets of their own, which is how they are counted.
         keys = np.concatenate([np.array([0, FIRST_OUTLIER, NOT_FINITE], np.uint64), keys[chosen]])
         rows = np.concatenate([[-1, -1, -1], survey.sample_rows[chosen]])
@@ -45,7 +45,7 @@ class Buckets:
         return int(np.searchsorted(self.keys, np.uint64(key)))
 
 
-class Run(NamedTuple):
+class SpillRun(NamedTuple):
     """The blocks of one run."""
 
     starts: Sequence[int]
@@ -57,13 +57,13 @@ class Run(NamedTuple):
 
 
 def spill(
-    blocks: Iterator[Block], runs: Sequence[Run], layout: Layout, buckets: Buckets
+    blocks: Iterator[Block], runs: Sequence[SpillRun], layout: Layout, buckets: Buckets
 ) -> list[Array]:
     """Write runs, one at a time. Return where each bucket starts in each."""
     return [_spill_run(blocks, run, layout, buckets) for run in runs]
 
 
-def _spill_run(blocks: Iterator[Block], run: Run, layout: Layout, buckets: Buckets) -> Array:
+def _spill_run(blocks: Iterator[Block], run: SpillRun, layout: Layout, buckets: Buckets) -> Array:
     home = run.home
     records = np.empty((run.kept, layout.words), np.uint32) if isinstance(home, Location) else home
     if len(run.starts) == 1:

@@ -10,7 +10,7 @@ import numpy as np
 from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import gather, scatter
 from splatflow.splats.schema import DIMS
-from splatflow.splats.sort.plan import WINDOW_ROWS
+from splatflow.splats.sort.sizing import WINDOW_ROWS
 
 
 class Layout(Protocol):
@@ -24,7 +24,7 @@ class Layout(Protocol):
         """Make `records[slots]` from the splats `rows` of a block."""
 
 
-class Column(NamedTuple):
+class RecordField(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     dtype: str
@@ -42,7 +42,7 @@ class Column(NamedTuple):
 class Lossless:
     """Each variable's own bytes."""
 
-    columns: dict[str, Column]
+    columns: dict[str, RecordField]
     words: int
 
     @classmethod
@@ -51,7 +51,7 @@ class Lossless:
         columns, offset = {}, 0
         for name in names:
             dtype = "float32" if name in DIMS else cloud[name].dtype.name
-            columns[name] = Column(offset, cloud[name].shape[1:], dtype)
+            columns[name] = RecordField(offset, cloud[name].shape[1:], dtype)
             offset += columns[name].words
         return cls(columns, offset)
 

@@ -11,7 +11,7 @@ from splatflow.splats.sort.records import kept_rows
 
 
 @dataclass(frozen=True)
-class Survey:
+class CloudSurvey:
     kept: Array
     """The count after each filter, a row a block."""
     landmarks: Landmarks
@@ -19,7 +19,7 @@ class Survey:
     sample_positions: Array
 
     @classmethod
-    def joined(cls, surveys: Sequence["Survey"]) -> "Survey":
+    def joined(cls, surveys: Sequence["CloudSurvey"]) -> "CloudSurvey":
         landmarks = surveys[0].landmarks
         for survey in surveys[1:]:
             landmarks = landmarks.merged(survey.landmarks)
@@ -33,7 +33,7 @@ class Survey:
 
 def survey_blocks(
     blocks: Iterator[Block], starts: Sequence[int], masks: Sequence[str], rate: float
-) -> Survey:
+) -> CloudSurvey:
     """Survey blocks that begin at the source rows `starts`, sampling the share `rate` of them."""
     kept, landmarks = [], Landmarks.none()
     sample_rows, sample_positions = [np.empty(0, np.int64)], [np.empty((0, 3), np.float32)]
@@ -49,4 +49,6 @@ def survey_blocks(
             sample_positions.append(block["position"][drawn])
         del block  # Or it is held while the next is read.
     counts = np.array(kept, np.int64).reshape(len(starts), len(masks))
-    return Survey(counts, landmarks, np.concatenate(sample_rows), np.concatenate(sample_positions))
+    return CloudSurvey(
+        counts, landmarks, np.concatenate(sample_rows), np.concatenate(sample_positions)
+    )

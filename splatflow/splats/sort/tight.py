@@ -10,7 +10,7 @@ import numpy as np
 
 from splatflow.core.intrinsics import least_lanes, prefetch
 from splatflow.core.jit import inline, kernel
-from splatflow.formats.compressed_ply import CHUNK_ROWS
+from splatflow.formats.ply.compressed import CHUNK_ROWS
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import flat_rows
 

@@ -7,12 +7,12 @@ import xarray as xr
 from dask.tokenize import tokenize
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.location import Location, Stat
 from splatflow.formats.dot_splat import RECORD, decode_splat, is_plausible
 from splatflow.formats.splat_values import Block
 from splatflow.splats.blocks import cloud_from_parts
-from splatflow.splats.sort.plan import rows_per_block
+from splatflow.splats.sort.sizing import rows_per_block
 from splatflow.splats.sources.opening import Opening
+from splatflow.storage.location import Location, Stat
 
 _SAMPLE_BYTES = 16_384
 

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 import xarray as xr
 
-from splatflow.core.calls import map_in_threads
-from splatflow.core.commit import MANIFEST
 from splatflow.core.errors import SplatflowError
-from splatflow.core.location import Location, PathLike, Stat
-from splatflow.core.resources import Resources
+from splatflow.engine.calls import map_in_threads
+from splatflow.engine.resources import Resources
+from splatflow.engine.workspace.overwrite import MANIFEST
 from splatflow.formats.lenient_json import looks_like_object
-from splatflow.formats.ply_header import is_ply
-from splatflow.formats.strangers import describe_impostor, describe_stranger
+from splatflow.formats.ply.header import is_ply
+from splatflow.formats.sniff import describe_impostor, describe_stranger
 from splatflow.splats.merge import merge_named
 from splatflow.splats.parts import Parts
 from splatflow.splats.sources.opening import DryOpening, EmptyError, Opening, Staging
-from splatflow.splats.sources.ply import open_ply
+from splatflow.splats.sources.ply.open import open_ply
+from splatflow.storage.location import Location, PathLike, Stat
 
 FIRST_BYTES = 16_384
 

@@ -8,16 +8,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from splatflow.core.budget import Budget
-from splatflow.core.calls import Call
-from splatflow.core.claim import digest
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.core.location import Location, redact
-from splatflow.core.resources import Resources
-from splatflow.core.runner import Runner
-from splatflow.core.scratch import scratch_root
 from splatflow.core.sizes import format_size
-from splatflow.core.stash import Stash
+from splatflow.engine.budget import Budget
+from splatflow.engine.calls import Call
+from splatflow.engine.resources import Resources
+from splatflow.engine.runner import Runner
+from splatflow.engine.workspace.claim import digest
+from splatflow.engine.workspace.folders import scratch_root
+from splatflow.engine.workspace.stash import Stash
+from splatflow.storage.location import Location, redact
 
 
 class EmptyError(SplatflowError):

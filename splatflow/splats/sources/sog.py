@@ -13,20 +13,20 @@ import numpy as np
 import xarray as xr
 from dask.tokenize import tokenize
 
-from splatflow.core.calls import Call
 from splatflow.core.errors import SplatflowError
-from splatflow.core.location import Location, Stat
-from splatflow.formats import sog
-from splatflow.formats.json_fields import Fields, check_json_size
-from splatflow.formats.ply_comments import parse_comments
-from splatflow.formats.sog_archive import ZIP_MAGIC, SogArchive
+from splatflow.engine.calls import Call
+from splatflow.formats.ply.comments import parse_comments
+from splatflow.formats.sog import decode as sog
+from splatflow.formats.sog.archive import ZIP_MAGIC, SogArchive
+from splatflow.formats.sog.json_fields import Fields, check_json_size
+from splatflow.formats.sog.streamed import LeafRows, LodMeta, parse_lod_meta
+from splatflow.formats.sog.webp import DECODE_BYTES_PER_PIXEL
 from splatflow.formats.splat_values import Array, Block
-from splatflow.formats.streamed_sog import LodMeta, Run, parse_lod_meta
-from splatflow.formats.webp import DECODE_BYTES_PER_PIXEL
 from splatflow.splats.blocks import cloud_from_parts
-from splatflow.splats.sort.plan import rows_per_block
+from splatflow.splats.sort.sizing import rows_per_block
 from splatflow.splats.sources.opening import EmptyError, Opening
-from splatflow.splats.sources.ranged_file import as_file
+from splatflow.storage.location import Location, Stat
+from splatflow.storage.ranged_file import as_file
 
 _PALETTE = "shN_centroids"
 _RENDER_MODES = {model: mode for mode, model in sog.MODELS.items()}
@@ -80,7 +80,7 @@ def open_sog(location: Location, found: Stat, opening: Opening) -> xr.Dataset:
     if not file.meta.count:
         raise EmptyError(f"{location} is empty: it holds no splats.")
     return _cloud(
-        location, {0: file}, [Run(0, 0, file.meta.count)], file.meta, file.inputs, opening
+        location, {0: file}, [LeafRows(0, 0, file.meta.count)], file.meta, file.inputs, opening
     )
 
 
@@ -105,7 +105,7 @@ def open_streamed_sog(
 def _cloud(
     location: Location,
     files: dict[int, _File],
-    runs: Sequence[Run],
+    runs: Sequence[LeafRows],
     tags: sog.SogMeta,
     inputs: Sequence[Location],
     opening: Opening,
@@ -135,7 +135,9 @@ def _json_or_start(location: Location, found: Stat) -> bytes:
     return location.read()
 
 
-def _level_of(scene: LodMeta, location: Location, level: int) -> tuple[dict[int, _File], list[Run]]:
+def _level_of(
+    scene: LodMeta, location: Location, level: int
+) -> tuple[dict[int, _File], list[LeafRows]]:
     if not isinstance(level, Integral) or not 0 <= level < scene.levels:
         raise SplatflowError(
             f"{location} has no level {level!r}. Choose from 0, the finest, to {scene.levels - 1}."
@@ -159,7 +161,7 @@ def _level_of(scene: LodMeta, location: Location, level: int) -> tuple[dict[int,
 def _parts(
     location: Location,
     files: dict[int, _File],
-    runs: Sequence[Run],
+    runs: Sequence[LeafRows],
     coeffs: int,
     opening: Opening,
 ) -> list[tuple[int, Callable[[], Block]]]:

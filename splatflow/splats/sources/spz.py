@@ -9,16 +9,16 @@ import numpy as np
 import xarray as xr
 from dask.tokenize import tokenize
 
-from splatflow.core.calls import Call
-from splatflow.core.location import Location, Stat
 from splatflow.core.sizes import MIB, ceil_div
+from splatflow.engine.calls import Call
 from splatflow.formats.splat_values import Block
-from splatflow.formats.spz import decode_spz
-from splatflow.formats.spz_container import MAGIC, USUAL_WINDOW, SpzHeader, read_header, unpack
+from splatflow.formats.spz.attributes import decode_spz
+from splatflow.formats.spz.container import MAGIC, USUAL_WINDOW, SpzHeader, read_header, unpack
 from splatflow.splats.blocks import cloud_from_parts
-from splatflow.splats.sort.plan import rows_per_block
+from splatflow.splats.sort.sizing import rows_per_block
 from splatflow.splats.sources.opening import EmptyError, Opening
-from splatflow.splats.sources.ranged_file import as_file
+from splatflow.storage.location import Location, Stat
+from splatflow.storage.ranged_file import as_file
 
 _READ_BYTES = 4 * MIB
 

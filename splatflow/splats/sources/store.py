@@ -8,11 +8,11 @@ import numpy as np
 import xarray as xr
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.location import Location
-from splatflow.core.store import ForeignStoreError, Store, open_store
 from splatflow.formats.splat_values import Array
 from splatflow.splats.blocks import Provenance, aligned, source_if_unedited
 from splatflow.splats.schema import checked, with_origin
+from splatflow.storage.location import Location
+from splatflow.storage.store import ForeignStoreError, Store, open_store
 
 KIND = "cloud"
 

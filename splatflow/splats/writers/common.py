@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import xarray as xr
 
 from splatflow.core.errors import warn
-from splatflow.core.job import Job
-from splatflow.core.lazy import inputs_of
-from splatflow.core.location import Location
-from splatflow.core.resources import Resources
 from splatflow.core.written import Written
-from splatflow.formats.ply_comments import epsg_code, format_comments
+from splatflow.engine.dask_arrays import inputs_of
+from splatflow.engine.resources import Resources
+from splatflow.engine.workspace.workspace import Job
+from splatflow.formats.ply.comments import epsg_code, format_comments
 from splatflow.splats.schema import extra_variables, origin_of
 from splatflow.splats.sort.arrange import Arrangement
+from splatflow.storage.location import Location
 
 if TYPE_CHECKING:
     from splatflow.lod.rules import LodRules

@@ -4,11 +4,9 @@ from functools import partial
 
 import xarray as xr
 
-from splatflow.core.assemble import Assembler
-from splatflow.core.location import Location
 from splatflow.core.sizes import ceil_div
 from splatflow.core.written import Written
-from splatflow.formats.compressed_ply import CHUNK_ROWS, Packed, compressed_header
+from splatflow.formats.ply.compressed import CHUNK_ROWS, Packed, compressed_header
 from splatflow.splats.schema import coeffs_in
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.writers.common import (
@@ -20,6 +18,8 @@ from splatflow.splats.writers.common import (
     warn_of_extras,
 )
 from splatflow.splats.writers.packing import Packer
+from splatflow.storage.location import Location
+from splatflow.storage.pieces import Assembler
 
 
 def estimate(cloud: xr.Dataset, options: Options) -> tuple[Arrangement, float]:

@@ -2,9 +2,7 @@
 
 import xarray as xr
 
-from splatflow.core.assemble import Span
 from splatflow.core.errors import warn
-from splatflow.core.location import Location
 from splatflow.core.written import Written
 from splatflow.formats.dot_splat import RECORD, encode_splat
 from splatflow.formats.splat_values import Clamped
@@ -13,6 +11,8 @@ from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Rows
 from splatflow.splats.writers import lossy
 from splatflow.splats.writers.common import Options, Outline, surveyed_job, warn_of_extras
+from splatflow.storage.location import Location
+from splatflow.storage.pieces import Span
 
 
 def estimate(cloud: xr.Dataset, options: Options) -> tuple[Arrangement, float]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import xarray as xr
 
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.core.job import Job
 from splatflow.core.written import Written
+from splatflow.engine.workspace.workspace import Job
 from splatflow.formats.splat_values import Block, Clamped
 from splatflow.splats.schema import origin_of, splat_variables
 from splatflow.splats.sort.arrange import Arrangement, Sink

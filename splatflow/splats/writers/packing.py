@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from splatflow.core.calls import Call
 from splatflow.core.errors import warn
-from splatflow.core.lazy import inputs_of
-from splatflow.core.resources import Resources
-from splatflow.core.runner import Runner
-from splatflow.core.scratch import TemporaryScratch
 from splatflow.core.sizes import ceil_div
-from splatflow.formats import compressed_encode
-from splatflow.formats.compressed_ply import CHUNK_ROWS, MOST_COEFFS
-from splatflow.formats.compressed_ply import Packed as Packed
+from splatflow.engine.calls import Call
+from splatflow.engine.dask_arrays import inputs_of
+from splatflow.engine.resources import Resources
+from splatflow.engine.runner import Runner
+from splatflow.engine.workspace.folders import TemporaryScratch
+from splatflow.formats.ply import compressed_encode
+from splatflow.formats.ply.compressed import CHUNK_ROWS, MOST_COEFFS
+from splatflow.formats.ply.compressed import Packed as Packed
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.blocks import source_if_unedited
 from splatflow.splats.schema import checked, coeffs_in, splat_variables
 from splatflow.splats.sort.arrange import Arrangement, Sink
-from splatflow.splats.sort.plan import WINDOW_ROWS
 from splatflow.splats.sort.records import Rows
-from splatflow.splats.sources.compressed_ply import CompressedFile
+from splatflow.splats.sort.sizing import WINDOW_ROWS
+from splatflow.splats.sources.ply.compressed import CompressedFile
 
 Receiver = Callable[[int, Packed], Any]
 
@@ -50,7 +50,7 @@ def pack(
         TemporaryScratch(resources) as scratch,
     ):
         if runner.cluster and packer.arrangement.sorts:
-            runner.cluster.check_sight(
+            runner.cluster.check_shared(
                 [scratch.folder], "Give a scratch that every worker reaches."
             )
         packer.arrangement.survey(runner, scratch.folder)

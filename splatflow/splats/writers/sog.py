@@ -5,14 +5,13 @@ from dataclasses import replace
 import xarray as xr
 
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.core.job import Job
-from splatflow.core.location import Location
 from splatflow.core.written import Written
-from splatflow.formats import sog_encode
-from splatflow.formats.sog import META_NAME, MODELS, USUAL_FILES
-from splatflow.formats.sog_archive import zip_files
+from splatflow.engine.workspace.workspace import Job
+from splatflow.formats.sog import encode as sog_encode
+from splatflow.formats.sog.archive import zip_files
+from splatflow.formats.sog.decode import META_NAME, MODELS, USUAL_FILES
 from splatflow.splats.schema import coeffs_in, splat_variables
-from splatflow.splats.sort import plan
+from splatflow.splats.sort import sizing as plan
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, Rows
 from splatflow.splats.writers import lossy
@@ -23,6 +22,7 @@ from splatflow.splats.writers.common import (
     surveyed_job,
     warn_of_extras,
 )
+from splatflow.storage.location import Location
 
 _NOTICEABLE_SHARE = 0.05
 

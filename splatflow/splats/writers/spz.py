@@ -10,21 +10,21 @@ from dataclasses import replace
 import numpy as np
 import xarray as xr
 
-from splatflow.core.assemble import Piece, Span, joined, recut
-from splatflow.core.calls import Call
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.core.job import Job
-from splatflow.core.location import Location
 from splatflow.core.sizes import ceil_div
 from splatflow.core.written import Written
-from splatflow.formats import spz
-from splatflow.formats import spz_container as container
+from splatflow.engine.calls import Call
+from splatflow.engine.workspace.workspace import Job
 from splatflow.formats.splat_values import Array, Clamped
+from splatflow.formats.spz import attributes as spz
+from splatflow.formats.spz import container
 from splatflow.splats.schema import coeffs_in
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Rows
 from splatflow.splats.writers import lossy
 from splatflow.splats.writers.common import Options, Outline, surveyed_job, warn_of_extras
+from splatflow.storage.location import Location
+from splatflow.storage.pieces import Piece, Span, joined, recut
 
 _FLOAT_POSITION_BYTES = 12
 _POSITION_ROWS = 1 << 18

@@ -3,14 +3,12 @@
 import numpy as np
 import xarray as xr
 
-from splatflow.core.assemble import Assembler
-from splatflow.core.location import Location
 from splatflow.core.written import Written
-from splatflow.formats.standard_ply import properties_by_variable, standard_header
+from splatflow.formats.ply.standard import properties_by_variable, standard_header
 from splatflow.splats.schema import coeffs_in
 from splatflow.splats.sort.arrange import Arrangement, Sink
-from splatflow.splats.sort.plan import WINDOW_ROWS
-from splatflow.splats.sort.records import Column, Lossless, Rows
+from splatflow.splats.sort.records import Lossless, RecordField, Rows
+from splatflow.splats.sort.sizing import WINDOW_ROWS
 from splatflow.splats.writers.common import (
     Options,
     Outline,
@@ -19,6 +17,8 @@ from splatflow.splats.writers.common import (
     surveyed_job,
     warn_of_extras,
 )
+from splatflow.storage.location import Location
+from splatflow.storage.pieces import Assembler
 
 _NORMALS = slice(3, 6)
 
@@ -28,7 +28,7 @@ def estimate(cloud: xr.Dataset, options: Options) -> tuple[Arrangement, float]:
     columns, words = {}, 0
     for name, properties in properties_by_variable(coeffs_in(cloud)).items():
         if properties and name != "normal":
-            columns[name] = Column(words, cloud[name].shape[1:], "float32")
+            columns[name] = RecordField(words, cloud[name].shape[1:], "float32")
         words += len(properties)
     sink = Sink(
         Lossless(columns, words), fixed_bytes=8 * words * min(WINDOW_ROWS, cloud.sizes["splat"])

@@ -5,20 +5,20 @@ import re
 import numpy as np
 import xarray as xr
 
-from splatflow.core.commit import MANIFEST, STORE_INDEX
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.core.location import Location
-from splatflow.core.shards import ArraySpec
 from splatflow.core.sizes import ceil_div
-from splatflow.core.store import finish_store, write_shard
 from splatflow.core.written import Written
+from splatflow.engine.workspace.overwrite import MANIFEST, STORE_INDEX
 from splatflow.formats.splat_values import Array
 from splatflow.splats.schema import extra_variables, origin_of, splat_variables
 from splatflow.splats.sort.arrange import Arrangement, Sink
-from splatflow.splats.sort.plan import ZARR_CHUNK_ROWS, rows_per_block
 from splatflow.splats.sort.records import Lossless, Rows
+from splatflow.splats.sort.sizing import ZARR_CHUNK_ROWS, rows_per_block
 from splatflow.splats.sources.store import KIND
 from splatflow.splats.writers.common import Options, Outline, committed, surveyed_job
+from splatflow.storage.location import Location
+from splatflow.storage.shards import ArraySpec
+from splatflow.storage.store import finish_store, write_shard
 
 _SAFE_NAME = re.compile(r"(?!__)\w[\w .+-]{0,127}")
 _ORIGIN = ArraySpec("origin", ("axis",), (3,), "float64", (3,), (3,))

@@ -7,25 +7,33 @@ import numpy as np
 import xarray as xr
 
 from splatflow.core import progress
-from splatflow.core.calls import Call
-from splatflow.core.commit import is_ours
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.core.location import Location
 from splatflow.core.sizes import ceil_div
 from splatflow.core.written import Written
-from splatflow.formats.sog import META_NAME, MODELS, USUAL_FILES
-from splatflow.formats.sog_encode import (
+from splatflow.engine.calls import Call
+from splatflow.engine.workspace.overwrite import is_ours
+from splatflow.formats.sog.decode import META_NAME, MODELS, USUAL_FILES
+from splatflow.formats.sog.encode import (
     MAX_COEFFS,
     check_version,
     encode_bytes,
     encode_sog,
     position_error,
 )
+from splatflow.formats.sog.streamed import LeafRows, LodMeta, Node, dump_lod_meta
 from splatflow.formats.splat_values import Array
-from splatflow.formats.streamed_sog import LodMeta, Node, Run, dump_lod_meta
 from splatflow.lod.names import AUDIT_FILES
 from splatflow.lod.rules import rules_asked_by
-from splatflow.splats.reduction.windows import Piece, merging_sink, read_pieces
+from splatflow.splats.levels.leaves import (
+    DEFAULT_RATIO,
+    WindowLeaves,
+    build_levels,
+    check_levels,
+    level_count,
+    window_file,
+)
+from splatflow.splats.levels.tree import LEAF_ROWS, join_leaves, short_box
+from splatflow.splats.levels.windows import RecordSpan, merging_sink, read_pieces
 from splatflow.splats.schema import coeffs_in
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless
@@ -36,15 +44,7 @@ from splatflow.splats.writers.common import (
     surveyed_job,
     warn_of_extras,
 )
-from splatflow.splats.writers.streamed_levels import (
-    DEFAULT_RATIO,
-    WindowLeaves,
-    build_levels,
-    check_levels,
-    level_count,
-    window_file,
-)
-from splatflow.splats.writers.streamed_tree import LEAF_ROWS, join_leaves, short_box
+from splatflow.storage.location import Location
 
 FILE_ROWS = 1 << 18
 
@@ -182,26 +182,26 @@ class _Leaves:
             files += [_File(f"{level}_{number}", level, run) for number, run in enumerate(runs)]
         return files
 
-    def pieces(self, file: _File) -> list[Piece]:
-        pieces: list[Piece] = []
+    def pieces(self, file: _File) -> list[RecordSpan]:
+        pieces: list[RecordSpan] = []
         for leaf in file.leaves:
             start, rows = int(self._starts[file.level, leaf]), int(self.counts[file.level, leaf])
             last = pieces[-1] if pieces else None
             if last and (last.file, last.start + last.rows) == (self._sources[leaf], start):
                 pieces[-1] = last._replace(rows=last.rows + rows)
             else:
-                pieces.append(Piece(self._sources[leaf], start, rows))
+                pieces.append(RecordSpan(self._sources[leaf], start, rows))
         return pieces
 
     def nodes(self, files: list[_File], errors: list[Array]) -> list[Node]:
         """Return the leaves, widened by how far each file's encoding may have moved a splat."""
-        lods: list[dict[int, Run]] = [{} for _ in self._low]
+        lods: list[dict[int, LeafRows]] = [{} for _ in self._low]
         slack = np.zeros_like(self._low)
         for number, (file, error) in enumerate(zip(files, errors, strict=True)):
             slack[file.leaves] = np.maximum(slack[file.leaves], error)
             offset = 0
             for leaf in file.leaves:
-                run = lods[leaf][file.level] = Run(
+                run = lods[leaf][file.level] = LeafRows(
                     number, offset, int(self.counts[file.level, leaf])
                 )
                 offset += run.count
@@ -209,7 +209,7 @@ class _Leaves:
         return [Node(*box, lods=runs) for box, runs in zip(boxes, lods, strict=True)]
 
 
-def _encode(pieces: list[Piece], folder: Location, style: _Style) -> Array:
+def _encode(pieces: list[RecordSpan], folder: Location, style: _Style) -> Array:
     """Write one SOG folder, and return the farthest that it moves a splat along each axis."""
     block = read_pieces(pieces, style.layout)
     files = encode_sog(block, version=style.version, model=style.model, comments=style.comments)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import xarray as xr
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.location import Location, PathLike
-from splatflow.core.resources import Resources
 from splatflow.core.written import Written
+from splatflow.engine.resources import Resources
 from splatflow.splats.schema import checked
 from splatflow.splats.sort.arrange import check_order
 from splatflow.splats.writers.common import Options
+from splatflow.storage.location import Location, PathLike
 
 if TYPE_CHECKING:
     from splatflow.lod.rules import LodRules

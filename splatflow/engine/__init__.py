@@ -1,0 +1,1 @@
+"""Budgets, plans, and running their tasks on threads or on a cluster."""

@@ -1,0 +1,158 @@
+"""The worker's side of a run on a cluster: what each task checks and waits for before it starts.
+
+Workers join at any time, so the client cannot vouch for them all. And dask fills every thread
+whatever its tasks hold, so a worker with little memory for its threads is held back here.
+"""
+
+import asyncio
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from dask.task_spec import List, Task, TaskRef
+
+from splatflow.core.errors import ClusterLostError, SplatflowError
+from splatflow.core.heap import reusing_freed_memory
+from splatflow.core.sizes import format_size
+from splatflow.core.version import __version__
+from splatflow.engine.budget import DATA_SHARE, WORKER_BYTES
+from splatflow.engine.calls import Graph
+from splatflow.storage.location import Location
+
+# A worker pauses at 80% of its limit.
+USABLE_SHARE_OF_LIMIT = 0.8
+UNLIMITED_BYTES_PER_THREAD = 10**9
+
+RESUME = "Finished work is kept: run the same command again to carry on."
+
+_changed = threading.Condition()
+_held_bytes: dict[str, int] = {}
+
+
+class SharedPath(NamedTuple):
+    """Something that every worker must see."""
+
+    location: Location
+    size: int | None
+    """A file's size on the client, which tells it from another of the same name."""
+    name: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a stage asks of a worker."""
+
+    version: str
+    paths: tuple[SharedPath, ...]
+    memory: int | None
+    """The user's bound on each worker."""
+    least_bytes: int
+    """What a task cannot do without."""
+    task_bytes: int
+    """What is set aside for it."""
+
+
+def usable_bytes(limit: int | None, threads: int, memory: int | None) -> int:
+    """Return what a worker's whole process may hold."""
+    bounds = [int(limit * USABLE_SHARE_OF_LIMIT)] if limit else []
+    bounds += [memory] if memory else []
+    return min(bounds, default=threads * UNLIMITED_BYTES_PER_THREAD)
+
+
+def gated(graph: Graph, terms: Terms) -> Graph:
+    """Return the graph with each task behind the gate."""
+
+    def behind_gate(key: Hashable, task: Any) -> Any:
+        needs = list(task.dependencies)
+        return Task(key, _Gated(terms, task, needs), List(*map(TaskRef, needs)))
+
+    return {
+        key: behind_gate(key, node) if isinstance(node, Task) else node
+        for key, node in graph.items()
+    }
+
+
+def path_problem(paths: Sequence[SharedPath]) -> str:
+    """Return what is wrong with this process's view, to follow "The worker ...", or nothing."""
+    for location, size, name, advice in paths:
+        try:
+            found = location.stat()
+        except SplatflowError as error:
+            return f"cannot see {name}. {error}"
+        if found is None:
+            return f"cannot see {name}. {advice}"
+        if size not in (None, found.size):
+            return f"sees another {name}, of {found.size:,} bytes and not {size:,}. {advice}"
+    return ""
+
+
+async def path_problem_off_loop(paths: Sequence[SharedPath]) -> str:
+    # The worker's event loop must keep answering the scheduler.
+    return await asyncio.to_thread(path_problem, paths)
+
+
+def busy_keys(dask_worker: Any) -> set[Hashable]:
+    state = dask_worker.state
+    return {task.key for task in (*state.executing, *state.ready)}
+
+
+@dataclass(frozen=True, repr=False, eq=False)  # A worker logs the repr of a task that fails.
+class _Gated:
+    terms: Terms
+    task: Any
+    needs: list[Hashable]
+
+    def __dask_tokenize__(self) -> Hashable:
+        # A key already names its work. Left to itself, dask would hash every block's recipe
+        # while the workers stand idle.
+        return "splatflow", self.task.key
+
+    def __call__(self, values: list[Any]) -> Any:
+        from distributed import get_worker
+
+        worker, terms = get_worker(), self.terms
+        limit = usable_bytes(
+            worker.memory_manager.memory_limit, worker.state.nthreads, terms.memory
+        )
+        room = int((limit - WORKER_BYTES) * DATA_SHARE)
+        try:
+            _check_fit(terms.version, terms.paths)
+            if terms.least_bytes > room:
+                raise SplatflowError(
+                    f"has room for tasks of {format_size(max(room, 0))}, where this run's need "
+                    f"{format_size(terms.least_bytes)}. Give it the memory that the others have."
+                )
+        except SplatflowError as error:
+            raise ClusterLostError(f"The worker at {worker.address} {error} {RESUME}") from None
+        with (
+            _set_aside(worker.address, terms.task_bytes, room),
+            reusing_freed_memory(has_nanny=bool(worker.nanny)),
+        ):
+            return self.task(dict(zip(self.needs, values, strict=True)))
+
+
+@lru_cache(maxsize=64)  # Only a pass is remembered.
+def _check_fit(version: str, paths: tuple[SharedPath, ...]) -> None:
+    if version != __version__:
+        raise SplatflowError(
+            f"has splatflow {__version__}. Install {version} there, as it is on the client."
+        )
+    if problem := path_problem(paths):
+        raise SplatflowError(problem)
+
+
+@contextmanager
+def _set_aside(worker: str, size: int, room: int) -> Iterator[None]:
+    with _changed:
+        _changed.wait_for(lambda: not _held_bytes.get(worker) or _held_bytes[worker] + size <= room)
+        _held_bytes[worker] = _held_bytes.get(worker, 0) + size
+    try:
+        yield
+    finally:
+        with _changed:
+            _held_bytes[worker] -= size
+            _changed.notify_all()

@@ -1,0 +1,1 @@
+"""A run's scratch, journal, claim and commit."""

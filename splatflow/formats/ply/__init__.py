@@ -1,0 +1,1 @@
+"""PLY: any dialect, the standard layout, and PlayCanvas's compressed one."""

@@ -1,0 +1,264 @@
+"""Encode the tables of a `.compressed.ply`, in two steps with the sort between them.
+
+Rotation, alpha and harmonics need no chunk bounds, so `prepack` finishes them first, which shrinks
+what the sort must move. A record is these 32-bit words:
+
+    0-2 position    3-5 log scale    6-8 colour    9 rotation    10... alpha byte, harmonics bytes
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from splatflow.core.intrinsics import copy_items, prefetch
+from splatflow.core.jit import inline, kernel
+from splatflow.formats.ply.compressed import CHUNK_ROWS, MOST_COEFFS, Packed
+from splatflow.formats.splat_values import SH_C0, Array, Block, coeffs_of
+from splatflow.formats.strided import flat_rows
+
+SCALE_LIMIT = 20.0
+SMALLEST_RANGE = 1e-5
+
+_ALPHA_BYTE = 40
+_TILE, _SLOTS_AHEAD = 256, 24
+_INT_MAX, _INFINITY_BITS = 2**31 - 1, 0x7F800000
+
+# The alpha byte without `exp`, which is slow and differs between maths libraries. A table step is
+# narrower than any alpha code, so one comparison with the code's upper edge makes it exact.
+_STEPS_PER_LOGIT, _LOGIT_REACH = 128, 8
+_MIDPOINTS = (np.arange(255) + 0.5) / 255
+_ALPHA_EDGES = np.append(np.log(_MIDPOINTS / (1 - _MIDPOINTS)).round(13), np.nan)
+_ALPHA_AT_STEP = np.searchsorted(
+    _ALPHA_EDGES,
+    np.arange(2 * _LOGIT_REACH * _STEPS_PER_LOGIT + 1) / _STEPS_PER_LOGIT - _LOGIT_REACH,
+).astype(np.uint8)
+
+
+def record_words(coeffs: int) -> int:
+    return -(-(_ALPHA_BYTE + 1 + 3 * coeffs) // 4)
+
+
+def prepack(block: Block, rows: Array, records: Array, slots: Array) -> None:
+    """Make `records[slots]` from the splats `rows` of a block."""
+    names = ("position", "log_scale", "sh_dc", "rotation", "opacity_logit")
+    arguments: list[Any] = [part for name in names for part in flat_rows(block[name])]
+    arguments += [rows, records.reshape(-1), records.shape[1], slots]
+    _prepack(*arguments)
+    if coeffs := min(coeffs_of(block), MOST_COEFFS):
+        harmonics, stride = flat_rows(block["sh_rest"][:, :, :coeffs])
+        as_bytes = records.view(np.uint8)
+        target = as_bytes.reshape(-1)[_ALPHA_BYTE + 1 :]
+        _pack_harmonics(harmonics, stride, 3 * coeffs, rows, target, as_bytes.shape[1], slots)
+
+
+def encode(records: Array, orders: Iterable[Array], count: int, coeffs: int) -> tuple[Packed, int]:
+    """Return the tables for `count` records, and how many of those have no finite position.
+
+    Each of `orders` indexes the next of them: whole chunks, but for the last.
+    """
+    chunks = np.empty((-(-count // CHUNK_ROWS), 18), np.float32)
+    vertices = np.empty((count, 4), np.uint32)
+    sh = np.empty((count, 3 * coeffs), np.uint8)
+    flat, lost, start = records.reshape(-1), 0, 0
+    for order in orders:
+        stop = start + len(order)
+        bounds = chunks[start // CHUNK_ROWS : -(-stop // CHUNK_ROWS)]
+        tables = bounds, vertices[start:stop], sh[start:stop].ravel()
+        lost += _encode(flat, flat.view(np.uint8), records.shape[1], order, *tables)
+        start = stop
+    return Packed(chunks, vertices, sh if coeffs else None), lost
+
+
+@inline
+def _alpha(logit: float) -> int:
+    held = min(logit, float(_LOGIT_REACH)) if logit > -_LOGIT_REACH else -float(_LOGIT_REACH)
+    code = _ALPHA_AT_STEP[np.uint32((held + _LOGIT_REACH) * _STEPS_PER_LOGIT)]
+    return int(code + (held >= _ALPHA_EDGES[code]))
+
+
+@inline
+def _ten_bits(part: float) -> int:
+    return int(np.int32((part * 0.5**0.5 + 0.5) * 1023 + 0.5))
+
+
+@inline
+def _rotation_word(w: float, x: float, y: float, z: float) -> int:
+    length = np.sqrt(w * w + x * x + y * y + z * z)
+    largest, top = 0, w
+    largest, top = (1, x) if abs(x) > abs(top) else (largest, top)
+    largest, top = (2, y) if abs(y) > abs(top) else (largest, top)
+    largest, top = (3, z) if abs(z) > abs(top) else (largest, top)
+    usable = (length >= 1e-20) & (length < np.inf)
+    signed = -length if top < 0 else length
+    a = (x if largest < 1 else w) / signed if usable else 0.0
+    b = (y if largest < 2 else x) / signed if usable else 0.0
+    c = (z if largest < 3 else y) / signed if usable else 0.0
+    index = largest if usable else 0
+    return index << 30 | _ten_bits(a) << 20 | _ten_bits(b) << 10 | _ten_bits(c)
+
+
+@kernel
+def _prepack(
+    position: Array,
+    position_stride: int,
+    scale: Array,
+    scale_stride: int,
+    dc: Array,
+    dc_stride: int,
+    rotation: Array,
+    rotation_stride: int,
+    logit: Array,
+    logit_stride: int,
+    rows: Array,
+    records: Array,
+    words: int,
+    slots: Array,
+) -> None:
+    # Rotations go through a tile of columns, where their square roots and divisions vectorize.
+    quats = np.empty((4, _TILE), np.float64)
+    packed = np.empty(_TILE, np.uint32)
+    u, last = np.uint64, np.uint64(len(rows) - 1)
+    for start in range(0, len(rows), _TILE):
+        size = min(_TILE, len(rows) - start)
+        for j in range(size):
+            at = u(rows[u(start + j)]) * u(rotation_stride)
+            for k in range(4):
+                quats[k, j] = rotation[at + u(k)]
+        for j in range(size):
+            packed[j] = _rotation_word(quats[0, j], quats[1, j], quats[2, j], quats[3, j])
+        for j in range(size):
+            row, out = u(rows[u(start + j)]), u(slots[u(start + j)]) * u(words)
+            # Or the loop above would wait for its reads, and this one for its scattered writes.
+            later = u(rows[min(u(start + j + _TILE), last)])
+            prefetch(rotation, later * u(rotation_stride))
+            due = u(slots[min(u(start + j + _SLOTS_AHEAD), last)]) * u(words)
+            prefetch(records, due)
+            prefetch(records, due + u(words - 1))
+            at = row * u(position_stride)
+            x, y, z = position[at], position[at + u(1)], position[at + u(2)]
+            # NaN if any is not finite, so that such a splat widens no chunk on any axis.
+            poison = (x - x) + (y - y) + (z - z)
+            for k in range(3):
+                value = np.float32(position[at + u(k)] + poison)
+                records[out + u(k)] = value.view(np.uint32)
+                records[out + u(3 + k)] = np.float32(scale[row * u(scale_stride) + u(k)]).view(
+                    np.uint32
+                )
+                shade = np.float32(0.5 + SH_C0 * dc[row * u(dc_stride) + u(k)])
+                records[out + u(6 + k)] = shade.view(np.uint32)
+            records[out + u(9)] = packed[j]
+            records[out + u(10)] = (
+                _alpha(np.float64(logit[row * u(logit_stride)])) if poison == 0 else 0
+            )
+
+
+@kernel
+def _pack_harmonics(
+    harmonics: Array, stride: int, width: int, rows: Array, target: Array, size: int, slots: Array
+) -> None:
+    # A row is too short for a vector loop, so the span that a tile of rows covers is done whole.
+    u, f = np.uint64, np.float32
+    span = 32 * stride
+    wide, codes = np.empty(span, np.int32), np.empty(span, np.uint8)
+    first, stop = 0, 0
+    for j in range(len(rows)):
+        at = int(rows[j]) * stride
+        if at < first or at + width > stop:
+            first, stop = at, min(at + span, len(harmonics))
+            values = harmonics[first:stop]
+            for k in range(len(values)):
+                code = np.floor(values[k] * f(32)) + f(128)
+                code = code if code == code else f(128)
+                code = code if code > f(0) else f(0)
+                wide[k] = np.int32(code if code < f(255) else f(255))
+            for k in range(len(values)):
+                codes[k] = wide[k]
+        copy_items(target, u(slots[j]) * u(size), codes, at - first, width)
+
+
+@inline
+def _sortable(bits: np.int32) -> np.int32:
+    """Map a float's bits to an integer of the same order, and back: integer minima vectorize."""
+    return np.int32(bits ^ ((bits >> 31) & _INT_MAX))
+
+
+@inline
+def _finite_range(bits: Array, size: int) -> tuple[np.float32, np.float32]:
+    low, high = np.int32(_INT_MAX), np.int32(-_INT_MAX)
+    for j in range(size):
+        low, high = min(low, _sortable(bits[j])), max(high, _sortable(bits[j]))
+    if low < -_INFINITY_BITS or high >= _INFINITY_BITS:
+        low, high = np.int32(_INT_MAX), np.int32(-_INT_MAX)
+        for j in range(size):
+            if bits[j] & _INT_MAX < _INFINITY_BITS:
+                low, high = min(low, _sortable(bits[j])), max(high, _sortable(bits[j]))
+    if low > high:
+        return np.float32(0), np.float32(0)
+    return np.int32(_sortable(low)).view(np.float32), np.int32(_sortable(high)).view(np.float32)
+
+
+@inline
+def _append_field(
+    values: Array, size: int, low: float, high: float, bits: int, words: Array
+) -> None:
+    top = float((1 << bits) - 1)
+    span = high - low if high - low >= SMALLEST_RANGE else np.inf
+    for j in range(size):
+        value = np.float64(values[j])
+        fraction = (value - low) / span if value < high else 1.0
+        fraction = fraction if (value > low) & (value < np.inf) else 0.0
+        words[j] = words[j] << np.uint32(bits) | np.uint32(np.int32(fraction * top + 0.5))
+
+
+@kernel
+def _encode(
+    records: Array,
+    as_bytes: Array,
+    words: int,
+    order: Array,
+    chunks: Array,
+    vertices: Array,
+    sh: Array,
+) -> int:
+    u, limit = np.uint64, np.float32(SCALE_LIMIT)
+    bits = np.empty((9, CHUNK_ROWS), np.int32)
+    values = bits.view(np.float32)
+    packed = np.empty((3, CHUNK_ROWS), np.uint32)
+    lost, sh_bytes = 0, len(sh) // max(1, len(order))
+    for chunk in range(len(chunks)):
+        start = chunk * CHUNK_ROWS
+        size = min(CHUNK_ROWS, len(order) - start)
+        for j in range(size):
+            at = u(order[u(start + j)]) * u(words)
+            for k in range(9):
+                bits[k, j] = records[at + u(k)]
+        for j in range(size):
+            lost += values[0, j] != values[0, j]
+        for k in range(9):
+            group, axis = k // 3, k % 3
+            column = values[k]
+            if group == 1:
+                for j in range(size):
+                    value = column[j]
+                    column[j] = -limit if value < -limit else limit if value > limit else value
+            low, high = _finite_range(bits[k], size)
+            chunks[chunk, 6 * group + axis], chunks[chunk, 6 * group + 3 + axis] = low, high
+            width = 8 if group == 2 else 10 if axis == 1 else 11
+            _append_field(column, size, np.float64(low), np.float64(high), width, packed[group])
+        for j in range(size):
+            row = u(start + j)
+            at = u(order[row]) * u(words)
+            vertices[row, 0], vertices[row, 1] = packed[0, j], records[at + u(9)]
+            vertices[row, 2] = packed[1, j]
+            vertices[row, 3] = packed[2, j] << 8 | records[at + u(10)] & 255
+            if sh_bytes:
+                copy_items(
+                    sh, row * u(sh_bytes), as_bytes, at * u(4) + u(_ALPHA_BYTE + 1), sh_bytes
+                )
+            if start + j + CHUNK_ROWS < len(order):
+                ahead = u(order[row + u(CHUNK_ROWS)]) * u(words)
+                prefetch(records, ahead)
+                prefetch(records, ahead + u(words // 2))
+                prefetch(records, ahead + u(words - 1))
+    return lost

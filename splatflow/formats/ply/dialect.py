@@ -1,0 +1,186 @@
+"""Which properties of a PLY's vertices hold which variable, and what trainers mean by them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from splatflow.core.errors import SplatflowError
+from splatflow.formats.ply.header import Element, Header
+from splatflow.formats.ply.standard import properties_by_variable
+from splatflow.formats.splat_values import (
+    COEFFS_BY_DEGREE,
+    SH_C0,
+    Array,
+    Block,
+    logit_of,
+    opacity_of,
+)
+
+_CLOUDCOMPARE_PREFIX = re.compile(r"\A(?:scalar_)?(?:scal_)?")
+_HARMONIC = re.compile(r"f_rest_[0-9]+")
+_NORMALS = {"nx", "ny", "nz", "nxx"}
+_RGB_NAMES = (
+    ["red", "green", "blue"],
+    ["diffuse_red", "diffuse_green", "diffuse_blue"],
+    ["r", "g", "b"],
+)
+_WHITE = {"u1": 255.0, "u2": 65535.0, "f2": 1.0, "f4": 1.0, "f8": 1.0}
+_SPLATS_ONLY = ("scale_0", "scale_1", "rot_0", "rot_1", "f_dc_0")
+_TELLING_SAMPLE = 32
+
+
+@dataclass(frozen=True)
+class Dialect:
+    properties: dict[str, tuple[int, ...]]
+    """The properties of each variable, by their place among those that are not lists."""
+    white: float | None
+    """If `sh_dc` holds plain colour, the value of white."""
+    linear_opacity: bool
+    ignored: tuple[str, ...]
+
+    @property
+    def coeffs(self) -> int:
+        return len(self.properties.get("sh_rest", ())) // 3
+
+    @property
+    def flat(self) -> bool:
+        return len(self.properties["log_scale"]) == 2
+
+    def interpret(self, raw: Block) -> Block:
+        """Turn the float32 columns of each variable, as the file has them, into a block."""
+        block = dict(raw)
+        count = len(raw["position"])
+        block["opacity_logit"] = raw["opacity_logit"][:, 0]
+        if self.coeffs:
+            block["sh_rest"] = raw["sh_rest"].reshape(count, 3, self.coeffs)
+        if self.flat:
+            block["log_scale"] = np.full((count, 3), -np.inf, np.float32)
+            block["log_scale"][:, :2] = raw["log_scale"]
+        with np.errstate(all="ignore"):
+            if self.white:
+                colour = raw["sh_dc"].astype(np.float64) / self.white
+                block["sh_dc"] = ((colour - 0.5) / SH_C0).astype(np.float32)
+            if self.linear_opacity:
+                opacity = np.maximum(block["opacity_logit"], 0).astype(np.float64)
+                block["opacity_logit"] = logit_of(opacity)
+            if "filter" in block:
+                _fold_filter(block, block.pop("filter"))
+        return block
+
+    def rules_out_linear(self, rows: Block) -> bool:
+        """Return whether these rows alone show that `looks_linear` has nothing to find."""
+        opacity = rows["opacity_logit"]
+        with np.errstate(invalid="ignore"):
+            logits = self.linear_opacity or ((opacity < 0) | (opacity > 1)).any()
+            return bool(logits and (rows["log_scale"] < 0).any())
+
+    def looks_linear(self, sample: Block) -> list[str]:
+        """Return the columns that should hold logs or logits, but seem to hold plain values."""
+        scales, opacity = sample["log_scale"], sample["opacity_logit"]
+        with np.errstate(invalid="ignore"):
+            sizes = bool(not (scales < 0).any() and (scales > 0).any())
+            shares = bool(not ((opacity < 0) | (opacity > 1)).any() and (opacity > 0).any())
+            shares &= not self.linear_opacity
+            if not (sizes and shares):
+                # Either sign alone could be chance, or a few splats that really are huge.
+                telling = len(scales) >= _TELLING_SAMPLE
+                sizes &= telling and float((scales < 0.5).mean()) > 0.5
+                shares &= telling and len(np.unique(opacity)) > _TELLING_SAMPLE // 4
+        return ["scale"] * sizes + ["opacity"] * shares
+
+
+def dialect_of(header: Header, vertex: Element, name: str) -> Dialect:
+    """Find the splats' properties by name, or say what the file holds instead."""
+    scalars = [prop for prop in vertex.properties if not prop.length_type]
+    places: dict[str, list[int]] = {}
+    for index, prop in enumerate(scalars):
+        places.setdefault(_CLOUDCOMPARE_PREFIX.sub("", prop.name.lower()), []).append(index)
+    if not places.keys() & _SPLATS_ONLY:
+        raise _not_splats(header, vertex, name)
+
+    harmonics = sum(bool(_HARMONIC.fullmatch(known)) for known in places)
+    if harmonics / 3 not in COEFFS_BY_DEGREE:
+        raise SplatflowError(
+            f"{name} has {harmonics} f_rest properties, but harmonics of degree 1 to 4 have 9, "
+            "24, 45 or 72. Export it again."
+        )
+    wanted = properties_by_variable(harmonics // 3)
+    del wanted["normal"]
+    rgb = next((names for names in _RGB_NAMES if places.keys() >= set(names)), None)
+    if places.keys() & wanted["sh_dc"]:
+        rgb = None
+    wanted["sh_dc"] = rgb or wanted["sh_dc"]
+    if "opacity_linear" in places:
+        wanted["opacity_logit"] = ["opacity_linear"]
+    if "scale_2" not in places:
+        wanted["log_scale"].pop()
+    if "filter_3d" in places:
+        wanted["filter"] = ["filter_3d"]
+    needed = [known for names in wanted.values() for known in names]
+    if missing := [known for known in needed if known not in places]:
+        raise SplatflowError(
+            f"{name} lacks the splat propert{'ies' if missing[1:] else 'y'} {listed(missing)}. "
+            "Export it again with all of its properties."
+        )
+
+    def place_of(known: str) -> int:
+        # A plain name wins over a prefixed one.
+        first, *others = sorted(places[known], key=lambda index: len(scalars[index].name))
+        prop = scalars[first]
+        if others and scalars[others[0]].name == prop.name:
+            raise SplatflowError(f"{name} has the property {prop.name} twice. Export it again.")
+        if rgb and known in rgb:
+            fits = prop.type in _WHITE and prop.type == scalars[places[rgb[0]][0]].type
+        else:
+            fits = prop.type[0] == "f" or known in wanted["position"]
+        if not fits:
+            raise SplatflowError(
+                f"{name} holds {prop.name} as {np.dtype(prop.type)}, on a scale that it does not "
+                "state. Export it with float properties."
+            )
+        return first
+
+    properties = {key: tuple(map(place_of, names)) for key, names in wanted.items() if names}
+    used = {index for indices in properties.values() for index in indices}
+    used.update(index for normal in _NORMALS for index in places.get(normal, ()))
+    return Dialect(
+        properties=properties,
+        white=_WHITE[scalars[properties["sh_dc"][0]].type] if rgb else None,
+        linear_opacity="opacity_linear" in places,
+        ignored=(
+            *(prop.name for index, prop in enumerate(scalars) if index not in used),
+            *(prop.name for prop in vertex.properties if prop.length_type),
+        ),
+    )
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    """Join names from a file, so that they can neither flood a terminal nor steer it."""
+    shown = [name if name.isprintable() else repr(name) for name in names[:most]]
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(name[:60] for name in shown) + more
+
+
+def _not_splats(header: Header, vertex: Element, name: str) -> SplatflowError:
+    faces = header.element("face") or header.element("tristrips")
+    if faces and faces.count:
+        kind = f"a mesh of {vertex.count:,} vertices and {faces.count:,} faces"
+    else:
+        kind = f"a plain point cloud of {vertex.count:,} points"
+    return SplatflowError(
+        f"{name} is {kind}, not Gaussian splats: it has {listed(vertex.names) or 'no properties'}, "
+        "but no scale_0 or rot_0. Export the splats themselves from the trainer or scanner app."
+    )
+
+
+def _fold_filter(block: Block, width: Array) -> None:
+    """Widen each splat by Mip-Splatting's filter, and thin it so that its mass stays."""
+    variance = np.exp(2 * block["log_scale"].astype(np.float64))
+    widened = variance + np.square(width, dtype=np.float64)
+    x, y, z = (variance / widened).T
+    logit = logit_of(opacity_of(block["opacity_logit"]) * np.sqrt(x * y * z))
+    log_scale = (0.5 * np.log(widened)).astype(np.float32)
+    block["log_scale"] = np.where(width == 0, block["log_scale"], log_scale)
+    block["opacity_logit"] = np.where(width[:, 0] == 0, block["opacity_logit"], logit)

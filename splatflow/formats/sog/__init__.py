@@ -1,0 +1,1 @@
+"""SOG, single and streamed."""

@@ -1,0 +1,257 @@
+"""Read SOG versions 2 and 3: `meta.json`, and WebP images in which splat i is pixel i."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from splatflow.core.errors import SplatflowError
+from splatflow.formats.sog.json_fields import Fields, is_number
+from splatflow.formats.sog.webp import MAX_SIDE, decode_webp
+from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block, logit_of
+
+META_NAME = "meta.json"
+MAX_COUNT = (MAX_SIDE // 4 * 4) ** 2
+PALETTE_COLUMNS = 64
+V2_FIRST_TAG = 252
+V3_FULL_OPACITY = 204
+MODELS = {"mip": "antialiased", "2dgs": "2dgs"}
+"""What `meta.json` calls each render mode."""
+SPARE_PIXELS = 65536
+"""Padding: four rows of the widest image."""
+
+_IMAGES_OF = {
+    "position": ("means_l", "means_u"),
+    "log_scale": ("scales",),
+    "rotation": ("quats",),
+    "sh_dc": ("sh0",),
+    "opacity_logit": ("sh0",),
+    "sh_rest": ("shN_labels", "shN_centroids"),
+}
+USUAL_FILES = tuple({f"{image}.webp": None for images in _IMAGES_OF.values() for image in images})
+_MAX_PALETTE = PALETTE_COLUMNS * 4096
+"""WebGL2 promises no taller image."""
+_LARGEST_LOG = 88.7
+"""Its exponential is the largest float32."""
+
+
+@dataclass(frozen=True)
+class SogMeta:
+    """A checked `meta.json`. `name` is what errors call it."""
+
+    name: str
+    version: int
+    count: int
+    coeffs: int
+    palette_size: int
+    log_low: tuple[float, float, float]
+    log_high: tuple[float, float, float]
+    images: Mapping[str, str]
+    """The file of each image, under the stem that writers usually give it."""
+    codebooks: Mapping[str, tuple[float, ...]]
+    model: str | None
+    comments: tuple[str, ...]
+    above_opaque: bool
+    blind_files: tuple[str, ...]
+    blind_fields: tuple[str, ...]
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (*self.images.values(), *self.blind_files)
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return tuple(name for name in _IMAGES_OF if name != "sh_rest" or self.coeffs)
+
+    def pixels(self, image: str) -> int:
+        """Return how many of an image's pixels hold data."""
+        return self.palette_size * self.coeffs if image == "shN_centroids" else self.count
+
+    def most_pixels(self, image: str) -> int:
+        """Return how large an image may be, with room for sides padded to powers of two."""
+        return 4 * self.pixels(image) + SPARE_PIXELS
+
+
+def parse_meta(data: bytes, name: str) -> SogMeta:
+    root = Fields.parse(data, name)
+    version = _version(root)
+    means = root.child("means")
+    images = dict(zip(_IMAGES_OF["position"], means.file_names("files", 2), strict=True))
+    for key in ("scales", "quats", "sh0"):
+        (images[key],) = root.child(key).file_names("files", 1)
+    codebooks = {key: _codebook(root.child(key)) for key in ("scales", "sh0")}
+    coeffs = palette_size = 0
+    if root.has("shN"):
+        harmonics = root.child("shN")
+        coeffs = COEFFS_BY_DEGREE[harmonics.integer("bands", 0, 4)]
+        if coeffs:
+            palette_size = harmonics.integer("count", 1, _MAX_PALETTE)
+            images["shN_centroids"], images["shN_labels"] = harmonics.file_names("files", 2)
+            codebooks["shN"] = _codebook(harmonics)
+    low, high = means.vector("mins"), means.vector("maxs")
+    if max(map(abs, low + high)) > _LARGEST_LOG:
+        raise root.damaged(f"its means run from {low} to {high}, too far for logs of positions")
+    peak = root.child("opacity").raw.get("max", 1) if root.has("opacity") else 1
+    return SogMeta(
+        name,
+        version,
+        root.integer("count", 0, MAX_SIDE**2),
+        coeffs,
+        palette_size,
+        low,
+        high,
+        images,
+        codebooks,
+        root.model(),
+        root.comments(),
+        version == 3 and is_number(peak) and peak > 1,
+        *_blind_data(root),
+    )
+
+
+def decode_sog(
+    meta: SogMeta, read: Callable[[str], bytes], variables: Iterable[str] | None = None
+) -> Block:
+    """Decode every splat. `read` gives a file's bytes, and is asked only for what is needed."""
+    wanted = meta.variables if variables is None else tuple(variables)
+    tables = {key: decode_image(meta, key, read(meta.images[key])) for key in images_for(wanted)}
+    return decode_rows(meta, tables, wanted)
+
+
+def images_for(variables: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(image for name in variables for image in _IMAGES_OF[name]))
+
+
+def decode_image(meta: SogMeta, image: str, data: bytes, *, max_pixels: int | None = None) -> Array:
+    """Return an image's pixels that hold data, as (pixels, 4) bytes."""
+    name, needed = f"{meta.images[image]} of {meta.name}", meta.pixels(image)
+    rgba = decode_webp(data, name, max_pixels=max_pixels or meta.most_pixels(image))
+    height, width, _ = rgba.shape
+    wrong_width = image == "shN_centroids" and width != PALETTE_COLUMNS * meta.coeffs
+    if wrong_width or width * height < needed:
+        rows = f" in rows of {PALETTE_COLUMNS * meta.coeffs}" * wrong_width
+        raise SplatflowError(
+            f"{name} has {width:,} × {height:,} pixels, where {needed:,} are promised{rows}. "
+            "The files may come from different exports: export or copy the scene again."
+        )
+    return rgba.reshape(-1, 4)[:needed]
+
+
+def decode_rows(meta: SogMeta, tables: Mapping[str, Array], variables: Iterable[str]) -> Block:
+    """Decode the same rows of each image, given with the whole of the palette's image."""
+    block = {}
+    for name in variables:
+        first, *others = (tables[image] for image in _IMAGES_OF[name])
+        if name == "position":
+            block[name] = _positions(meta, first, others[0])
+        elif name == "rotation":
+            block[name] = _rotations_v3(first) if meta.version == 3 else _rotations_v2(first)
+        elif name == "opacity_logit":
+            codes = np.arange(256)
+            opacity = (codes / V3_FULL_OPACITY) ** 2 if meta.version == 3 else codes / 255
+            block[name] = logit_of(opacity)[first[:, 3]]
+        elif name == "sh_rest":
+            block[name] = _harmonics(meta, first, others[0])
+        else:
+            block[name] = _look_up(meta, _IMAGES_OF[name][0], first[:, :3])
+    return block
+
+
+def from_log(logs: Array) -> Array:
+    """Undo the sign(x) × ln(1 + |x|) in which positions are quantized."""
+    return np.asarray(np.copysign(np.expm1(np.abs(logs)), logs))
+
+
+def _version(root: Fields) -> int:
+    if not root.has("means"):
+        raise SplatflowError(
+            f"{root.name} is JSON, but not SOG: it has no 'means'. Give the meta.json that lies "
+            "beside a scene's WebP images, or a streamed scene's lod-meta.json."
+        )
+    version = root.raw.get("version", 1)
+    if version not in (2, 3):
+        raise SplatflowError(
+            f"{root.name} is SOG version {version!r:.20}, and only versions 2 and 3 can be read. "
+            "Export the scene as one of those, or as PLY."
+        )
+    return int(version)
+
+
+def _codebook(section: Fields) -> tuple[float, ...]:
+    entries = section.raw.get("codebook")
+    if not isinstance(entries, list) or not 1 <= len(entries) <= 256:
+        raise section.wrong("codebook", "a list of 1 to 256 numbers")
+    if len(entries) == 256 and entries[0] is None and all(map(is_number, entries[1:])):
+        # Older exporters wrote a lowest entry of -inf as null. Viewers take one step further down.
+        entries = [entries[1] - (float(entries[255]) - entries[1]) / 255, *entries[1:]]
+    if not all(is_number(entry) and abs(entry) < 3.4028235e38 for entry in entries):
+        raise section.wrong("codebook", "a list of finite numbers")
+    return tuple(map(float, entries))
+
+
+def _blind_data(root: Fields) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    textures = root.raw.get("blind")
+    files: list[str] = []
+    names: list[str] = []
+    for entry in textures if isinstance(textures, list) else []:
+        texture = Fields(entry, root.name, "blind.")
+        files += texture.file_names("files")
+        fields = texture.raw.get("fields")
+        for field in fields if isinstance(fields, list) else []:
+            names.append(str(Fields(field, root.name, "blind.fields.").raw.get("name")))
+    return tuple(files), tuple(names)
+
+
+def _positions(meta: SogMeta, low_bytes: Array, high_bytes: Array) -> Array:
+    position = np.empty((len(low_bytes), 3), np.float32)
+    for axis, (low, high) in enumerate(zip(meta.log_low, meta.log_high, strict=True)):
+        values = from_log(low + (high - low) * (np.arange(65536) / 65535)).astype(np.float32)
+        position[:, axis] = values[high_bytes[:, axis].astype(np.uint16) << 8 | low_bytes[:, axis]]
+    return position
+
+
+def _rotations_v2(pixels: Array) -> Array:
+    a, b, c = ((np.arange(256) / 127.5 - 1) / np.sqrt(2))[pixels[:, :3].T]
+    largest = np.sqrt(np.maximum(0, 1 - (a * a + b * b + c * c)))
+    dropped = pixels[:, 3].astype(np.int16) - V2_FIRST_TAG
+    rotation = np.empty((len(pixels), 4), np.float32)
+    for index, (before, after) in enumerate([(a, a), (b, a), (c, b), (c, c)]):
+        kept = np.where(index < dropped, before, after)
+        rotation[:, index] = np.where(index == dropped, largest, kept)
+    # Viewers draw a pixel with no tag unrotated.
+    rotation[dropped < 0] = (1, 0, 0, 0)
+    return rotation
+
+
+def _rotations_v3(pixels: Array) -> Array:
+    x, y, z = vector = ((np.arange(256) - 128) / 127)[pixels[:, :3].T]
+    length = np.sqrt(x * x + y * y + z * z)
+    rotation = np.empty((len(pixels), 4), np.float32)
+    rotation[:, 0] = np.cos(np.pi / 2 * length)
+    vector *= np.sin(np.pi / 2 * length) / np.maximum(length, 1e-12)
+    rotation[:, 1:] = vector.T
+    return rotation
+
+
+def _harmonics(meta: SogMeta, pixels: Array, centroids: Array) -> Array:
+    labels = pixels[:, 0] | pixels[:, 1].astype(np.int32) << 8
+    if meta.version == 3:
+        labels |= pixels[:, 2].astype(np.int32) << 16
+    _check_indices(meta, "palette", labels, meta.palette_size)
+    codes = centroids.reshape(-1, meta.coeffs, 4).take(labels, axis=0)[:, :, :3]
+    return _look_up(meta, "shN", np.ascontiguousarray(codes.transpose(0, 2, 1)))
+
+
+def _look_up(meta: SogMeta, key: str, codes: Array) -> Array:
+    codebook = np.array(meta.codebooks[key], np.float32)
+    if len(codebook) < 256:
+        _check_indices(meta, f"{key} codebook", codes, len(codebook))
+    return np.asarray(codebook[codes])
+
+
+def _check_indices(meta: SogMeta, table: str, indices: Array, size: int) -> None:
+    if (highest := int(indices.max(initial=0))) >= size:
+        raise SplatflowError(
+            f"{meta.name} is damaged: a splat uses entry {highest:,} of its {table}, which has "
+            f"{size:,}. The files may come from different exports: export or copy the scene again."
+        )

@@ -1,0 +1,257 @@
+"""SPZ's header and compression: one gzip stream up to version 3, then a zstd stream an attribute.
+
+Both directions work in pieces of a fixed size, so memory does not grow with the file.
+"""
+
+import gzip
+import io
+import struct
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import IO, NamedTuple
+
+import zstandard
+
+from splatflow.core.errors import SplatflowError
+from splatflow.formats.splat_values import COEFFS_BY_DEGREE
+from splatflow.formats.spz.attributes import row_widths
+
+MAGIC = b"NGSP"
+GZIP_MAGIC = b"\x1f\x8b"
+MAX_COUNT = 2**31 - 1
+"""The field is unsigned, but Niantic's library keeps it in an int32."""
+PIECE_BYTES = 1 << 22
+USUAL_WINDOW = 1 << 23
+PACK_BYTES = 48_000_000
+"""The most that compressing one stream holds."""
+
+_Stream = gzip.GzipFile | zstandard.ZstdDecompressionReader
+_HEADER = struct.Struct("<4sIIBBBB")
+_TABLE_OFFSET = struct.Struct("<I12x")
+_TABLE_ROW = struct.Struct("<QQ")
+_ANTIALIASED, _EXTENDED = 1, 2
+_MAX_WINDOW = 1 << 27
+_MAX_EXTENSION_BYTES = 4_000_000
+# Real scans unpack to less than 10 times their size.
+_MAX_RATIO, _ALWAYS_ALLOWED_BYTES = 200, 256_000_000
+
+
+@dataclass(frozen=True)
+class SpzHeader:
+    version: int
+    count: int
+    coeffs: int
+    fractional_bits: int
+    antialiased: bool = False
+    extended: bool = False
+    """Whether the file has vendor extensions, which are skipped."""
+    streams: tuple[tuple[int, int], ...] = ()
+    """The offset and size of each zstd stream."""
+    window: int = 0
+    """The bytes that zstd keeps while it unpacks one."""
+
+    @property
+    def widths(self) -> list[int]:
+        return row_widths(self.version, self.coeffs)
+
+    @property
+    def raw_bytes(self) -> int:
+        return self.count * sum(self.widths)
+
+
+class Deflated(NamedTuple):
+    """What the gzip trailer needs to know of a piece."""
+
+    raw_bytes: int
+    checksum: int
+
+
+def read_header(file: IO[bytes], name: str) -> SpzHeader:
+    """Parse the start of a seekable file, and check it against the file's size."""
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    head = file.read(_HEADER.size + _TABLE_OFFSET.size)
+    zipped = head.startswith(GZIP_MAGIC)
+    if zipped:
+        file.seek(0)
+        with _explained(name):
+            head = gzip.GzipFile(fileobj=file).read(_HEADER.size)
+    if not head.startswith(MAGIC):
+        cause = "is a gzip archive of something other than" if zipped else "is not"
+        raise SplatflowError(f"{name} {cause} SPZ. Unpack it, or export the scene again.")
+    if len(head) < _HEADER.size + _TABLE_OFFSET.size * (not zipped):
+        raise _damaged(name, "it ends inside its header")
+    _, version, count, degree, bits, flags, streams = _HEADER.unpack_from(head)
+    if version not in (2, 3, 4):
+        raise SplatflowError(
+            f"{name} is SPZ version {version}, and only versions 2 to 4 can be read. "
+            "Export the scene as one of those, or as PLY."
+        )
+    if zipped == (version == 4):
+        state, remedy = ("is", "Run gunzip on it") if zipped else ("is not", "Run gzip on it")
+        raise SplatflowError(f"{name} {state} gzipped, unlike SPZ version {version}. {remedy}.")
+    if degree > 4 or bits > 30:
+        raise _damaged(name, f"it claims harmonics of degree {degree} and {bits} fractional bits")
+    coeffs = COEFFS_BY_DEGREE[degree]
+    header = SpzHeader(
+        version, count, coeffs, bits, bool(flags & _ANTIALIASED), bool(flags & _EXTENDED)
+    )
+    if header.raw_bytes > (limit := max(_ALWAYS_ALLOWED_BYTES, _MAX_RATIO * size)):
+        raise SplatflowError(
+            f"{name} would unpack to {header.raw_bytes:,} bytes ({count:,} splats), past the limit "
+            f"of {limit:,} for a file of {size:,}. It may be cut short: export or copy it again."
+        )
+    if zipped or not count:
+        return header
+    (offset,) = _TABLE_OFFSET.unpack_from(head, _HEADER.size)
+    return _with_streams(header, file, name, size, offset, streams)
+
+
+def unpack(file: IO[bytes], header: SpzHeader, name: str, rows: int) -> Iterator[bytes]:
+    """Yield each table in turn, `rows` at a time. The last check comes after the last piece."""
+    with _explained(name):
+        if header.version < 4:
+            file.seek(0)
+            stream = gzip.GzipFile(fileobj=file)
+            stream.read(_HEADER.size)
+            for width in header.widths:
+                yield from _table(stream, header.count * width, rows * width, name)
+            _check_end(stream, header.raw_bytes, _MAX_EXTENSION_BYTES * header.extended, name)
+        for (offset, size), width in zip(header.streams, header.widths, strict=False):
+            unpacker = zstandard.ZstdDecompressor(max_window_size=header.window)
+            section = _Section(file, offset, size)
+            reader = unpacker.stream_reader(section, read_across_frames=True)  # type: ignore[arg-type]
+            yield from _table(reader, header.count * width, rows * width, name)
+            _check_end(reader, header.count * width, 0, name)
+
+
+def header_bytes(header: SpzHeader, packed_sizes: Sequence[int] = ()) -> bytes:
+    """Return what precedes the tables: in version 4, with the size of each one's stream."""
+    degree = COEFFS_BY_DEGREE.index(header.coeffs)
+    fields = header.version, header.count, degree, header.fractional_bits, header.antialiased
+    head = _HEADER.pack(MAGIC, *fields, len(packed_sizes))
+    if header.version < 4:
+        return head
+    sizes = zip(packed_sizes, header.widths, strict=True)
+    table = b"".join(_TABLE_ROW.pack(packed, header.count * width) for packed, width in sizes)
+    return head + _TABLE_OFFSET.pack(_HEADER.size + _TABLE_OFFSET.size) + table
+
+
+def zstd_stream(
+    pieces: Iterable[bytes | bytearray], size: int, *, harmonics: bool
+) -> Iterator[bytes]:
+    """Compress a table as one frame, since some readers stop after the first."""
+    # Each is as small as Niantic's level 12 on real scans, in half the time or less.
+    tuning = {"min_match": 6, "window_log": 23, "hash_log": 22} if harmonics else {}
+    parameters = zstandard.ZstdCompressionParameters.from_level(
+        9 if harmonics else 7, source_size=size, write_checksum=1, **tuning
+    )
+    packer = zstandard.ZstdCompressor(compression_params=parameters).compressobj(size)
+    yield from map(packer.compress, pieces)
+    yield packer.flush()
+
+
+def deflate_piece(raw: bytes | bytearray) -> tuple[bytes, Deflated]:
+    """Compress a piece so that it ends on a byte, and any other can follow in the same stream."""
+    packer = zlib.compressobj(5, zlib.DEFLATED, -zlib.MAX_WBITS, 9)
+    packed = packer.compress(raw) + packer.flush(zlib.Z_SYNC_FLUSH)
+    return packed, Deflated(len(raw), zlib.crc32(raw))
+
+
+def gzip_frame(pieces: Sequence[Deflated]) -> tuple[bytes, bytes]:
+    """Return what goes before and after deflated pieces to make them one gzip member."""
+    checksum = 0
+    for piece in pieces:
+        checksum = _crc_shifted(checksum, piece.raw_bytes) ^ piece.checksum
+    size = sum(piece.raw_bytes for piece in pieces) % 2**32
+    empty_last_block = b"\x03\x00"
+    head = GZIP_MAGIC + struct.pack("<BBIBB", zlib.DEFLATED, 0, 0, 0, 255)
+    return head, empty_last_block + struct.pack("<II", checksum, size)
+
+
+def _crc_shifted(checksum: int, size: int) -> int:
+    """Return a CRC-32's share in that of a message `size` bytes longer: itself times x^(8 size)."""
+    power = 1 << 23  # x^8, with the highest bit for x^0.
+    while size:
+        if size & 1:
+            checksum = _crc_product(checksum, power)
+        power, size = _crc_product(power, power), size >> 1
+    return checksum
+
+
+def _crc_product(a: int, b: int) -> int:
+    product = 0
+    for bit in range(31, -1, -1):
+        product ^= b * (a >> bit & 1)
+        b = b >> 1 ^ 0xEDB88320 * (b & 1)
+    return product
+
+
+def _with_streams(
+    header: SpzHeader, file: IO[bytes], name: str, size: int, offset: int, count: int
+) -> SpzHeader:
+    if count != len(header.widths):
+        raise _damaged(name, f"it lists {count} streams, where {len(header.widths)} are needed")
+    end = offset + count * _TABLE_ROW.size
+    if offset < _HEADER.size + _TABLE_OFFSET.size or end > size:
+        raise _damaged(name, f"its table of streams is at byte {offset:,} of {size:,}")
+    file.seek(offset)
+    rows = list(_TABLE_ROW.iter_unpack(file.read(end - offset)))
+    if (promised := end + sum(packed for packed, _ in rows)) > size:
+        raise SplatflowError(
+            f"{name} is cut short: its header promises {header.count:,} splats in {promised:,} "
+            f"bytes, but it holds {size:,}. Export or copy it again."
+        )
+    streams, window = [], USUAL_WINDOW
+    for (packed, raw), width in zip(rows, header.widths, strict=True):
+        if raw != header.count * width:
+            raise _damaged(name, f"a stream holds {raw:,} bytes, not {header.count * width:,}")
+        file.seek(end)
+        with _explained(name):
+            window = max(window, zstandard.get_frame_parameters(file.read(18)).window_size)
+        streams.append((end, packed))
+        end += packed
+    if window > _MAX_WINDOW:
+        raise _damaged(name, f"zstd would need {window:,} bytes, past the limit of {_MAX_WINDOW:,}")
+    return replace(header, streams=tuple(streams), window=window)
+
+
+def _table(stream: _Stream, size: int, step: int, name: str) -> Iterator[bytes]:
+    for start in range(0, size, step):
+        wanted = min(step, size - start)
+        if len(piece := stream.read(wanted)) < wanted:
+            raise _damaged(name, f"a table ends after {start + len(piece):,} of its {size:,} bytes")
+        yield piece
+
+
+def _check_end(stream: _Stream, size: int, spare: int, name: str) -> None:
+    # Reading on to the end also has the checksum verified.
+    if len(stream.read(spare + 1)) > spare:
+        raise _damaged(name, f"it unpacks past the limit of {size + spare:,} bytes in its header")
+
+
+class _Section:
+    def __init__(self, file: IO[bytes], offset: int, size: int) -> None:
+        self.file, self.left = file, size
+        file.seek(offset)
+
+    def read(self, size: int) -> bytes:
+        data = self.file.read(min(size, self.left))
+        self.left -= len(data)
+        return data
+
+
+def _damaged(name: str, cause: str) -> SplatflowError:
+    return SplatflowError(f"{name} is cut short or damaged: {cause}. Export or copy it again.")
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except EOFError:
+        raise _damaged(name, "its gzip stream ends early") from None
+    except (gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
+        raise _damaged(name, str(error)) from None

@@ -1,0 +1,1 @@
+"""The contents and subtrees of 3D Tiles."""

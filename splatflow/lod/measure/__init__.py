@@ -1,0 +1,1 @@
+"""Measure the tiles, and merge their figures by level."""

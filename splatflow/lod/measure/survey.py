@@ -1,0 +1,198 @@
+"""Open an asset, and plan its measurement: batches of tiles as dask tasks, then merges."""
+
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+
+from splatflow.core.errors import SplatflowError, printable
+from splatflow.core.sizes import MB
+from splatflow.engine.budget import Budget
+from splatflow.engine.runner import Runner
+from splatflow.formats.damage import DamagedError, describe_unknown
+from splatflow.formats.gltf.buffers import Array
+from splatflow.formats.lenient_json import looks_like_object, parse_object
+from splatflow.formats.tiles.content import MAGICS
+from splatflow.lod.measure import streamed
+from splatflow.lod.measure.figures import PARTS, LevelTally, level_rows
+from splatflow.lod.measure.meshes import measure_meshes
+from splatflow.lod.sources.cogs import AssetWalk, cogsbin_refusal
+from splatflow.lod.sources.files import ANY_HOST, Access, File, refusals_naming
+from splatflow.lod.sources.hierarchy import BYTES_PER_TILE, Content, Hierarchy, Kind, Tile, TileList
+from splatflow.lod.sources.memory import Allowance, Ledger
+from splatflow.lod.sources.tileset import PARSED_JSON_GROWTH, TilesetWalk
+from splatflow.storage.location import Location, PathLike
+
+ROOT_NAMES = ("tileset.json", "lod-meta.json")
+# Batches follow from the count of tiles alone, so that sums round alike on any resources.
+WANTED_TASKS, MOST_TILES_PER_TASK = 64, 512
+MERGED_AT_ONCE = 8
+# Every column of the table costs a task for each block, so blocks are much larger than batches.
+BATCHES_PER_BLOCK = 64
+LEAST_ROOM = 20 * MB
+
+
+class Measured(NamedTuple):
+    rows: Array
+    tallies: dict[int, LevelTally]
+
+
+@dataclass(frozen=True)
+class AssetSurvey:
+    """The delayed figures of an asset."""
+
+    hierarchy: Hierarchy
+    block_sizes: tuple[int, ...]
+    blocks: list[Any]
+    """Each gives some rows of the table of tiles."""
+    levels: Any
+    """Gives a row for each level."""
+
+
+def find_root(source: PathLike | Location) -> Location:
+    """Return the asset's first file, also when given the folder that holds it."""
+    root = Location.of(source)
+    if root.name.lower().endswith(".cogsbin"):
+        raise cogsbin_refusal(str(root))
+    if root.is_http or not root.existing().is_folder:
+        return root
+    for name in ROOT_NAMES:
+        if (root / name).exists():
+            return root / name
+    raise SplatflowError(
+        f"{root} is a folder with no {' or '.join(ROOT_NAMES)}. Name the asset's root file."
+    )
+
+
+def access_to(root: Location, hosts: Iterable[str] = (), local_files: bool = False) -> Access:
+    allowed = frozenset(host.lower() for host in ([hosts] if isinstance(hosts, str) else hosts))
+    return Access(replace(root, leaves_host=ANY_HOST in allowed), allowed, local_files)
+
+
+def survey(access: Access, runner: Runner, tiles_per_task: int | None = None) -> AssetSurvey:
+    """Read the hierarchy now, and leave the geometry to the tasks."""
+    here = Budget.local(runner.resources) if runner.cluster else runner.budget
+    here.require(LEAST_ROOM, "an audit")
+    hierarchy = _walk(access, here.most_bytes)
+    tiles = hierarchy.tiles
+    if runner.cluster:
+        allowance = Allowance.on_cluster(runner.budget)
+    else:
+        room = here.most_bytes - len(tiles) * BYTES_PER_TILE
+        allowance = Allowance.within(max(room, LEAST_ROOM), here.slots)
+    if hierarchy.kind == "streamed SOG":
+        starts: Sequence[int] = streamed.file_starts(tiles)
+    else:
+        step = tiles_per_task or min(MOST_TILES_PER_TASK, len(tiles) // WANTED_TASKS + 1)
+        starts = range(0, len(tiles), step)
+    spans = list(pairwise([*starts, len(tiles)]))
+    # The files may change between two calls, so no two calls share a key.
+    token = uuid.uuid4().hex
+
+    def task(name: str, index: int, function: Any, *inputs: Any) -> Any:
+        delayed = dask.delayed(function, name=f"{name}_{index}-{token}", traverse=False)
+        return delayed(*inputs, dask_key_name=(f"{name}-{token}", index))
+
+    measure = partial(_measure, hierarchy.kind, access, allowance)
+    batches = [task("measure", a, partial(measure, tiles[a:b])) for a, b in spans]
+    parts, height = batches, 0
+    while len(parts) > 1:
+        groups = range(0, len(parts), MERGED_AT_ONCE)
+        height += 1
+        parts = [task(f"merge{height}", i, _merge, *parts[i : i + MERGED_AT_ONCE]) for i in groups]
+    blocks = [slice(i, i + BATCHES_PER_BLOCK) for i in range(0, len(batches), BATCHES_PER_BLOCK)]
+    return AssetSurvey(
+        hierarchy,
+        tuple(sum(stop - start for start, stop in spans[block]) for block in blocks),
+        [task("tiles", block.start, _rows, *batches[block]) for block in blocks],
+        task("levels", 0, partial(_levels, hierarchy.levels), *parts),
+    )
+
+
+def _walk(access: Access, room: int) -> Hierarchy:
+    root, allowance = access.root, Allowance.within(room, 1)
+    name, tiles = printable(root.name), TileList(str(root), room)
+    try:
+        with refusals_naming(str(root)), np.errstate(all="ignore"):
+            with Ledger(allowance) as ledger:
+                data, _ = File(access, root.url, ledger).open("")
+                if data[:4] in MAGICS:
+                    document = {"meshes": ()}
+                elif looks_like_object(data):
+                    # The bulk of a large .gltf is a few long strings, which do not grow.
+                    structure = data.count(b",") * 16
+                    ledger.claim(len(data) * 2 + min(len(data), structure) * PARSED_JSON_GROWTH)
+                    document = parse_object(data)
+                else:
+                    raise DamagedError(describe_unknown(data))
+            kind = _kind_of(document)
+            if kind == "3D Tiles":
+                TilesetWalk(access, allowance, tiles).run(document, name)
+            elif kind == "Cogs asset":
+                AssetWalk(access, allowance, tiles).run(document, name)
+            elif kind == "streamed SOG":
+                streamed.walk_streamed(data, access, tiles)
+            else:
+                tiles.add(Tile(name, -1, 0, 0, contents=(Content(root.url, ""),)))
+            if not tiles.count:
+                raise DamagedError("names no geometry")
+            return tiles.finish(kind, name)
+    except DamagedError as error:
+        raise _unreadable(printable(f"{root} {error}")) from None
+
+
+def _kind_of(document: dict[str, Any]) -> Kind:
+    if "root" in document:
+        return "3D Tiles"
+    if "entities" in document:
+        return "Cogs asset"
+    if "lodLevels" in document:
+        return "streamed SOG"
+    if "meshes" in document or "nodes" in document:
+        return "glTF"
+    if "post" in document:
+        raise SplatflowError("it is a batch file. Give it to `splatflow run`.")
+    raise DamagedError("is JSON, but has none of the keys root, entities, lodLevels and meshes")
+
+
+def _unreadable(problem: str) -> SplatflowError:
+    return SplatflowError(
+        f"{problem}. Give a whole tileset.json, glTF or GLB file, Cogs .asset or lod-meta.json."
+    )
+
+
+def _measure(kind: Kind, access: Access, allowance: Allowance, tiles: Array) -> Measured:
+    measure = streamed.measure_splats if kind == "streamed SOG" else measure_meshes
+    rows = measure(tiles, access, allowance)
+    if kind == "glTF" and rows["problem"][0]:
+        raise _unreadable(rows["problem"][0])
+    hidden = tiles["problem"] != ""
+    rows["problem"][hidden], rows["missing_count"][hidden] = tiles["problem"][hidden], 1
+    rows["node_count"] = is_node = tiles["content_count"] > 0
+    drawn = (rows["high"] - rows["low"]).max(axis=1)
+    size = np.where(np.isnan(tiles["node_size"]), drawn, tiles["node_size"])
+    for part in PARTS:
+        rows[f"node_size_{part}"] = np.where(is_node, size, np.nan)
+    levels = sorted(set(tiles["level"][is_node].tolist()))
+    return Measured(rows, {level: LevelTally.of(rows[tiles["level"] == level]) for level in levels})
+
+
+def _merge(*parts: Measured) -> Measured:
+    tallies: dict[int, LevelTally] = {}
+    for part in parts:
+        for level, tally in part.tallies.items():
+            tallies[level] = tallies.get(level, LevelTally()) + tally
+    return Measured(np.empty(0), tallies)
+
+
+def _rows(*batches: Measured) -> Array:
+    return np.concatenate([batch.rows for batch in batches])
+
+
+def _levels(count: int, whole: Measured) -> Array:
+    return level_rows(whole.tallies, count)

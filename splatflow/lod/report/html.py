@@ -1,0 +1,95 @@
+"""`report.html`: one page with no script and no link, so that it can be mailed or archived."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from splatflow.formats.gltf.buffers import Array
+from splatflow.lod.findings import number
+from splatflow.lod.report import charts
+from splatflow.lod.report.charts import Chart, Limit, chart
+from splatflow.lod.report.result import Audit
+
+MOST_PROBLEMS_SHOWN = 200
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
+    return environment.from_string(source)
+
+
+def report_html(audit: Audit) -> bytes:
+    headings, *rows = audit.level_table()
+    by_level = [
+        (cells, [finding for finding in audit.findings if finding.level == level])
+        for level, cells in enumerate(rows)
+    ]
+    irrelevant = ("max_screen_space_error",) * (audit.tables.kind != "3D Tiles")
+    irrelevant += ("lod_",) * (audit.tables.unit != "splat")
+    settings = [
+        (field.name.replace("_", "-"), number(getattr(audit.rules, field.name)), field.metadata)
+        for field in dataclasses.fields(audit.rules)
+        if not field.name.startswith(irrelevant)
+    ]
+    page = _template().render(
+        audit=audit,
+        problems=audit.problems,
+        most_problems=MOST_PROBLEMS_SHOWN,
+        headings=headings,
+        levels=by_level,
+        charts=[each for each in _charts(audit) if each],
+        frame=charts,
+        settings=settings,
+    )
+    return page.encode(errors="backslashreplace")
+
+
+def _charts(audit: Audit) -> Iterator[Chart | None]:
+    tables, view, rules = audit.tables, audit.view, audit.rules
+    unit, is_mesh = tables.unit, tables.unit == "triangle"
+
+    def spread(values: Array) -> list[Array]:
+        return [audit.at_level(values, level) for level in range(tables.level_count)]
+
+    def totals(name: str) -> list[Array]:
+        return list(np.asarray(tables.levels[name], np.float64)[:, None])
+
+    yield chart(f"{unit.title()}s", "In the whole level.", totals(f"{unit}_count"))
+    if is_mesh:
+        yield chart("Points", "In the whole level.", totals("point_count"))
+    yield chart(
+        "Growth",
+        f"{unit.title()}s after refining, over those before.",
+        spread(view.growth),
+        [Limit(rules.per_level_min_triangle_increase, is_upper=False)],
+    )
+    yield chart(
+        "Mean longest edge, in pixels" if is_mesh else "Mean splat size, in pixels",
+        "On giving way to the finer level.",
+        spread(view.detail_pixels),
+        [Limit(rules.split_point_min_triangle_edge_length, is_upper=False)] * is_mesh,
+    )
+    cover_range = [
+        Limit(rules.split_point_screen_cover_min, is_upper=False, first=1),
+        Limit(rules.split_point_screen_cover_max, is_upper=True, first=1),
+    ]
+    coarsest = Limit(rules.split_point_screen_cover_furthest_split_max, is_upper=True, stop=1)
+    share = "Share of the screen on giving way to {} ones."
+    yield chart(
+        "Near cover", share.format("finer"), spread(view.near_cover), [coarsest, *cover_range]
+    )
+    yield chart("Far cover", share.format("coarser"), spread(view.far_cover), cover_range)
+    yield chart(
+        f"{unit.title()}s in one {'tile' if is_mesh else 'node'}",
+        "What a viewer takes or leaves as a whole.",
+        spread(tables.tiles[f"{unit}_count"]),
+        [Limit(rules.max_triangles_per_tile, is_upper=True)] * is_mesh,
+    )

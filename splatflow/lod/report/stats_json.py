@@ -1,0 +1,91 @@
+"""`stats.json`: the tree of LOD and geometry nodes that the AssetStats command defines."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+from splatflow.lod.report.result import Audit
+from splatflow.lod.rules import property_name
+from splatflow.lod.view import pixels_per_unit
+
+MOST_PROBLEMS_LISTED = 1000
+
+_OF_GEOMETRY = {
+    "TriangleMeanMaxEdgeTooSmall",
+    "TooLittleTriangleIncrease",
+    "TooManyTrianglesInTile",
+    "ContentOutsideBoundingVolume",
+    "MissingContent",
+}
+# Each projected summary, with the power of length that it is measured in.
+_PROJECTED = {"triangle_area": 2, "triangle_min_edge": 1, "triangle_max_edge": 1, "splat_size": 1}
+_COUNTS = (
+    "triangle_count",
+    "degenerate_triangle_count",
+    "point_count",
+    "splat_count",
+    "byte_count",
+)
+
+
+def stats_json(audit: Audit) -> bytes:
+    finer: list[dict[str, Any]] = []
+    for level in reversed(range(audit.tables.level_count)):
+        near, far = audit.distances(level)
+        span = {"minDistance": _finite(near), "maxDistance": _finite(far)}
+        lod = {"lod": audit.lod(level)} if audit.tables.unit == "splat" else {}
+        bounds = _bounds(audit, level, "node")
+        node = {"level": level, **lod, **span, "lodNodeBounds": bounds}
+        node |= _issues(audit, level, of_geometry=False)
+        finer = [node | {"children": [span | _geometry(audit, level, near), *finer]}]
+    problems = audit.problems
+    heading = {
+        "source": audit.tables.name,
+        "format": audit.tables.kind,
+        "complete": not problems,
+        **({"missing": problems[:MOST_PROBLEMS_LISTED]} if problems else {}),
+        "properties": {property_name(k): v for k, v in dataclasses.asdict(audit.rules).items()},
+    }
+    return (json.dumps(heading | finer[0], indent=2, allow_nan=False) + "\n").encode()
+
+
+def _geometry(audit: Audit, level: int, near: float) -> dict[str, Any]:
+    levels = audit.tables.levels
+    powers = {name: power for name, power in _PROJECTED.items() if f"{name}_mean" in levels}
+    node: dict[str, Any] = {"modelBounds": _bounds(audit, level, "model")}
+    node |= {property_name(name): int(levels[name][level]) for name in _COUNTS if name in levels}
+    node |= {property_name(name): _summary(audit, level, name) for name in powers}
+    if 0 < near < math.inf:
+        scale = float(pixels_per_unit(near, audit.rules))
+        node["pixels"] = {"screenDistance": near} | {
+            property_name(name): _summary(audit, level, name, math.prod([scale] * power))
+            for name, power in powers.items()
+        }
+    return node | _issues(audit, level, of_geometry=True)
+
+
+def _bounds(audit: Audit, level: int, noun: str) -> dict[str, Any]:
+    count = int(audit.tables.levels[f"{noun}_count"][level])
+    return {"count": count, **_summary(audit, level, f"{noun}_size")}
+
+
+def _summary(audit: Audit, level: int, name: str, scale: float = 1.0) -> dict[str, float | None]:
+    keys = {"mean": "mean", "minValue": "min", "maxValue": "max"}
+    levels = audit.tables.levels
+    return {
+        key: _finite(float(levels[f"{name}_{part}"][level]) * scale) for key, part in keys.items()
+    }
+
+
+def _issues(audit: Audit, level: int, *, of_geometry: bool) -> dict[str, Any]:
+    issues = [
+        {"id": finding.id, "severity": finding.severity, "what": finding.what}
+        for finding in audit.findings
+        if finding.level == level and (finding.id in _OF_GEOMETRY) == of_geometry
+    ]
+    return {"issues": issues} if issues else {}
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

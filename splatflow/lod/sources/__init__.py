@@ -1,0 +1,1 @@
+"""Read the hierarchy of an asset as a table of tiles."""

@@ -1,0 +1,257 @@
+"""Follow the references in an asset, but only to where the user expects it to read."""
+
+import base64
+import binascii
+import os
+import posixpath
+import re
+import stat
+import sys
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from urllib.parse import unquote, unquote_to_bytes, urljoin, urlsplit
+
+from splatflow.core.errors import UNPRINTABLE, SplatflowError, printable
+from splatflow.formats.damage import MALFORMED, DamagedError, explained, inflated
+from splatflow.formats.lenient_json import with_slashes
+from splatflow.lod.sources.memory import Ledger
+from splatflow.storage.location import Location, MissingError, redact
+
+ANY_HOST = "*"
+
+# Two letters at least, since one is a Windows drive.
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(?=/)")
+_QUERY = re.compile(r"[?#].*", re.DOTALL)
+_FIRST_REQUEST_BYTES = 4_000_000
+# Opening a pipe would otherwise block until something writes to it.
+_READ_WITHOUT_WAITING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+
+
+@dataclass(frozen=True)
+class Access:
+    """Where an asset may read: the disk if it is on disk, or else its own host."""
+
+    root: Location
+    hosts: frozenset[str] = frozenset()
+    local_files: bool = False
+
+    def candidates(self, base: str, uri: str) -> Iterator[Location]:
+        """Yield what a URI in the file at `base` means, then what its author may have meant."""
+        uri = with_slashes(uri)
+        if UNPRINTABLE.search(uri) or not uri:
+            raise DamagedError("is not a valid address")
+        referrer = Location(base)
+        if uri[:5].lower() == "file:":
+            if not (referrer.is_local or self.local_files):
+                raise DamagedError(
+                    "is a local file, which a remote asset may read only with --allow-local-files"
+                )
+            host, uri = urlsplit(uri)[1:3]
+            uri = re.sub("^/(?=[A-Za-z]:)", "", uri)
+            if host not in ("", "localhost"):
+                self._check_host(f"file://{host}")
+                uri = f"//{host}{uri}"
+            yield Location(os.path.normpath(unquote(uri)))
+        elif _SCHEME.match(uri) or uri.startswith("//") or referrer.is_http:
+            yield self._remote(referrer, uri)
+        else:
+            path = path_of(uri)
+            yield _beside(referrer, path)
+            forms = (unicodedata.normalize(form, path) for form in ("NFC", "NFD"))
+            for other in dict.fromkeys((*forms, uri)):
+                if other != path:
+                    yield _beside(referrer, other)
+
+    def _remote(self, referrer: Location, uri: str) -> Location:
+        if _SCHEME.match(uri):
+            url = uri
+        else:
+            url = urljoin(referrer.url, uri) if referrer.is_http else f"https:{uri}"
+        target = Location(url)
+        if target.is_local or "::" in urlsplit(url).path:
+            raise DamagedError("is not a valid address")
+        self._check_host(url)
+        if target.is_http:
+            url = url.partition("#")[0]
+            # Viewers hand a tileset's query, often a token, on to its tiles.
+            if "?" in referrer.url and _origin(url) == _origin(referrer.url):
+                url = _with_query(url, urlsplit(referrer.url).query)
+        return Location(url, leaves_host=ANY_HOST in self.hosts)
+
+    def _check_host(self, url: str) -> None:
+        scheme, host = _origin(url)
+        if not self.root.is_local and (scheme, host) == _origin(self.root.url):
+            return
+        # Without a host, a back end such as local:// or zip:// would reach the disk.
+        if scheme not in ("http", "https", "s3", "gs", "az", "abfs", "file") or not host:
+            raise DamagedError(f"uses the scheme {scheme}, which is not followed")
+        if not self.hosts & {ANY_HOST, host, urlsplit(url).hostname}:
+            raise DamagedError(
+                f"is on another host, which is read only with --allow-host {printable(host)}"
+            )
+
+
+@dataclass(frozen=True)
+class File:
+    """The place of a file that has been read, from which its references are followed."""
+
+    access: Access
+    address: str
+    ledger: Ledger
+
+    def claim(self, size: int, *, kept: bool = False) -> None:
+        self.ledger.claim(size, kept=kept)
+
+    def open(self, uri: str) -> tuple[bytes, "File"]:
+        """Read what `uri` names, undoing gzip. The empty URI is this file itself."""
+        if uri.startswith("data:"):
+            return self._unpacked(_embedded(uri)), self
+        try:
+            places = self.access.candidates(self.address, uri) if uri else [self.access.root]
+            for place in places:
+                if (data := self._read(place)) is not None:
+                    self.ledger.bytes_read += len(data)
+                    return self._unpacked(data), File(self.access, place.url, self.ledger)
+        except MALFORMED as error:
+            raise explained(error) from None
+        raise DamagedError("does not exist")
+
+    def follow(self, uri: str) -> tuple[bytes, "File"]:
+        try:
+            if not uri:
+                raise DamagedError("is an empty address")
+            return self.open(uri)
+        except DamagedError as error:
+            raise DamagedError(f"needs {name_of('', uri)}, which {error}") from None
+
+    def size_of(self, uri: str) -> int:
+        for place in self.access.candidates(self.address, uri):
+            with self._as_damage(place):
+                if found := place.stat():
+                    return found.size
+        raise DamagedError(f"needs {name_of('', uri)}, which does not exist")
+
+    def _read(self, place: Location) -> bytes | None:
+        if place.is_local:
+            return self._read_local(place.url)
+        # Most tiles end inside the first request, which saves asking for their size.
+        with self._as_damage(place):
+            try:
+                data = place.read(0, _FIRST_REQUEST_BYTES)
+            except MissingError:
+                return None
+            size = len(data) if len(data) < _FIRST_REQUEST_BYTES else place.existing().size
+        self.claim(2 * size, kept=True)
+        with self._as_damage(place):
+            return data if size == len(data) else place.read(0, size)
+
+    def _read_local(self, path: str) -> bytes | None:
+        """Four system calls, where `Location` makes nine: a quarter of a small tile's cost."""
+        try:
+            descriptor = os.open(path, _READ_WITHOUT_WAITING)
+            try:
+                found = os.fstat(descriptor)
+                if not stat.S_ISREG(found.st_mode):
+                    raise DamagedError("is a folder, a pipe or a device, and not a file")
+                self.claim(found.st_size, kept=True)
+                data = os.read(descriptor, found.st_size)
+                while len(data) < found.st_size and (
+                    more := os.read(descriptor, found.st_size - len(data))
+                ):
+                    data += more
+                return data
+            finally:
+                os.close(descriptor)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise DamagedError(f"cannot be read: {error.strerror}") from None
+
+    def _unpacked(self, data: bytes) -> bytes:
+        return inflated(data, lambda size: self.claim(size, kept=True))
+
+    @contextmanager
+    def _as_damage(self, place: Location) -> Iterator[None]:
+        try:
+            yield
+        except SplatflowError as error:
+            cause = str(error).removeprefix(f"Cannot read {place}: ").replace(str(place), "it")
+            if "redirects to another host" in cause:
+                cause += " To follow it, pass --allow-host '*'"
+            elif not place.is_local and place != self.access.root:
+                # If the server has gone, stop here: waiting out every tile would take hours.
+                self.access.root.existing()
+            raise DamagedError(f"cannot be read: {cause.rstrip('.')}") from None
+
+
+@contextmanager
+def refusals_naming(name: str) -> Iterator[None]:
+    """Put a file's name before a codec's refusal, and let its damage pass as `DamagedError`."""
+    try:
+        yield
+    except MALFORMED as error:
+        ours = explained(error)
+        raise ours if isinstance(ours, DamagedError) else refusal_naming(name, ours) from None
+
+
+def refusal_naming(name: str, error: SplatflowError) -> SplatflowError:
+    return error if name in str(error) else SplatflowError(f"Cannot audit {name}: {error}")
+
+
+def path_of(uri: str) -> str:
+    return unquote(_QUERY.sub("", uri))
+
+
+def suffix_of(uri: str) -> str:
+    return "" if uri.startswith("data:") else posixpath.splitext(path_of(uri))[1].lower()
+
+
+def name_of(referrer: str, uri: str) -> str:
+    """Return what to call a file: its path from the root's folder, with no query or password."""
+    if uri.startswith("data:"):
+        return f"{referrer} (embedded)".strip()
+    path = path_of(with_slashes(uri))
+    if _SCHEME.match(path) or _SCHEME.match(referrer):
+        joined = path if _SCHEME.match(path) else posixpath.join(posixpath.dirname(referrer), path)
+        return printable(redact(joined))
+    return printable(posixpath.normpath(posixpath.join(posixpath.dirname(referrer), path)))
+
+
+def _beside(referrer: Location, path: str) -> Location:
+    if referrer.is_local:
+        if sys.getfilesystemencoding() == "ascii":
+            # Under a bare C locale, names on disk are still UTF-8.
+            path = os.fsdecode(path.encode())
+        joined = os.path.normpath(os.path.join(os.path.dirname(referrer.url), path))
+        # An escaped pair of slashes would name a network share on Windows.
+        if "\0" in path or path.replace("\\", "/").startswith("//"):
+            raise DamagedError("is not a valid address")
+        return Location(joined)
+    scheme, _, rest = referrer.url.partition("://")
+    bucket, _, key = rest.partition("/")
+    joined = posixpath.normpath(posixpath.join("/", posixpath.dirname(key), path))
+    return Location(f"{scheme}://{bucket}/{joined.lstrip('/')}")
+
+
+def _origin(url: str) -> tuple[str, str]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.netloc.rpartition("@")[2].lower()
+
+
+def _with_query(url: str, inherited: str) -> str:
+    path, _, query = url.partition("?")
+    own = [pair for pair in query.split("&") if pair]
+    keys = {pair.partition("=")[0] for pair in own}
+    added = [pair for pair in inherited.split("&") if pair.partition("=")[0] not in keys]
+    return f"{path}?{'&'.join(own + added)}"
+
+
+def _embedded(uri: str) -> bytes:
+    header, _, body = uri.partition(",")
+    try:
+        data = unquote_to_bytes(body)
+        return base64.b64decode(data + b"==") if header.endswith(";base64") else data
+    except (binascii.Error, UnicodeError):
+        raise DamagedError("is not valid base64") from None

@@ -1,0 +1,149 @@
+"""The tiles of an asset, whatever its format, packed into a table as they are found."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from splatflow.core.errors import SplatflowError
+from splatflow.formats.gltf.buffers import Array
+from splatflow.formats.gltf.geometry import IDENTITY
+from splatflow.lod.sources.volumes import NO_VOLUME, Volume, in_world, longest_sides
+
+MAX_TILES = 5_000_000
+MAX_DEPTH = 200
+# A few small files that name one another many times over would otherwise take minutes to refuse.
+MAX_REPEATED_TILES = 100_000
+BYTES_PER_TILE = 1600
+"""What a tile costs the client, from its row here to its figures and findings."""
+
+Kind = Literal["3D Tiles", "glTF", "Cogs asset", "streamed SOG"]
+
+
+class Content(NamedTuple):
+    """A file of geometry, as the file at the address `base` names it."""
+
+    base: str
+    uri: str
+    volume: Volume | None = None
+    part: int | None = None
+    rows: tuple[int, int] = (0, 0)
+    """The offset and count of a node's splats."""
+
+
+class Tile(NamedTuple):
+    name: str
+    parent: int
+    """The row of its parent, which comes before it, or -1."""
+    depth: int
+    level: int
+    near: float = 0.0
+    """Where it gives way to finer tiles: a geometric error, a distance or a SOG level number."""
+    far: float = math.inf
+    """Where it gives way to coarser ones, in the same measure."""
+    volume: Volume = NO_VOLUME
+    contents: tuple[Content, ...] = ()
+    transform: Array = IDENTITY
+    up_axis: str = "Z"
+    adds: bool = False
+    externals: int = 0
+    problem: str = ""
+    """Why what lies below this tile is unknown."""
+
+
+_ROW = np.dtype(
+    [
+        ("name", "O"), ("parent", "i8"), ("depth", "i4"), ("level", "i4"), ("near", "f8"),
+        ("far", "f8"), ("volume", "f8", 13), ("contents", "O"), ("transform", "O"),
+        ("up_axis", "U1"), ("adds", "?"), ("externals", "i4"), ("problem", "O"),
+        ("content_count", "i4"), ("node_size", "f8"),
+    ]
+)  # fmt: skip
+_PACKED_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Hierarchy:
+    """`tiles` has the fields of `Tile`, with volumes in world space, and two derived ones."""
+
+    kind: Kind
+    name: str
+    tiles: Array
+    levels: int
+
+
+class TileList:
+    """Collects tiles within the stated limits and the memory budget."""
+
+    def __init__(self, name: str, spare_bytes: int) -> None:
+        self.name, self._spare_bytes = name, spare_bytes
+        self.count = 0
+        self._loose: list[Tile] = []
+        self._packed: list[Array] = []
+        self._files: set[str] = set()
+        self._repeated = 0
+
+    def add(self, tile: Tile, repeated: bool = False) -> int:
+        """Return the tile's row. `repeated` says that its file has been walked before."""
+        self.expect(1)
+        self.check_depth(tile.depth)
+        if repeated:
+            self.count_repeat()
+        self._loose.append(tile)
+        self.count += 1
+        if len(self._loose) == _PACKED_AT_ONCE:
+            self._pack()
+        return self.count - 1
+
+    def seen_before(self, address: str) -> bool:
+        seen = address in self._files
+        self._files.add(address)
+        return seen
+
+    def count_repeat(self) -> None:
+        self._repeated += 1
+        if self._repeated > MAX_REPEATED_TILES:
+            raise SplatflowError(
+                f"{self.name} names the same files again and again, past the limit of "
+                f"{MAX_REPEATED_TILES:,} repeated tiles. Audit those files one at a time."
+            )
+
+    def check_depth(self, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise SplatflowError(
+                f"{self.name} is nested past the limit of {MAX_DEPTH} tiles deep. "
+                "Audit a file further down its tree, or build a shallower one."
+            )
+
+    def expect(self, more: int) -> None:
+        total = self.count + more
+        if total > MAX_TILES:
+            raise SplatflowError(
+                f"{self.name} has at least {total:,} tiles, past the limit of {MAX_TILES:,}. "
+                "Audit its parts one at a time."
+            )
+        if total * BYTES_PER_TILE > self._spare_bytes:
+            raise SplatflowError(
+                f"{self.name} has at least {total:,} tiles, and the memory budget holds the table "
+                f"of {self._spare_bytes // BYTES_PER_TILE:,}. Raise it (--memory)."
+            )
+
+    def finish(self, kind: Kind, name: str) -> Hierarchy:
+        self._pack()
+        tiles = np.concatenate(self._packed)
+        self._packed.clear()
+        levels = int(tiles["level"][tiles["content_count"] > 0].max(initial=0)) + 1
+        return Hierarchy(kind, name, tiles, levels)
+
+    def _pack(self) -> None:
+        rows = np.empty(len(self._loose), _ROW)
+        for field, values in zip(Tile._fields, zip(*self._loose, strict=True), strict=False):
+            boxed = _ROW[field].hasobject
+            rows[field] = np.fromiter(values, object, len(rows)) if boxed else values
+        transforms = np.array([tile.transform for tile in self._loose]).reshape(-1, 4, 4)
+        rows["volume"] = in_world(rows["volume"], transforms)
+        rows["node_size"] = longest_sides(rows["volume"])
+        rows["content_count"] = [len(tile.contents) or bool(tile.problem) for tile in self._loose]
+        self._packed.append(rows)
+        self._loose.clear()

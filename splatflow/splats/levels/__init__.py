@@ -1,0 +1,1 @@
+"""Fewer splats that draw the same picture: decimation, and the levels of a streamed scene."""

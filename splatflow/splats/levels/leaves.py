@@ -1,0 +1,121 @@
+"""The levels of a streamed scene: how many there are, and each window's share of them."""
+
+import numbers
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from splatflow.core.errors import SplatflowError
+from splatflow.formats.sog.streamed import MAX_LEVELS
+from splatflow.formats.splat_values import Array, Block
+from splatflow.splats.levels.moments import merge_groups, shapes_of
+from splatflow.splats.levels.pairing import choose_groups
+from splatflow.splats.levels.tree import LEAF_ROWS, cut_into_leaves
+from splatflow.splats.levels.windows import records_of
+from splatflow.splats.sort.records import Lossless, Rows
+from splatflow.splats.sort.sizing import WINDOW_ROWS
+from splatflow.splats.validity import valid_rows
+from splatflow.storage.location import Location
+
+DEFAULT_RATIO = 0.5
+
+# By default, levels are added until the coarsest loads at once, or a leaf has few splats left.
+_QUICK_LOAD_ROWS = 65_536
+_FEW_PER_LEAF = 8
+_MOST_DEFAULT_LEVELS = 16
+# A leaf's box reaches this many standard deviations past each splat's centre.
+_DEVIATIONS = 2
+
+
+@dataclass(frozen=True)
+class WindowLeaves:
+    """What a window's scratch file holds: each level in turn, and in a level each leaf in turn."""
+
+    index: int
+    counts: Array
+    """Splats, by level and leaf."""
+    low: Array
+    high: Array
+
+
+def check_levels(levels: Any, ratio: Any) -> None:
+    """Refuse options that no cloud could meet."""
+    is_whole = isinstance(levels, numbers.Integral) and not isinstance(levels, bool)
+    if levels is not None and not (is_whole and 1 <= levels <= MAX_LEVELS):
+        raise SplatflowError(
+            f"The number of levels must be a whole number from 1 to {MAX_LEVELS}, "
+            f"not {levels!r:.40}."
+        )
+    if not (isinstance(ratio, numbers.Real) and 0 < float(ratio) < 1):
+        raise SplatflowError(
+            f"The level ratio must be above 0 and below 1, such as 0.5, not {ratio!r:.40}."
+        )
+
+
+def level_count(splats: int, levels: int | None, ratio: float) -> int:
+    """Return the levels to build from this many splats, or refuse more than they can fill."""
+    leaf, most = min(splats, LEAF_ROWS // 2), 1
+    while most < MAX_LEVELS and 1 <= leaf * ratio**most <= leaf * ratio ** (most - 1) - 1:
+        most += 1
+    if levels is None:
+        levels = 1
+        while (
+            levels < min(most, _MOST_DEFAULT_LEVELS)
+            and splats * ratio ** (levels - 1) > _QUICK_LOAD_ROWS
+            and leaf * ratio**levels >= _FEW_PER_LEAF
+        ):
+            levels += 1
+    elif levels > most:
+        limit = f"{splats:,} splats" if leaf == splats else f"A node of about {leaf:,} splats"
+        raise SplatflowError(
+            f"{limit} can fill at most {most} level{'s' * (most > 1)} at a ratio of {ratio:g}, "
+            f"not {levels}. Lower --levels, or write a single .sog."
+        )
+    return int(levels)
+
+
+def window_file(folder: Location, index: int) -> Location:
+    return folder / f"window-{index}"
+
+
+def build_levels(rows: Rows, levels: int, ratio: float, folder: Location) -> list[WindowLeaves]:
+    """Spill every level of each window of a range. A window with no valid splat is left out."""
+    assert isinstance(rows.layout, Lossless)
+    windows = []
+    for start in range(0, len(rows), WINDOW_ROWS):
+        block = rows.block(start, start + WINDOW_ROWS)
+        if not (valid := valid_rows(block)).all():
+            block = {name: values[valid] for name, values in block.items()}
+        if valid.any():
+            index = (rows.start + start) // WINDOW_ROWS
+            windows.append(_spill_window(block, levels, ratio, rows.layout, folder, index))
+    return windows
+
+
+def _spill_window(
+    block: Block, levels: int, ratio: float, layout: Lossless, folder: Location, index: int
+) -> WindowLeaves:
+    edges = np.array([0, *cut_into_leaves(block["position"])])
+    # Rounding the running totals keeps each level's count true, however small the leaves.
+    shares = np.diff(np.rint(np.outer(ratio ** np.arange(levels), edges)).astype(np.int64))
+    counts = np.maximum(np.minimum.accumulate(shares), 1)
+    low, high = np.full((len(edges) - 1, 3), np.inf), np.full((len(edges) - 1, 3), -np.inf)
+    records: list[list[Array]] = [[] for _ in range(levels)]
+    # Each leaf is merged by itself. So all its levels show the same things, and leaves drawn at
+    # different levels meet without gaps or overlaps.
+    for leaf, (start, stop) in enumerate(pairwise(edges)):
+        splats = {name: values[start:stop] for name, values in block.items()}
+        for level in range(levels):
+            records[level].append(records_of(splats, layout))
+            shapes = shapes_of(splats)
+            for axis, centre in enumerate(splats["position"].T):
+                reach = _DEVIATIONS * np.sqrt(shapes[:, axis])
+                low[leaf, axis] = min(low[leaf, axis], (centre - reach).min())
+                high[leaf, axis] = max(high[leaf, axis], (centre + reach).max())
+            if level + 1 < levels:
+                count = int(counts[level + 1, leaf])
+                splats = merge_groups(splats, shapes, choose_groups(splats, shapes, count), count)
+    window_file(folder, index).write(*chain.from_iterable(records))
+    return WindowLeaves(index, counts, low, high)

@@ -1,0 +1,83 @@
+"""The spatial tree of a streamed scene: cut a run of Morton order where its boxes shrink most."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from splatflow.formats.sog.streamed import Node, Point
+from splatflow.formats.splat_values import Array
+
+# Viewers choose a level for each leaf. Smaller leaves choose better, but lengthen lod-meta.json.
+LEAF_ROWS = 1 << 14
+# A small leaf is still cut if that shrinks it this much, as parting floaters from the rest does.
+_WORTH_A_CUT = 0.25
+_TOO_FEW_TO_CUT = 1024
+_SMALL_CUT_DEPTH = 8
+_FREE_DEPTH = 32
+
+
+def cut_into_leaves(position: Array) -> list[int]:
+    """Return the row that ends each leaf."""
+    points = np.asfortranarray(position, np.float64)
+
+    def ends(start: int, stop: int, depth: int) -> list[int]:
+        is_small = stop - start <= LEAF_ROWS
+        if stop - start < _TOO_FEW_TO_CUT or (is_small and depth >= _SMALL_CUT_DEPTH):
+            return [stop]
+        cut, size = _best_cut(points[start:stop], points[start:stop], depth)
+        if is_small and size > _WORTH_A_CUT:
+            return [stop]
+        return ends(start, start + cut, depth + 1) + ends(start + cut, stop, depth + 1)
+
+    return ends(0, len(points), 0)
+
+
+def join_leaves(leaves: Sequence[Node]) -> Node:
+    """Return a binary tree over the leaves, which keep their order."""
+    low = np.array([leaf.low for leaf in leaves])
+    high = np.array([leaf.high for leaf in leaves])
+
+    def join(start: int, stop: int, depth: int) -> Node:
+        if stop - start == 1:
+            return leaves[start]
+        lows, highs = low[start:stop], high[start:stop]
+        cut = start + _best_cut(lows, highs, depth)[0]
+        children = join(start, cut, depth + 1), join(cut, stop, depth + 1)
+        return Node(tuple(lows.min(axis=0).tolist()), tuple(highs.max(axis=0).tolist()), children)
+
+    return join(0, len(leaves), 0)
+
+
+def short_box(low: Array, high: Array) -> tuple[Point, Point]:
+    """Round a box outwards, to about a thousandth of its size, so that it is short as text."""
+    farthest = float(np.abs([low, high]).max())
+    size = max(float((high - low).max()), farthest * 1e-5, 1e-12)
+    digits = 3 - math.floor(math.log10(size))
+    x, y, z = (round(float(value) - 10.0**-digits, digits) for value in low)
+    far_x, far_y, far_z = (round(float(value) + 10.0**-digits, digits) for value in high)
+    return (x, y, z), (far_x, far_y, far_z)
+
+
+def _best_cut(low: Array, high: Array, depth: int) -> tuple[int, float]:
+    """Return where to cut a row of boxes, and the parts' mean size as a share of the whole's."""
+    if depth >= _FREE_DEPTH:  # Readers recurse, so no scene may make the tree deep.
+        return len(low) // 2, 1.0
+    before = _growing_sizes(low, high)
+    after = _growing_sizes(low[::-1], high[::-1])[::-1]
+    if before[-1] == 0:
+        return len(low) // 2, 1.0
+    share = np.arange(1, len(low)) / len(low)
+    sizes = (share * before[:-1] + (1 - share) * after[1:]) / before[-1]
+    # The second term settles near ties in favour of even parts.
+    cut = int(np.argmin(sizes + 0.1 * np.abs(share - 0.5)))
+    return cut + 1, float(sizes[cut])
+
+
+def _growing_sizes(low: Array, high: Array) -> Array:
+    """Return the diagonal of the box around the first box, the first two, and so on."""
+    x, y, z = (
+        np.maximum.accumulate(high[:, axis]) - np.minimum.accumulate(low[:, axis])
+        for axis in range(3)
+    )
+    return np.asarray(np.sqrt(x * x + y * y + z * z))

@@ -1,0 +1,50 @@
+"""What decimation and streamed levels share: a window's memory, and its results in scratch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from splatflow.formats.splat_values import Array, Block
+from splatflow.formats.strided import counting
+from splatflow.splats.schema import splat_variables
+from splatflow.splats.sort.arrange import Sink
+from splatflow.splats.sort.records import Lossless, Order, Rows
+from splatflow.splats.sort.sizing import WINDOW_ROWS
+from splatflow.storage.location import Location
+
+# Shapes, two tables of traits, sort keys and the sums of groups.
+_MERGING_BYTES_PER_ROW = 300
+
+
+class RecordSpan(NamedTuple):
+    """Consecutive records of a scratch file."""
+
+    file: Location
+    start: int
+    rows: int
+
+
+def merging_sink(cloud: xr.Dataset, copies: float) -> Sink:
+    """Return the sink of a task that takes a window at a time and holds `copies` of it."""
+    layout = Lossless.of(cloud, splat_variables(cloud))
+    # Colours are averaged in float64 and then cast, which takes three copies more.
+    row_bytes = _MERGING_BYTES_PER_ROW + int((copies + 3) * 4 * layout.words)
+    return Sink(layout, WINDOW_ROWS, fixed_bytes=row_bytes * min(WINDOW_ROWS, cloud.sizes["splat"]))
+
+
+def records_of(block: Block, layout: Lossless) -> Array:
+    slots = counting(len(block["position"]))
+    records = np.empty((len(slots), layout.words), np.uint32)
+    layout.pack(block, slots, records, slots)
+    return records
+
+
+def read_pieces(pieces: Sequence[RecordSpan], layout: Lossless) -> Block:
+    records = np.empty((sum(piece.rows for piece in pieces), layout.words), np.uint32)
+    done = 0
+    for piece in pieces:
+        piece.file.read_into(records[done : done + piece.rows], piece.start * 4 * layout.words)
+        done += piece.rows
+    return Rows(0, records, Order(counting(done)), layout).block()

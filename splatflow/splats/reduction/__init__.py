@@ -1,1 +1,0 @@
-"""Decimation: fewer splats that draw the same picture."""

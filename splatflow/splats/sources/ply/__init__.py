@@ -1,0 +1,1 @@
+"""Open a PLY file of any kind."""

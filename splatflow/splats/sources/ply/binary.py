@@ -1,0 +1,121 @@
+"""Find the vertices of a binary PLY. Only lists before or among them make that take any reading."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from splatflow.core.errors import SplatflowError
+from splatflow.engine.calls import Call
+from splatflow.formats.ply.dialect import Dialect
+from splatflow.formats.ply.header import Element, Header
+from splatflow.formats.ply.rows import RowFormat
+from splatflow.formats.splat_values import Array
+from splatflow.splats.sources.opening import Opening
+from splatflow.splats.sources.ply.body import PIECE_BYTES, Body, Extent, plain_extent, unread_body
+from splatflow.storage.location import Location
+
+# No scan comes near this, so such a count is damage and not a download that broke off.
+_ABSURD_COUNT = 10**12
+
+
+class _Piece(NamedTuple):
+    offset: int
+    size: int
+    rows: int
+
+
+def check_size(location: Location, header: Header, vertex: Element, size: int) -> int:
+    """Refuse a file that cannot hold what its header declares. Return the bytes left over."""
+    needed = header.size + sum(element.count * element.row_bytes for element in header.elements)
+    if needed > size:
+        held = max(0, size - header.offset_of(vertex)) // max(1, vertex.row_bytes)
+        holds = f"{held:,}" if held < vertex.count else f"only {size:,} bytes"
+        raise cut_short(location, vertex.count, holds, f" ({needed:,} bytes)")
+    return 0 if any(each.has_lists and each.count for each in header.elements) else size - needed
+
+
+def cut_short(location: Location, count: int, holds: str, aside: str = "") -> SplatflowError:
+    absurd = ", or its count is absurd" if count >= _ABSURD_COUNT else ""
+    return SplatflowError(
+        f"{location} is cut short{absurd}: its header promises {count:,} splats{aside} but it "
+        f"holds {holds}. Export or copy it again."
+    )
+
+
+def binary_body(
+    location: Location,
+    header: Header,
+    vertex: Element,
+    dialect: Dialect,
+    size: int,
+    opening: Opening,
+) -> Body:
+    unread = check_size(location, header, vertex, size)
+    dtypes = [header.byte_order + prop.type for prop in vertex.properties if not prop.length_type]
+    format = RowFormat.of(dtypes, dialect.properties)
+    offset = header.offset_of(vertex)
+    if vertex.has_lists or any(each.has_lists and each.count for each in header.before(vertex)):
+        if size <= PIECE_BYTES:
+            pieces = _locate(location, header, vertex, size)
+        else:
+            call = Call(_locate, location, header, vertex, size)
+            results = opening.run("Indexing", [call], 2 * PIECE_BYTES)
+            if not opening.works:
+                return unread_body(format, vertex.count)
+            pieces = results[0]
+        if vertex.has_lists:
+            from splatflow.formats.ply.lists import steps_of
+
+            steps = steps_of(vertex, header.byte_order)
+            reads = [Extent(at.rows, partial(_read_listed, location, steps, at)) for at in pieces]
+            return Body(format, reads)
+        offset = pieces[0].offset
+    return Body(format, [plain_extent(location, offset, vertex.count, format.size)], unread)
+
+
+def _locate(location: Location, header: Header, vertex: Element, size: int) -> Sequence[_Piece]:
+    """Walk the elements up to the end of the vertices, and return the pieces that hold those."""
+    from splatflow.formats.ply.lists import measure, steps_of
+
+    offset = header.size
+    for element in (*header.before(vertex), vertex):
+        pieces, left = [], element.count
+        steps = steps_of(element, header.byte_order)
+        while left:
+            if element.has_lists:
+                data = _read(location, offset, min(PIECE_BYTES, size - offset))
+                rows, used = measure(data, steps, left)
+            else:
+                rows = (
+                    min(left, (size - offset) // element.row_bytes) if element.row_bytes else left
+                )
+                used = rows * element.row_bytes
+            if not rows and element.has_lists and size - offset > PIECE_BYTES:
+                raise SplatflowError(
+                    f"{location} is damaged: a list makes row {element.count - left + 1:,} of "
+                    f"{element.name!r:.40} pass the limit of {PIECE_BYTES:,} bytes. "
+                    "Export it again."
+                )
+            if not rows:
+                held = element.count - left if element is vertex else 0
+                raise cut_short(location, vertex.count, f"{held:,}")
+            pieces.append(_Piece(offset, used, rows))
+            offset, left = offset + used, left - rows
+    return pieces
+
+
+def _read_listed(location: Location, steps: Array, piece: _Piece, start: int, stop: int) -> Array:
+    from splatflow.formats.ply.lists import without_lists
+
+    rows = without_lists(_read(location, piece.offset, piece.size), steps, stop)
+    if len(rows) < stop:
+        raise SplatflowError(f"{location} has lost rows since it was opened. Was it changed?")
+    return rows[start:]
+
+
+def _read(location: Location, offset: int, size: int) -> Array:
+    data = np.empty(size, np.uint8)
+    location.read_into(data, offset)
+    return data

@@ -1,0 +1,112 @@
+"""Open a PlayCanvas compressed PLY."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import xarray as xr
+from dask.tokenize import tokenize
+
+from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import ceil_div
+from splatflow.formats.ply import compressed as compressed_ply
+from splatflow.formats.ply.comments import parse_comments
+from splatflow.formats.ply.compressed import CHUNK_PROPERTIES, CHUNK_ROWS, VERTEX_PROPERTIES, Packed
+from splatflow.formats.ply.header import Element, Header
+from splatflow.formats.splat_values import Array, Block
+from splatflow.splats.blocks import cloud_from_parts
+from splatflow.splats.sort.sizing import rows_per_block
+from splatflow.storage.location import Location, Stat
+
+
+@dataclass(frozen=True)
+class Table:
+    offset: int
+    dtype: str
+    width: int
+    columns: tuple[int, ...]
+    """Where each of the format's properties is in a row of this file."""
+
+    def read(self, location: Location, start: int, stop: int) -> Array:
+        rows = np.empty((stop - start, self.width), self.dtype)
+        location.read_into(rows, self.offset + start * rows.strides[0])
+        rows = rows.astype(rows.dtype.newbyteorder("="), copy=False)
+        return rows if self.columns == tuple(range(self.width)) else rows.take(self.columns, axis=1)
+
+
+@dataclass(frozen=True)
+class CompressedFile:
+    location: Location
+    count: int
+    chunks: Table
+    vertices: Table
+    sh: Table | None
+
+    @property
+    def coeffs(self) -> int:
+        return len(self.sh.columns) // 3 if self.sh else 0
+
+    def tables(self, start: int, stop: int) -> Packed:
+        """Read the rows from `start`, which begins a chunk."""
+        return Packed(
+            self.chunks.read(self.location, start // CHUNK_ROWS, ceil_div(stop, CHUNK_ROWS)),
+            self.vertices.read(self.location, start, stop),
+            self.sh.read(self.location, start, stop) if self.sh else None,
+        )
+
+    def block(self, start: int, stop: int) -> Block:
+        return compressed_ply.decode(self.tables(start, stop))
+
+    def ranges(self) -> list[tuple[int, int]]:
+        step = rows_per_block(56 + 12 * self.coeffs)
+        return [(start, min(start + step, self.count)) for start in range(0, self.count, step)]
+
+
+def is_compressed(header: Header) -> bool:
+    vertex = header.element("vertex")
+    return vertex is not None and "packed_position" in vertex.names
+
+
+def open_compressed_ply(location: Location, header: Header, found: Stat) -> xr.Dataset:
+    chunk, vertex, sh = (header.element(name) for name in ("chunk", "vertex", "sh"))
+    assert vertex is not None
+    damaged = f"{location} is a damaged compressed PLY"
+    if chunk is None or chunk.count < ceil_div(vertex.count, CHUNK_ROWS):
+        raise SplatflowError(
+            f"{damaged}: its {vertex.count:,} splats need {ceil_div(vertex.count, CHUNK_ROWS):,} "
+            f"chunks, but it has {chunk.count if chunk else 0:,}. Export it again."
+        )
+    if header.byte_order == "=" or any(element.has_lists for element in header.elements):
+        raise SplatflowError(f"{damaged}: it must be binary and hold no lists. Export it again.")
+    sh = sh if sh and sh.properties else None
+    if sh and (sh.count != vertex.count or len(sh.properties) not in (9, 24, 45)):
+        raise SplatflowError(
+            f"{damaged}: its harmonics are {sh.count:,} rows of {len(sh.properties)}, and should "
+            f"be {vertex.count:,} rows of 9, 24 or 45. Export it again."
+        )
+
+    def table(element: Element, kind: str, names: tuple[str, ...]) -> Table:
+        if missing := [name for name in names if name not in element.names]:
+            raise SplatflowError(
+                f"{damaged}: its {element.name} lacks {missing[0]}. Export it again."
+            )
+        if any(prop.type != kind for prop in element.properties):
+            raise SplatflowError(f"{damaged}: its {element.name} must hold only {np.dtype(kind)}.")
+        columns = tuple(map(element.names.index, names))
+        return Table(
+            header.offset_of(element), header.byte_order + kind, len(element.names), columns
+        )
+
+    file = CompressedFile(
+        location,
+        vertex.count,
+        table(chunk, "f4", CHUNK_PROPERTIES[: 18 if "min_r" in chunk.names else 12]),
+        table(vertex, "u4", VERTEX_PROPERTIES),
+        table(sh, "u1", tuple(f"f_rest_{i}" for i in range(len(sh.names)))) if sh else None,
+    )
+    parts = [(stop - start, partial(file.block, start, stop)) for start, stop in file.ranges()]
+    origin, attrs = parse_comments(header.comments)
+    token = tokenize(location.url, found.version)
+    return cloud_from_parts(
+        token, parts, file.coeffs, inputs=[location], source=file, origin=origin, attrs=attrs
+    )

@@ -1,0 +1,166 @@
+"""Open a PLY file of any kind, as its content decides."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import xarray as xr
+from dask.tokenize import tokenize
+
+from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import MIB
+from splatflow.formats.ply.comments import Origin, parse_comments, unreadable_georeferencing
+from splatflow.formats.ply.dialect import Dialect, dialect_of, listed
+from splatflow.formats.ply.header import (
+    LONGEST_HEADER,
+    Element,
+    Header,
+    has_whole_header,
+    parse_header,
+)
+from splatflow.formats.ply.rows import RowFormat
+from splatflow.formats.splat_values import Block
+from splatflow.splats.frames import HOLDS_A_MILLIMETRE, origin_for
+from splatflow.splats.parts import Parts
+from splatflow.splats.sort.sizing import rows_per_block
+from splatflow.splats.sources.opening import EmptyError, Opening
+from splatflow.splats.sources.ply.binary import binary_body, check_size
+from splatflow.splats.sources.ply.body import NO_SHIFT, Body, ExtentRows, read_columns
+from splatflow.splats.sources.ply.compressed import is_compressed, open_compressed_ply
+from splatflow.splats.sources.ply.text import text_body
+from splatflow.storage.location import Location, Stat
+
+_SAMPLE_ROWS, _SAMPLE_PLACES = 512, 8
+_OPACITY_SAMPLE_BYTES, _OPACITY_SAMPLE_PLACES = 8 * MIB, 32
+_LINEAR_SYMPTOMS = {
+    "scale": "scales look linear where logs belong, so viewers would draw giant splats",
+    "opacity": "opacities look linear where logits belong, so viewers would draw a haze",
+}
+
+
+def open_ply(location: Location, found: Stat, start: bytes, opening: Opening) -> xr.Dataset | Parts:
+    """`start` is the file's first bytes."""
+    if not has_whole_header(start):
+        start = location.read(0, LONGEST_HEADER)
+    header = parse_header(start, str(location))
+    vertex = _vertex_of(header, location)
+    _refuse_text_mode_copy(location, header, start)
+    if unclear := unreadable_georeferencing(header.comments):
+        opening.note(location, f"ignored the comment {listed(unclear)}, which is not understood")
+    if is_compressed(header):
+        unread = check_size(location, header, vertex, found.size) if header.byte_order != "=" else 0
+        cloud = open_compressed_ply(location, header, found)
+        _note_ignored(location, header, ("chunk", "vertex", "sh"), (), unread, opening)
+        return cloud
+
+    dialect = dialect_of(header, vertex, str(location))
+    find = text_body if header.byte_order == "=" else binary_body
+    body = find(location, header, vertex, dialect, found.size, opening)
+    _note_ignored(location, header, ("vertex",), dialect.ignored, body.unread, opening)
+    shift = _inspect(location, body, dialect, _first_rows(start, header, body), opening)
+    origin, attrs = parse_comments(header.comments)
+    if any(shift):
+        x, y, z = np.add(origin or NO_SHIFT, shift).tolist()
+        origin = x, y, z
+    if dialect.flat:
+        attrs["render_mode"] = "2dgs"
+    step, parts = rows_per_block(56 + 12 * dialect.coeffs), []
+    for first in range(0, body.count, step):
+        rows = min(step, body.count - first)
+        spans = body.spans(first, first + rows)
+        parts.append((rows, partial(_read, dialect, body.format, spans, shift)))
+    token = tokenize(location.url, found.version)
+    return Parts(token, parts, dialect.coeffs, [location], opening.scratch, origin, attrs)
+
+
+def _read(dialect: Dialect, format: RowFormat, spans: Sequence[ExtentRows], shift: Origin) -> Block:
+    return dialect.interpret(read_columns(format, spans, shift))
+
+
+def _vertex_of(header: Header, location: Location) -> Element:
+    vertex = header.element("vertex")
+    others = [element.name for element in header.elements if element.count]
+    if vertex is None and others:
+        raise SplatflowError(
+            f"{location} is a PLY with no 'vertex' element, only {listed(others)}. "
+            "Export it as a standard 3DGS PLY."
+        )
+    if vertex is None or not vertex.count:
+        raise EmptyError(f"{location} is empty: it holds no splats.")
+    return vertex
+
+
+def _refuse_text_mode_copy(location: Location, header: Header, start: bytes) -> None:
+    body = start[header.size :]
+    breaks = body.count(b"\n")
+    converted = start[: header.size].endswith(b"\r\n") and body.count(b"\r\n") == breaks
+    if header.byte_order != "=" and converted and breaks >= 4:
+        raise SplatflowError(
+            f"{location} is damaged: its binary data has had its line ends converted, as by git's "
+            "autocrlf or FTP in text mode. Copy it again as a binary file."
+        )
+
+
+def _first_rows(start: bytes, header: Header, body: Body) -> Block | None:
+    """Return the rows that came with the header, which in the standard layout cost no reading."""
+    count = min(body.count, (len(start) - header.size) // body.format.size)
+    first = header.elements[0]
+    if not (count and body.format.is_native and first.name == "vertex" and not first.has_lists):
+        return None
+    rows = np.frombuffer(start, np.uint8, count * body.format.size, header.size)
+    return body.format.views(rows.reshape(count, -1))
+
+
+def _inspect(
+    location: Location, body: Body, dialect: Dialect, first_rows: Block | None, opening: Opening
+) -> Origin:
+    """Warn of what a sample shows, and return what to subtract from the positions."""
+    if dialect.linear_opacity:
+        rows = max(1, _OPACITY_SAMPLE_BYTES // body.format.size)
+        opacity = body.sample(rows, _OPACITY_SAMPLE_PLACES)["opacity_logit"]
+        clamped = round(np.count_nonzero(opacity > 1) * body.count / max(1, len(opacity)))
+        if clamped or len(opacity) < body.count:
+            what = "clamped to 1 any opacity_linear above it"
+            opening.note(location, what, clamped, exact=len(opacity) == body.count)
+    if first_rows is not None and dialect.rules_out_linear(first_rows):
+        return NO_SHIFT
+    sample = body.sample(_SAMPLE_ROWS, _SAMPLE_PLACES)
+    if columns := dialect.looks_linear(sample):
+        symptoms = "; its ".join(_LINEAR_SYMPTOMS[column] for column in columns)
+        opening.note(location, f"its {symptoms}. Check the exporter's settings")
+    if not body.format.has_wide_positions:
+        return NO_SHIFT
+    shift, reach = origin_for(sample["position"])
+    if reach >= HOLDS_A_MILLIMETRE:
+        opening.note(
+            location,
+            f"its splats lie over {HOLDS_A_MILLIMETRE:,} from their middle, where float32 no "
+            "longer holds a millimetre. To avoid that, export smaller tiles",
+        )
+    return shift
+
+
+def _note_ignored(
+    location: Location,
+    header: Header,
+    read: Sequence[str],
+    properties: Sequence[str],
+    unread: int,
+    opening: Opening,
+) -> None:
+    elements = [e.name for e in header.elements if e.count and e.name.lower() not in read]
+    ignored = []
+    if properties:
+        ignored.append(f"the propert{'ies' if properties[1:] else 'y'} {listed(properties)}")
+    if elements:
+        ignored.append(f"the element{'s' if elements[1:] else ''} {listed(elements)}")
+    if header.has_obj_info:
+        ignored.append("its obj_info")
+    if ignored:
+        opening.note(location, f"ignored {'; '.join(ignored)}")
+    # Some writers end a binary file with a line break.
+    if unread > (0 if header.byte_order == "=" else 2):
+        opening.note(
+            location,
+            "ignored data past the end that its header declares. Its count may be wrong",
+        )

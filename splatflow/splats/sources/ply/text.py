@@ -1,0 +1,132 @@
+"""Find the vertices of an ASCII PLY. A small one is parsed when asked for; a larger is staged now.
+
+The text is cut into pieces of a fixed size, and a line belongs to the piece in which it begins.
+One pass counts each piece's lines, which tells the next which of them are vertices.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from splatflow.core.errors import SplatflowError
+from splatflow.engine.calls import Call
+from splatflow.formats.ply.dialect import Dialect
+from splatflow.formats.ply.header import Element, Header
+from splatflow.formats.ply.rows import RowFormat
+from splatflow.formats.ply.text import count_lines, line_start, parse_rows
+from splatflow.formats.splat_values import Array
+from splatflow.splats.sources.opening import Opening
+from splatflow.splats.sources.ply.binary import cut_short
+from splatflow.splats.sources.ply.body import PIECE_BYTES, Body, Extent, plain_extent, unread_body
+from splatflow.storage.location import Location
+
+LONGEST_LINE = 65_536
+
+# At two bytes a value, the float64 table is four times the text; so is its copy of kept columns.
+_TASK_BYTES = 14 * PIECE_BYTES
+_DRY_RUN_ROWS = 512
+
+
+@dataclass(frozen=True)
+class _Text:
+    location: Location
+    body_at: int
+    size: int
+    vertex: Element
+    kept: tuple[int, ...]
+    """The properties that are staged, positions first. Those stay float64."""
+
+    @property
+    def pieces(self) -> range:
+        return range(self.body_at, self.size, PIECE_BYTES)
+
+    @property
+    def dtypes(self) -> list[str]:
+        return ["<f8"] * 3 + ["<f4"] * (len(self.kept) - 3)
+
+    def lines(self, piece: int) -> int:
+        return count_lines(self._text(piece))
+
+    def rows(self, piece: int, skip: int, first: int, start: int, stop: int) -> Array:
+        """Parse some of a piece's vertices, which begin at its line `skip` and splat `first`."""
+        properties, name = self.vertex.properties, str(self.location)
+        table = parse_rows(
+            self._text(piece), skip + start, stop - start, properties, name, first + start
+        )
+        rows = np.empty((len(table), len(self.kept) + 3), "<f4")
+        rows[:, :6].view("<f8")[:] = table[:, self.kept[:3]]
+        with np.errstate(over="ignore"):
+            rows[:, 6:] = table[:, self.kept[3:]]
+        return rows.view(np.uint8)
+
+    def first_rows(self, skip: int) -> Array | None:
+        count = min(self.lines(self.body_at) - skip, self.vertex.count, _DRY_RUN_ROWS)
+        return self.rows(self.body_at, skip, 0, 0, count) if count > 0 else None
+
+    def _text(self, piece: int) -> bytes:
+        # From the byte before, which tells whether a line begins with the piece.
+        data = self.location.read(piece - 1, piece + PIECE_BYTES + LONGEST_LINE)
+        start, stop = line_start(data, 0), line_start(data, PIECE_BYTES)
+        if stop is None and piece - 1 + len(data) < self.size:
+            raise SplatflowError(
+                f"{self.location} is damaged: its header says ASCII, but a line near byte "
+                f"{piece + PIECE_BYTES:,} is over {LONGEST_LINE:,} bytes long. Export it again."
+            )
+        return b"" if start is None else data[start:stop]
+
+
+def text_body(
+    location: Location,
+    header: Header,
+    vertex: Element,
+    dialect: Dialect,
+    size: int,
+    opening: Opening,
+) -> Body:
+    kept = [index for indices in dialect.properties.values() for index in indices]
+    text = _Text(location, header.size, size, vertex, tuple(kept))
+    places = {name: [*map(kept.index, indices)] for name, indices in dialect.properties.items()}
+    format = RowFormat.of(text.dtypes, places)
+
+    # Or a dry run would plan blocks for any count that the header likes.
+    if vertex.count * len(vertex.properties) > size and not opening.works:
+        raise cut_short(location, vertex.count, f"only {size:,} bytes")
+    large, before = len(text.pieces) > 1, _lines_of(header.before(vertex))
+    if large:
+        calls = [Call(text.lines, piece) for piece in text.pieces]
+        counts = opening.run("Indexing", calls, _TASK_BYTES)
+        if not opening.works:
+            opening.folder(location, vertex.count * format.size)
+            opening.run("Parsing", calls, _TASK_BYTES)
+            return unread_body(format, vertex.count, text.first_rows(before))
+    else:
+        counts = [text.lines(piece) for piece in text.pieces]
+    if (unread := sum(counts) - _lines_of(header.elements)) < 0:
+        held = max(0, sum(counts) - before)
+        raise cut_short(
+            location, vertex.count, f"{held:,}" if held < vertex.count else "too few other lines"
+        )
+
+    extents, line = [], -before
+    for piece, count in zip(text.pieces, counts, strict=True):
+        first, last = max(line, 0), min(line + count, vertex.count)
+        if first < last:
+            extents.append(Extent(last - first, partial(text.rows, piece, first - line, first)))
+        line += count
+    if not large:
+        # Parsed now too, so that damage is found when the file is opened, as in a large one.
+        return Body(format, extents, unread, extents[0].read(0, vertex.count))
+    folder = opening.folder(location, vertex.count * format.size)
+    staged = [(extent, folder / str(number)) for number, extent in enumerate(extents)]
+    opening.run("Parsing", [Call(_stage, *pair) for pair in staged], _TASK_BYTES)
+    extents = [plain_extent(file, 0, extent.rows, format.size) for extent, file in staged]
+    return Body(format, extents, unread)
+
+
+def _lines_of(elements: list[Element]) -> int:
+    return sum(element.count for element in elements if element.properties)
+
+
+def _stage(extent: Extent, file: Location) -> None:
+    file.write(extent.read(0, extent.rows))

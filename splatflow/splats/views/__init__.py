@@ -1,1 +1,0 @@
-"""What `info` and `preview` show of a cloud."""

@@ -1,0 +1,1 @@
+"""Files and folders on disk, object storage and HTTP, and the zarr store."""

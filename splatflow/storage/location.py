@@ -1,0 +1,341 @@
+"""A file or folder, on this machine or behind fsspec. All reading and writing goes through here.
+
+Failures come out as `SplatflowError`, and no message holds a URL's password or query.
+"""
+
+import errno
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from glob import glob
+from typing import IO, Any, NamedTuple
+from urllib.parse import quote, unquote, urlsplit
+from urllib.request import url2pathname
+
+from splatflow.core.errors import SplatflowError
+from splatflow.storage.page_cache import release_if_huge
+
+PathLike = str | os.PathLike[str]
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)
+_KEYS_IN_BUCKET_URL = re.compile(r"(s3a?|gs|gcs)://([^/]*[:@]|.*\?.*=)", re.IGNORECASE)
+
+
+class MissingError(SplatflowError):
+    """A file that should be there is not."""
+
+
+class Stat(NamedTuple):
+    size: int
+    modified: float
+    is_folder: bool
+    version: str = ""
+    """Changes when the content does."""
+
+
+def redact(text: str) -> str:
+    """Remove passwords and signed queries from any URLs in `text`."""
+    return _QUERY.sub(r"\1", _PASSWORD.sub("", text)) if "://" in text else text
+
+
+def explain(error: OSError, action: str) -> SplatflowError:
+    """Word a failure of storage. `action` reads like "write city.ply"."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        cause = "the disk is full. Free some space, or put the output or --scratch on another disk"
+    elif error.errno == errno.EFBIG:
+        cause = "the file is too large for this disk or for the limit on file sizes"
+    else:
+        cause = redact(error.strerror or str(error) or type(error).__name__).rstrip(".")
+    kind = MissingError if isinstance(error, FileNotFoundError) else SplatflowError
+    return kind(f"Cannot {action}: {cause}.")
+
+
+@dataclass(frozen=True, repr=False)
+class Location:
+    """An absolute path or a URL. It pickles, so tasks can take it to a worker."""
+
+    url: str
+    label: str = field(default="", compare=False)
+    """The name that the user gave, for messages."""
+    leaves_host: bool = field(default=True, compare=False)
+    """Whether an HTTP redirect may lead to another host."""
+
+    @classmethod
+    def of(cls, path: "PathLike | Location") -> "Location":
+        if isinstance(path, Location):
+            return path
+        text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+        if not isinstance(text, str) or not text or "\0" in text:
+            raise SplatflowError(f"Expected a path or a URL, not {path!r:.80}.")
+        if text.startswith("file://"):
+            text = url2pathname(urlsplit(text).path)
+        if _KEYS_IN_BUCKET_URL.match(text):
+            raise SplatflowError(
+                "A bucket's URL cannot hold keys or a query. Give keys and the endpoint in the "
+                "environment: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
+            )
+        if _URL.match(text):
+            return cls(text if "?" in text else text.rstrip("/"))
+        return cls(os.path.abspath(os.path.expanduser(text)), os.path.normpath(text))
+
+    def __str__(self) -> str:
+        return self.label or redact(self.url.partition("?")[0] if self.is_http else self.url)
+
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"
+
+    @property
+    def protocol(self) -> str:
+        """The URL's scheme, or "" for a local path."""
+        return self.url.partition("://")[0].lower() if _URL.match(self.url) else ""
+
+    @property
+    def is_local(self) -> bool:
+        return not self.protocol
+
+    @property
+    def is_http(self) -> bool:
+        return self.protocol in ("http", "https")
+
+    @property
+    def is_s3(self) -> bool:
+        return self.protocol in ("s3", "s3a")
+
+    @property
+    def name(self) -> str:
+        if self.is_http:
+            return unquote(urlsplit(self.url).path.rpartition("/")[2])
+        return os.path.basename(self.url)
+
+    @property
+    def parent(self) -> "Location":
+        if self.is_local:
+            label = self.label and os.path.normpath(os.path.join(self.label, os.pardir))
+            return Location(os.path.dirname(self.url), label)
+        path, mark, query = self.url.partition("?") if self.is_http else (self.url, "", "")
+        above = path.rpartition("/")[0] if path.count("/") > 2 else path
+        return Location(above + mark + query, leaves_host=self.leaves_host)
+
+    def __truediv__(self, name: str) -> "Location":
+        """Append a relative path. Names from a file must first be checked for ".."."""
+        if self.is_local:
+            label = self.label and os.path.normpath(os.path.join(self.label, name))
+            return Location(os.path.normpath(os.path.join(self.url, name)), label)
+        if self.is_http:
+            path, mark, query = self.url.partition("?")
+            return Location(f"{path}/{quote(name)}{mark}{query}", leaves_host=self.leaves_host)
+        return Location(f"{self.url}/{name}")
+
+    def stat(self) -> Stat | None:
+        """Return None if nothing is there."""
+        with self._explained("read"), suppress(FileNotFoundError, NotADirectoryError):
+            if not self.is_local:
+                return Stat(*_remote().stat(self))
+            found = os.stat(self.url)
+            is_folder = stat.S_ISDIR(found.st_mode)
+            if not is_folder and not stat.S_ISREG(found.st_mode):
+                raise SplatflowError(f"{self} is a pipe or a device. Give a regular file.")
+            version = f"{found.st_size}-{found.st_mtime_ns}-{found.st_ctime_ns}"
+            return Stat(found.st_size, found.st_mtime, is_folder, version)
+        return None
+
+    def exists(self) -> bool:
+        return self.stat() is not None
+
+    def existing(self) -> Stat:
+        found = self.stat()
+        if found is None:
+            self.check_bucket()
+            raise MissingError(f"{self} does not exist.")
+        return found
+
+    def check_bucket(self) -> None:
+        """Refuse a bucket that does not exist, which some servers would create unasked."""
+        with self._explained("reach"):
+            if self.is_s3 and not _remote().has_bucket(self):
+                bucket = self.url.split("/")[2]
+                raise MissingError(
+                    f"The bucket {bucket!r} does not exist. Check its name and the endpoint, or "
+                    "create it."
+                )
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        """Return the bytes from `start` to `stop`, or fewer where the file ends first."""
+        with self._explained("read"):
+            if not self.is_local:
+                return bytes(_remote().read(self, start, stop))
+            with open(self.url, "rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                file.seek(min(start, size))
+                return file.read(max(0, min(size if stop is None else stop, size) - start))
+
+    def read_into(self, buffer: Any, offset: int = 0) -> None:
+        """Fill a contiguous buffer from `offset`."""
+        view = _as_bytes(buffer)
+        filled = 0
+        with self._explained("read"):
+            if self.is_local:
+                with open(self.url, "rb", buffering=0) as file:
+                    file.seek(offset)
+                    while filled < len(view) and (count := file.readinto(view[filled:])):
+                        filled += count
+                    release_if_huge(file.fileno(), offset, filled)
+            else:
+                filled = _remote().read_into(self, view, offset)
+        if filled < len(view):
+            raise SplatflowError(
+                f"{self} is cut short: it ends before byte {offset + len(view):,}. "
+                "Was it changed during the run?"
+            )
+
+    def write(self, *buffers: Any, exclusive: bool = False) -> int:
+        """Make this file of the buffers, with its folders, and return its size.
+
+        With `exclusive`, raise `FileExistsError` if it is there already.
+        """
+        views = [_as_bytes(buffer) for buffer in buffers]
+        with self._explained("write", passing=FileExistsError if exclusive else ()):
+            if self.is_local:
+                # Not emptied first: a repeated task must not undo what a reader already relies on.
+                with self._opened(os.O_CREAT | (os.O_EXCL if exclusive else 0)) as file:
+                    file.writelines(views)
+                    file.truncate()
+            else:
+                _remote().write(self, views, exclusive)
+        return sum(map(len, views))
+
+    def write_parts(self, parts: Iterable[Any], size: int) -> None:
+        """Make a file of `size` bytes, holding one part at a time. S3 wants equal parts."""
+        with self._explained("write"):
+            if self.is_local:
+                with self._opened(os.O_CREAT) as file:
+                    file.writelines(parts)
+                    file.truncate()
+            else:
+                _remote().write_parts(self, parts, size)
+
+    def write_at(self, offset: int, *buffers: Any) -> None:
+        """Write inside a local file that exists."""
+        with self._explained("write"), self._opened(0) as file:
+            file.seek(offset)
+            file.writelines(map(_as_bytes, buffers))
+
+    def allocate(self, size: int) -> None:
+        """Make a local file of `size` bytes, keeping what it holds already."""
+        with self._explained("write"), self._opened(os.O_CREAT) as file:
+            file.truncate(size)
+
+    def copy_to(self, target: "Location") -> None:
+        """Copy a file in bounded memory, on the server where both ends are in one store."""
+        with target._explained("write"):
+            if target.is_local:
+                target.parent.make_folder()
+            if self.is_local and target.is_local:
+                shutil.copyfile(self.url, target.url)
+            else:
+                _remote().copy(self, target)
+
+    def make_folder(self) -> None:
+        if self.is_local:
+            with self._explained("make the folder"):
+                os.makedirs(self.url, exist_ok=True)
+
+    def names(self) -> list[str]:
+        """Return the sorted entries of a folder, or none if it is absent."""
+        with self._explained("list"), suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(os.listdir(self.url) if self.is_local else _remote().names(self))
+        return []
+
+    def files(self) -> dict[str, int]:
+        """Return the size of every file under a folder, by its path from there."""
+        with self._explained("list"):
+            if not self.is_local:
+                return dict(_remote().files(self))
+            paths = (
+                os.path.join(folder, name)
+                for folder, _, names in os.walk(self.url)
+                for name in names
+            )
+            return {
+                os.path.relpath(path, self.url).replace(os.sep, "/"): os.path.getsize(path)
+                for path in paths
+            }
+
+    def total_bytes(self) -> int:
+        """Return the size of a file or of all in a folder, or 0 where that cannot be told."""
+        found = self.stat()
+        if found is None or (found.is_folder and self.is_http):
+            return 0
+        return sum(self.files().values()) if found.is_folder else found.size
+
+    def matches(self) -> list["Location"]:
+        """Expand a glob, in sorted order. A name that exists is never taken for a pattern."""
+        if self.is_http or not re.search(r"[*?\[]", self.label or self.url) or self.exists():
+            return [self]
+        with self._explained("list"):
+            if self.is_local:
+                found = glob(os.path.expanduser(self.label or self.url), recursive=True)
+            else:
+                found = _remote().glob(self)
+        if not found:
+            raise MissingError(f"No file matches {self}.")
+        return [Location.of(path) for path in sorted(found)]
+
+    def remove(self) -> None:
+        """Delete a file or a whole folder, if it is there."""
+        with self._explained("remove"), suppress(FileNotFoundError):
+            if not self.is_local:
+                _remote().remove(self)
+            elif os.path.isdir(self.url) and not os.path.islink(self.url):
+                shutil.rmtree(self.url)
+            else:
+                os.unlink(self.url)
+
+    def remove_files(self, paths: Sequence[str]) -> None:
+        """Delete these files of a remote folder, in few requests."""
+        with self._explained("remove files of"):
+            _remote().remove_files(self, [(self / path).url for path in paths])
+
+    def abort_uploads(self) -> None:
+        """Abort the multipart uploads that killed tasks left open in this folder."""
+        if self.is_s3:
+            from splatflow.storage.upload import Upload
+
+            Upload.abort_under(self)
+
+    def _opened(self, flags: int) -> IO[bytes]:
+        flags |= os.O_WRONLY | getattr(os, "O_BINARY", 0)
+        try:
+            descriptor = os.open(self.url, flags, 0o666)
+        except FileNotFoundError:
+            if not flags & os.O_CREAT:
+                raise
+            self.parent.make_folder()
+            descriptor = os.open(self.url, flags, 0o666)
+        return open(descriptor, "wb")
+
+    @contextmanager
+    def _explained(self, verb: str, passing: type[OSError] | tuple[()] = ()) -> Iterator[None]:
+        try:
+            yield
+        except passing:
+            raise
+        except OSError as error:
+            raise explain(error, f"{verb} {self}") from None
+
+
+def _as_bytes(buffer: Any) -> memoryview:
+    view = memoryview(buffer)
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def _remote() -> Any:
+    from splatflow.storage import remote
+
+    return remote

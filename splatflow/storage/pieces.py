@@ -1,0 +1,111 @@
+"""Join pieces made by many tasks into one file."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import MIB, ceil_div, round_up
+from splatflow.storage.location import Location
+
+if TYPE_CHECKING:
+    from splatflow.storage.upload import Upload
+
+# S3 takes at most 10,000 parts of 5 MiB or more, and R2 wants them equal.
+MOST_PARTS = 10_000
+PART_BYTES = 8 * MIB
+
+
+class Span(NamedTuple):
+    """`size` bytes of a file, from `start`."""
+
+    location: Location
+    start: int
+    size: int
+
+
+Piece = Span | bytes
+
+
+@dataclass(frozen=True)
+class Assembler:
+    """A file of known size that tasks fill in any order. It pickles, and writes can be repeated."""
+
+    name: str
+    size: int
+    location: Location
+    """The file itself, or the folder of its pieces where tasks cannot share a file."""
+    in_place: bool
+
+    def write(self, offset: int, *buffers: Any) -> None:
+        if self.in_place:
+            self.location.write_at(offset, *buffers)
+        elif any(memoryview(buffer).nbytes for buffer in buffers):
+            (self.location / f"{offset:020d}").write(*buffers)
+
+    def pieces(self) -> list[Span]:
+        spans, end = [], 0
+        for name, size in sorted(self.location.files().items()):
+            if int(name) != end:
+                break
+            spans.append(Span(self.location / name, 0, size))
+            end += size
+        if end != self.size:
+            raise SplatflowError(
+                f"The piece of {self.name} at byte {end:,} has gone from scratch. Run it again."
+            )
+        return spans
+
+
+def size_of(piece: Piece) -> int:
+    return len(piece) if isinstance(piece, bytes) else piece.size
+
+
+def part_bytes(total: int) -> int:
+    return max(PART_BYTES, round_up(ceil_div(total, MOST_PARTS), MIB))
+
+
+def recut(pieces: Sequence[Piece], step: int) -> list[list[Piece]]:
+    """Cut a run of pieces into parts of `step` bytes, but for the last."""
+    starts = [0, *accumulate(map(size_of, pieces))]
+    parts = []
+    for begin in range(0, starts[-1], step):
+        part: list[Piece] = []
+        index = bisect_right(starts, begin) - 1
+        while index < len(pieces) and starts[index] < begin + step:
+            piece = pieces[index]
+            low, high = (
+                max(begin - starts[index], 0),
+                min(begin + step - starts[index], size_of(piece)),
+            )
+            if isinstance(piece, bytes):
+                part.append(piece[low:high])
+            else:
+                part.append(Span(piece.location, piece.start + low, high - low))
+            index += 1
+        parts.append(part)
+    return parts
+
+
+def joined(pieces: Sequence[Piece]) -> bytearray:
+    data = bytearray(sum(map(size_of, pieces)))
+    rest = memoryview(data)
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            rest[: len(piece)] = piece
+        else:
+            piece.location.read_into(rest[: piece.size], piece.start)
+        rest = rest[size_of(piece) :]
+    return data
+
+
+def send_part(upload: "Upload", number: int, pieces: Sequence[Piece]) -> str:
+    return upload.send(number, joined(pieces))
+
+
+def concatenate(pieces: Sequence[Piece], target: Location) -> None:
+    """Write the pieces in turn, from one task: hosts cannot safely share a file."""
+    size = sum(map(size_of, pieces))
+    target.write_parts(map(joined, recut(pieces, part_bytes(size))), size)

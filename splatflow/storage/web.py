@@ -1,0 +1,205 @@
+"""Ranges of a file over HTTP, from servers that serve ranges and from those that do not.
+
+Not fsspec's `cat_file`, which takes the whole body from a server that ignores ranges.
+"""
+
+import os
+import re
+import tempfile
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import IO, TYPE_CHECKING, Any
+from urllib.parse import quote, urljoin, urlsplit
+
+import fsspec.asyn
+
+from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import MIB
+from splatflow.storage import remote
+
+if TYPE_CHECKING:
+    from splatflow.storage.location import Location
+
+MOST_REDIRECTS = 10
+# Without ranges, a read this far in is served from a copy on disk, not by skipping the start again.
+LONGEST_SKIP = 4 * MIB
+COPY_IDLE_SECONDS = 60
+
+_WHOLE, _PAST_THE_END = 200, 416
+_REDIRECTS = (301, 302, 303, 307, 308)
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
+
+
+def describe(location: "Location") -> tuple[int, str]:
+    """Return a file's size, and a text that changes when its content does."""
+    size, version = _request(location, _describe)
+    return size, version
+
+
+def read(location: "Location", start: int, stop: int | None) -> bytes | bytearray:
+    data: bytearray | _Copy = _request(location, _read, start, stop)
+    return data.read(location, start, stop) if isinstance(data, _Copy) else data
+
+
+@dataclass
+class _Copy:
+    """A whole file in a nameless temporary file, which goes when nobody has read it for a while."""
+
+    key: tuple[str, str]
+    file: IO[bytes] | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    timer: threading.Timer | None = None
+
+    def read(self, location: "Location", start: int, stop: int | None) -> bytes:
+        with self.lock:
+            if self.timer:
+                self.timer.cancel()
+            self.file = self.file or _request(location, _download)
+            self.file.seek(start)
+            data = self.file.read(-1 if stop is None else stop - start)
+            self.timer = threading.Timer(COPY_IDLE_SECONDS, self.close)
+            self.timer.daemon = True
+            self.timer.start()
+            return data
+
+    def close(self) -> None:
+        with self.lock:
+            _copies.pop(self.key, None)
+            if self.file:
+                self.file.close()
+            self.file = None
+
+
+_copies: dict[tuple[str, str], _Copy] = {}
+
+
+def _request(location: "Location", handler: Any, *args: Any) -> Any:
+    system = remote.filesystem(location)
+    return remote.retried(lambda: fsspec.asyn.sync(system.loop, handler, system, location, *args))
+
+
+async def _describe(system: Any, location: "Location") -> tuple[int, str]:
+    # Not HEAD, for which a signed URL is not signed.
+    async with _answer(system, location, 0, 1) as response:
+        size = _size(response)
+        if response.status != _WHOLE:
+            await response.read()  # So that the connection can be used again.
+        elif size is None:
+            size = sum([len(part) async for part in response.content.iter_chunked(MIB)])
+        if size is None:
+            raise SplatflowError(f"The server of {location} does not tell its size. Download it.")
+        return size, f"{size}-{_stamp(response)}"
+
+
+async def _read(
+    system: Any, location: "Location", start: int, stop: int | None
+) -> bytearray | _Copy:
+    async with _answer(system, location, start, stop) as response:
+        data, position = bytearray(), 0
+        if response.status == _PAST_THE_END:
+            return data
+        if response.status != _WHOLE:
+            match = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
+            position = int(match[1]) if match and match[1] else -1
+            if not 0 <= position <= start:
+                raise SplatflowError(f"The server of {location} sent a wrong range. Download it.")
+        elif start > LONGEST_SKIP:
+            key = location.url, f"{_size(response)}-{_stamp(response)}"
+            return _copies.setdefault(key, _Copy(key))
+        async for part in response.content.iter_chunked(MIB):
+            data += part[max(0, start - position) : None if stop is None else stop - position]
+            position += len(part)
+            if stop is not None and position >= stop:
+                break
+        return data
+
+
+async def _download(system: Any, location: "Location") -> IO[bytes]:
+    from splatflow.engine.workspace.folders import scratch_root
+    from splatflow.storage.location import explain
+
+    folder = scratch_root(None).url
+    file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    try:
+        async with _answer(system, location, 0, None) as response:
+            async for part in response.content.iter_chunked(MIB):
+                try:
+                    file.write(part)
+                except OSError as error:
+                    raise explain(error, f"download {location} to {folder}{os.sep}") from None
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+@asynccontextmanager
+async def _answer(
+    system: Any, location: "Location", start: int, stop: int | None
+) -> AsyncIterator[Any]:
+    """Ask for a range, follow redirects, and yield a response that is no error."""
+    import aiohttp
+
+    session = await system.set_session()
+    limits = {"sock_connect": remote.CONNECT_SECONDS, "sock_read": remote.SILENCE_SECONDS}
+    ours = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"}
+    ours["Accept-Encoding"] = "identity"
+    url = location.url
+    for _ in range(MOST_REDIRECTS):
+        # Headers that the user configured may hold a token, which is for this host alone.
+        options = {"timeout": aiohttp.ClientTimeout(**limits)}
+        options |= system.kwargs if _host(url) == _host(location.url) else {}
+        headers = {**dict(options.pop("headers", {})), **ours}
+        options |= {"headers": headers, "allow_redirects": False, "auto_decompress": False}
+        try:
+            response = await session.get(_encoded(url), **options)
+        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError, ValueError) as error:
+            cause = "its certificate is not trusted" if isinstance(error, OSError) else None
+            raise remote.RefusedError(cause or "it is not a valid HTTP address", 0) from None
+        async with response:
+            if response.status not in _REDIRECTS:
+                _check_status(response)
+                yield response
+                return
+            url = urljoin(url, response.headers.get("Location", ""))
+        if not location.leaves_host and _host(url) != _host(location.url):
+            raise SplatflowError(f"{location} redirects to another host, {urlsplit(url).hostname}.")
+    raise SplatflowError(f"{location} redirects more than {MOST_REDIRECTS} times.")
+
+
+def _check_status(response: Any) -> None:
+    status, reason = response.status, f"HTTP {response.status} {response.reason or ''}".rstrip()
+    if status in (404, 410):
+        raise FileNotFoundError(reason)
+    if status in (401, 403):
+        raise PermissionError(reason)
+    if status == 400 or (remote.is_refusal(status) and status != _PAST_THE_END):
+        raise remote.RefusedError(reason, status)
+    if status >= 300 and status != _PAST_THE_END:
+        raise OSError(reason)
+
+
+def _encoded(url: str) -> Any:
+    """Leave a query's escapes as they are, since a signature covers them."""
+    from yarl import URL
+
+    address, mark, query = url.partition("#")[0].partition("?")
+    return URL(f"{URL(address)}{mark}{quote(query, safe='%/:=&?~+!$,;@()*[]')}", encoded=True)
+
+
+def _host(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2].lower()
+
+
+def _size(response: Any) -> int | None:
+    header = "Content-Length" if response.status == _WHOLE else "Content-Range"
+    stated = response.headers.get(header, "").rpartition("/")[2]
+    if response.status == _PAST_THE_END and not stated:
+        return 0
+    return int(stated) if stated.isdecimal() else None
+
+
+def _stamp(response: Any) -> str:
+    return str(response.headers.get("ETag") or response.headers.get("Last-Modified"))

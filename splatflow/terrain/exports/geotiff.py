@@ -1,0 +1,141 @@
+"""Terrain as a cloud-optimized GeoTIFF."""
+
+import json
+import os
+import tempfile
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from splatflow.core.errors import SplatflowError, require
+from splatflow.core.sizes import MB, ceil_div
+from splatflow.engine.calls import Call
+from splatflow.engine.workspace.workspace import Job
+from splatflow.storage.location import Location
+from splatflow.terrain.earth import parse_crs
+from splatflow.terrain.exports.export import Export
+from splatflow.terrain.field import Placement, height_type, placement_of
+from splatflow.terrain.heights import Heights, Terrain
+from splatflow.terrain.noise.world import recipe_of
+
+TILE_SIDE = 512
+COG_TRAILER_BYTES = 4  # follow every tile
+COLUMNS_PER_READ = 2048
+CACHE_BYTES = 24 * MB
+GDAL_BYTES = 130 * MB  # the library, its cache and the buffers in which it makes overviews
+THREAD_BYTES = 40 * MB
+
+
+class GeoTiffExport(Export):
+    def __init__(self, field: xr.DataArray, destination: Location) -> None:
+        super().__init__(destination)
+        require("rasterio", "geotiff", "Writing a GeoTIFF")
+        self.field, self.placement = field, placement_of(field)
+        size = field.size * height_type(field).itemsize
+        self.stages = {"Encoding": 1}
+        self.task_bytes = GDAL_BYTES + THREAD_BYTES
+        self.output_bytes = size * 4 // 3
+        # A plain copy for GDAL to read, and the overviews that it makes beside it.
+        self.scratch_bytes = size * 4 // 3 + (0 if destination.is_local else self.output_bytes)
+
+    def write(self, job: Job, terrain: Terrain) -> None:
+        recipe = recipe_of(self.field.attrs)
+        tags = {"splatflow_recipe": json.dumps(recipe)} if recipe else {}
+        spare = (job.budget.most_bytes - GDAL_BYTES) // THREAD_BYTES
+        threads = 1 if job.cluster else max(1, min(job.budget.slots, spare))
+        rows, columns = self.field.shape
+        profile = {"width": columns, "height": rows, "dtype": height_type(self.field).name}
+        arguments = terrain.heights, profile, self.placement, tags, threads, job.scratch, job.staged
+        job.run("Encoding", [Call(_encode, *arguments)], task_bytes=self.task_bytes)
+
+
+def _encode(
+    heights: Heights,
+    profile: dict[str, Any],
+    placement: Placement,
+    tags: dict[str, str],
+    threads: int,
+    scratch: Location,
+    target: Location,
+) -> None:
+    rasterio = require("rasterio", "geotiff", "Writing a GeoTIFF")
+    copy = require("rasterio.shutil", "geotiff", "Writing a GeoTIFF").copy
+    scratch.make_folder()
+    target.parent.make_folder()
+    with (
+        tempfile.TemporaryDirectory(dir=scratch.url if scratch.is_local else None) as folder,
+        rasterio.Env(GDAL_CACHEMAX=CACHE_BYTES, GDAL_PAM_ENABLED=False, CPL_TMPDIR=folder),
+    ):
+        plain, optimized = (os.path.join(folder, name) for name in ("plain.tif", "optimized.tif"))
+        try:
+            # rasterio would hold a whole COG in memory if it were opened for writing.
+            _write_plain(rasterio, plain, heights, profile, placement, tags)
+            _check_whole(rasterio, plain, 0)
+            copy(
+                plain,
+                optimized,
+                driver="COG",
+                blocksize=TILE_SIDE,
+                compress="DEFLATE",
+                level=3,
+                # The libtiff in rasterio 1.4 has none for 64-bit integers.
+                predictor="NO" if profile["dtype"].endswith("int64") else "YES",
+                overview_resampling="AVERAGE",
+                bigtiff="IF_SAFER",
+                num_threads=threads,
+            )
+            _check_whole(rasterio, optimized, COG_TRAILER_BYTES)
+        except SplatflowError:
+            raise
+        except Exception as error:  # GDAL's errors have no public base class.
+            cause = str(error.__cause__ or error).rstrip(".")
+            raise SplatflowError(
+                f"GDAL could not write {target}: {cause}. Check that the disk is not full."
+            ) from error
+        if target.is_local and os.stat(folder).st_dev == os.stat(target.parent.url).st_dev:
+            os.replace(optimized, target.url)
+        else:
+            Location(optimized).copy_to(target)
+
+
+def _check_whole(rasterio: Any, path: str, trailer: int) -> None:
+    """GDAL reports no error if the disk fills as it closes a file, or while its threads write."""
+    size = os.path.getsize(path)
+    with rasterio.open(path) as file:
+        overviews = [{"overview_level": level} for level in range(len(file.overviews(1)))]
+    for level in [{}, *overviews]:
+        with rasterio.open(path, **level) as file:
+            for i, j in np.ndindex(*(ceil_div(side, TILE_SIDE) for side in file.shape)):
+                start, length = (
+                    int(file.get_tag_item(f"BLOCK_{item}_{j}_{i}", "TIFF", bidx=1) or 0)
+                    for item in ("OFFSET", "SIZE")
+                )
+                if not length or start + length + trailer > size:
+                    raise OSError("the file was cut short")
+
+
+def _write_plain(
+    rasterio: Any,
+    path: str,
+    heights: Heights,
+    profile: dict[str, Any],
+    placement: Placement,
+    tags: dict[str, str],
+) -> None:
+    x, y = placement.x, placement.y
+    # A sample is the middle of its pixel, where a GeoTIFF places the corner.
+    transform = rasterio.Affine(x.step, 0, x.start - x.step / 2, 0, y.step, y.start - y.step / 2)
+    crs = parse_crs(placement.crs) if placement.crs else None
+    tiling = {"tiled": True, "blockxsize": TILE_SIDE, "blockysize": TILE_SIDE}
+    with rasterio.open(
+        path, "w", driver="GTiff", count=1, transform=transform, crs=crs, **profile, **tiling
+    ) as file:
+        file.update_tags(**tags)
+        file.set_band_description(1, "height")
+        for top in range(0, file.height, TILE_SIDE):
+            for left in range(0, file.width, COLUMNS_PER_READ):
+                rows = range(top, min(top + TILE_SIDE, file.height))
+                columns = range(left, min(left + COLUMNS_PER_READ, file.width))
+                window = ((top, rows.stop), (left, columns.stop))
+                file.write(heights.read(rows, columns), 1, window=window)

@@ -1,0 +1,182 @@
+"""The task of a tileset: one tile of some level, with several levels of the tiles under it."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splatflow.core.errors import SplatflowError
+from splatflow.storage.location import Location
+from splatflow.terrain.exports import mesh
+from splatflow.terrain.exports.mesh import Doubles, Integers
+from splatflow.terrain.exports.pyramid import Measures, Pyramid, Tile, bounding_box, marks
+from splatflow.terrain.heights import Heights, Parcels
+
+HIGHEST = 1e15  # far inside float32, skirts and squared slopes included
+
+
+@dataclass(frozen=True)
+class Storey:
+    """Levels `base` to `top`, made from the raster of the vertices of `base`."""
+
+    pyramid: Pyramid
+    base: int
+    top: int
+    heights: Heights
+    following: Parcels | None
+    """Where the vertices of the level above `top` go."""
+    staging: Location
+
+
+class _Window:
+    """A region's vertices, with a margin for the normals of its coarsest level."""
+
+    def __init__(self, storey: Storey, region: Tile) -> None:
+        self.storey, self.region = storey, region
+        step, margin = 1 << storey.base, 2 << (storey.top - storey.base)
+        spans = storey.pyramid.covered(region, step)
+        self.rows, self.columns = (
+            marks(cells, step, span.start - margin, span.stop + margin)
+            for cells, span in zip(storey.pyramid.cells, spans, strict=True)
+        )
+        top, left = (max(span.start - margin, 0) for span in spans)
+        window = range(top, top + self.rows.size), range(left, left + self.columns.size)
+        self.values: Doubles = storey.heights.read(*window).astype(np.float64, copy=False)
+
+    def vertices(self, level: int) -> tuple[Integers, Integers]:
+        """Return the rows and columns of a level's vertices, in the region and next to it."""
+        pyramid, step = self.storey.pyramid, 1 << level
+        spans = pyramid.covered(self.region, step)
+        rows, columns = (
+            marks(cells, step, span.start - 1, span.stop + 1)
+            for cells, span in zip(pyramid.cells, spans, strict=True)
+        )
+        return rows, columns
+
+    def at(self, rows: Integers, columns: Integers) -> Doubles:
+        i, j = np.searchsorted(self.rows, rows), np.searchsorted(self.columns, columns)
+        return np.ascontiguousarray(self.values[i][:, j])
+
+
+def write_leaves(storey: Storey, region: Tile, listing: Location) -> tuple[Any, ...]:
+    """Write a region of the lowest storey, and its part of the tileset's JSON to `listing`.
+
+    Return that part's size, the deviations by level, and the lowest and highest sample.
+    """
+    window = _Window(storey, region)
+    measures = _measure(window)
+    _write_meshes(window, measures)
+    text = b"".join(tile_json(storey.pyramid, measures, region, lambda _: None))
+    return listing.write(text), *measures.under(storey.pyramid, region)
+
+
+def write_parents(storey: Storey, region: Tile, measures: Measures) -> None:
+    _write_meshes(_Window(storey, region), measures)
+
+
+def tile_json(
+    pyramid: Pyramid, measures: Measures, tile: Tile, ready: Callable[[Tile], Any]
+) -> Iterator[Any]:
+    """Yield a tile's JSON in pieces. `ready` gives a whole subtree's piece, if there is one."""
+    if (piece := ready(tile)) is not None:
+        yield piece
+        return
+    facts = measures.facts(pyramid, tile)
+    entry = {
+        "boundingVolume": {"box": bounding_box(pyramid, tile, facts)},
+        "geometricError": facts.error,
+        "content": {"uri": tile.path},
+    }
+    text = json.dumps(entry, separators=(",", ":"), allow_nan=False).encode()
+    if not tile.level:
+        yield text
+        return
+    yield text[:-1] + b',"children":['
+    for number, child in enumerate(pyramid.below(tile, tile.level - 1)):
+        yield b",\n" if number else b"\n"
+        yield from tile_json(pyramid, measures, child, ready)
+    yield b"]}"
+
+
+def _measure(window: _Window) -> Measures:
+    """Measure every leaf's samples against the mesh of every level of the pyramid."""
+    pyramid = window.storey.pyramid
+    leaves = pyramid.below(window.region, 0)
+    shape = leaves[-1].i - leaves[0].i + 1, leaves[-1].j - leaves[0].j + 1
+    top, left = int(window.rows[0]), int(window.columns[0])
+    bounds = (
+        np.array([pyramid.corners(leaf) for leaf in leaves]) - [top, top, left, left]
+    ).tolist()
+    parts = [window.values[y0 : y1 + 1, x0 : x1 + 1] for y0, y1, x0, x1 in bounds]
+    low, high = np.array([(part.min(), part.max()) for part in parts]).T
+    if (furthest := max(-low.min(), high.max())) > HIGHEST:
+        raise SplatflowError(
+            f"A height of size {furthest:g} is too large for a mesh, whose limit is {HIGHEST:g}. "
+            "If it marks missing data, give those samples a height first."
+        )
+    deviations = np.zeros((pyramid.top + 1, len(leaves)))
+    for level in range(1, len(deviations)):
+        rows, columns, heights = _mesh_over(window, level)
+        for number, (y0, y1, x0, x1) in enumerate(bounds):
+            deviations[level, number] = mesh.deviation(
+                window.values, y0, y1, x0, x1, heights, rows - top, columns - left
+            )
+    return Measures(
+        leaves[0], deviations.reshape(-1, *shape), low.reshape(shape), high.reshape(shape)
+    )
+
+
+def _mesh_over(window: _Window, level: int) -> tuple[Integers, Integers, Doubles]:
+    """Return the vertices of the cells of a level that cover the region."""
+    top, bottom, left, right = window.storey.pyramid.corners(window.region)
+    rows, columns = window.vertices(level)
+    rows, columns = rows[_reaching(rows, top, bottom)], columns[_reaching(columns, left, right)]
+    if np.isin(rows, window.rows).all() and np.isin(columns, window.columns).all():
+        return rows, columns, window.at(rows, columns)
+    # Cells so coarse that they pass the region's edge have few corners.
+    read = window.storey.heights.read
+    corners = [
+        [read(range(y, y + 1), range(x, x + 1)).item() for x in columns.tolist()]
+        for y in rows.tolist()
+    ]
+    return rows, columns, np.array(corners, np.float64)
+
+
+def _reaching(vertices: Integers, start: int, stop: int) -> slice:
+    """Return the fewest vertices that have the samples `start` to `stop` between them."""
+    first = int(np.searchsorted(vertices, start, "right")) - 1
+    return slice(first, int(np.searchsorted(vertices, stop)) + 1)
+
+
+def _write_meshes(window: _Window, measures: Measures) -> None:
+    storey, pyramid = window.storey, window.storey.pyramid
+    for level in range(storey.base, storey.top + 1):
+        if level == storey.base:
+            rows, columns, heights = window.rows, window.columns, window.values
+        else:
+            rows, columns = window.vertices(level)
+            heights = window.at(rows, columns)
+        for tile in pyramid.below(window.region, level):
+            top, bottom, left, right = pyramid.corners(tile)
+            down = range(rows.size)[_reaching(rows, top, bottom)]
+            across = range(columns.size)[_reaching(columns, left, right)]
+            skirt = measures.facts(pyramid, tile).skirt
+            axes = pyramid.x, pyramid.y
+            buffers = mesh.tile_glb(heights, rows, columns, (down, across), axes, skirt)
+            (storey.staging / tile.path).write(*buffers)
+    if storey.following:
+        _, i, j = window.region
+        step, edges = 2 << storey.top, (storey.following.row_edges, storey.following.column_edges)
+        rows = marks(pyramid.cells[0], step, edges[0][i], edges[0][i + 1] - 1)
+        columns = marks(pyramid.cells[1], step, edges[1][j], edges[1][j + 1] - 1)
+        storey.following.write(i, j, window.at(rows, columns))
+
+
+def following_edges(cells: int, tile_cells: int, level: int) -> tuple[int, ...]:
+    """Share out the vertices of the level above `level` among the tiles of `level`."""
+    vertices: NDArray[np.int64] = marks(cells, 2 << level)
+    starts = np.searchsorted(vertices, marks(cells, tile_cells << level)[:-1])
+    return (*starts.tolist(), vertices.size)

@@ -1,0 +1,1 @@
+"""Noise, and the worlds that are generated from it."""

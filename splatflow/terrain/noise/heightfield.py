@@ -1,0 +1,147 @@
+"""Generated worlds as lazy grids."""
+
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from xarray.indexes import PandasIndex
+
+from splatflow.core import arguments
+from splatflow.core.errors import SplatflowError
+from splatflow.terrain.noise.options import block_shape, seed_number
+from splatflow.terrain.noise.recipe import KINDS, Recipe
+from splatflow.terrain.noise.world import BLOCK_SIDE, MAX_SIDE, SOUTHWARD, World
+from splatflow.terrain.quantize import Domain, as_domain, levels_up_to_zero
+
+DEFAULT_DOMAIN = Domain(-7500, 1000)
+MAX_LISTED_COORDINATES = 2**23
+MAX_OCTAVES = 32
+DEFAULT_FINEST_WAVELENGTH = 8
+MIN_DEFAULT_OCTAVES, MAX_DEFAULT_OCTAVES = 3, 24
+
+
+def heightfield(
+    width: int,
+    height: int,
+    *,
+    seed: int = 0,
+    domain: Domain = DEFAULT_DOMAIN,
+    kind: Literal["eroded", "fbm", "ridged", "billow"] = "eroded",
+    octaves: int | None = None,
+    wavelength: float = 1024,
+    lacunarity: float = 2,
+    gain: float = 0.5,
+    warp: float = 0,
+    land_fraction: float | None = None,
+    tileable: bool | tuple[int, int] = False,
+    cell_size: float = 30,
+    chunks: int | tuple[int, int] = BLOCK_SIDE,
+) -> xr.DataArray:
+    """Return a lazy world of `width` by `height` samples whose heights fill `domain`.
+
+    A sample's height depends on its row, its column and the options, never on the world's size.
+    The dims are (y, x). Row 0 is the north edge, and y is the distance south of it.
+
+    Args:
+        seed: Any 64-bit integer.
+        domain: The levels that heights may take.
+        kind: ``"eroded"`` is fBm whose finer octaves cut gullies down the slopes; ``"fbm"`` is the
+            plain sum; ``"ridged"`` has sharp crests and ``"billow"`` round hills.
+        octaves: Layers of noise. By default, enough to reach a wavelength of 8 samples.
+        wavelength: Samples from crest to crest in the coarsest octave.
+        lacunarity: How many times shorter each octave's wavelength is than the last.
+        gain: Each octave's amplitude over the last one's.
+        warp: About how far, in samples, a second noise pushes the first aside.
+        land_fraction: The share of the world that is above height 0.
+        tileable: True to repeat after `width` and `height` samples, or else that period as (x, y).
+        cell_size: The distance between samples, in the unit of the heights.
+        chunks: The side of a dask block in samples, or (rows, columns).
+
+    >>> world = heightfield(2**20, 2**20, seed=7, domain=Domain(-7500, 1000))
+    >>> window = world[5000:5512, 9000:9512].compute()
+    >>> window.shape, window.dtype
+    ((512, 512), dtype('int16'))
+    """
+    width = arguments.whole_number("width", width, 1, MAX_SIDE)
+    height = arguments.whole_number("height", height, 1, MAX_SIDE)
+    cell_size = arguments.number_between("cell_size", cell_size, 1e-9, 1e9)
+    if not cell_size.is_integer() and max(width, height) > MAX_LISTED_COORDINATES:
+        raise SplatflowError(
+            f"A world over {MAX_LISTED_COORDINATES:,} samples wide needs a whole cell_size, not "
+            f"{cell_size:g}. Use a smaller unit, or a smaller world: its heights are the same."
+        )
+    wavelength = arguments.number_between("wavelength", wavelength, 1, 2**30)
+    lacunarity = arguments.number_between("lacunarity", lacunarity, 1, 16)
+    if octaves is None:
+        octaves = _default_octaves(wavelength, lacunarity)
+    recipe = Recipe(
+        seed=seed_number(seed),
+        domain=as_domain(domain),
+        kind=arguments.choice("kind", kind, KINDS),
+        octaves=arguments.whole_number("octaves", octaves, 1, MAX_OCTAVES),
+        wavelength=wavelength,
+        lacunarity=lacunarity,
+        gain=arguments.number_between("gain", gain, 0, 2),
+        warp=arguments.number_between("warp", warp, 0, 2**30),
+        land_fraction=_land_fraction(land_fraction, domain),
+        period=_period(tileable, width, height),
+    )
+    world = World(recipe, width, height, cell_size)
+    return xr.DataArray(
+        world.lazy(block_shape(chunks, 2)),
+        dims=("y", "x"),
+        coords=_coordinates(world),
+        name="height",
+        attrs=world.attributes(),
+    )
+
+
+def _default_octaves(wavelength: float, lacunarity: float) -> int:
+    count = 1
+    while count < MAX_DEFAULT_OCTAVES and wavelength / lacunarity >= DEFAULT_FINEST_WAVELENGTH:
+        count, wavelength = count + 1, wavelength / lacunarity
+    return max(count, MIN_DEFAULT_OCTAVES)
+
+
+def _land_fraction(value: float | None, domain: Domain) -> float | None:
+    if value is None:
+        return None
+    share = arguments.number_between("land_fraction", value, 0, 1)
+    if share > 0 and levels_up_to_zero(domain) == domain.count:
+        raise SplatflowError(
+            f"land_fraction is {share:g}, but the domain has no level above 0: it ends at "
+            f"{domain.top}. Raise its max, or leave land_fraction out."
+        )
+    if share < 1 and levels_up_to_zero(domain) == 0:
+        raise SplatflowError(
+            f"land_fraction is {share:g}, but the domain has no level at or below 0: it starts at "
+            f"{domain.min}. Lower its min, or leave land_fraction out."
+        )
+    return share
+
+
+def _period(tileable: object, width: int, height: int) -> tuple[int, int] | None:
+    if isinstance(tileable, bool | np.bool_):
+        return (width, height) if tileable else None
+    x, y = arguments.pair("tileable, if not True or False,", tileable)
+    return (
+        arguments.whole_number("The period in x", x, 1, MAX_SIDE),
+        arguments.whole_number("The period in y", y, 1, MAX_SIDE),
+    )
+
+
+def _coordinates(world: World) -> xr.Coordinates:
+    indexes, variables = {}, {}
+    for name, count in (("y", world.height), ("x", world.width)):
+        # A range holds no array, which for a wide world would cost more than a window's heights.
+        step = world.cell_size
+        positions = (
+            pd.RangeIndex(0, count * int(step), int(step))
+            if step.is_integer()
+            else pd.Index(np.arange(count) * step, copy=False)
+        )
+        indexes[name] = PandasIndex(positions, name, coord_dtype=np.dtype(np.float64))
+        variables.update(indexes[name].create_variables())
+    variables["y"].attrs.update(SOUTHWARD)
+    return xr.Coordinates(variables, indexes)

@@ -1,0 +1,115 @@
+"""A recipe with a size: as a dask array, as attributes, and found again behind a DataArray."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.base import tokenize
+from numpy.typing import NDArray
+
+from splatflow.storage.store import storable_attrs
+from splatflow.terrain.noise.recipe import Recipe
+from splatflow.terrain.quantize import claimed_domain
+
+# A recipe must give the same world in every later release, or else carry a new version.
+RECIPE_VERSION = 1
+MAX_SIDE = 2**30
+BLOCK_SIDE = 512  # dask computes whole blocks, so a small window must not touch large ones
+SOUTHWARD = {"direction": "south"}  # marks a y that grows down the page, unlike a northing
+
+_PLAIN_FIELDS = ("seed", "kind", "octaves", "wavelength", "lacunarity", "gain", "warp")
+RECIPE_ATTRIBUTES = (
+    *("recipe_version", "world_size", *_PLAIN_FIELDS),
+    *("land_fraction", "period", "cell_size", "domain"),
+)
+
+
+@dataclass(frozen=True)
+class World:
+    recipe: Recipe
+    width: int
+    height: int
+    cell_size: float
+
+    ndim = 2
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.recipe.domain.dtype
+
+    def __getitem__(self, window: tuple[slice, slice]) -> NDArray[Any]:
+        rows, columns = (range(side)[part] for side, part in zip(self.shape, window, strict=True))
+        return self.recipe.heights(rows.start, columns.start, len(rows), len(columns))
+
+    def lazy(self, block_shape: tuple[int, ...] = (BLOCK_SIDE, BLOCK_SIDE)) -> Any:
+        """Return a dask array whose graph lists no block until that block is asked for."""
+        return da.from_array(
+            self,
+            chunks=block_shape,
+            name=f"heightfield-{tokenize(repr(self), block_shape)}",
+            meta=np.empty((0, 0), self.dtype),
+            getitem=_block,
+            inline_array=True,
+        )
+
+    def attributes(self) -> dict[str, Any]:
+        """Return the recipe as flat values, which every format of xarray can hold."""
+        recipe, domain = self.recipe, self.recipe.domain
+        values = {
+            "recipe_version": RECIPE_VERSION,
+            "world_size": [self.width, self.height],
+            **{name: getattr(recipe, name) for name in _PLAIN_FIELDS},
+            "land_fraction": recipe.land_fraction,
+            "period": list(recipe.period) if recipe.period else None,
+            "cell_size": self.cell_size,
+            "domain": [domain.min, domain.max, domain.step],
+        }
+        return {name: value for name, value in values.items() if value is not None}
+
+
+def recipe_of(attributes: Mapping[Any, Any]) -> dict[str, Any] | None:
+    """Return the recipe that a field came from, ready for JSON. It may have been edited since."""
+    if "recipe_version" not in attributes:
+        return None
+    return storable_attrs({key: attributes[key] for key in RECIPE_ATTRIBUTES if key in attributes})
+
+
+def _block(world: World, window: tuple[slice, slice], *_: object, **__: object) -> NDArray[Any]:
+    return world[window]
+
+
+def unedited_window(field: xr.DataArray) -> tuple[World, int, int] | None:
+    """Return the world of which `field` is a plain window, and the window's top and left.
+
+    Attributes survive edits, so they only suggest the world: dask's name for the array proves it.
+    """
+    if field.chunks is None or field.dims != ("y", "x"):
+        return None
+    try:
+        world = _from_attributes(field.attrs)
+        top, left = (round(float(field[dim][0]) / world.cell_size) for dim in field.dims)
+        window = world.lazy()[top : top + field.shape[0], left : left + field.shape[1]]
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return None
+    return (world, top, left) if window.name == field.data.name else None
+
+
+def _from_attributes(attributes: Mapping[Any, Any]) -> World:
+    domain = claimed_domain(attributes)
+    width, height = attributes["world_size"]
+    if domain is None or max(width, height) > MAX_SIDE:
+        raise ValueError("not a recipe")
+    recipe = Recipe(
+        **{name: attributes[name] for name in _PLAIN_FIELDS},
+        domain=domain,
+        land_fraction=attributes.get("land_fraction"),
+        period=tuple(attributes["period"]) if "period" in attributes else None,
+    )
+    return World(recipe, width, height, attributes["cell_size"])
