@@ -16,11 +16,14 @@ import psutil
 
 sys.path.insert(0, str(harness.ROOT))
 
+from splatflow.pipeline.costs import cost_of_writing
+from splatflow.splats.writers.common import Options
+
 import splatflow
 from splatflow.engine.budget import Budget
 from splatflow.engine.gate import usable_bytes
-from splatflow.pipeline.costs import Reading, Setting, cost_of_writing
-from splatflow.splats.writers.common import Options
+from splatflow.engine.plan import Setting
+from splatflow.engine.reading import Reading
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Span, concatenate
 from tests.support import s3

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from splatflow.splats.accuracy import position_error
+    from splatflow.splats.datasets import from_dataset
     from splatflow.splats.demo_scene import demo_scene
     from splatflow.splats.render.preview import preview_cloud
     from splatflow.splats.sources.open import open_cloud
@@ -38,13 +39,18 @@ def run(arguments: argparse.Namespace) -> None:
     )
     options.report_written(written, "splats", stored.bytes)
     drawn = preview_cloud(
-        open_cloud(compressed.url), str(picture), up="-y", resources=resources, overwrite=overwrite
+        from_dataset(open_cloud(compressed.url)),
+        str(picture),
+        up="-y",
+        resources=resources,
+        overwrite=overwrite,
     )
     options.report_written(drawn, "pixels")
 
     with progress.shown(False):
         errors = {
-            order: position_error(scene, order, resources) for order in ("keep", "morton", "tight")
+            order: position_error(from_dataset(scene), order, resources)
+            for order in ("keep", "morton", "tight")
         }
     print("\nPosition error in the compressed PLY, for an island 10 m across:\n")
     print(f"{'order':<8}{'mean':>10}{'largest':>11}{'of keep':>9}")

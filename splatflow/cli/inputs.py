@@ -4,35 +4,35 @@ import argparse
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from splatflow.cli import options
 from splatflow.core.errors import SplatflowError
+from splatflow.core.records import options_of
 from splatflow.engine.resources import Resources
+from splatflow.splats.catalog import INPUTS
 
 if TYPE_CHECKING:
-    import xarray as xr
+    from splatflow.splats.cloud import Cloud
 
 
 def add_arguments(parser: argparse.ArgumentParser, metavar: str, description: str) -> None:
     parser.add_argument("inputs", nargs="+", metavar=metavar, help=description)
-    parser.add_argument(
-        "--level",
-        type=int,
-        metavar="N",
-        help="level to read from a streamed SOG (default: 0, the finest)",
-    )
+    options.add_options(parser, options_of(INPUTS))
 
 
-def opened(arguments: argparse.Namespace, resources: Resources) -> "xr.Dataset":
-    from splatflow.splats.sources.open import open_cloud
+def opened(arguments: argparse.Namespace, resources: Resources) -> "Cloud":
+    from splatflow.engine.job import finished
+    from splatflow.splats.sources.open import opened
 
-    return open_cloud(arguments.inputs, level=arguments.level, resources=resources)
+    given = options.options_from(arguments, options_of(INPUTS))
+    return finished(opened(arguments.inputs, **given), resources)
 
 
 def is_terrain(arguments: argparse.Namespace) -> bool:
     """Whether the one input says that it is a terrain store. Opening it checks the rest."""
     import json
 
-    from splatflow.engine.workspace.overwrite import MANIFEST
     from splatflow.storage.location import Location
+    from splatflow.storage.store_names import MANIFEST
 
     location = Location.of(arguments.inputs[0])
     if len(arguments.inputs) > 1 or (location.is_http and location.name.lower().endswith(".ply")):

@@ -2,11 +2,16 @@
 
 import argparse
 import dataclasses
+from typing import TYPE_CHECKING
 
 from splatflow.cli import options
 from splatflow.core import progress
 from splatflow.core.errors import SplatflowError
+from splatflow.lod.names import REPORT_NAME, STATS_NAME
 from splatflow.lod.rules import LodRules
+
+if TYPE_CHECKING:
+    from splatflow.lod.report.result import Audit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,20 +58,18 @@ def run(arguments: argparse.Namespace) -> int:
             message = message.replace(name, f"--{name.replace('_', '-')}")
         arguments.parser.error(message)
 
-    from splatflow.lod.audit import write_audit
-    from splatflow.lod.names import REPORT_NAME, STATS_NAME
+    from splatflow.lod.audit import audit_job
+
+    access = {"allow_hosts": arguments.allow_host, "allow_local_files": arguments.allow_local_files}
+    job = audit_job(arguments.source, arguments.folder, rules=rules, **access)
+    audit = job.run(options.resources_from(arguments), arguments.overwrite)
+    report_audit(audit, arguments.folder)
+    return int(arguments.strict and bool(audit.findings))
+
+
+def report_audit(audit: "Audit", destination: str) -> None:
     from splatflow.storage.location import Location
 
-    audit = write_audit(
-        arguments.source,
-        arguments.folder,
-        rules=rules,
-        resources=options.resources_from(arguments),
-        overwrite=arguments.overwrite,
-        allow_hosts=arguments.allow_host,
-        allow_local_files=arguments.allow_local_files,
-    )
     print(audit.text(), flush=True)
-    folder = Location.of(arguments.folder)
+    folder = Location.of(destination)
     progress.note(f"Wrote {folder / STATS_NAME} and {folder / REPORT_NAME}")
-    return int(arguments.strict and bool(audit.findings))

@@ -88,7 +88,7 @@ def console() -> NoReturn:
 
 
 def _describe(error: Exception) -> str:
-    from splatflow.storage.location import explain, redact
+    from splatflow.storage.address import explain, redact
 
     if isinstance(error, SplatflowError):
         return str(error)

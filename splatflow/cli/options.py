@@ -3,10 +3,11 @@
 import argparse
 import dataclasses
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from splatflow.core import progress
+from splatflow.core.records import Option
 from splatflow.core.sizes import format_size, parse_size
 from splatflow.core.written import Written
 from splatflow.engine.resources import Resources
@@ -32,11 +33,32 @@ def add_resource_flags(parser: argparse.ArgumentParser, *, writes: bool = True) 
     group.add_argument(
         "--scratch",
         metavar="DIR",
-        help="folder or URL for temporary files (default: beside the output)",
+        help="folder or URL for temporary files (default: beside a local output)",
     )
     if writes:
         group.add_argument("--overwrite", action="store_true", help="replace an earlier output")
     group.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
+
+
+def add_options(group: Any, options: Sequence[Option]) -> None:
+    """Add the flags of a record. One that is not given has the value None."""
+    for option in options:
+        form: dict[str, Any] = {"action": "store_true", "default": None}
+        if option.parse:
+            action = "append" if option.repeats else _Once if option.once else "store"
+            parse = option.parse if isinstance(option.parse, type) else usage_checked(option.parse)
+            form = {
+                "action": action,
+                "type": parse,
+                "metavar": option.metavar,
+                "choices": option.choices,
+            }
+        group.add_argument(option.spelling, dest=option.spelling, help=option.help, **form)
+
+
+def options_from(arguments: argparse.Namespace, options: Sequence[Option]) -> dict[str, Any]:
+    values = {option.name: getattr(arguments, option.spelling) for option in options}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def resources_from(arguments: argparse.Namespace, base: Resources | None = None) -> Resources:
@@ -79,3 +101,12 @@ def report_written(written: Written, noun: str, source_bytes: int | None = None)
         f"Wrote {written.path}: {written.count:,} {noun}, {sizes}, "
         f"in {time.monotonic() - _started:.1f} s" + (f"; dropped {dropped}" if dropped else "")
     )
+
+
+class _Once(argparse.Action):
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, values: Any, _: Any = None
+    ) -> None:
+        if getattr(namespace, self.dest) is not None:
+            raise argparse.ArgumentError(self, "may be given only once")
+        setattr(namespace, self.dest, values)

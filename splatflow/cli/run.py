@@ -5,12 +5,12 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 from splatflow.cli import options
+from splatflow.cli.lod_stats import report_audit
 from splatflow.core import progress
 from splatflow.core.written import Written
 from splatflow.engine.resources import Resources
 
 if TYPE_CHECKING:
-    from splatflow.lod.report.result import Audit
     from splatflow.pipeline.steps import Pipeline
     from splatflow.storage.location import Location
 
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _is_batch(file: "Location") -> bool:
-    from splatflow.formats.lenient_json import looks_like_object
+    from splatflow.formats.sniff import looks_like_object
 
     if file.name.lower().endswith(".toml") or file.existing().is_folder:
         return False
@@ -65,7 +65,7 @@ def _resources(arguments: argparse.Namespace, base: Resources) -> Resources:
 
 
 def _run_batch(file: "Location", arguments: argparse.Namespace) -> int:
-    from splatflow.pipeline.batch import read_batch, run_batch
+    from splatflow.pipeline.batch import read_batch
 
     batch = read_batch(file)
     if batch.rules is None:
@@ -75,10 +75,11 @@ def _run_batch(file: "Location", arguments: argparse.Namespace) -> int:
         from splatflow.pipeline.steps import pipeline_of_batch
 
         return _print_plan(pipeline_of_batch(file, batch), arguments)
-    resources = _resources(arguments, Resources())
-    audit = run_batch(batch, resources=resources, overwrite=arguments.overwrite)
-    assert audit is not None
-    _report_audit(audit, batch.destination)
+    from splatflow.lod.audit import audit_job
+
+    job = audit_job(batch.source, batch.destination, rules=batch.rules)
+    audit = job.run(_resources(arguments, Resources()), arguments.overwrite)
+    report_audit(audit, batch.destination)
     return len(audit.findings)
 
 
@@ -116,15 +117,6 @@ def _run_pipeline(file: "Location", arguments: argparse.Namespace) -> int:
                 noun = "splats" if step.function == "write_cloud" else "samples"
                 options.report_written(result, noun)
             else:
-                _report_audit(result, step.options["destination"])
+                report_audit(result, step.options["destination"])
             options.start_clock()
     return sum(facts.get("findings", 0) for facts in plan.finished.values())
-
-
-def _report_audit(audit: "Audit", destination: str) -> None:
-    from splatflow.lod.names import REPORT_NAME, STATS_NAME
-    from splatflow.storage.location import Location
-
-    print(audit.text(), flush=True)
-    folder = Location.of(destination)
-    progress.note(f"Wrote {folder / STATS_NAME} and {folder / REPORT_NAME}")

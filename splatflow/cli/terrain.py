@@ -4,6 +4,8 @@ import argparse
 import re
 
 from splatflow.cli import options
+from splatflow.core.records import options_of
+from splatflow.terrain.catalog import OUTPUTS
 
 # Flags that go to `heightfield` under their own names, if given, so that it keeps the defaults.
 RECIPE_FLAGS: dict[str, tuple[type, str, str]] = {
@@ -22,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "output",
         metavar="OUTPUT",
-        help="NAME.zarr, NAME.tif, NAME.png, NAME.r16, NAME.raw or FOLDER/tileset.json",
+        help=f"its name picks the format: {', '.join(format.name for format in OUTPUTS)}",
     )
     world = parser.add_argument_group("world")
     world.add_argument(
@@ -52,12 +54,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="X,Y,W,H",
         help="write only this part: its first column and row, then its width and height",
     )
-    output.add_argument(
-        "--tile-size",
-        type=int,
-        metavar="N",
-        help="samples along a tile: cuts a 16-bit output into files, or sizes a tileset's meshes",
-    )
     output.add_argument("--crs", help="coordinate reference system, such as EPSG:32633")
     output.add_argument(
         "--origin",
@@ -65,17 +61,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="EAST,NORTH",
         help="where the world's first sample lies (default: 0,0)",
     )
-    output.add_argument(
-        "--stats",
-        action="store_true",
-        help="audit a tileset, and write stats.json and report.html beside it",
-    )
+    options.add_options(output, options_of(OUTPUTS))
     options.add_resource_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from splatflow.terrain.exports.tileset import TilesetExport
-    from splatflow.terrain.exports.write import plan_terrain
+    from splatflow.terrain.exports.write import write_terrain
     from splatflow.terrain.noise.heightfield import heightfield
     from splatflow.terrain.quantize import Domain
 
@@ -86,18 +77,16 @@ def run(arguments: argparse.Namespace) -> None:
         tileable=arguments.period or arguments.tileable,
         **{name: value for name, value in flags.items() if value is not None},
     )
-    plan = plan_terrain(
+    written = write_terrain(
         world,
         arguments.output,
         window=arguments.window,
-        tile_size=arguments.tile_size,
         crs=arguments.crs,
         origin=arguments.origin,
-        statistics=arguments.stats,
+        resources=options.resources_from(arguments),
+        overwrite=arguments.overwrite,
+        **options.options_from(arguments, options_of(OUTPUTS)),
     )
-    written = plan.run(options.resources_from(arguments), arguments.overwrite)
-    if isinstance(plan.export, TilesetExport) and plan.export.audit and not arguments.quiet:
-        print(plan.export.audit.text())
     options.report_written(written, "samples")
 
 

@@ -30,6 +30,12 @@ def reuse_freed_memory() -> None:
         _apply(libc, _REUSING)
 
 
+def release_freed_memory() -> None:
+    """Hand back what earlier tasks freed, before a task that needs their room."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+
+
 @contextmanager
 def reusing_freed_memory(has_nanny: bool) -> Iterator[None]:
     """On a worker, lift its nanny's setting while our tasks run, and put it back for others."""

@@ -47,6 +47,12 @@ def note(message: str) -> None:
         say(message)
 
 
+def show(text: str) -> None:
+    """Print a result on stdout, if progress is shown."""
+    if _display.enabled:
+        print(text, flush=True)
+
+
 def note_once(message: str) -> None:
     if message not in _display.notes:
         _display.notes.add(message)

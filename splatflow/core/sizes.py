@@ -37,3 +37,13 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
+
+
+def cut(total: int, step: int) -> tuple[int, ...]:
+    """Return lengths of `step` that add up to `total`, but for a shorter last one."""
+    whole, rest = divmod(total, step)
+    return (step,) * whole + (rest,) * (rest > 0 or not whole)
+
+
+def batches(count: int, step: int) -> list[range]:
+    return [range(at, min(at + step, count)) for at in range(0, count, step)]

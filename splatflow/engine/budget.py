@@ -82,13 +82,22 @@ class Budget:
     def require(self, task_bytes: int, purpose: str) -> int:
         """Return the bytes to plan tasks for, at least `task_bytes`, or refuse the work."""
         if task_bytes > self.most_bytes:
-            needed = round_up(int(task_bytes / DATA_SHARE) + self.overhead + 1, 10 * MB)
             raise SplatflowError(
                 f"The memory budget of {format_size(self.memory)} is too small: {purpose} needs "
-                f"at least {needed // MB}MB. Raise --memory"
+                f"at least {self.needed_for(task_bytes) // MB}MB. Raise --memory"
                 + (" or the workers' limit." if self.overhead == WORKER_BYTES else ".")
             )
         return max(task_bytes, self.task_bytes)
+
+    def needed_for(self, task_bytes: int) -> int:
+        """Return a budget that would hold one such task."""
+        return round_up(int(task_bytes / DATA_SHARE) + self.overhead + 1, 10 * MB)
+
+    def at_once(self, task_bytes: int, held_bytes: int = 0) -> int:
+        """Return how many such tasks fit in one process, beside what it holds."""
+        # A planner sizes its tasks before it knows to the byte what is held beside them.
+        fitting = (self.most_bytes - held_bytes + task_bytes // 10) // max(task_bytes, 1)
+        return max(1, min(self.slots, fitting))
 
 
 def _cores() -> int:

@@ -1,93 +1,53 @@
-"""The tasks of a stage, and the dask graph that runs them.
+"""A task, and the blocks that it makes for itself.
 
-A task may stream blocks of a dask array. Whatever only one block needs is computed inside the
-task, a block at a time. That keeps memory at what the planner counted, keeps block data off the
-network, and keeps the scheduler's task count near the number of calls. Work that several blocks
-share stays in the outer graph, where dask does it once.
+Whatever one block needs is computed inside the task that uses it, a block at a time. That keeps
+memory at what the plan counted, block data off the network, and the scheduler's tasks few.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
-import dask.core
-import dask.threaded
-from dask._task_spec import convert_legacy_graph
-from dask.task_spec import List, Task, TaskRef
-
-Graph = dict[Hashable, Any]
-
-REQUESTS_AT_ONCE = 8
+Values = dict[Hashable, Any]
 
 
-@dataclass(frozen=True)
-class BlockRecipe:
-    key: Hashable
-    private: Graph
-    shared_keys: tuple[Hashable, ...]
+class Node(Protocol):
+    """A step of a graph. dask's own tasks are such steps."""
+
+    @property
+    def dependencies(self) -> Collection[Hashable]: ...
+
+    def __call__(self, values: Values, /) -> Any: ...
 
 
-class Blocks:
-    """The blocks of a dask array in C order. Index or slice it for the `blocks` of a `Call`."""
+class Apply(NamedTuple):
+    function: Callable[..., Any]
+    dependencies: tuple[Hashable, ...] = ()
 
-    def __init__(self, array: Any) -> None:
-        self._array = array  # Keeps alive any futures and scratch that the graph refers to.
-        keys = list(dask.core.flatten(array.__dask_keys__()))
-        optimized = array.__dask_optimize__(array.__dask_graph__(), keys)
-        self.graph: Graph = convert_legacy_graph(dict(optimized))
-        self._keys = keys
-        self._shared = self._find_shared()
+    def __call__(self, values: Values) -> Any:
+        return self.function(*(values[key] for key in self.dependencies))
 
-    def __len__(self) -> int:
-        return len(self._keys)
 
-    def __getitem__(self, which: int | slice | Iterable[int]) -> "BlockStream":
-        if isinstance(which, slice):
-            which = range(len(self))[which]
-        indices = which if isinstance(which, Iterable) else [which]
-        return BlockStream(self, [self._recipe(self._keys[index]) for index in indices])
-
-    def _find_shared(self) -> set[Hashable]:
-        """Return the nodes that more than one block leads to."""
-        first_user: dict[Hashable, Hashable] = {}
-        shared: set[Hashable] = set()
-        for block in self._keys:
-            pending = [block]
-            while pending:
-                key = pending.pop()
-                if key in shared or key not in self.graph or first_user.get(key) == block:
-                    continue
-                if first_user.setdefault(key, block) != block:
-                    shared.add(key)
-                pending.extend(self.graph[key].dependencies)
-        return shared
-
-    def _recipe(self, block: Hashable) -> BlockRecipe:
-        private: Graph = {}
-        outside: dict[Hashable, None] = {}
-        pending = [block]
-        while pending:
-            key = pending.pop()
-            if key in self._shared or key not in self.graph:
-                outside[key] = None
-            elif key not in private:
-                private[key] = self.graph[key]
-                pending.extend(private[key].dependencies)
-        return BlockRecipe(block, private, tuple(outside))
+Graph = dict[Hashable, Node]
+Recipe = Sequence[tuple[Hashable, Node]]
+"""The steps that make one block, each after those that it depends on."""
 
 
 @dataclass(frozen=True)
 class BlockStream:
-    owner: Blocks
-    recipes: list[BlockRecipe]
+    recipes: Sequence[Recipe]
+    outside: Mapping[Hashable, Any] = field(default_factory=dict)
+    """What the scheduler supplies: data to send once, or None for what the cluster holds."""
+    earlier: Sequence[int] = ()
+    """Other tasks of the stage, whose results the recipes find under these numbers."""
+    annotations: Mapping[str, Any] = field(default_factory=dict)
+    """What the user's steps ask of the scheduler, through `dask.annotate`."""
 
 
 class Call:
     """`function(*args)`, to be run as one task. It must be safe to repeat.
 
-    With `blocks`, the function's first argument is an iterator that computes each block on demand.
+    With `blocks`, the function's first argument is an iterator that makes each block on demand.
     """
 
     def __init__(
@@ -96,61 +56,50 @@ class Call:
         self.function, self.args, self.blocks = function, args, blocks
 
 
-def build_graph(
-    keys: Sequence[Hashable],
-    calls: Sequence[Call],
-    afterwards: Sequence[Callable[[Any], None] | None],
-) -> Graph:
-    """Return a graph with each call under its key. `afterwards` gets the result, in the task."""
-    graph: Graph = {}
-    for key, call, after in zip(keys, calls, afterwards, strict=True):
-        recipes = call.blocks.recipes if call.blocks else None
-        shared = list(dict.fromkeys(key for recipe in recipes or () for key in recipe.shared_keys))
-        # Bound ahead, so that dask does not search the arguments for keys and collections.
-        run = partial(_run, call.function, call.args, recipes, shared, after)
-        graph[key] = Task(key, run, List(*map(TaskRef, shared)))
-        if call.blocks:
-            _copy_ancestry(shared, call.blocks.owner.graph, graph)
-    return graph
+@dataclass(frozen=True, repr=False, eq=False)  # A worker logs the repr of a task that fails.
+class _Task:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    recipes: Sequence[Recipe] | None
+    dependencies: Mapping[Hashable, Hashable]
+    """Keys in the stage's graph, and what the recipes call each."""
+    record: Callable[[Any], None] | None
+
+    def __call__(self, values: Values) -> Any:
+        given = {own: values[key] for key, own in self.dependencies.items()}
+        blocks = () if self.recipes is None else (_made(self.recipes, given),)
+        result = self.function(*blocks, *self.args)
+        if self.record:
+            self.record(result)
+        return result
 
 
-def map_in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """Overlap small requests to storage, which hold no memory and spend their time waiting."""
-    if len(items) < 2:
-        return [function(item) for item in items]
-    graph = {key: Task(key, partial(function, item)) for key, item in enumerate(items)}
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE, "splatflow-requests") as threads:
-        return list(dask.threaded.get(graph, list(graph), pool=threads, callbacks=[]))
+def add_task(
+    graph: Graph, key: tuple[str, int], call: Call, record: Callable[[Any], None] | None
+) -> None:
+    """Put a call in a stage's graph. `record` gets its result, inside the task."""
+    blocks = call.blocks or BlockStream(())
+    needs: Values = {(key[0], number): number for number in blocks.earlier}
+    needs |= {outside: outside for outside in blocks.outside}
+    graph.update({key: data for key, data in blocks.outside.items() if data is not None})
+    recipes = blocks.recipes if call.blocks else None
+    graph[key] = _Task(call.function, call.args, recipes, needs, record)
 
 
-def _copy_ancestry(keys: Iterable[Hashable], source: Graph, target: Graph) -> None:
-    pending = list(keys)
-    while pending:
-        key = pending.pop()
-        if key not in target and key in source:
-            target[key] = source[key]
-            pending.extend(source[key].dependencies)
+def last_uses(recipe: Recipe) -> dict[Hashable, int]:
+    return {key: step for step, (_, node) in enumerate(recipe) for key in node.dependencies}
 
 
-def _run(
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    recipes: list[BlockRecipe] | None,
-    shared_keys: list[Hashable],
-    afterwards: Callable[[Any], None] | None,
-    shared_values: list[Any],
-) -> Any:
-    if recipes is not None:
-        args = (_stream(recipes, dict(zip(shared_keys, shared_values, strict=True))), *args)
-    result = function(*args)
-    if afterwards is not None:
-        afterwards(result)
-    return result
-
-
-def _stream(recipes: list[BlockRecipe], shared: dict[Hashable, Any]) -> Iterator[Any]:
+def _made(recipes: Sequence[Recipe], given: Values) -> Iterator[Any]:
     for recipe in recipes:
-        if recipe.private:
-            yield dask.core.get(recipe.private, [recipe.key], cache=dict(shared))[0]
-        else:
-            yield shared[recipe.key]
+        yield _make(recipe, dict(given))
+
+
+def _make(recipe: Recipe, values: Values) -> Any:
+    last = last_uses(recipe)
+    for step, (key, node) in enumerate(recipe):
+        values[key] = node(values)
+        for used in node.dependencies:
+            if last[used] == step:
+                values.pop(used, None)
+    return values[recipe[-1][0]]

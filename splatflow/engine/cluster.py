@@ -3,11 +3,14 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
+
+import dask
 
 from splatflow.core import progress
 from splatflow.core.errors import ClusterLostError, SplatflowError, require
@@ -15,9 +18,12 @@ from splatflow.core.version import __version__
 from splatflow.engine import gate
 from splatflow.engine.budget import Budget
 from splatflow.engine.calls import Graph
+from splatflow.engine.dask_internals import busy_keys, worker_limits
 from splatflow.engine.gate import RESUME, SharedPath, Terms
 from splatflow.engine.resources import Resources
-from splatflow.storage.location import Location, redact
+from splatflow.engine.scheduling import dask_graph
+from splatflow.storage.address import redact
+from splatflow.storage.location import Location
 
 CONNECT_SECONDS = 10
 FIRST_WORKER_SECONDS = 30
@@ -25,6 +31,7 @@ REPLACEMENT_WORKER_SECONDS = 60
 SILENCE_SECONDS = 60
 DRAIN_SECONDS = 60
 RETRIES = 3
+_SCHEDULING = ("resources", "workers", "allow_other_workers", "priority", "retries")
 # Every task carries what its worker must see, so a file stands for its folder.
 MOST_FOLDERS_CHECKED = 16
 
@@ -101,7 +108,7 @@ class Cluster:
         graph: Graph,
         keys: list[Hashable],
         advance: Callable[[], object],
-        count_all: bool,
+        annotations: Mapping[str, Any],
         least_bytes: int,
         task_bytes: int,
     ) -> list[Any]:
@@ -111,8 +118,10 @@ class Cluster:
         results: dict[Hashable, Any] = {}
         try:
             self._worker_count()
-            tasks = gate.gated(graph, terms)
-            for future in self._client.get(tasks, keys, sync=False, retries=RETRIES):
+            tasks = dask_graph(graph, partial(gate.behind_gate, terms))
+            asked = {"retries": RETRIES, **dask.get_annotations(), **annotations}
+            options = {name: asked[name] for name in _SCHEDULING if name in asked}
+            for future in self._client.get(tasks, keys, sync=False, **options):
                 futures[future.key] = future
                 future.add_done_callback(ended.put)
             while futures:
@@ -126,8 +135,6 @@ class Cluster:
         except BaseException:
             self._stop(list(futures.values()), set(graph))
             raise
-        for _ in range(len(graph) - len(keys) if count_all else 0):
-            advance()
         return [results[key] for key in keys]
 
     def _connect(self, address: str | None) -> Any:
@@ -209,10 +216,12 @@ class Cluster:
 
     def _checked_workers(self) -> list[tuple[int | None, int]]:
         """Return each worker's memory limit and threads."""
-        answers = self._ask_workers(_questions()[1])
-        for address, (version, _, _) in answers.items():
+        versions = self._ask_workers(_version_question())
+        for address, version in versions.items():
             self._check_version(f"The worker at {address}", version)
-        return [(limit, threads) for _, limit, threads in answers.values()]
+        # One that has joined since may be unfit, which its first task will find.
+        limits = self._ask_workers(worker_limits, strict=False)
+        return [limits[address] for address in versions if address in limits]
 
     def _check_version(self, who: str, version: str) -> None:
         if version != __version__:
@@ -237,14 +246,14 @@ class Cluster:
             self._client.cancel(futures)
             while time.monotonic() < deadline:
                 time.sleep(0.1)
-                busy = self._ask_workers(gate.busy_keys, strict=False).values()
+                busy = self._ask_workers(busy_keys, strict=False).values()
                 if not any(keys & some for some in busy):
                     break
 
     def _ask_scheduler(self) -> str:
         # It unpickles the graph, and so imports every function that a task names.
         try:
-            return str(self._client.run_on_scheduler(_questions()[0]))
+            return str(self._client.run_on_scheduler(_version_question()))
         except OSError:
             raise self._lost() from None
 
@@ -277,7 +286,7 @@ def _is_served(location: Location) -> bool:
     return False
 
 
-def _questions() -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _version_question() -> Callable[[], str]:
     # A local function is pickled whole, so it runs even where splatflow is not installed.
     def version() -> str:
         try:
@@ -286,7 +295,4 @@ def _questions() -> tuple[Callable[..., Any], Callable[..., Any]]:
             return ""
         return installed
 
-    def describe(dask_worker: Any) -> Any:
-        return version(), dask_worker.memory_manager.memory_limit, dask_worker.state.nthreads
-
-    return version, describe
+    return version

@@ -5,21 +5,18 @@ whatever its tasks hold, so a worker with little memory for its threads is held 
 """
 
 import asyncio
-import threading
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
-
-from dask.task_spec import List, Task, TaskRef
 
 from splatflow.core.errors import ClusterLostError, SplatflowError
 from splatflow.core.heap import reusing_freed_memory
 from splatflow.core.sizes import format_size
 from splatflow.core.version import __version__
 from splatflow.engine.budget import DATA_SHARE, WORKER_BYTES
-from splatflow.engine.calls import Graph
+from splatflow.engine.dask_internals import worker_limits
+from splatflow.engine.memory import reserved
 from splatflow.storage.location import Location
 
 # A worker pauses at 80% of its limit.
@@ -27,9 +24,6 @@ USABLE_SHARE_OF_LIMIT = 0.8
 UNLIMITED_BYTES_PER_THREAD = 10**9
 
 RESUME = "Finished work is kept: run the same command again to carry on."
-
-_changed = threading.Condition()
-_held_bytes: dict[str, int] = {}
 
 
 class SharedPath(NamedTuple):
@@ -63,19 +57,6 @@ def usable_bytes(limit: int | None, threads: int, memory: int | None) -> int:
     return min(bounds, default=threads * UNLIMITED_BYTES_PER_THREAD)
 
 
-def gated(graph: Graph, terms: Terms) -> Graph:
-    """Return the graph with each task behind the gate."""
-
-    def behind_gate(key: Hashable, task: Any) -> Any:
-        needs = list(task.dependencies)
-        return Task(key, _Gated(terms, task, needs), List(*map(TaskRef, needs)))
-
-    return {
-        key: behind_gate(key, node) if isinstance(node, Task) else node
-        for key, node in graph.items()
-    }
-
-
 def path_problem(paths: Sequence[SharedPath]) -> str:
     """Return what is wrong with this process's view, to follow "The worker ...", or nothing."""
     for location, size, name, advice in paths:
@@ -95,44 +76,26 @@ async def path_problem_off_loop(paths: Sequence[SharedPath]) -> str:
     return await asyncio.to_thread(path_problem, paths)
 
 
-def busy_keys(dask_worker: Any) -> set[Hashable]:
-    state = dask_worker.state
-    return {task.key for task in (*state.executing, *state.ready)}
+def behind_gate(terms: Terms, run: Callable[[], Any]) -> Any:
+    """Run a task on its worker, once that is known to be fit and has room for it."""
+    from distributed import get_worker
 
-
-@dataclass(frozen=True, repr=False, eq=False)  # A worker logs the repr of a task that fails.
-class _Gated:
-    terms: Terms
-    task: Any
-    needs: list[Hashable]
-
-    def __dask_tokenize__(self) -> Hashable:
-        # A key already names its work. Left to itself, dask would hash every block's recipe
-        # while the workers stand idle.
-        return "splatflow", self.task.key
-
-    def __call__(self, values: list[Any]) -> Any:
-        from distributed import get_worker
-
-        worker, terms = get_worker(), self.terms
-        limit = usable_bytes(
-            worker.memory_manager.memory_limit, worker.state.nthreads, terms.memory
-        )
-        room = int((limit - WORKER_BYTES) * DATA_SHARE)
-        try:
-            _check_fit(terms.version, terms.paths)
-            if terms.least_bytes > room:
-                raise SplatflowError(
-                    f"has room for tasks of {format_size(max(room, 0))}, where this run's need "
-                    f"{format_size(terms.least_bytes)}. Give it the memory that the others have."
-                )
-        except SplatflowError as error:
-            raise ClusterLostError(f"The worker at {worker.address} {error} {RESUME}") from None
-        with (
-            _set_aside(worker.address, terms.task_bytes, room),
-            reusing_freed_memory(has_nanny=bool(worker.nanny)),
-        ):
-            return self.task(dict(zip(self.needs, values, strict=True)))
+    worker = get_worker()
+    room = int((usable_bytes(*worker_limits(worker), terms.memory) - WORKER_BYTES) * DATA_SHARE)
+    try:
+        _check_fit(terms.version, terms.paths)
+        if terms.least_bytes > room:
+            raise SplatflowError(
+                f"has room for tasks of {format_size(max(room, 0))}, where this run's need "
+                f"{format_size(terms.least_bytes)}. Give it the memory that the others have."
+            )
+    except SplatflowError as error:
+        raise ClusterLostError(f"The worker at {worker.address} {error} {RESUME}") from None
+    with (
+        reserved(worker.address, terms.task_bytes, room),
+        reusing_freed_memory(has_nanny=bool(worker.nanny)),
+    ):
+        return run()
 
 
 @lru_cache(maxsize=64)  # Only a pass is remembered.
@@ -143,16 +106,3 @@ def _check_fit(version: str, paths: tuple[SharedPath, ...]) -> None:
         )
     if problem := path_problem(paths):
         raise SplatflowError(problem)
-
-
-@contextmanager
-def _set_aside(worker: str, size: int, room: int) -> Iterator[None]:
-    with _changed:
-        _changed.wait_for(lambda: not _held_bytes.get(worker) or _held_bytes[worker] + size <= room)
-        _held_bytes[worker] = _held_bytes.get(worker, 0) + size
-    try:
-        yield
-    finally:
-        with _changed:
-            _held_bytes[worker] -= size
-            _changed.notify_all()

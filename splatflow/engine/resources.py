@@ -20,7 +20,8 @@ class Resources:
         workers: Threads on this machine; by default one a core. Fewer run when the memory does not
             stretch to all. A cluster uses the workers that it has.
         scheduler: Address of a dask scheduler. An active ``distributed.Client`` is used without it.
-        scratch: Folder or URL for temporary files. By default they go beside the output.
+        scratch: Folder or URL for temporary files. By default they go beside a local output,
+            and otherwise in the system's temporary folder.
 
     >>> Resources(memory="512MB", workers=2).memory
     512000000
@@ -51,3 +52,9 @@ class Resources:
 
 def _is_number(value: object, kind: type = numbers.Real) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def checked_resources(resources: object) -> Resources:
+    if resources is not None and not isinstance(resources, Resources):
+        raise SplatflowError(f"resources must be a splatflow.Resources, not {resources!r:.80}.")
+    return resources or Resources()

@@ -2,39 +2,33 @@
 
 import sys
 import uuid
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-import dask.threaded
-from dask._task_spec import convert_legacy_graph
-
 from splatflow.core import progress
-from splatflow.core.errors import ClusterLostError, SplatflowError
+from splatflow.core.heap import release_freed_memory
 from splatflow.engine.budget import Budget
-from splatflow.engine.calls import Call, Graph, build_graph
-from splatflow.engine.resources import Resources
-from splatflow.engine.workspace.claim import spare
-from splatflow.engine.workspace.journal import Journal
-from splatflow.storage.location import Location, explain
+from splatflow.engine.calls import Call, Graph, add_task
+from splatflow.engine.plan import Stage
+from splatflow.engine.resources import Resources, checked_resources
+from splatflow.storage.address import explain
+from splatflow.storage.location import Location
 
 if TYPE_CHECKING:
     from splatflow.engine.cluster import Cluster
+    from splatflow.engine.workspace.journal import Journal
 
 
 class Runner:
-    """Use as a context manager. For work with an output, use `Job`."""
+    """Use as a context manager. A `Workspace` adds scratch, resuming and an output."""
 
     budget: Budget
     """What to plan for."""
 
     def __init__(self, resources: Resources | None, *, inputs: Sequence[Location] = ()) -> None:
-        if resources is not None and not isinstance(resources, Resources):
-            raise SplatflowError(f"resources must be a splatflow.Resources, not {resources!r:.80}.")
-        self.resources = resources or Resources()
-        self.inputs = inputs
+        self.resources, self.inputs = checked_resources(resources), inputs
         self.cluster: Cluster | None = None
         self._journal: Journal | None = None
         self._exits = ExitStack()
@@ -53,11 +47,56 @@ class Runner:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        spare(self.inputs, isinstance(error, ClusterLostError))
         self._exits.__exit__(kind, error, traceback)
         if isinstance(error, OSError):
             action = f"use {error.filename}" if error.filename else "go on"
             raise explain(error, action) from error
+
+    @property
+    def on_one_machine(self) -> bool:
+        return not self.cluster or self.cluster.on_this_machine
+
+    def run(
+        self, stage: Stage, call_for: Callable[[Any], Call] | None = None, *, version: str = ""
+    ) -> list[Any]:
+        """Run `call_for(task)` for each of a stage's tasks, which may also be calls themselves.
+
+        Results should be small. A resumable stage skips the tasks that an earlier run finished
+        under the same `version`; their results may hold builtins, numpy arrays, and our own
+        dataclasses and named tuples.
+        """
+        stage.check(self._actual_budget)
+        # Stages are numbered whether resumable or not, since that can change between two runs.
+        journal = self._journal and self._journal.stage(stage.name + version, len(stage.tasks))
+        journal = journal if stage.resumable else None
+        results = journal.finished() if journal else {}
+        name = f"{stage.name.lower().replace(' ', '_')}-{uuid.uuid4().hex}"
+        waiting = [number for number in range(len(stage.tasks)) if number not in results]
+        graph: Graph = {}
+        asked: dict[str, Any] = {}
+        for number in waiting:
+            call = call_for(stage.tasks[number]) if call_for else stage.tasks[number]
+            add_task(graph, (name, number), call, journal.recorder(number) if journal else None)
+            asked |= call.blocks.annotations if call.blocks else {}
+        with progress.stage(stage.name, len(stage.tasks), len(results)) as advance:
+            keys: list[Hashable] = [(name, number) for number in waiting]
+            values = self._execute(graph, keys, advance, stage, asked) if keys else []
+        results.update(zip(waiting, values, strict=True))
+        return [results[number] for number in range(len(stage.tasks))]
+
+    def compute(self, name: str, collection: Any) -> Any:
+        """Compute a dask or xarray object of our own making, whose every result is small."""
+        import dask
+
+        from splatflow.engine.dask_internals import tasks_of
+
+        def get(work: Any, keys: Any, **_: Any) -> Any:
+            graph = tasks_of(work if isinstance(work, dict) else work.__dask_graph__())
+            wanted = list(dict.fromkeys(dask.core.flatten(keys)))
+            values = self._execute(graph, wanted, lambda: None, Stage(name, wanted), {})
+            return dask.local.nested_get(keys, dict(zip(wanted, values, strict=True)))
+
+        return dask.compute(collection, scheduler=get)[0]
 
     def _open(self) -> None:
         if self.resources.scheduler or _client_is_active():
@@ -71,77 +110,32 @@ class Runner:
             self.budget = Budget.local(self.resources)
         self._actual_budget = self.budget
 
-    def run(
-        self,
-        stage: str,
-        calls: Sequence[Call],
-        *,
-        task_bytes: int = 0,
-        resumable: bool = True,
-        version: str = "",
-    ) -> list[Any]:
-        """Run the calls in parallel and return their results, which should be small.
-
-        `task_bytes` is the most that one holds, where that may pass `budget.task_bytes`: fewer then
-        run at once. In a `Job` or `Stash`, a resumable stage skips the calls that an earlier run
-        finished; their results may hold builtins, numpy arrays, and our own dataclasses and named
-        tuples. Results kept under another `version` are not reused.
-        """
-        self._actual_budget.require(task_bytes, stage.lower())
-        # Stages are numbered whether resumable or not, since that can change between two runs.
-        ledger = self._journal.stage(stage + version, len(calls)) if self._journal else None
-        ledger = ledger if resumable else None
-        results = ledger.finished() if ledger else {}
-        token = uuid.uuid4().hex
-        name = stage.lower().replace(" ", "_")
-        waiting = {(f"{name}-{token}", i): i for i in range(len(calls)) if i not in results}
-        graph = build_graph(
-            list(waiting),
-            [calls[index] for index in waiting.values()],
-            [ledger.recorder(index) if ledger else None for index in waiting.values()],
-        )
-        with progress.stage(stage, len(calls), len(results)) as advance:
-            values = self._execute(graph, list(waiting), advance, task_bytes) if waiting else []
-        results.update(zip(waiting.values(), values, strict=True))
-        return [results[index] for index in range(len(calls))]
-
-    def compute(self, stage: str, collection: Any, *, task_bytes: int = 0) -> Any:
-        """Compute a dask or xarray object, or a tuple of them, whose result is small."""
-        self._actual_budget.require(task_bytes, stage.lower())
-
-        def get(expression: Any, keys: Any, **_: Any) -> Any:
-            graph = expression if isinstance(expression, dict) else expression.__dask_graph__()
-            graph = convert_legacy_graph(dict(graph))
-            wanted = list(dict.fromkeys(dask.core.flatten(keys)))
-            with progress.stage(stage, len(graph)) as advance:
-                values = self._execute(graph, wanted, advance, task_bytes, count_all=True)
-            return dask.local.nested_get(keys, dict(zip(wanted, values, strict=True)))
-
-        return dask.compute(collection, scheduler=get)[0]
-
     def _execute(
         self,
         graph: Graph,
         keys: list[Hashable],
         advance: Callable[[], object],
-        task_bytes: int,
-        count_all: bool = False,
+        stage: Stage,
+        annotations: Mapping[str, Any],
     ) -> list[Any]:
+        task_bytes = max(stage.task_bytes, self.budget.task_bytes)
         if self.cluster:
-            sizes = task_bytes, max(task_bytes, self.budget.task_bytes)
-            return self.cluster.execute(graph, keys, advance, count_all, *sizes)
-        counted = graph if count_all else set(keys)
+            sizes = stage.task_bytes, task_bytes
+            return self.cluster.execute(graph, keys, advance, annotations, *sizes)
+        budget = self._actual_budget
+        if stage.task_bytes > budget.task_bytes:
+            release_freed_memory()
+        if len(graph) == 1 and not graph[keys[0]].dependencies:
+            # Nothing to schedule, and importing dask would be a tenth of a small conversion.
+            result = graph[keys[0]]({})
+            advance()
+            return [result]
+        from splatflow.engine.scheduling import run_in_threads
 
-        def after_task(key: Hashable, *_: Any) -> None:
-            if key in counted:
-                advance()
-
-        actual = self._actual_budget
-        fitting = actual.most_bytes // max(task_bytes, self.budget.task_bytes, 1)
-        # Leaving the block waits for running tasks, so that none writes after a clean-up.
-        with ThreadPoolExecutor(max(1, min(actual.slots, fitting)), "splatflow") as threads:
-            callbacks = [(None, None, None, after_task, None)]
-            return list(dask.threaded.get(graph, keys, pool=threads, callbacks=callbacks))
+        threads = min(
+            budget.at_once(task_bytes), budget.at_once(stage.task_bytes, stage.held_bytes)
+        )
+        return run_in_threads(graph, keys, advance, threads)
 
 
 def _client_is_active() -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.damage import Bytes, DamagedError, describe_unknown
+from splatflow.formats.sniff import looks_like_object
 
 # A string or block comment that never ends matches to the end, so the scan stays linear.
 _STRING = r'"(?:[^"\\\r\n]++|\\.)*+"?'
@@ -14,11 +15,6 @@ _STRING_OR_COMMENT = re.compile(_STRING + r"|//[^\r\n]*|/\*(?s:.*?)(?:\*/|\Z)")
 _STRING_OR_LAST_COMMA = re.compile(_STRING + r"|,(?=\s*+[\]}])")
 _VALID_ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _SEPARATORS = str.maketrans({"\\": "/", "\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"})
-
-
-def looks_like_object(data: Bytes) -> bool:
-    start = bytes(data[:4096]).translate(None, b"\0\xef\xbb\xbf\xff\xfe \t\r\n")
-    return start.startswith((b"{", b"//", b"/*"))
 
 
 def parse_object(data: Bytes) -> dict[str, Any]:

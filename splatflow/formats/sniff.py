@@ -1,8 +1,15 @@
-"""Name a file that holds something other than was expected. Each answer follows its name."""
+"""Tell a file's format from its name and first bytes, or what it holds in place of one.
+
+Each description follows the file's name in a message.
+"""
 
 import re
+import zlib
+from contextlib import suppress
 
-_KNOWN = "PLY, compressed PLY, .splat (by that ending), SPZ, SOG and zarr stores can be read"
+PLY_START = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*+ply[ \t]*(\r\n|\r|\n)", re.IGNORECASE)
+ZIP_MAGIC, GZIP_MAGIC, SPZ_MAGIC = b"PK\x03\x04", b"\x1f\x8b", b"NGSP"
+
 _NO_SPLATS = "which holds no Gaussian splats. Export the splats themselves, as PLY"
 _MARKUP = re.compile(rb"<(?:!doctype|!--|\?xml|[a-z][a-z0-9]+[\s>][\t\n\r -~]{8})")
 _SIGNATURES = {
@@ -13,12 +20,43 @@ _SIGNATURES = {
     (b"ASTM-E57",): f"is an E57 point cloud, {_NO_SPLATS}",
     (b"# .PCD",): f"is a PCD point cloud, {_NO_SPLATS}",
     (b"solid ", b"Kaydara FBX", b"OFF\n", b"mtllib "): f"is a mesh, {_NO_SPLATS}",
-    (b"glTF",): f"is a glTF model; {_KNOWN}",
-    (b"\x89PNG", b"\xff\xd8\xff"): f"is a picture; {_KNOWN}",
+    (b"glTF",): "is a glTF model; {known}",
+    (b"\x89PNG", b"\xff\xd8\xff"): "is a picture; {known}",
     (b"RIFF",): "is a picture or a video. For a SOG scene, give its meta.json",
     (b"\xff\xfe", b"\xfe\xff"): "is text in UTF-16. If it is a PLY, save it as UTF-8",
     (b"\x00\x05\x16\x07",): "is a macOS side file (._name), not the file that it is named after",
 }
+
+
+def looks_like_object(data: bytes | memoryview) -> bool:
+    """Whether this begins a JSON object, in any encoding."""
+    start = bytes(data[:4096]).translate(None, b"\0\xef\xbb\xbf\xff\xfe \t\r\n")
+    return start.startswith((b"{", b"//", b"/*"))
+
+
+def is_ply(name: str, start: bytes) -> bool:
+    return PLY_START.match(start) is not None
+
+
+def is_spz(name: str, start: bytes) -> bool:
+    if name.endswith(".spz") and start.startswith(GZIP_MAGIC):
+        return True
+    with suppress(zlib.error):
+        start = zlib.decompressobj(wbits=31).decompress(start, len(SPZ_MAGIC))
+    return start.startswith(SPZ_MAGIC)
+
+
+def is_sog(name: str, start: bytes) -> bool:
+    return _is_json(name, start) or start.startswith(ZIP_MAGIC)
+
+
+def is_streamed_sog(name: str, start: bytes) -> bool:
+    return _is_json(name, start) and (name == "lod-meta.json" or b'"lodLevels"' in start)
+
+
+def _is_json(name: str, start: bytes) -> bool:
+    # `.splat` has no signature, and its first float can begin as JSON does.
+    return looks_like_object(start) and (start.isascii() or not name.endswith(".splat"))
 
 
 def describe_impostor(start: bytes) -> str | None:
@@ -37,13 +75,13 @@ def describe_impostor(start: bytes) -> str | None:
     return None
 
 
-def describe_stranger(start: bytes) -> str:
-    """Say what a file in no format of ours seems to be."""
+def describe_unknown_splats(start: bytes, known: str) -> str:
+    """Say what a file in no format of ours seems to be. `known` lists those that we read."""
     if b"ply\r".startswith(start):
         return "is cut short inside its header. Export or copy it again"
     for signatures, description in _SIGNATURES.items():
         if start.startswith(signatures):
-            return description
+            return description.format(known=known)
     if not start.strip(b"\0"):
         return "begins with nothing but zeros, like an unfinished download. Copy it again"
-    return f"is not a splat file: it starts with {start[:8]!r}. {_KNOWN}"
+    return f"is not a splat file: it starts with {start[:8]!r}. {known}"

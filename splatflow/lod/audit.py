@@ -1,71 +1,102 @@
 """Audit an asset and write its two files. This path imports neither xarray nor dask.array."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from splatflow.engine.resources import Resources
-from splatflow.engine.runner import Runner
-from splatflow.engine.workspace.workspace import Job
+from splatflow.engine.calls import Call
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.lod.findings import findings_of
-from splatflow.lod.measure.survey import access_to, find_root, survey
+from splatflow.lod.measure.survey import LEAST_ROOM, access_to, find_root, merged_levels, survey
 from splatflow.lod.measure.tables import Tables, declared_columns, level_columns, measured_columns
 from splatflow.lod.names import AUDIT_FILES, REPORT_NAME, STATS_NAME
 from splatflow.lod.report.html import report_html
-from splatflow.lod.report.result import Audit as Audit
+from splatflow.lod.report.result import Audit
 from splatflow.lod.report.stats_json import stats_json
 from splatflow.lod.rules import LodRules, rules_or_default
 from splatflow.lod.sources.files import Access
+from splatflow.lod.sources.hierarchy import BYTES_PER_TILE
 from splatflow.lod.view import view_of
-from splatflow.storage.location import Location, PathLike
+from splatflow.storage.address import PathLike
+from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_read, requests_to_write
+
+# Its description and three images, and the sizes of five.
+_READS_PER_SOG = 9
 
 
-def write_audit(
+def audit_job(
     source: PathLike | Location,
     destination: PathLike | Location,
     *,
     rules: LodRules | None = None,
-    resources: Resources | None = None,
-    overwrite: bool = False,
     allow_hosts: Iterable[str] = (),
     allow_local_files: bool = False,
-) -> Audit:
+) -> Job[Audit]:
     """Write both files into the folder `destination`, and leave what else it holds alone."""
-    rules = rules_or_default(rules)
-    access = access_to(find_root(source), allow_hosts, allow_local_files)
-    with Job(
-        Location.of(destination) / STATS_NAME,
-        resources,
-        overwrite=overwrite,
-        identity=None,
-        inputs=[access.root],
-        companions=[REPORT_NAME],
-    ) as job:
-        audit = _audit_into(job.staging, access, job, rules)
-        job.commit()
-    return audit
+    access, folder = (
+        access_to(find_root(source), allow_hosts, allow_local_files),
+        Location.of(destination),
+    )
+    plan = partial(_plan, access, folder, rules_or_default(rules))
+    return Job(
+        plan, inputs=[access.root], destination=folder / STATS_NAME, companions=[REPORT_NAME]
+    )
 
 
-def audit_beside(job: Job, rules: LodRules, mark: str) -> Audit:
-    """Audit what a builder has staged, and stage both files beside its root file.
+def auditing(
+    root: Location, rules: LodRules, mark: str, tasks: int, reads: int, setting: Setting
+) -> Plan[Audit]:
+    """Plan the audit of what a builder will have staged, with both files beside its `root`.
 
     `mark` is a path inside the asset, which tells whoever replaces it that those files go too.
     """
-    audit = _audit_into(job.staging, access_to(job.staged), job, rules)
-    (job.staging / mark).write("\n".join([*AUDIT_FILES, ""]).encode())
-    return audit
+
+    def run(workspace: Workspace) -> Audit:
+        audit = _plan(access_to(workspace.staged(root)), root.parent, rules, setting).run(workspace)
+        workspace.staged(root.parent / mark).write("\n".join([*AUDIT_FILES, ""]).encode())
+        return audit
+
+    stage = _measuring(range(tasks), 0, reads * requests_to_read(root))
+    return Plan([stage], run, files=3, requests=4 * requests_to_write(root))
 
 
-def _audit_into(folder: Location, access: Access, runner: Runner, rules: LodRules) -> Audit:
-    plan = survey(access, runner)
-    hierarchy = plan.hierarchy
-    levels, *blocks = runner.compute("Measuring", (plan.levels, *plan.blocks))
-    rows = np.concatenate(blocks)
-    del blocks
-    tiles = declared_columns(hierarchy) | measured_columns(hierarchy.kind, rows)
-    tables = Tables(hierarchy.kind, hierarchy.name, level_columns(hierarchy.kind, levels), tiles)
-    view = view_of(tables, rules)
-    audit = Audit(tables, view, rules, findings_of(tables, view, rules))
-    (folder / REPORT_NAME).write(report_html(audit))
-    (folder / STATS_NAME).write(stats_json(audit))
-    return audit
+def _measuring(tasks: Sequence[Any], tiles: int, requests: int) -> Stage:
+    """A task takes more room, and its turn, only for a tile that needs it."""
+    held = tiles * BYTES_PER_TILE
+    return Stage(
+        "Measuring",
+        tasks,
+        LEAST_ROOM,
+        held_bytes=held,
+        requests=requests,
+        resumable=False,
+        purpose="an audit",
+    )
+
+
+def _plan(access: Access, folder: Location, rules: LodRules, setting: Setting) -> Plan[Audit]:
+    found = survey(access, setting)
+    hierarchy, kind = found.hierarchy, found.hierarchy.kind
+    reads = int(hierarchy.tiles["content_count"].sum())
+    reads = len(found.batches) * _READS_PER_SOG if kind == "streamed SOG" else reads
+    stage = _measuring(found.batches, len(hierarchy.tiles), reads * requests_to_read(access.root))
+
+    def run(workspace: Workspace) -> Audit:
+        rows, tallies = zip(*workspace.run(stage, Call), strict=True)
+        tiles = declared_columns(hierarchy) | measured_columns(kind, np.concatenate(rows))
+        del rows
+        levels = level_columns(kind, merged_levels(hierarchy.levels, tallies))
+        tables = Tables(kind, hierarchy.name, levels, tiles)
+        view = view_of(tables, rules)
+        audit = Audit(tables, view, rules, findings_of(tables, view, rules))
+        workspace.staged(folder / REPORT_NAME).write(report_html(audit))
+        workspace.staged(folder / STATS_NAME).write(stats_json(audit))
+        return audit
+
+    requests = requests_to_read(access.root) + 2 * requests_to_write(folder)
+    return Plan([stage], run, files=2, requests=requests, subject=f"{len(hierarchy.tiles):,} tiles")

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.records import Option
 
 
 def _limit(default: float, meaning: str, *, zero_allowed: bool = True) -> Any:
@@ -81,6 +82,14 @@ class LodRules:
             )
         if self.lod_multiplier <= 1:
             raise SplatflowError(f"lod_multiplier is {self.lod_multiplier:g}, and must be above 1.")
+
+
+AUDIT = Option(
+    "statistics",
+    "audit the levels, and write stats.json and report.html beside them",
+    flag="--stats",
+    type=bool | LodRules,
+)
 
 
 def property_name(field_name: str) -> str:

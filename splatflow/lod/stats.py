@@ -1,6 +1,8 @@
 """The statistics of an asset as a lazy xarray Dataset."""
 
-from collections.abc import Iterable
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -9,12 +11,16 @@ import numpy as np
 import xarray as xr
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import batches
 from splatflow.engine.resources import Resources
-from splatflow.engine.runner import Runner
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.lod.measure.figures import LEVEL_ROW, TILE_ROW
-from splatflow.lod.measure.survey import access_to, find_root, survey
+from splatflow.lod.measure.survey import access_to, find_root, merged_levels, survey
 from splatflow.lod.measure.tables import declared_columns, level_columns, measured_columns
-from splatflow.storage.location import PathLike
+from splatflow.storage.address import PathLike
+
+# Every column of the table costs a task for each block, so blocks are much larger than batches.
+BATCHES_PER_BLOCK = 64
 
 
 def lod_stats(
@@ -52,12 +58,23 @@ def lod_stats(
         raise SplatflowError(f"tiles_per_task must be 1 or more, not {tiles_per_task!r}.")
     root = find_root(source)
     access = access_to(root, allow_hosts, allow_local_files)
-    with Runner(resources, inputs=[access.root]) as runner:
-        plan = survey(access, runner, tiles_per_task)
-    hierarchy = plan.hierarchy
-    levels = _lazy_rows(plan.levels, hierarchy.levels, LEVEL_ROW)
-    blocks = zip(plan.blocks, plan.block_sizes, strict=True)
-    rows = da.concatenate([_lazy_rows(block, size, TILE_ROW) for block, size in blocks])
+    with Workspace(resources, inputs=[access.root]) as workspace:
+        found = survey(access, workspace.setting, tiles_per_task)
+    hierarchy, boxed = found.hierarchy, np.empty(len(found.batches), object)
+    boxed[:] = found.batches
+    # The files may change between two calls, so no two calls share a key.
+    name = uuid.uuid4().hex
+    measured = _by_groups(
+        _measured, da.from_array(boxed, 1, name=f"batches-{name}"), f"measure-{name}"
+    )
+    tallies = _by_groups(_tallies, measured, f"tallies-{name}")
+    merge = partial(merged_levels, hierarchy.levels)
+    levels = _by_groups(
+        merge, tallies.rechunk(-1, method="tasks"), f"levels-{name}", [hierarchy.levels], LEVEL_ROW
+    )
+    sizes = [sum(found.sizes[at.start : at.stop]) for at in batches(len(boxed), BATCHES_PER_BLOCK)]
+    blocks = measured.rechunk(BATCHES_PER_BLOCK, method="tasks")
+    rows = _by_groups(_rows, blocks, f"tiles-{name}", sizes, TILE_ROW)
     tiles = {
         name: da.from_array(np.ascontiguousarray(column), chunks=rows.chunks, name=False)
         for name, column in declared_columns(hierarchy).items()
@@ -72,5 +89,29 @@ def lod_stats(
     return stats
 
 
-def _lazy_rows(delayed: Any, count: int, dtype: np.dtype[np.void]) -> Any:
-    return da.from_delayed(delayed, (count,), meta=np.empty(0, dtype))
+def _by_groups(
+    function: Callable[[Any], Any],
+    items: Any,
+    name: str,
+    sizes: Sequence[int] = (),
+    dtype: Any = object,
+) -> Any:
+    """Map each block of objects to one of `sizes` rows, by default as long as it was."""
+    chunks = {0: tuple(sizes)} if sizes else None
+    return da.blockwise(
+        function, (0,), items, (0,), adjust_chunks=chunks, name=name, meta=np.empty(0, dtype)
+    )
+
+
+def _measured(batch: Any) -> Any:
+    boxed = np.empty(1, object)
+    boxed[0] = batch[0]()
+    return boxed
+
+
+def _tallies(measured: Any) -> Any:
+    return np.array([measured[0].tallies], object)
+
+
+def _rows(measured: Any) -> Any:
+    return np.concatenate([batch.rows for batch in measured])

@@ -3,18 +3,15 @@
 import dataclasses
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from splatflow.core.errors import SplatflowError, suggest
-from splatflow.engine.resources import Resources
 from splatflow.formats.damage import DamagedError
 from splatflow.formats.lenient_json import parse_object
 from splatflow.lod.rules import LodRules, property_name
 from splatflow.pipeline.paths import resolve
-from splatflow.storage.location import Location, PathLike
-
-if TYPE_CHECKING:
-    from splatflow.lod.report.result import Audit
+from splatflow.storage.address import PathLike
+from splatflow.storage.location import Location
 
 MAX_BATCH_BYTES = 1_000_000
 COMMANDS = ("AssetStats", "Exit")
@@ -59,19 +56,6 @@ def read_batch(path: PathLike | Location) -> Batch:
         raise SplatflowError(f"{file} {error}.") from None
     except SplatflowError as error:
         raise SplatflowError(f"{file}: {error}") from None
-
-
-def run_batch(
-    batch: Batch, *, resources: Resources | None = None, overwrite: bool = False
-) -> "Audit | None":
-    """Write `stats.json` and `report.html` into the destination, if the batch asks for them."""
-    if batch.rules is None:
-        return None
-    from splatflow.lod.audit import write_audit
-
-    return write_audit(
-        batch.source, batch.destination, rules=batch.rules, resources=resources, overwrite=overwrite
-    )
 
 
 def _check_names(given: Any, known: Any, what: str) -> None:

@@ -1,15 +1,22 @@
 """A plan in words, for `--dry-run`."""
 
+from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
-from splatflow.core.sizes import format_size
-from splatflow.pipeline.costs import Cost
-from splatflow.pipeline.planning import Plan
-from splatflow.pipeline.steps import Step
-from splatflow.storage.location import redact
+import psutil
+
+from splatflow.core.sizes import MB, format_size
+from splatflow.engine.plan import Plan, Setting
+from splatflow.pipeline.planning import PipelinePlan
+from splatflow.pipeline.steps import Table
+from splatflow.storage.address import redact
+
+# numba's own code, the kernels, and freed memory that the allocator keeps.
+_KERNEL_BYTES = 70 * MB
 
 
-def describe(plan: Plan, *, connected: bool) -> str:
+def describe(plan: PipelinePlan, *, connected: bool) -> str:
     remaining = plan.remaining()
     lines = [f"{plan.document.file} is valid.", _resources(plan, connected), ""]
     for place, step in plan.steps.items():
@@ -21,75 +28,89 @@ def describe(plan: Plan, *, connected: bool) -> str:
     unknown = [
         place
         for place, step in remaining.items()
-        if step.is_output and not step.is_added and not plan.sketches[place].known
+        if step.is_output and not step.is_added and not plan.outlooks[place].known
     ]
-    if plan.costs:
+    if plan.plans:
         lines += ["", f"In all: {_total(plan)}"]
     if unknown:
         names = ", ".join(f"[{plan.steps[place].title}]" for place in unknown)
-        lines += [*([] if plan.costs else [""]), f"Checked, but with no figures: {names}."]
+        lines += [*([] if plan.plans else [""]), f"Checked, but with no figures: {names}."]
     return redact("\n".join(lines))
 
 
-def _resources(plan: Plan, connected: bool) -> str:
-    budget, scratch = plan.setting.budget, plan.setting.scratch
+def _resources(plan: PipelinePlan, connected: bool) -> str:
+    budget, scratch = plan.setting.budget, plan.resources.scratch and plan.setting.scratch
     memory, threads = format_size(budget.memory), _counted(budget.slots, "thread")
     where = f" Scratch is in {scratch}." if scratch else ""
     if not plan.setting.on_cluster:
         return f"Planned for {threads} and {memory} on this machine.{where}"
     if connected:
-        return f"Planned for the cluster's {threads}, and {memory} a worker.{where}"
+        return f"Planned for the cluster's {threads}, and {memory} per worker.{where}"
     return (
         f"Planned for {_counted(budget.slots, 'worker')} of one thread and {memory}, as "
         f"{plan.resources.scheduler} was not contacted.{where}"
     )
 
 
-def _step(plan: Plan, step: Step) -> Iterator[str]:
-    sketch = plan.sketches[step.place]
+def _step(plan: PipelinePlan, step: Table) -> Iterator[str]:
+    ahead, work = plan.outlooks[step.place], plan.plans.get(step.place)
     target = f" -> {step.options['destination']}" if step.is_output and not step.is_added else ""
-    yield f"[{step.title}] {sketch.size or 'size unknown'}{target}"
-    if sketch.note:
-        yield sketch.note
+    yield f"[{step.title}] {ahead.size or (work and work.subject) or 'size unknown'}{target}"
+    if ahead.note:
+        yield ahead.note
     if step.place in plan.in_the_way:
         yield plan.in_the_way[step.place]
     if step.inputs and (source := plan.steps[step.inputs[0]]).is_added:
         while not source.after:
             source = plan.steps[source.inputs[0]]
         yield f"reads the sorted splats of [{plan.steps[source.after[0]].title}]"
-    if cost := plan.costs.get(step.place):
-        stages = ", ".join(f"{name} {tasks:,}" for name, tasks in cost.stages.items())
-        yield f"tasks: {stages}"
-        kept = (0, cost.output_bytes) if not step.is_added else (cost.output_bytes, 0)
-        peak = cost.peak_bytes(plan.setting)
-        yield _figures(plan, peak, cost.scratch_bytes + kept[0], kept[1], cost.requests)
+    if work:
+        tasks: Counter[str] = Counter()
+        for stage in work.stages():
+            tasks[stage.name] += len(stage.tasks)
+        yield f"tasks: {', '.join(f'{name} {count:,}' for name, count in tasks.items())}"
+        scratch, output = work.total("scratch_bytes"), work.total("output_bytes")
+        yield _figures(plan, [work], scratch + output * step.is_added, output * (not step.is_added))
 
 
-def _total(plan: Plan) -> str:
+def _total(plan: PipelinePlan) -> str:
     lasting, passing, output = 0, [0], 0
-    for place, cost in plan.costs.items():
-        step = plan.steps[place]
+    for place, work in plan.plans.items():
+        step, scratch = plan.steps[place], work.total("scratch_bytes")
         # A job's scratch goes when it ends, but a result in scratch may outlast several jobs.
         if not step.is_output:
-            lasting += cost.scratch_bytes
+            lasting += scratch
         elif step.is_added:
-            lasting += cost.output_bytes
+            lasting += work.total("output_bytes")
         else:
-            output += cost.output_bytes
-        passing.append(cost.scratch_bytes * step.is_output)
-    costs: list[Cost] = list(plan.costs.values())
-    peak = max(cost.peak_bytes(plan.setting) for cost in costs)
-    requests = sum(cost.requests for cost in costs)
-    figures = _figures(plan, peak, lasting + max(passing), output, requests)
-    return f"{_counted(sum(cost.tasks for cost in costs), 'task')}, {figures}"
+            output += work.total("output_bytes")
+        passing.append(scratch * step.is_output)
+    plans = list(plan.plans.values())
+    tasks = sum(len(stage.tasks) for work in plans for stage in work.stages())
+    figures = _figures(plan, plans, lasting + max(passing), output, plan.requests)
+    return f"{_counted(tasks, 'task')}, {figures}"
 
 
-def _figures(plan: Plan, peak: int, scratch: int, output: int, requests: int) -> str:
-    parts = [f"peak memory {format_size(peak)}{' a worker' * plan.setting.on_cluster}"]
+def _figures(
+    plan: PipelinePlan, plans: list[Plan[Any]], scratch: int, output: int, requests: int = 0
+) -> str:
+    data = max(stage.peak_bytes(plan.setting) for work in plans for stage in work.stages())
+    peak, requests = (
+        base_bytes(plan.setting) + data,
+        requests + sum(work.total("requests") for work in plans),
+    )
+    parts = [f"peak memory {format_size(peak)}{' per worker' * plan.setting.on_cluster}"]
     parts.append(f"scratch {format_size(scratch)}" if scratch else "no scratch")
     parts += [f"output {format_size(output)}"] if output else []
     parts += [f"about {requests:,} storage requests"] if requests else []
     return ", ".join(parts)
+
+
+def base_bytes(setting: Setting) -> int:
+    """Return what a process holds besides data. This one has loaded all but the kernels."""
+    if setting.on_cluster:
+        return setting.budget.overhead
+    return int(psutil.Process().memory_info().rss) + _KERNEL_BYTES
 
 
 def _counted(count: int, noun: str) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.lenient_json import decode_text
-from splatflow.storage.location import Location, redact
+from splatflow.storage.address import redact
+from splatflow.storage.location import Location
 
 MAX_BYTES = 1_000_000
 MOST_MISTAKES_SHOWN = 30

@@ -3,68 +3,70 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from inspect import signature
+from dataclasses import replace
 from typing import Any
 
 from splatflow.core import progress
 from splatflow.core.errors import ClusterLostError, SplatflowError
 from splatflow.core.written import Written
-from splatflow.engine.workspace.claim import Claim
-from splatflow.engine.workspace.folders import is_foreign, sweep
+from splatflow.engine.job import finished
+from splatflow.engine.workspace.folders import Folders, is_foreign
 from splatflow.pipeline.document import Place
-from splatflow.pipeline.planning import Plan
-from splatflow.pipeline.steps import Step
-from splatflow.pipeline.vocabulary import function_named
+from splatflow.pipeline.planning import PipelinePlan
+from splatflow.pipeline.steps import Table
 
 
 @contextmanager
-def running(plan: Plan, *, overwrite: bool = False) -> Iterator[Iterator[tuple[Step, Any]]]:
+def running(
+    plan: PipelinePlan, *, overwrite: bool = False
+) -> Iterator[Iterator[tuple[Table, Any]]]:
     """Yield an iterator that writes each remaining output, and gives it with its writer's result.
 
     Once all are written, no trace of the run is left. After an error only the list of finished
     outputs stays; after a kill or a lost cluster, shared sorts do too.
     """
     purpose = f"running {plan.document.file}"
-    claims = [plan.record.claim(purpose)]
+    folders, record = Folders(), Folders()
     stores = [step for step in plan.steps.values() if step.is_output and step.is_added]
     try:
+        record.claim(plan.record.folder, purpose)
         if stores and plan.stores != plan.record.folder:
             if is_foreign(plan.stores):
                 raise SplatflowError(f"{plan.stores} is another user's. Give another --scratch.")
-            sweep(plan.stores.parent, sparing=plan.stores)
-            claims.append(Claim(plan.stores, purpose, resumable=True))
+            folders.claim(plan.stores, purpose)
         yield _Execution(plan, overwrite).outputs()
     except ClusterLostError:
-        for claim in claims:
-            claim.keep()
+        folders.keep()
+        record.keep()
         raise
     except BaseException:
         with suppress(SplatflowError):
-            for step in stores:
+            for step in stores if record.claims else ():
                 _discard(plan, step)
         if not plan.record.is_empty:
-            claims.pop(0).keep()
-        plan.record.remove(claims)
+            record.keep()
         raise
-    plan.record.remove(claims)
+    finally:
+        folders.remove()
+        record.remove()
 
 
-def _discard(plan: Plan, store: Step) -> None:
+def _discard(plan: PipelinePlan, store: Table) -> None:
     plan.record.abandon(store.destination)
     store.destination.remove()
 
 
 class _Execution:
-    def __init__(self, plan: Plan, overwrite: bool) -> None:
+    def __init__(self, plan: PipelinePlan, overwrite: bool) -> None:
         self._plan, self._overwrite = plan, overwrite
         self._steps = plan.remaining()
         self._values: dict[Place, Any] = {}
         self._users = Counter(need for step in self._steps.values() for need in step.needs)
 
-    def outputs(self) -> Iterator[tuple[Step, Any]]:
+    def outputs(self) -> Iterator[tuple[Table, Any]]:
         plan = self._plan
         for place, step in self._steps.items():
-            if plan.sketches[place].cost or step.is_output:
+            if plan.outlooks[place].job or step.is_output:
                 progress.note(f"[{step.title}]")
             try:
                 result = self._write(step) if step.is_output else self._evaluate(step)
@@ -79,26 +81,22 @@ class _Execution:
                 yield step, result
             self._release(step)
 
-    def _call(self, step: Step, **settings: Any) -> Any:
-        if "resources" in signature(function_named(step.function)).parameters:
-            settings["resources"] = self._plan.resources
-        return step.call([self._values[place] for place in step.inputs], **settings)
+    def _call(self, step: Table) -> Any:
+        return step.call([self._values[place] for place in step.inputs])
 
-    def _evaluate(self, step: Step) -> Any:
-        value = self._call(step)
+    def _evaluate(self, step: Table) -> Any:
+        value = finished(self._call(step), self._plan.resources)
         if step.is_added and step.after:
-            from splatflow.splats.keep import with_dropped
-
-            value = with_dropped(value, self._plan.finished[step.after[0]]["dropped"])
+            return replace(value, dropped=self._plan.finished[step.after[0]]["dropped"])
         return value
 
-    def _write(self, step: Step) -> Any:
+    def _write(self, step: Table) -> Any:
         record, identity = self._plan.record, self._plan.identities[step.place]
-        target = self._plan.sketches[step.place].targets[0]
+        target = self._plan.targets(step)[0]
         is_ours = step.is_added or record.appeared_unrecorded(target, identity)
         record.begin(target, identity, is_ours=is_ours)
         try:
-            result = self._call(step, overwrite=self._overwrite or is_ours)
+            result = self._call(step).run(self._plan.resources, self._overwrite or is_ours)
         except BaseException:
             with suppress(SplatflowError):
                 record.abandon_if_unchanged(target)
@@ -111,7 +109,7 @@ class _Execution:
         self._plan.finished[step.place] = facts
         return result
 
-    def _release(self, step: Step) -> None:
+    def _release(self, step: Table) -> None:
         """Let go of what only this output still needed, and so of its scratch."""
         pending = [step]
         while pending:

@@ -3,40 +3,39 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from importlib import import_module
-from types import ModuleType
+from dataclasses import dataclass, field
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MB
+from splatflow.core.tokens import digest
 from splatflow.engine.budget import Budget
+from splatflow.engine.plan import Plan, Setting
 from splatflow.engine.resources import Resources
-from splatflow.engine.runner import Runner
-from splatflow.engine.workspace import overwrite as commit
-from splatflow.engine.workspace.claim import digest
-from splatflow.engine.workspace.folders import scratch_root
-from splatflow.engine.workspace.replace import is_half_done
-from splatflow.pipeline.costs import Cost, Setting
+from splatflow.engine.workspace.delivery import Delivery
+from splatflow.engine.workspace.upkeep import REQUESTS_PER_CLAIM, requests_to_check
+from splatflow.engine.workspace.workspace import Workspace, scratch_for
 from splatflow.pipeline.document import Document, Place
+from splatflow.pipeline.outlook import Lookout, Outlook
 from splatflow.pipeline.paths import real_url
 from splatflow.pipeline.record import Record, identities
 from splatflow.pipeline.sharing import with_shared_sorts
-from splatflow.pipeline.sketch import Scene, Sketch
-from splatflow.pipeline.steps import PATHS_READ, Pipeline, Step, Steps, in_order
-from splatflow.pipeline.vocabulary import FUNCTIONS, place_of
-from splatflow.storage.location import Location, redact
+from splatflow.pipeline.steps import PATHS_READ, Pipeline, Steps, Table, in_order
+from splatflow.pipeline.vocabulary import AUDIT, place_of
+from splatflow.storage.address import redact
+from splatflow.storage.location import Location
 
 ASSUMED_WORKERS, ASSUMED_WORKER_BYTES = 10, 4000 * MB
+_REQUESTS_PER_INPUT, _REQUESTS_PER_OUTPUT = 5, 10
 
 
 @dataclass
-class Plan:
+class PipelinePlan:
     document: Document
     resources: Resources
     steps: Steps
     """The file's own, and those that share a sort, in the order in which they run."""
-    sketches: dict[Place, Sketch]
+    outlooks: dict[Place, Outlook]
     setting: Setting
     record: Record
     stores: Location
@@ -44,9 +43,28 @@ class Plan:
     identities: dict[Place, str] = field(default_factory=dict)
     finished: dict[Place, Mapping[str, Any]] = field(default_factory=dict)
     """What a stopped run noted of each output that it had finished."""
-    costs: dict[Place, Cost] = field(default_factory=dict)
+    plans: dict[Place, Plan[Any]] = field(default_factory=dict)
+    """Of each remaining step that has work to do, and whose inputs are known."""
     in_the_way: dict[Place, str] = field(default_factory=dict)
     """Why an output could not be written as things stand."""
+
+    @property
+    def requests(self) -> int:
+        """What the run asks of remote storage beyond its steps' plans: to check, and to record."""
+        reads = [Location.of(path) for step in self.steps.values() for path in step.reads]
+        outputs = [self.targets(step) for step in self.remaining().values() if step.is_output]
+        return (
+            REQUESTS_PER_CLAIM * (not self.record.folder.is_local)
+            + _REQUESTS_PER_INPUT * sum(not at.is_local for at in reads)
+            + sum(
+                _REQUESTS_PER_OUTPUT + requests_to_check(len(at))
+                for at in outputs
+                if at and not at[0].is_local
+            )
+        )
+
+    def targets(self, step: Table) -> list[Location]:
+        return _targets(step, self.outlooks[step.place])
 
     def remaining(self) -> Steps:
         outputs = [p for p, step in self.steps.items() if step.is_output and not step.is_added]
@@ -60,7 +78,7 @@ def plan_pipeline(
     overwrite: bool = False,
     dry_run: bool = False,
     connect: bool = False,
-) -> Plan:
+) -> PipelinePlan:
     """Return the plan, or raise every mistake at once. Nothing is computed or written.
 
     A dry run allows for missing inputs and earlier outputs, and stays on this machine unless
@@ -68,39 +86,52 @@ def plan_pipeline(
     """
     document, steps = pipeline.document, pipeline.steps
     contact = (connect or not dry_run) and not document.mistakes
-    scene = Scene([], [], contact, inputs_must_exist=not dry_run)
-    sketches = _sketch_all(document, steps, scene, {})
-    _check_clashes(document, sketches)
+    scratch = scratch_for(resources, None, False)
+    lookout = Lookout(contact, dry_run, scratch)
+    outlooks = _look_ahead(document, steps, lookout, {})
+    _check_clashes(document, steps, outlooks)
     document.refuse_if_mistaken()
-
     if resources.scratch and not dry_run:
-        _check_folder(scratch_root(resources))
-    setting = _setting(resources, contact)
+        _check_folder(scratch)
+    setting = _setting(resources, scratch, contact)
     record = Record([step for step in steps.values() if step.is_output])
     stores = record.folder
-    if resources.scratch or not (stores.is_local or setting.on_cluster):
-        stores = scratch_root(resources) / f"splatflow-{digest(redact(stores.url))}"
-    shared = with_shared_sorts(steps, [p for p, found in sketches.items() if found.sorts], stores)
-    sketches = _sketch_all(
-        document, shared, scene, {p: s for p, s in sketches.items() if shared.get(p) == steps[p]}
-    )
-    plan = Plan(document, resources, shared, sketches, setting, record, stores)
+    if resources.scratch or scratch_for(resources, stores, setting.on_cluster) != stores.parent:
+        stores = scratch / f"splatflow-{digest(redact(stores.url))}"
+    sorters = [place for place, ahead in outlooks.items() if ahead.job and ahead.job.sorts]
+    stored = [place for place in sorters if getattr(outlooks[place].value, "morton", None)]
+    shared = with_shared_sorts(steps, sorters, stored, stores)
+    unchanged = {
+        place: ahead for place, ahead in outlooks.items() if shared.get(place) == steps[place]
+    }
+    outlooks = _look_ahead(document, shared, lookout, unchanged)
+    plan = PipelinePlan(document, resources, shared, outlooks, setting, record, stores)
     files = [Location.of(path) for step in steps.values() for path in step.reads]
-    files += [stores, *(found.targets[0] for found in sketches.values() if found.targets)]
+    files += [stores, *(step.destination for step in shared.values() if step.is_output)]
     if contact or all(file.is_local for file in files):
         _recall(plan, steps)
     for place, step in plan.remaining().items():
+        # To plan an audit is to read its hierarchy, which a run is about to do anyway.
+        is_due = dry_run or step.step is not AUDIT
         with _reporting(document, step):
-            if sketches[place].known and (cost := sketches[place].cost):
-                plan.costs[place] = cost(setting)
+            if (job := outlooks[place].job) and outlooks[place].known and is_due:
+                plan.plans[place] = job.planned(setting)
+                plan.plans[place].check(setting.budget)
         if step.is_output and not step.is_added and (contact or step.destination.is_local):
             _check_output(plan, step, overwrite, dry_run)
     document.refuse_if_mistaken()
     return plan
 
 
+def _targets(step: Table, ahead: Outlook) -> list[Location]:
+    """Return what an output puts in place. The first appears last."""
+    if ahead.job and (last := ahead.job.destination):
+        return [last, *(last.parent / name for name in ahead.job.companions)]
+    return step.targets if step.step.writes and not step.mistaken else []
+
+
 @contextmanager
-def _reporting(document: Document, step: Step) -> Iterator[None]:
+def _reporting(document: Document, step: Table) -> Iterator[None]:
     try:
         yield
     except SplatflowError as error:
@@ -111,40 +142,30 @@ def _reporting(document: Document, step: Step) -> Iterator[None]:
         document.report(place, str(error))
 
 
-def _sketch_all(
-    document: Document, steps: Steps, scene: Scene, earlier: Mapping[Place, Sketch]
-) -> dict[Place, Sketch]:
-    sketches: dict[Place, Sketch] = {}
+def _look_ahead(
+    document: Document, steps: Steps, lookout: Lookout, earlier: Mapping[Place, Outlook]
+) -> dict[Place, Outlook]:
+    found: dict[Place, Outlook] = {}
     for place, step in steps.items():
-        if place in earlier and all(sketches[need] is earlier.get(need) for need in step.needs):
-            sketches[place] = earlier[place]
+        if place in earlier and all(found[need] is earlier.get(need) for need in step.needs):
+            found[place] = earlier[place]
             continue
         with _reporting(document, step):
             if not step.mistaken:
-                inputs = [sketches[source] for source in step.inputs]
-                writers = [(steps[output], sketches[output]) for output in step.after]
-                sketches[place] = _sketcher(step).sketch(
-                    step, replace(scene, inputs=inputs, writers=writers)
-                )
+                writers = [(steps[output], found[output]) for output in step.after]
+                found[place] = lookout.outlook(step, [found[at] for at in step.inputs], writers)
         # The steps after a mistake are still checked, against a stand-in.
-        if place not in sketches:
-            sketches[place] = Sketch(known=False) if step.is_output else _sketcher(step).unknown()
-    return sketches
+        if place not in found:
+            found[place] = Outlook.unknown(step.step.gives)
+    return found
 
 
-def _sketcher(step: Step) -> ModuleType:
-    """Imported late, so that a file pays only for the jobs that it uses."""
-    takes, gives, _ = FUNCTIONS[step.function]
-    job = {"cloud": "clouds", "terrain": "terrain", None: "audit"}[takes or gives]
-    return import_module(f"splatflow.pipeline.sketch_{job}")
-
-
-def _check_clashes(document: Document, sketches: Mapping[Place, Sketch]) -> None:
+def _check_clashes(document: Document, steps: Steps, outlooks: Mapping[Place, Outlook]) -> None:
     """Report outputs that would replace each other, or lie one inside the other."""
     claimed = [
         (real_url(target).split("/"), document.line_of(place), place, target)
-        for place, found in sketches.items()
-        for target in found.targets
+        for place, ahead in outlooks.items()
+        for target in _targets(steps[place], ahead)
     ]
     outer: tuple[list[str], Place] | None = None
     for parts, _, place, target in sorted(claimed, key=lambda claim: claim[:2]):
@@ -160,21 +181,18 @@ def _check_clashes(document: Document, sketches: Mapping[Place, Sketch]) -> None
             outer = parts, place
 
 
-def _setting(resources: Resources, contact: bool) -> Setting:
-    scratch = Location.of(resources.scratch) if resources.scratch else None
+def _setting(resources: Resources, scratch: Location, contact: bool) -> Setting:
     if contact:
-        with Runner(resources) as runner:
-            cluster = runner.cluster
-            is_spread = cluster is not None and not cluster.on_this_machine
-            return Setting(runner.budget, cluster is not None, scratch, is_spread)
+        with Workspace(resources) as workspace:
+            return workspace.setting
     if resources.scheduler is None:
-        return Setting(Budget.local(resources), False, scratch)
+        return Setting(resources, Budget.local(resources), scratch)
     worker = int(resources.memory or ASSUMED_WORKER_BYTES), 1
     budget = Budget.cluster([worker] * (resources.workers or ASSUMED_WORKERS))
-    return Setting(budget, True, scratch, is_spread=True)
+    return Setting(resources, budget, scratch, on_cluster=True, on_one_machine=False)
 
 
-def _recall(plan: Plan, own_steps: Steps) -> None:
+def _recall(plan: PipelinePlan, own_steps: Steps) -> None:
     # From the file's own steps, so that adding an output changes nothing for the others.
     plan.identities = identities(own_steps)
     plan.record.read()
@@ -182,23 +200,17 @@ def _recall(plan: Plan, own_steps: Steps) -> None:
         if step.is_output:
             identity = plan.identities[step.inputs[0] if step.is_added else place]
             plan.identities[place] = identity
-            if facts := plan.record.finished(plan.sketches[place].targets[0], identity):
+            if facts := plan.record.finished(plan.targets(step)[0], identity):
                 plan.finished[place] = facts
 
 
-def _check_output(plan: Plan, step: Step, overwrite: bool, dry_run: bool) -> None:
-    sketch, identity = plan.sketches[step.place], plan.identities.get(step.place, "")
-    targets = sketch.targets
-    place = (*step.place, "destination")
+def _check_output(plan: PipelinePlan, step: Table, overwrite: bool, dry_run: bool) -> None:
+    job, identity = plan.outlooks[step.place].job, plan.identities.get(step.place, "")
+    (last, *others), place = plan.targets(step), (*step.place, "destination")
     try:
-        _check_folder(targets[0].parent)
-        is_ours = plan.record.appeared_unrecorded(targets[0], identity)
-        # A job that was stopped as it put its files in place knows best which of them are its own.
-        if not is_half_done(targets[0].parent / f".{targets[0].name}.splatflow"):
-            for name in commit.present(targets[0].parent, [target.name for target in targets]):
-                commit.check_replaceable(
-                    targets[0].parent / name, sketch.files_read, overwrite or is_ours
-                )
+        _check_folder(last.parent)
+        replaces = overwrite or plan.record.appeared_unrecorded(last, identity)
+        Delivery(last, replaces, [other.name for other in others]).check(job.inputs if job else ())
     except SplatflowError as error:
         if dry_run:
             plan.in_the_way[step.place] = str(error)

@@ -6,27 +6,34 @@ from contextlib import suppress
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.tokens import digest
 from splatflow.core.version import __version__
-from splatflow.engine.workspace.claim import REFRESH_SECONDS, Claim, digest
-from splatflow.engine.workspace.folders import sweep
-from splatflow.engine.workspace.overwrite import MANIFEST
-from splatflow.engine.workspace.resume import remove_folders
+from splatflow.engine.workspace.claim import REFRESH_SECONDS
 from splatflow.pipeline.document import Place
 from splatflow.pipeline.paths import covers
-from splatflow.pipeline.steps import PATHS_READ, Step, Steps
-from splatflow.storage.location import Location, redact
+from splatflow.pipeline.steps import PATHS_READ, Steps, Table
+from splatflow.storage.address import Stat, redact
+from splatflow.storage.location import Location
+from splatflow.storage.store_names import MANIFEST
 
 _ROOT_FILES = (MANIFEST, "lod-meta.json", "meta.json", "tileset.json")
 
 
+def _root_file(location: Location) -> Stat | None:
+    """Return the file, or that of a store or scene which is written last."""
+    # A web server has no answer for the name of a folder.
+    found = (
+        None if location.is_http and location.name.lower().endswith(".zarr") else location.stat()
+    )
+    if (found and not found.is_folder) or not (found or location.is_http):
+        return found
+    return next(filter(None, ((location / name).stat() for name in _ROOT_FILES)), None)
+
+
 def version_of(location: Location) -> str | None:
     """Return text that changes when a file, store or scene does, or None if it is absent."""
-    if not location.name.lower().endswith(".zarr"):
-        found = location.stat()
-        if found is None or not found.is_folder:
-            return found.version if found else None
-    roots = filter(None, ((location / name).stat() for name in _ROOT_FILES))
-    return next((found.version for found in roots), None)
+    found = _root_file(location)
+    return found.version if found else None
 
 
 def identities(steps: Steps) -> dict[Place, str]:
@@ -57,12 +64,11 @@ def identities(steps: Steps) -> dict[Place, str]:
 class Record:
     """A hidden folder beside one of the outputs, which is as durable as they are."""
 
-    def __init__(self, outputs: list[Step]) -> None:
+    def __init__(self, outputs: list[Table]) -> None:
         first = min((step.destination for step in outputs), key=lambda place: place.url)
         self.folder = first.parent / f".pipeline-{digest(first.name)[:8]}.splatflow"
         self._entries: dict[str, dict[str, Any]] = {}
         self._last_alive = 0.0
-        self._new_folders: list[Location] = []
 
     def read(self) -> None:
         for name in self.folder.names():
@@ -73,17 +79,6 @@ class Record:
                 # An entry that was cut short only means that its output is not known for ours.
                 with suppress(ValueError, TypeError):
                     self._entries[name] = dict(json.loads(file.read()))
-
-    def claim(self, purpose: str) -> Claim:
-        above = self.folder.parent
-        while above.is_local and not above.exists():
-            self._new_folders.append(above)
-            above = above.parent
-        sweep(self.folder.parent, sparing=self.folder)
-        return Claim(self.folder, purpose, resumable=True)
-
-    def remove(self, claims: list[Claim]) -> None:
-        remove_folders(claims, self._new_folders)
 
     def finished(self, target: Location, identity: str) -> Mapping[str, Any] | None:
         """Return what was noted of an output, if it is still as this same work left it."""
@@ -97,7 +92,7 @@ class Record:
         entry = self._entries.get(_name(target), {})
         if entry.get("identity") != identity or "before" not in entry:
             return False
-        found = (target / MANIFEST if target.name.lower().endswith(".zarr") else target).stat()
+        found = _root_file(target)
         while_alive = found is not None and found.modified <= self._last_alive + 2 * REFRESH_SECONDS
         return while_alive and version_of(target) != entry["before"]
 

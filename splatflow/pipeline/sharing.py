@@ -9,18 +9,22 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from splatflow.engine.workspace.claim import digest
+from splatflow.core.tokens import digest
 from splatflow.pipeline.document import Place
-from splatflow.pipeline.steps import Step, Steps, in_order
+from splatflow.pipeline.steps import Steps, Table, in_order
 from splatflow.storage.location import Location
 
 _SHARED = "(sorted)"
-_KEEP_EVERY_POSITION = ("limit_sh_degree",)
 
 
-def with_shared_sorts(steps: Steps, sorters: Collection[Place], folder: Location) -> Steps:
-    """Return steps with the same outputs. Stores that the file does not write go in `folder`."""
-    groups: dict[Place, list[Step]] = defaultdict(list)
+def with_shared_sorts(
+    steps: Steps, sorters: Collection[Place], stores: Collection[Place], folder: Location
+) -> Steps:
+    """Return steps with the same outputs.
+
+    `stores` are the file's own outputs that open again in Morton order. Any others go in `folder`.
+    """
+    groups: dict[Place, list[Table]] = defaultdict(list)
     for place in sorters:
         groups[_lineage(steps, steps[place])[0].place].append(steps[place])
     shared = dict(steps)
@@ -28,13 +32,15 @@ def with_shared_sorts(steps: Steps, sorters: Collection[Place], folder: Location
         if len(group) < 2:
             continue
         name = root[1]
-        store = next((step for step in group if _is_morton_store(step, root)), None) or Step(
+        store = next(
+            (step for step in group if step.place in stores and step.inputs == (root,)), None
+        ) or Table(
             ("write_cloud", name, _SHARED),
             {"destination": (folder / f"{digest(name)}.zarr").url},
             inputs=(root,),
             stands_for=root,
         )
-        opened = Step(
+        opened = Table(
             ("open_cloud", name, _SHARED),
             {"paths": store.options["destination"]},
             after=(store.place,),
@@ -51,21 +57,9 @@ def with_shared_sorts(steps: Steps, sorters: Collection[Place], folder: Location
     return in_order(shared, [place for place, step in steps.items() if step.is_output])
 
 
-def _lineage(steps: Steps, reader: Step) -> list[Step]:
+def _lineage(steps: Steps, reader: Table) -> list[Table]:
     """Return the last step that changed which splats lie where, and the edits since."""
     lineage = [steps[reader.inputs[0]]]
-    while lineage[0].function in _KEEP_EVERY_POSITION:
+    while lineage[0].step.keeps_positions:
         lineage.insert(0, steps[lineage[0].inputs[0]])
     return lineage
-
-
-def _is_morton_store(step: Step, root: Place) -> bool:
-    return step.inputs == (root,) and writes_morton_store(step)
-
-
-def writes_morton_store(step: Step) -> bool:
-    return (
-        step.function == "write_cloud"
-        and step.destination.name.lower().endswith(".zarr")
-        and step.options.get("order", "morton") == "morton"
-    )

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from splatflow.core.errors import suggest
+from splatflow.core.records import Output, Step, load
 from splatflow.engine.resources import Resources
 from splatflow.pipeline import vocabulary
 from splatflow.pipeline.batch import Batch
 from splatflow.pipeline.document import Document, Place, read_text
 from splatflow.pipeline.paths import covers
-from splatflow.pipeline.vocabulary import FUNCTIONS
+from splatflow.pipeline.vocabulary import functions
+from splatflow.splats.catalog import MERGE
 from splatflow.storage.location import Location
 
 MOST_STEPS = 1000
@@ -20,7 +22,9 @@ PATHS_READ = ("paths", "path", "source")
 
 
 @dataclass(frozen=True)
-class Step:
+class Table:
+    """One call of a step."""
+
     place: Place
     """Its function and its name."""
     options: Mapping[str, Any]
@@ -46,6 +50,10 @@ class Step:
         return self.place[0]
 
     @property
+    def step(self) -> Step:
+        return functions()[self.function]
+
+    @property
     def title(self) -> str:
         return f"one sort of {self.place[1]}, to share" if self.is_added else ".".join(self.place)
 
@@ -55,7 +63,7 @@ class Step:
 
     @property
     def is_output(self) -> bool:
-        return FUNCTIONS[self.function].gives is None
+        return self.step.gives is None
 
     @property
     def reads(self) -> list[str]:
@@ -63,17 +71,27 @@ class Step:
         return [paths] if isinstance(paths, str) else list(paths)
 
     @property
-    def destination(self) -> Location:
-        """The file or store that appears last, when the output is whole."""
+    def targets(self) -> list[Location]:
+        """Files that it is known by its options to write. The first appears last."""
         destination = Location.of(self.options["destination"])
-        return destination / "stats.json" if self.function == "lod_stats" else destination
+        return [destination / name for name in self.step.writes] or [destination]
 
-    def call(self, inputs: list[Any], **settings: Any) -> Any:
-        first = [inputs] if self.function == "merge_clouds" else inputs
-        return vocabulary.function_named(self.function)(*first, **self.options, **settings)
+    @property
+    def destination(self) -> Location:
+        return self.targets[0]
+
+    @property
+    def format(self) -> Output | None:
+        formats = (each for each in self.step.formats if isinstance(each, Output))
+        return next((each for each in formats if each.fits(self.destination.name)), None)
+
+    def call(self, inputs: list[Any]) -> Any:
+        """Return its lazy result, or its job."""
+        first = [inputs] if self.step is MERGE else inputs
+        return load(self.step.function)(*first, **self.options)
 
 
-Steps = dict[Place, Step]
+Steps = dict[Place, Table]
 
 
 @dataclass(frozen=True)
@@ -101,7 +119,7 @@ def read_pipeline(file: Location) -> Pipeline:
     steps = {
         place: _read_step(document, place, table, results)
         for place, table in tables.items()
-        if place[0] in FUNCTIONS
+        if place[0] in functions()
     }
     steps = _without_cycles(document, _linked_by_files(steps))
     if not document.mistakes:
@@ -112,7 +130,7 @@ def read_pipeline(file: Location) -> Pipeline:
 def pipeline_of_batch(file: Location, batch: Batch) -> Pipeline:
     """Return the one step that a batch file comes to, so that it can be planned."""
     options = {"source": batch.source, "destination": batch.destination, "rules": batch.rules}
-    step = Step(("lod_stats", "AssetStats"), options)
+    step = Table(("lod_stats", "AssetStats"), options)
     return Pipeline(Document(file, ""), Resources(), {step.place: step})
 
 
@@ -131,13 +149,12 @@ def in_order(steps: Steps, wanted: Iterable[Place], done: Iterable[Place] = ()) 
     return ordered
 
 
-def writes_to(path: str, reader: Step, output: Step) -> bool:
+def writes_to(path: str, reader: Table, output: Table) -> bool:
     """Whether `path`, which `reader` opens, names what `output` writes."""
     destination = output.destination
-    opens_folder = destination.name in ("meta.json", "lod-meta.json") or (
-        destination.name == "tileset.json" and reader.function == "lod_stats"
-    )
-    return covers(path, destination) or (opens_folder and covers(path, destination.parent))
+    format = output.format
+    opens_folder = format and format.name[0] != "." and reader.function in format.readers
+    return covers(path, destination) or bool(opens_folder and covers(path, destination.parent))
 
 
 def _step_tables(document: Document) -> dict[Place, dict[str, Any]]:
@@ -149,8 +166,8 @@ def _step_tables(document: Document) -> dict[Place, dict[str, Any]]:
         steps = {k: v for k, v in named.items() if isinstance(v, dict)} if is_table else {}
         if function in Resources.__dataclass_fields__:
             document.report((function,), f"{function} belongs in the table [resources].")
-        elif function not in FUNCTIONS:
-            advice = suggest(function[:80].lower(), [*FUNCTIONS, "resources"])
+        elif function not in functions():
+            advice = suggest(function[:80].lower(), [*functions(), "resources"])
             document.report((function,), f"there is no function {function!r:.80}. {advice}")
         elif not steps or len(steps) < len(named):
             document.report((function,), f"a step needs a name: head it [{function}.NAME].")
@@ -163,10 +180,10 @@ def _named_results(document: Document, places: Iterable[Place]) -> dict[str, Pla
     results: dict[str, Place] = {}
     for place in places:
         function, name = place
-        if function not in FUNCTIONS:
+        if function not in functions():
             results.setdefault(name, place)
-        elif FUNCTIONS[function].gives:
-            if name in results and results[name][0] in FUNCTIONS:
+        elif functions()[function].gives:
+            if name in results and results[name][0] in functions():
                 line = document.line_of(results[name])
                 document.report(place, f"the step on line {line} has this name too. Rename one.")
             else:
@@ -176,38 +193,40 @@ def _named_results(document: Document, places: Iterable[Place]) -> dict[str, Pla
 
 def _read_step(
     document: Document, place: Place, table: dict[str, Any], results: Mapping[str, Place]
-) -> Step:
+) -> Table:
     earlier = len(document.mistakes)
-    function, special = vocabulary.function_named(place[0]), vocabulary.types_in_files(place[0])
-    options = vocabulary.arguments_for(function, table, document, place, special)
+    parameters = vocabulary.parameters_of(functions()[place[0]])
+    options = vocabulary.arguments_for(parameters, table, document, place)
     inputs: list[Place] = []
     names: list[str] = []
-    if takes := FUNCTIONS[place[0]].takes:
-        option = list(special)[-1]
+    if takes := functions()[place[0]].takes:
+        option = next(iter(parameters))
         given = options.pop(option, [])
         names = [given] if isinstance(given, str) else given
         if table.get(option) == []:
             document.report((*place, option), f"is empty. Name the {takes}s to merge.")
         for name in names:
             found = results.get(name)
-            if found is None or (found[0] in FUNCTIONS and FUNCTIONS[found[0]].gives != takes):
+            if found is None or (found[0] in functions() and functions()[found[0]].gives != takes):
                 others = {other: at for other, at in results.items() if at != place}
                 document.report((*place, option), _not_a_result(document, name, takes, others))
-            elif found[0] in FUNCTIONS:
+            elif found[0] in functions():
                 inputs.append(found)
     mistaken = len(document.mistakes) > earlier or len(inputs) < len(names)
-    return Step(place, options, tuple(inputs), mistaken=mistaken)
+    return Table(place, options, tuple(inputs), mistaken=mistaken)
 
 
 def _not_a_result(document: Document, name: str, kind: str, results: Mapping[str, Place]) -> str:
     if name in results:
-        return f"{name!r:.80} is a {FUNCTIONS[results[name][0]].gives}, and this takes a {kind}."
+        return f"{name!r:.80} is a {functions()[results[name][0]].gives}, and this takes a {kind}."
     writers = document.tables.get(f"write_{kind}")
     opening = f"an [open_{kind}.NAME] step, and give that name here."
     if "." in name or "/" in name:
         return f"takes the name of a step, not a path. Open the file in {opening}"
     names = [
-        n for n, at in results.items() if at[0] not in FUNCTIONS or FUNCTIONS[at[0]].gives == kind
+        n
+        for n, at in results.items()
+        if at[0] not in functions() or functions()[at[0]].gives == kind
     ]
     if isinstance(writers, dict) and name in writers:
         return f"{name!r:.80} is an output. Open its destination in {opening}"
@@ -250,7 +269,7 @@ def _without_cycles(document: Document, steps: Steps) -> Steps:
 
 def _check_use(document: Document, steps: Steps) -> None:
     if not any(step.is_output for step in steps.values()):
-        outputs = ", ".join(f"[{name}.NAME]" for name, f in FUNCTIONS.items() if f.gives is None)
+        outputs = ", ".join(f"[{name}.NAME]" for name, f in functions().items() if f.gives is None)
         document.report((), f"the file has no output. Add one of: {outputs}.")
         return
     used = {need for step in steps.values() for need in step.inputs}

@@ -7,21 +7,22 @@ import os
 import re
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import Any, Literal, NamedTuple, Union
+from typing import Any, Literal, Union
 
 from pydantic import TypeAdapter, ValidationError
 
 from splatflow.core.errors import SplatflowError, suggest
-from splatflow.lod.rules import LodRules
+from splatflow.core.records import Step, load, signature_with
+from splatflow.lod.names import AUDIT_FILES
 from splatflow.pipeline.document import Document, Place
 from splatflow.pipeline.paths import resolve
-from splatflow.storage.location import redact
-
-Kind = Literal["cloud", "terrain"]
+from splatflow.splats import catalog as splats
+from splatflow.storage.address import redact
+from splatflow.terrain import catalog as terrain
 
 MOST_COORDINATES = 2**21
 # The command's flags set these, for every step at once.
@@ -47,63 +48,38 @@ class Linspace:
         return import_module("numpy").linspace(self.start, self.stop, self.num, dtype=dtype)
 
 
-class Function(NamedTuple):
-    takes: Kind | None
-    """What its first argument is, if that is another step's result."""
-    gives: Kind | None
-    """None for an output."""
-    types: Mapping[str, Any] = types.MappingProxyType({})
-    """What a file may hold for the arguments whose annotations are too wide to say."""
+AUDIT = Step("lod_stats", ".lod.audit:audit_job", takes=None, gives=None, writes=AUDIT_FILES)
 
 
-_EDIT = Function("cloud", "cloud")
-FUNCTIONS = {
-    "open_cloud": Function(None, "cloud"),
-    "merge_clouds": _EDIT,
-    "crop": _EDIT,
-    "keep_where": _EDIT,
-    "drop_invalid": _EDIT,
-    "drop_floaters": _EDIT,
-    "limit_sh_degree": _EDIT,
-    "transform": _EDIT,
-    "decimate": _EDIT,
-    "write_cloud": Function("cloud", None),
-    "heightfield": Function(None, "terrain"),
-    "noise": Function(None, "terrain", dict.fromkeys("xyz", float | list[float] | Linspace)),
-    "open_terrain": Function(None, "terrain"),
-    "quantize": Function("terrain", "terrain"),
-    "write_terrain": Function("terrain", None),
-    "lod_stats": Function(None, None),
-}
+def functions() -> dict[str, Step]:
+    steps = [splats.OPEN, splats.MERGE, *splats.EDITS, splats.WRITE, *terrain.STEPS, AUDIT]
+    return {step.name: step for step in steps}
 
 
-def function_named(name: str) -> Callable[..., Any]:
-    # Like the command of that name, the step writes the audit that the function leaves lazy.
-    module, name = (
-        ("splatflow.lod.audit", "write_audit") if name == "lod_stats" else ("splatflow", name)
-    )
-    function: Callable[..., Any] = getattr(import_module(module), name)
-    return function
-
-
-def types_in_files(name: str) -> dict[str, Any]:
-    """Return the types of a function's arguments that differ in a file from their annotations."""
-    takes, _, special = FUNCTIONS[name]
-    first = next(iter(inspect.signature(function_named(name)).parameters))
-    return {**special, **({first: list[str] if name == "merge_clouds" else str} if takes else {})}
+def parameters_of(step: Step) -> dict[str, inspect.Parameter]:
+    """Return a step's keys, with the types that a file may hold. Other steps go by their names."""
+    parameters = dict(signature_with(load(step.function), step.formats).parameters)
+    for number, (name, parameter) in enumerate(parameters.items()):
+        hint = parameter.annotation
+        if step.takes and not number:
+            hint = list[str] if typing.get_origin(hint) is list else str
+        elif isinstance(hint, str):  # It names a class of xarray's, so a file can give only text.
+            hint = str
+        elif step.name == "noise" and name in "xyz":
+            hint = float | list[float] | Linspace
+        parameters[name] = parameter.replace(annotation=hint)
+    return parameters
 
 
 def arguments_for(
-    function: Callable[..., Any],
+    parameters: Mapping[str, inspect.Parameter],
     table: dict[str, Any],
     document: Document,
     place: Place,
-    special: Mapping[str, Any] = types.MappingProxyType({}),
 ) -> dict[str, Any]:
-    """Return those of a table's values that fit the function's signature, and report the rest."""
-    parameters = inspect.signature(function).parameters
+    """Return those of a table's values that fit the parameters, and report the rest."""
     known = [name for name in parameters if name not in NOT_IN_FILES]
-    hints = typing.get_type_hints(function, localns={"LodRules": LodRules}) | dict(special)
+    hints = {name: parameter.annotation for name, parameter in parameters.items()}
     arguments, misspelt = {}, ""
     for name, value in table.items():
         if name not in known:
@@ -122,7 +98,7 @@ def arguments_for(
 def instance_from(kind: type, table: dict[str, Any], document: Document, place: Place) -> Any:
     """Return the dataclass that a table describes, or None once its mistakes are reported."""
     earlier = len(document.mistakes)
-    arguments = arguments_for(kind, table, document, place)
+    arguments = arguments_for(inspect.signature(kind).parameters, table, document, place)
     try:
         return kind(**arguments) if len(document.mistakes) == earlier else None
     except SplatflowError as error:

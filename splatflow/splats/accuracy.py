@@ -1,28 +1,29 @@
 """Measure what the compressed PLY's quantization does to positions."""
 
+from functools import partial
+
 import numpy as np
-import xarray as xr
 
 from splatflow.core.summary import Summary
-from splatflow.engine.dask_arrays import inputs_of
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting
 from splatflow.engine.resources import Resources
-from splatflow.engine.runner import Runner
-from splatflow.engine.workspace.folders import TemporaryScratch
 from splatflow.formats.ply.compressed import decode
 from splatflow.formats.ply.compressed_encode import encode
+from splatflow.splats.cloud import Cloud
 from splatflow.splats.sort.records import Rows, positions_in
 from splatflow.splats.writers.packing import Packer
 
 
-def position_error(cloud: xr.Dataset, order: str, resources: Resources | None = None) -> Summary:
+def position_error(cloud: Cloud, order: str, resources: Resources | None = None) -> Summary:
     """Summarize the distance from each splat to where a viewer would draw it."""
-    arrangement = Packer(cloud, order).arrangement
-    with (
-        Runner(resources, inputs=inputs_of(cloud)) as runner,
-        TemporaryScratch(resources) as scratch,
-    ):
-        arrangement.survey(runner, scratch.folder)
-        return sum(arrangement.run("Measuring", _distances), Summary())
+    rows = Packer(cloud, order).rows
+
+    def plan(_: Setting) -> Plan[Summary]:
+        measuring = rows.ranges("Measuring")
+        return Plan([measuring], lambda space: sum(measuring.run(space, _distances), Summary()))
+
+    return Job(partial(rows.plan, then=plan), inputs=cloud.inputs).run(resources)
 
 
 def _distances(rows: Rows) -> Summary:

@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 
 from splatflow.formats.splat_values import SH_C0, Array
-from splatflow.splats.schema import DIMS
+from splatflow.splats.cloud import DIMS
 
 RADIUS = 5.0
 _SUN = np.array([0.55, 0.35, 0.76])

@@ -6,18 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import xarray as xr
 
 from splatflow.core.histogram import LogHistogram
 from splatflow.core.jit import kernel
-from splatflow.engine.dask_arrays import inputs_of
 from splatflow.engine.resources import Resources
-from splatflow.engine.runner import Runner
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block
 from splatflow.formats.strided import flat_rows
+from splatflow.splats.cloud import Cloud
 from splatflow.splats.quantities import opacity_in, scale_in
-from splatflow.splats.scan import Stream
-from splatflow.splats.schema import checked, coeffs_in, extra_variables, origin_of, splat_variables
+from splatflow.splats.scan import Scan
 from splatflow.splats.sort.morton import Landmarks
 from splatflow.splats.sort.records import kept_rows
 from splatflow.splats.validity import valid_rows
@@ -27,23 +25,21 @@ QUANTILES = {"p1": 0.01, "p10": 0.1, "median": 0.5, "p90": 0.9, "p99": 0.99}
 _TASKS_PER_SLOT = 8
 
 
-def describe_cloud(cloud: xr.Dataset, *, resources: Resources | None = None) -> dict[str, Any]:
+def describe_cloud(cloud: Cloud, *, resources: Resources | None = None) -> dict[str, Any]:
     """Describe the kept splats in values that JSON can hold. Bounds are in world coordinates.
 
     The bounds cover every finite position, and the spreads every valid splat.
     """
-    cloud = checked(cloud)
-    stream = Stream(cloud, splat_variables(cloud))
-    with Runner(resources, inputs=inputs_of(cloud)) as runner:
-        groups = stream.groups(_TASKS_PER_SLOT * runner.budget.slots)
-        calls = [stream.call(group, _tally) for group in groups]
-        tally = sum(runner.run("Reading", calls, task_bytes=stream.block_bytes), _Tally())
-    origin, placed = origin_of(cloud), len(tally.landmarks.hashes) > 0
+    scan = Scan(cloud, cloud.variables)
+    with Workspace(resources, inputs=cloud.inputs) as workspace:
+        reading = scan.plan("Reading", _TASKS_PER_SLOT * workspace.budget.slots, workspace.setting)
+        tally = sum(reading.run(workspace, _tally), _Tally())
+    origin, placed = cloud.origin, len(tally.landmarks.hashes) > 0
     labels = {name: cloud.attrs.get(name) for name in ("crs", "render_mode")}
     return {
         "kind": "cloud",
         "count": tally.count,
-        "sh_degree": COEFFS_BY_DEGREE.index(coeffs_in(cloud)),
+        "sh_degree": COEFFS_BY_DEGREE.index(cloud.coeffs),
         "origin": origin and list(origin),
         **{name: None if value is None else str(value) for name, value in labels.items()},
         "bounds": _box(tally.bounds, origin) if placed else None,
@@ -51,7 +47,7 @@ def describe_cloud(cloud: xr.Dataset, *, resources: Resources | None = None) -> 
         "invalid": tally.count - tally.opacity.summary.count,
         "opacity": _figures(tally.opacity),
         "scale": _figures(tally.scale),
-        "extra_variables": extra_variables(cloud),
+        "extra_variables": cloud.extras,
     }
 
 
@@ -88,7 +84,7 @@ class _Tally:
         )
 
 
-def _tally(blocks: Iterator[Block]) -> _Tally:
+def _tally(blocks: Iterator[Block], starts: list[int]) -> _Tally:
     tally = _Tally()
     for block in blocks:
         tally = tally.including(block)

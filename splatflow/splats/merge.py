@@ -1,34 +1,30 @@
 """`merge_clouds`: join clouds in one frame."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import dask.array as da
 import numpy as np
-import xarray as xr
 
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.engine.dask_arrays import inputs_of
-from splatflow.splats import keep
-from splatflow.splats.blocks import aligned, row_bytes
+from splatflow.core.tokens import token
+from splatflow.engine.columns import Column, Source, filled, joined, mapped
+from splatflow.formats.ply.comments import Origin
+from splatflow.formats.splat_values import Array, Block
+from splatflow.splats.cloud import DIMS, Cloud, Filter, rows_per_block, splat_bytes
+from splatflow.splats.datasets import from_dataset, to_dataset
 from splatflow.splats.frames import common_attrs, common_origin, without_conflicts
-from splatflow.splats.parts import Parts, Shift, joined, packed, padded, shifted
-from splatflow.splats.schema import (
-    DIMS,
-    checked,
-    coeffs_in,
-    extra_variables,
-    origin_of,
-    splat_variables,
-    with_origin,
-)
 
-Arrays = dict[Any, Any]
-"""One cloud's aligned dask arrays: variables by name, and its filters' masks by number."""
+if TYPE_CHECKING:
+    import xarray as xr
+
+Groups = list[list[tuple[int, int]]]
+"""For each block of a merge, the clouds and their blocks that it is made of."""
 
 
-def merge_clouds(clouds: Iterable[xr.Dataset]) -> xr.Dataset:
+def merge_clouds(clouds: "Iterable[xr.Dataset]") -> "xr.Dataset":
     """Join clouds, in order, into one lazy cloud in which every splat keeps its place in the world.
 
     Positions become relative to one origin. A cloud with none is taken to be in world coordinates,
@@ -40,162 +36,215 @@ def merge_clouds(clouds: Iterable[xr.Dataset]) -> xr.Dataset:
     >>> splatflow.merge_clouds([scan, beside]).sizes["splat"] == 2 * scan.sizes["splat"]
     True
     """
+    import xarray as xr
+
     if isinstance(clouds, xr.Dataset | str) or not isinstance(clouds, Iterable):
         raise SplatflowError(
             f"merge_clouds takes a list of clouds, not a {type(clouds).__name__}. "
             "Write merge_clouds([first, second])."
         )
-    given = [checked(cloud) for cloud in clouds]
+    given = [from_dataset(cloud) for cloud in clouds]
     if not given:
         raise SplatflowError("merge_clouds was given no clouds.")
-    names = []
-    for number, cloud in enumerate(given, 1):
-        files = inputs_of(cloud.variables["position"])
-        names.append(f"cloud {number}" + (f" ({files[0]})" if files else ""))
-    return merge_named(given, names)
+    whole, datasets = to_dataset(merged(given)), [cloud.base.dataset for cloud in given]
+    whole = whole.assign(_shared_variables(datasets, whole))
+    coordinates = {name for dataset in datasets for name in dataset.coords}
+    return whole.set_coords([name for name in whole.variables if name in coordinates])
 
 
-def merge_named(clouds: Sequence[xr.Dataset | Parts], names: Sequence[str]) -> xr.Dataset:
-    """Merge checked clouds. `names` are for messages."""
+def merged(clouds: list[Cloud]) -> Cloud:
+    files = (cloud.inputs for cloud in clouds)
+    names = [f"cloud {n}" + (f" ({at[0]})" if at else "") for n, at in enumerate(files, 1)]
+    return merged_as(clouds, names)
+
+
+def merged_as(clouds: Sequence[Cloud], names: Sequence[str]) -> Cloud:
+    """Merge clouds that messages call by these names."""
     if len(clouds) == 1:
-        return _as_cloud(clouds[0]).copy()
+        return clouds[0]
     attrs = common_attrs([cloud.attrs for cloud in clouds], names)
-    origins = [cloud.origin if isinstance(cloud, Parts) else origin_of(cloud) for cloud in clouds]
-    origin, shifts = common_origin(origins, names)
-    tiles = [cloud if isinstance(cloud, Parts) else Parts.of(cloud) for cloud in clouds]
-    if all(tiles):
-        return joined([tile for tile in tiles if tile], shifts, origin, attrs).cloud()
-    merged = _concatenated([_as_cloud(cloud) for cloud in clouds], shifts)
-    return with_origin(merged.assign_attrs(attrs), origin)
-
-
-def _as_cloud(cloud: xr.Dataset | Parts) -> xr.Dataset:
-    return cloud.cloud() if isinstance(cloud, Parts) else cloud
-
-
-def _concatenated(clouds: Sequence[xr.Dataset], shifts: Sequence[Shift]) -> xr.Dataset:
-    """Join each variable by itself, so that reading one from a store still reads no other."""
-    coeffs = max(map(coeffs_in, clouds))
-    histories = [keep.steps_of(cloud) for cloud in clouds]
-    tiles = [_conformed(*own, coeffs) for own in zip(clouds, histories, shifts, strict=True)]
-    dims = {name: DIMS[name] for name in DIMS if name != "sh_rest" or coeffs} | _extras(clouds)
-    samples = {name: next(tile[name] for tile in tiles if name in tile) for name in dims}
-    lengths = [length for tile in tiles for length in tile["position"].chunks[0]]
-    rows = tuple(sum(lengths[group]) for group in packed(lengths, row_bytes(samples)))
-
-    def join(arrays: Sequence[Any]) -> Any:
-        whole = da.concatenate(arrays)
-        # Left to choose, dask would hand this to the cluster's shuffle.
-        return whole.rechunk({0: rows}, method="tasks") if whole.shape[0] else whole
-
-    variables = {
-        name: xr.Variable(
-            dims[name],
-            join([tile[name] if name in tile else _filler(tile, like) for tile in tiles]),
-            without_conflicts([cloud.variables[name].attrs for cloud in clouds if name in cloud]),
-        )
-        for name, like in samples.items()
-    }
-    merged = xr.Dataset(variables)
-    merged = merged.assign(_shared_variables(clouds, merged))
-    coordinates = {name for cloud in clouds for name in cloud.coords}
-    merged = merged.set_coords([name for name in merged.variables if name in coordinates])
-    for name, reached in _filters_in_turn(histories):
-        masks = [
-            tile[step - 1] if step else da.ones_like(tile["opacity_logit"], dtype=bool)
-            for tile, step in zip(tiles, reached, strict=True)
-        ]
-        merged = keep.narrowed(merged, xr.Variable("splat", join(masks)), name)
+    origin, shifts = common_origin([cloud.origin for cloud in clouds], names)
+    sources = [source for cloud in clouds if (source := _whole_source(cloud))]
+    if len(sources) == len(clouds):
+        whole = _joined_reads(sources, shifts, [cloud.coeffs for cloud in clouds])
+    else:
+        whole = _joined_columns(clouds, shifts)
     dropped: Counter[str] = Counter()
     for cloud in clouds:
-        dropped.update(keep.already_dropped(cloud))
-    return keep.with_dropped(merged, dropped) if dropped else merged
+        dropped.update(cloud.dropped)
+    exact = all(cloud.exact for cloud in clouds)
+    return replace(whole, origin=origin, attrs=attrs, dropped=dropped, exact=exact)
 
 
-def _conformed(cloud: xr.Dataset, steps: list[keep.Step], shift: Shift, coeffs: int) -> Arrays:
-    names = splat_variables(cloud) + extra_variables(cloud)
-    variables: Arrays = {name: cloud.variables[name] for name in names}
-    variables.update(enumerate(step.kept for step in steps))
-    arrays: Arrays = aligned(variables)
+def _whole_source(cloud: Cloud) -> Source | None:
+    """Return the source whose blocks are all that the cloud holds, if there is one."""
+    if cloud.filters or cloud.extras or any(column.attrs for column in cloud.columns.values()):
+        return None
+    return cloud.source(cloud.variables)
+
+
+def _joined_reads(sources: Sequence[Source], shifts: Sequence[Origin], own: Sequence[int]) -> Cloud:
+    """Join at the reads, so that thousands of tiles make one source and not a graph each.
+
+    `own` is how many of its source's harmonics each cloud still has.
+    """
+    parts, coeffs = [], max(own)
+    for group in _groups([source.rows for source in sources], splat_bytes(coeffs)):
+        reads = [
+            (sources[which].reader(block), shifts[which], own[which]) for which, block in group
+        ]
+        rows = sum(sources[which].rows[block] for which, block in group)
+        parts.append((rows, partial(_read, reads, coeffs)))
+    return Cloud.of(
+        token([source.name for source in sources], shifts, own),
+        parts,
+        coeffs,
+        inputs=[location for source in sources for location in source.inputs],
+        requests=sum(source.requests * len(source.rows) for source in sources) / len(parts),
+        keeps=[source.keeps for source in sources],
+    )
+
+
+def _joined_columns(clouds: Sequence[Cloud], shifts: Sequence[Origin]) -> Cloud:
+    """Join each variable by itself, so that reading one from a store still reads no other."""
+    coeffs = max(cloud.coeffs for cloud in clouds)
+    tiles = [_conformed(cloud, shift, coeffs) for cloud, shift in zip(clouds, shifts, strict=True)]
+    names = [*(name for name in DIMS if name != "sh_rest" or coeffs), *_extras(clouds)]
+    samples = {name: next(tile[name] for tile in tiles if name in tile) for name in names}
+    row_bytes = sum(like.row_bytes for like in samples.values())
+    groups, columns = _groups([cloud.rows for cloud in clouds], row_bytes), {}
+    for name, like in samples.items():
+        gap = np.nan if like.dtype.kind in "fc" else np.zeros((), like.dtype)[()]
+        pieces = [
+            tile.get(name) or filled(tile["position"].rows, gap, like.dtype, like.shape)
+            for tile in tiles
+        ]
+        attrs = without_conflicts([c.columns[name].attrs for c in clouds if name in c.columns])
+        columns[name] = replace(joined(pieces, groups), dims=DIMS.get(name, like.dims), attrs=attrs)
+    filters = []
+    for name, reached in _filters_in_turn(clouds):
+        masks = [
+            cloud.filters[step - 1].kept if step else filled(cloud.rows, True, bool)
+            for cloud, step in zip(clouds, reached, strict=True)
+        ]
+        filters.append(Filter(name, joined(masks, groups)))
+    return Cloud(columns, filters=tuple(filters))
+
+
+def _groups(rows: Sequence[Sequence[int]], row_bytes: int) -> Groups:
+    """Pack short blocks together. None is split, since two blocks would then share a read."""
+    most, total = rows_per_block(row_bytes), 0
+    groups: Groups = [[]]
+    for which, lengths in enumerate(rows):
+        for block, length in enumerate(lengths):
+            if total and length and total + length > most:
+                groups.append([])
+                total = 0
+            groups[-1].append((which, block))
+            total += length
+    return groups
+
+
+def _conformed(cloud: Cloud, shift: Origin, coeffs: int) -> dict[str, Column]:
+    columns = dict(cloud.columns)
     if any(shift):
-        meta = np.empty((0, 0), np.float32)
-        arrays["position"] = arrays["position"].map_blocks(shifted, shift, meta=meta)
-    if coeffs_in(cloud) < coeffs:
-        chunks = (arrays["position"].chunks[0], (3,), (coeffs,))
-        if "sh_rest" in arrays:
-            meta = np.empty((0, 0, 0), np.float32)
-            wider = arrays["sh_rest"].map_blocks(padded, coeffs, chunks=chunks, meta=meta)
-        else:
-            wider = da.zeros((cloud.sizes["splat"], 3, coeffs), chunks=chunks, dtype=np.float32)
-        arrays["sh_rest"] = wider
-    for name in arrays.keys() & DIMS.keys():
-        arrays[name] = arrays[name].astype(np.float32)
-    return arrays
+        move = partial(_shifted, shift=shift)
+        columns["position"] = mapped(move, [columns["position"]], np.float32, shape=(3,))
+    if not cloud.coeffs and coeffs:
+        columns["sh_rest"] = filled(cloud.rows, 0, np.float32, (3, coeffs))
+    elif cloud.coeffs < coeffs:
+        pad = partial(_padded, coeffs=coeffs)
+        columns["sh_rest"] = mapped(pad, [columns["sh_rest"]], np.float32, shape=(3, coeffs))
+    for name in DIMS:
+        if name in columns and (column := columns[name]).dtype != np.float32:
+            columns[name] = mapped(np.float32, [column], np.float32, shape=column.shape)
+    return columns
 
 
-def _extras(clouds: Sequence[xr.Dataset]) -> dict[str, tuple[Any, ...]]:
-    """Return the dimensions of the user's variables, once each is known to fit together."""
-    dims, partial = {}, []
-    for name in dict.fromkeys(name for cloud in clouds for name in extra_variables(cloud)):
-        found = [cloud.variables[name] for cloud in clouds if name in cloud.variables]
-        forms = {(v.dims, v.shape[1:], v.dtype.kind in "biufc" or v.dtype.kind) for v in found}
-        if len(forms) > 1:
+def _read(reads: Sequence[tuple[Callable[[], Block], Origin, int]], coeffs: int) -> Block:
+    blocks = []
+    for read, shift, own in reads:
+        block = dict(read())
+        rest = block.pop("sh_rest", np.empty((len(block["position"]), 3, 0)))[:, :, :own]
+        if any(shift):
+            block["position"] = _shifted(block["position"], shift)
+        blocks.append(block | ({"sh_rest": _padded(rest, coeffs)} if coeffs else {}))
+    if len(blocks) == 1:
+        return blocks[0]
+    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+
+
+def _shifted(position: Array, shift: Origin) -> Array:
+    """Add in float64, so that the result is rounded once."""
+    moved = np.empty(position.shape, np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for axis, step in enumerate(shift):
+            np.add(position[:, axis], step, out=moved[:, axis], dtype=np.float64)
+    return moved
+
+
+def _padded(rest: Array, coeffs: int) -> Array:
+    if rest.shape[2] == coeffs:
+        return rest
+    wider = np.zeros((len(rest), 3, coeffs), np.float32)
+    wider[:, :, : rest.shape[2]] = rest
+    return wider
+
+
+def _extras(clouds: Sequence[Cloud]) -> list[str]:
+    """Return the user's variables, once each is known to fit together."""
+    names, partly = list(dict.fromkeys(name for cloud in clouds for name in cloud.extras)), []
+    for name in names:
+        found = [cloud.columns[name] for cloud in clouds if name in cloud.columns]
+        if len({(c.dims, c.shape, c.dtype.kind in "biufc" or c.dtype.kind) for c in found}) > 1:
             raise SplatflowError(
                 f"Cannot merge the variable {name!r}: its dimensions or its kind of values differ "
                 "between the clouds. Rename or drop it."
             )
-        if "coeff" in found[0].dims and len(set(map(coeffs_in, clouds))) > 1:
+        if "coeff" in found[0].dims and len({cloud.coeffs for cloud in clouds}) > 1:
             raise SplatflowError(
                 f"Cannot merge the variable {name!r}, which is over 'coeff', between clouds of "
                 "different degrees. Drop it."
             )
-        dims[name] = found[0].dims
-        partial += [name] * (len(found) < len(clouds))
-    if partial:
+        partly += [name] * (len(found) < len(clouds))
+    if partly:
         warn(
-            f"Only some of the merged clouds have {', '.join(partial)}. The others' splats get NaN "
+            f"Only some of the merged clouds have {', '.join(partly)}. The others' splats get NaN "
             "there, or zero where the values are not floats."
         )
-    return dims
+    return names
 
 
-def _filler(tile: Arrays, like: Any) -> Any:
-    position = tile["position"]
-    shape, chunks = (len(position), *like.shape[1:]), (position.chunks[0], *like.chunks[1:])
-    value = np.nan if like.dtype.kind in "fc" else np.zeros((), like.dtype)[()]
-    return da.full(shape, value, chunks=chunks, dtype=like.dtype)
-
-
-def _shared_variables(clouds: Sequence[xr.Dataset], merged: xr.Dataset) -> dict[Any, xr.Variable]:
-    """Return the variables that are not over `splat` and that the clouds agree on."""
-    shared: dict[Any, xr.Variable] = {}
-    disputed: dict[Any, None] = {}
-    for cloud in clouds:
-        for name, variable in cloud.variables.items():
-            if name == "origin" or "splat" in variable.dims:
-                continue
-            first = shared.setdefault(name, variable)
-            fits = all(merged.sizes.get(dim, size) == size for dim, size in variable.sizes.items())
-            if first.chunks or variable.chunks:  # Comparing their values would compute them.
-                same = first.chunks and variable.chunks and first.data.name == variable.data.name
-            else:
-                same = xr.DataArray(first).equals(xr.DataArray(variable))
-            if not (fits and same):
-                disputed[name] = None
-    if disputed:
-        warn(f"Left out {', '.join(map(str, disputed))}, on which the merged clouds disagree.")
-    return {name: variable for name, variable in shared.items() if name not in disputed}
-
-
-def _filters_in_turn(histories: Sequence[list[keep.Step]]) -> Iterable[tuple[str, list[int]]]:
-    """Yield a filter's name, and how many of its own steps each cloud has taken by then."""
-    taken = [0] * len(histories)
+def _filters_in_turn(clouds: Sequence[Cloud]) -> Iterable[tuple[str, list[int]]]:
+    """Yield a filter's name, and how many of its own filters each cloud has passed by then."""
+    taken = [0] * len(clouds)
     while True:
         upcoming = [
-            steps[done].name if done < len(steps) else None
-            for steps, done in zip(histories, taken, strict=True)
+            cloud.filters[done].name if done < len(cloud.filters) else None
+            for cloud, done in zip(clouds, taken, strict=True)
         ]
         if (name := next(filter(None, upcoming), None)) is None:
             return
         taken = [done + (own == name) for done, own in zip(taken, upcoming, strict=True)]
         yield name, taken
+
+
+def _shared_variables(datasets: "Sequence[xr.Dataset]", whole: "xr.Dataset") -> dict[Any, Any]:
+    """Return the variables that are not over `splat` and that the clouds agree on."""
+    shared: dict[Any, Any] = {}
+    disputed: dict[Any, None] = {}
+    for dataset in datasets:
+        for name, variable in dataset.variables.items():
+            if name == "origin" or "splat" in variable.dims:
+                continue
+            first = shared.setdefault(name, variable)
+            fits = all(whole.sizes.get(dim, size) == size for dim, size in variable.sizes.items())
+            if first.chunks or variable.chunks:  # Comparing their values would compute them.
+                same = first.chunks and variable.chunks and first.data.name == variable.data.name
+            else:
+                same = first.equals(variable)
+            if not (fits and same):
+                disputed[name] = None
+    if disputed:
+        warn(f"Left out {', '.join(map(str, disputed))}, on which the merged clouds disagree.")
+    return {name: variable for name, variable in shared.items() if name not in disputed}

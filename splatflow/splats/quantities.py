@@ -1,16 +1,18 @@
 """A splat's opacity, size and colour in natural units, from the values as they are trained."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
-import xarray as xr
 
 from splatflow.formats.splat_values import SH_C0, Array, Block
-from splatflow.splats.rowwise import mapped
-from splatflow.splats.schema import checked
+from splatflow.splats.datasets import from_dataset
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
-def opacity(cloud: xr.Dataset) -> xr.DataArray:
+def opacity(cloud: "xr.Dataset") -> "xr.DataArray":
     """Return each splat's opacity, from 0 to 1, lazily.
 
     >>> cloud = splatflow.open_cloud("scan.ply")
@@ -19,7 +21,7 @@ def opacity(cloud: xr.Dataset) -> xr.DataArray:
     return _quantity("opacity", opacity_in, cloud, "opacity_logit", {})
 
 
-def scale(cloud: xr.Dataset) -> xr.DataArray:
+def scale(cloud: "xr.Dataset") -> "xr.DataArray":
     """Return each splat's standard deviation along its largest axis, in world units, lazily.
 
     >>> splatflow.scale(splatflow.open_cloud("scan.ply")).dims
@@ -28,7 +30,7 @@ def scale(cloud: xr.Dataset) -> xr.DataArray:
     return _quantity("scale", scale_in, cloud, "log_scale", {})
 
 
-def colour(cloud: xr.Dataset) -> xr.DataArray:
+def colour(cloud: "xr.Dataset") -> "xr.DataArray":
     """Return each splat's red, green and blue without the higher harmonics, lazily.
 
     Black is 0 and white is 1. Trained values can pass either, and are not clamped.
@@ -58,9 +60,13 @@ def colour_in(block: Block, channel: int | slice = slice(None)) -> Array:
 def _quantity(
     name: str,
     function: Callable[[Block], Array],
-    cloud: xr.Dataset,
+    cloud: "xr.Dataset",
     variable: str,
     sides: dict[str, int],
-) -> xr.DataArray:
-    values = mapped(function, checked(cloud), [variable], np.float32, list(sides.values()))
-    return xr.DataArray(values, dims=("splat", *sides), name=name)
+) -> "xr.DataArray":
+    import xarray as xr
+
+    from splatflow.engine.dask_arrays import to_dask
+
+    column = from_dataset(cloud).mapped(function, [variable], np.float32, tuple(sides.values()))
+    return xr.DataArray(to_dask([column])[0], dims=("splat", *sides), name=name)

@@ -4,49 +4,59 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-import xarray as xr
-
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import ceil_div
-from splatflow.engine.calls import Blocks, Call
-from splatflow.splats.blocks import row_bytes, zipped
-from splatflow.splats.rowwise import arrays_of
-from splatflow.splats.skipping import blocks_to_read
+from splatflow.engine.blocks import reading_of
+from splatflow.engine.calls import Call
+from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.workspace.workspace import Workspace
+from splatflow.splats.cloud import Cloud, splat_bytes
 
 _TEMPORARY_BYTES_PER_ROW = 48
 
 
-class Stream:
-    """The named variables of a checked cloud, with its `keep` if it has one."""
+class Scan:
+    """The named variables of a cloud, with "keep" if it has any filter."""
 
-    def __init__(self, cloud: xr.Dataset, names: Sequence[str]) -> None:
-        arrays = arrays_of(cloud)
-        rows = arrays["position"].chunks[0]
-        self._live, _ = blocks_to_read(cloud, rows)
-        self._starts = [0, *accumulate(rows)]
-        self.rows: int = sum(rows[index] for index in self._live)
+    def __init__(self, cloud: Cloud, names: Sequence[str]) -> None:
+        self._cloud, self._contents = cloud, cloud.kept_blocks(names)
+        self._live, self.name = cloud.live_blocks()[0], self._contents.name
+        self.rows = sum(cloud.rows[index] for index in self._live)
         if not self.rows:
             raise nothing_kept(cloud)
-        contents = zipped(arrays, [*names, *({"keep"} & arrays.keys())])
-        self.name: str = contents.name
+
+    def plan(
+        self, name: str, tasks: int, setting: Setting, own_bytes: int = 0, purpose: str = ""
+    ) -> Plan[list[Any]]:
+        """Plan a stage of at most so many `tasks`, each of which holds `own_bytes` and a block.
+
+        `run(workspace, function, *args)` returns `function(blocks, their_first_rows, *args)`.
+        """
+        rows, reading = self._cloud.rows, reading_of([self._contents])
+        starts, step = [0, *accumulate(rows)], ceil_div(len(self._live), tasks)
+        groups = [self._live[at : at + step] for at in range(0, len(self._live), step)]
         # As for a writer: the file's bytes, and edits' results and temporaries.
-        per_row = 3 * row_bytes(arrays) + _TEMPORARY_BYTES_PER_ROW
-        self.block_bytes: int = max(rows) * per_row
-        self._blocks = Blocks(contents)
+        peak = own_bytes + max(rows) * (
+            3 * splat_bytes(self._cloud.coeffs) + _TEMPORARY_BYTES_PER_ROW
+        )
+        peak = max(peak, min(own_bytes + reading.block_bytes, setting.budget.most_bytes))
+        stage = Stage(name, groups, peak, held_bytes=reading.held_bytes, purpose=purpose)
+        sharing = reading.plan(setting, own_bytes)
 
-    def groups(self, most: int) -> list[list[int]]:
-        step = ceil_div(len(self._live), most)
-        return [self._live[at : at + step] for at in range(0, len(self._live), step)]
+        def run(workspace: Workspace, function: Callable[..., Any], *args: Any) -> list[Any]:
+            def call_for(group: list[int]) -> Call:
+                firsts = [starts[index] for index in group]
+                return Call(function, firsts, *args, blocks=reading.stream(0, group))
 
-    def starts(self, group: list[int]) -> list[int]:
-        """Return the first row of each of these blocks."""
-        return [self._starts[index] for index in group]
+            sharing.run(workspace)
+            return workspace.run(stage, call_for)
 
-    def call(self, group: list[int], function: Callable[..., Any], *args: Any) -> Call:
-        return Call(function, *args, blocks=self._blocks[group])
+        return Plan([sharing, stage], run)
 
 
-def nothing_kept(cloud: xr.Dataset) -> SplatflowError:
-    if count := cloud.sizes["splat"]:
-        return SplatflowError(f"The filters keep nothing of the {count:,} splats. Loosen them.")
+def nothing_kept(cloud: Cloud) -> SplatflowError:
+    if cloud.count:
+        return SplatflowError(
+            f"The filters keep nothing of the {cloud.count:,} splats. Loosen them."
+        )
     return SplatflowError("The cloud is empty: it holds no splats.")

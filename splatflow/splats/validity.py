@@ -4,13 +4,12 @@ An infinite opacity logit is a fully opaque or clear splat, and a log scale of -
 """
 
 import numpy as np
-import xarray as xr
 
 from splatflow.core.jit import kernel
+from splatflow.engine.columns import Column
 from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import flat_rows
-from splatflow.splats.blocks import aligned, zipped
-from splatflow.splats.schema import splat_variables
+from splatflow.splats.cloud import Cloud
 
 _MAGNITUDE, _INFINITY, _MINUS_INFINITY = 0x7FFFFFFF, 0x7F800000, 0xFF800000
 
@@ -31,11 +30,8 @@ def valid_rows(block: Block) -> Array:
     return valid
 
 
-def valid_mask(cloud: xr.Dataset) -> xr.Variable:
-    """Return a lazy mask of a checked cloud's valid splats."""
-    names = splat_variables(cloud)
-    blocks = zipped(aligned({name: cloud.variables[name] for name in names}), names)
-    return xr.Variable("splat", blocks.map_blocks(valid_rows, meta=np.empty(0, bool)))
+def valid_mask(cloud: Cloud) -> Column:
+    return cloud.mapped(valid_rows, cloud.variables, bool)
 
 
 def _bits(values: Array) -> tuple[Array, int]:

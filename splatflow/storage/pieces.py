@@ -7,15 +7,11 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.sizes import MIB, ceil_div, round_up
 from splatflow.storage.location import Location
+from splatflow.storage.requests import part_bytes
 
 if TYPE_CHECKING:
     from splatflow.storage.upload import Upload
-
-# S3 takes at most 10,000 parts of 5 MiB or more, and R2 wants them equal.
-MOST_PARTS = 10_000
-PART_BYTES = 8 * MIB
 
 
 class Span(NamedTuple):
@@ -61,10 +57,6 @@ class Assembler:
 
 def size_of(piece: Piece) -> int:
     return len(piece) if isinstance(piece, bytes) else piece.size
-
-
-def part_bytes(total: int) -> int:
-    return max(PART_BYTES, round_up(ceil_div(total, MOST_PARTS), MIB))
 
 
 def recut(pieces: Sequence[Piece], step: int) -> list[list[Piece]]:

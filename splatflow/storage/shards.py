@@ -14,7 +14,7 @@ import numpy as np
 from numcodecs import blosc
 from numpy.typing import NDArray
 
-from splatflow.core.sizes import ceil_div
+from splatflow.core.sizes import ceil_div, cut
 
 Index = tuple[int, ...]
 
@@ -42,6 +42,11 @@ class ArraySpec:
     def grid(self) -> Index:
         """The number of shards along each dimension."""
         return tuple(map(ceil_div, self.shape, self.shard))
+
+    @property
+    def lengths(self) -> tuple[Index, ...]:
+        """The sides of the shards along each dimension."""
+        return tuple(map(cut, self.shape, self.shard))
 
     def key(self, index: Index) -> str:
         return f"{self.name}/" + ".".join(["c", *map(str, index)])

@@ -8,18 +8,17 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
-from dask.tokenize import tokenize
 from numpy.typing import NDArray
 
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.engine.dask_arrays import lazy_array
-from splatflow.engine.workspace.overwrite import MANIFEST, STORE_INDEX
-from splatflow.storage.location import Location, MissingError
+from splatflow.core.tokens import token
+from splatflow.storage.address import MissingError
+from splatflow.storage.location import Location
 from splatflow.storage.shards import ArraySpec, Index, checksum, decode_shard, encode_shard
+from splatflow.storage.store_names import MANIFEST, STORE_INDEX
 
 FORMAT_VERSION = 1
 
@@ -130,17 +129,10 @@ class Store:
         flat = int(np.ravel_multi_index(index, spec.grid)) if index else 0
         return Shard(self.root, spec, index, self.checksums[name][flat])
 
-    def array(self, name: str, *, source: object = None) -> Any:
-        """Return a dask array with a block a shard."""
+    def nth_shard(self, name: str, number: int) -> Shard:
+        """Return an array's shard by its number in C order."""
         spec = self.specs[name]
-        chunks = [
-            [min(side, total - start) for start in range(0, total, side)]
-            for side, total in zip(spec.shard, spec.shape, strict=True)
-        ]
-        reader = partial(self.shard, name)
-        return lazy_array(
-            f"{name}-{self.token}", reader, chunks, spec.dtype, inputs=[self.root], source=source
-        )
+        return self.shard(name, tuple(map(int, np.unravel_index(number, spec.grid))))
 
     def check_complete(self) -> None:
         """Refuse a store with a lost shard, by listing it. Damage shows when a shard is read."""
@@ -219,7 +211,6 @@ def _parse(root: Location, manifest_text: bytes) -> Store:
     for name in arrays.keys() - specs.keys():
         if arrays[name].get("node_type") == "array":
             warn(f"{root}: ignored the array {name!r}, which another tool added.")
-    token = tokenize(root.url, manifest_text, index_text)
     return Store(
         root,
         ours["kind"],
@@ -228,7 +219,7 @@ def _parse(root: Location, manifest_text: bytes) -> Store:
         attrs,
         index["details"],
         index["checksums"],
-        token,
+        token(root.url, manifest_text, index_text),
     )
 
 

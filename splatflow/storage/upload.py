@@ -5,40 +5,42 @@ from dataclasses import dataclass
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
-from splatflow.storage import remote
-from splatflow.storage.location import Location, explain
+from splatflow.storage.address import Address, Stat, explain
+from splatflow.storage.connection import filesystem, retried, stat_object
 
 
 @dataclass(frozen=True)
 class Upload:
-    target: Location
+    target: Address
     id: str
 
     @classmethod
-    def begin(cls, target: Location) -> "Upload":
+    def begin(cls, target: Address) -> "Upload":
         # A try whose answer was lost leaves an upload that nobody knows of.
         cls.abort_all(target)
         return cls(target, _call(target, "create_multipart_upload")["UploadId"])
 
     @classmethod
-    def open_ids(cls, target: Location) -> list[str]:
-        return [upload.id for upload in cls._starting_with(target) if upload.target == target]
+    def open_ids(cls, target: Address) -> list[str]:
+        return [
+            upload.id for upload in cls._starting_with(target) if upload.target.url == target.url
+        ]
 
     @classmethod
-    def abort_under(cls, folder: Location) -> None:
+    def abort_under(cls, folder: Address) -> None:
         for upload in cls._starting_with(folder):
             if upload.target.url.startswith(f"{folder.url}/"):
                 upload.abort()
 
     @classmethod
-    def _starting_with(cls, start: Location) -> list["Upload"]:
+    def _starting_with(cls, start: Address) -> list["Upload"]:
         key, uploads = _address(start)["Key"], []
         after: dict[str, str] = {}
         with suppress(SplatflowError):  # Listing is a permission of its own.
             while True:
                 page = _call(start, "list_multipart_uploads", Prefix=key, **after)
                 uploads += [
-                    cls(Location(start.url + entry["Key"].removeprefix(key)), entry["UploadId"])
+                    cls(Address(start.url + entry["Key"].removeprefix(key)), entry["UploadId"])
                     for entry in page.get("Uploads", [])
                     if entry["Key"].startswith(key)
                 ]
@@ -49,7 +51,7 @@ class Upload:
         return uploads
 
     @classmethod
-    def abort_all(cls, target: Location) -> None:
+    def abort_all(cls, target: Address) -> None:
         for upload_id in cls.open_ids(target):
             cls(target, upload_id).abort()
 
@@ -60,13 +62,13 @@ class Upload:
 
     def complete(self, tags: list[str], size: int) -> None:
         parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(tags, 1)]
-        before = self.target.stat()
+        before = _stat(self.target)
         try:
             request = {"UploadId": self.id, "MultipartUpload": {"Parts": parts}}
             _call(self.target, "complete_multipart_upload", **request)
         except SplatflowError:
             # A try whose answer was lost may have completed it.
-            after = self.target.stat()
+            after = _stat(self.target)
             if after is None or after == before or after.size != size:
                 raise
         self.abort_all(self.target)
@@ -76,17 +78,23 @@ class Upload:
             _call(self.target, "abort_multipart_upload", UploadId=self.id)
 
 
-def _address(target: Location) -> dict[str, str]:
+def _stat(target: Address) -> Stat | None:
+    with suppress(OSError):
+        return stat_object(target)
+    return None
+
+
+def _address(target: Address) -> dict[str, str]:
     bucket, _, key = target.url.partition("://")[2].partition("/")
     return {"Bucket": bucket, "Key": key}
 
 
-def _call(target: Location, method: str, **arguments: Any) -> Any:
+def _call(target: Address, method: str, **arguments: Any) -> Any:
     address = _address(target)
     if "Prefix" in arguments:
         del address["Key"]
-    system = remote.filesystem(target)
+    system = filesystem(target)
     try:
-        return remote.retried(lambda: system.call_s3(method, **address, **arguments))
+        return retried(lambda: system.call_s3(method, **address, **arguments))
     except OSError as error:
         raise explain(error, f"upload {target}") from None

@@ -10,17 +10,16 @@ import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 from urllib.parse import quote, urljoin, urlsplit
 
 import fsspec.asyn
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MIB
-from splatflow.storage import remote
-
-if TYPE_CHECKING:
-    from splatflow.storage.location import Location
+from splatflow.storage import connection
+from splatflow.storage.address import Address, Stat, explain
+from splatflow.storage.temporary import temporary_folder
 
 MOST_REDIRECTS = 10
 # Without ranges, a read this far in is served from a copy on disk, not by skipping the start again.
@@ -32,13 +31,12 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
 
 
-def describe(location: "Location") -> tuple[int, str]:
-    """Return a file's size, and a text that changes when its content does."""
+def stat(location: Address) -> Stat:
     size, version = _request(location, _describe)
-    return size, version
+    return Stat(size, 0.0, False, version)
 
 
-def read(location: "Location", start: int, stop: int | None) -> bytes | bytearray:
+def read(location: Address, start: int, stop: int | None) -> bytes | bytearray:
     data: bytearray | _Copy = _request(location, _read, start, stop)
     return data.read(location, start, stop) if isinstance(data, _Copy) else data
 
@@ -52,7 +50,7 @@ class _Copy:
     lock: threading.Lock = field(default_factory=threading.Lock)
     timer: threading.Timer | None = None
 
-    def read(self, location: "Location", start: int, stop: int | None) -> bytes:
+    def read(self, location: Address, start: int, stop: int | None) -> bytes:
         with self.lock:
             if self.timer:
                 self.timer.cancel()
@@ -75,12 +73,14 @@ class _Copy:
 _copies: dict[tuple[str, str], _Copy] = {}
 
 
-def _request(location: "Location", handler: Any, *args: Any) -> Any:
-    system = remote.filesystem(location)
-    return remote.retried(lambda: fsspec.asyn.sync(system.loop, handler, system, location, *args))
+def _request(location: Address, handler: Any, *args: Any) -> Any:
+    system = connection.filesystem(location)
+    return connection.retried(
+        lambda: fsspec.asyn.sync(system.loop, handler, system, location, *args)
+    )
 
 
-async def _describe(system: Any, location: "Location") -> tuple[int, str]:
+async def _describe(system: Any, location: Address) -> tuple[int, str]:
     # Not HEAD, for which a signed URL is not signed.
     async with _answer(system, location, 0, 1) as response:
         size = _size(response)
@@ -93,9 +93,7 @@ async def _describe(system: Any, location: "Location") -> tuple[int, str]:
         return size, f"{size}-{_stamp(response)}"
 
 
-async def _read(
-    system: Any, location: "Location", start: int, stop: int | None
-) -> bytearray | _Copy:
+async def _read(system: Any, location: Address, start: int, stop: int | None) -> bytearray | _Copy:
     async with _answer(system, location, start, stop) as response:
         data, position = bytearray(), 0
         if response.status == _PAST_THE_END:
@@ -116,11 +114,8 @@ async def _read(
         return data
 
 
-async def _download(system: Any, location: "Location") -> IO[bytes]:
-    from splatflow.engine.workspace.folders import scratch_root
-    from splatflow.storage.location import explain
-
-    folder = scratch_root(None).url
+async def _download(system: Any, location: Address) -> IO[bytes]:
+    folder = temporary_folder()
     file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
     try:
         async with _answer(system, location, 0, None) as response:
@@ -137,13 +132,13 @@ async def _download(system: Any, location: "Location") -> IO[bytes]:
 
 @asynccontextmanager
 async def _answer(
-    system: Any, location: "Location", start: int, stop: int | None
+    system: Any, location: Address, start: int, stop: int | None
 ) -> AsyncIterator[Any]:
     """Ask for a range, follow redirects, and yield a response that is no error."""
     import aiohttp
 
     session = await system.set_session()
-    limits = {"sock_connect": remote.CONNECT_SECONDS, "sock_read": remote.SILENCE_SECONDS}
+    limits = {"sock_connect": connection.CONNECT_SECONDS, "sock_read": connection.SILENCE_SECONDS}
     ours = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"}
     ours["Accept-Encoding"] = "identity"
     url = location.url
@@ -157,7 +152,7 @@ async def _answer(
             response = await session.get(_encoded(url), **options)
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError, ValueError) as error:
             cause = "its certificate is not trusted" if isinstance(error, OSError) else None
-            raise remote.RefusedError(cause or "it is not a valid HTTP address", 0) from None
+            raise connection.RefusedError(cause or "it is not a valid HTTP address", 0) from None
         async with response:
             if response.status not in _REDIRECTS:
                 _check_status(response)
@@ -175,8 +170,8 @@ def _check_status(response: Any) -> None:
         raise FileNotFoundError(reason)
     if status in (401, 403):
         raise PermissionError(reason)
-    if status == 400 or (remote.is_refusal(status) and status != _PAST_THE_END):
-        raise remote.RefusedError(reason, status)
+    if status == 400 or (connection.is_refusal(status) and status != _PAST_THE_END):
+        raise connection.RefusedError(reason, status)
     if status >= 300 and status != _PAST_THE_END:
         raise OSError(reason)
 

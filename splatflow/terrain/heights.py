@@ -6,26 +6,36 @@ computed once into scratch, whatever its chunks, and checked on the way.
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import accumulate, pairwise, product
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xarray as xr
+from dask.base import tokenize
 from numpy.typing import NDArray
 
 from splatflow.core.errors import SplatflowError
-from splatflow.engine.calls import Blocks, Call
-from splatflow.engine.workspace.workspace import Job
+from splatflow.core.sizes import ceil_div, cut
+from splatflow.engine.blocks import reading_of
+from splatflow.engine.calls import Call
+from splatflow.engine.columns import Column, Source, sources_of
+from splatflow.engine.dask_arrays import Foreign
+from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.reading import Reading
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_write
 from splatflow.terrain.field import height_type
-from splatflow.terrain.graphs import lazy_heights
 from splatflow.terrain.noise.recipe import Recipe
 from splatflow.terrain.noise.world import unedited_window
 from splatflow.terrain.quantize import Domain, claimed_domain, levels_at, no_data_values
 
 PARCEL_SIDE = 2048
+EAGER_BLOCK_SIDE = 1024
 STRIP_COLUMNS = 512
 # A guess at what the steps behind a user's block hold: two float64 arrays of its size.
 UPSTREAM_BYTES_PER_SAMPLE = 16
@@ -83,6 +93,14 @@ class Parcels:
                 )
         return out
 
+    def requests(self, rows: range, columns: range) -> int:
+        """Return the reads that a window takes."""
+        edges, strips = self.column_edges, 0
+        for left, right in (edges[j : j + 2] for j in _touched(edges, columns)):
+            first = max(columns.start - left, 0) // STRIP_COLUMNS
+            strips += ceil_div(min(right, columns.stop) - left, STRIP_COLUMNS) - first
+        return strips * len(_touched(self.row_edges, rows))
+
 
 def _touched(edges: Sequence[int], span: range) -> range:
     return range(bisect_right(edges, span.start) - 1, bisect_left(edges, span.stop))
@@ -104,60 +122,110 @@ class Terrain(NamedTuple):
     """The domain that the attributes name, if every height is one of its levels."""
 
 
-class Source:
-    """The plan for reading a field. Making one computes nothing."""
+class Raster:
+    """A field's heights, as a writer gets them. Making one computes nothing."""
 
     def __init__(self, field: xr.DataArray, *, always_staged: bool = False) -> None:
         self.field, self.dtype = field, height_type(field)
-        self.array = lazy_heights(field)
-        self.window = unedited_window(field)
-        self.staged = always_staged or self.window is None
-        row_chunks, column_chunks = self.array.chunks
-        self.column_groups = _groups(column_chunks, PARCEL_SIDE)
-        width = max(sum(column_chunks[at] for at in group) for group in self.column_groups)
-        self.row_groups = _groups(row_chunks, min(PARCEL_SIDE**2 // width, 4 * PARCEL_SIDE))
-        height = max(sum(row_chunks[at] for at in group) for group in self.row_groups)
-        upstream = UPSTREAM_BYTES_PER_SAMPLE * math.prod(self.array.chunksize)
-        self.task_bytes = self.staged * (2 * width * height * self.dtype.itemsize + upstream)
-        self.scratch_bytes = self.staged * field.size * self.dtype.itemsize
-        tasks = len(self.row_groups) * len(self.column_groups)
-        self.stages = {"Computing": tasks} if self.staged else {}
+        self._window = unedited_window(field)
+        self._staged = always_staged or self._window is None
+        self.name = field.data.name if field.chunks else tokenize(field.variable)
+        self._chunks = field.chunks or tuple(cut(side, EAGER_BLOCK_SIDE) for side in field.shape)
+        sources = [] if self._window else sources_of([self._blocks])
+        opened = field.encoding.get("source")
+        self.files = [Location.of(opened)] if isinstance(opened, str) and opened else []
+        self.inputs = (
+            list(dict.fromkeys(at for each in sources for at in each.inputs)) or self.files
+        )
+        row_chunks, column_chunks = self._chunks
+        self._across = _groups(column_chunks, PARCEL_SIDE)
+        width = max(sum(column_chunks[at.start : at.stop]) for at in self._across)
+        self._down = _groups(row_chunks, min(PARCEL_SIDE**2 // width, 4 * PARCEL_SIDE))
+        self._starts = [[0, *accumulate(sizes)] for sizes in self._chunks]
 
-    def open(self, job: Job) -> Terrain:
-        claimed = claimed_domain(self.field.attrs)
-        if self.window and not self.staged:
-            world, top, left = self.window
+    def requests(self, setting: Setting, windows: Iterable[tuple[range, range]]) -> int:
+        """Return what reading these windows asks of remote storage."""
+        parcels = self._parcels(setting.scratch)
+        return (
+            sum(parcels.requests(*at) for at in windows)
+            if self._staged and not setting.scratch.is_local
+            else 0
+        )
+
+    def plan(self, setting: Setting) -> Plan[Terrain]:
+        if self._window and not self._staged:
+            world, top, left = self._window
             domain = world.recipe.domain
             survey = HeightSurvey(domain.min, domain.top, self.dtype.kind != "f", True)
-            return Terrain(Generated(world.recipe, top, left), survey, domain)
-        row_starts, column_starts = ([0, *accumulate(sizes)] for sizes in self.array.chunks)
-        parcels = Parcels(
-            job.scratch / "heights",
-            (*(row_starts[group.start] for group in self.row_groups), row_starts[-1]),
-            (*(column_starts[group.start] for group in self.column_groups), column_starts[-1]),
-            self.dtype,
+            return Plan([], lambda _: Terrain(Generated(world.recipe, top, left), survey, domain))
+        reading, layout = reading_of([self._blocks]), self._parcels(setting.scratch)
+        heights, widths = (np.diff(at).tolist() for at in (layout.row_edges, layout.column_edges))
+        own = 2 * max(heights) * max(widths) * self.dtype.itemsize
+        upstream = UPSTREAM_BYTES_PER_SAMPLE * math.prod(map(max, self._chunks))
+        shapes = product(Counter(heights).items(), Counter(widths).items())
+        writes = sum(
+            m * n * requests_to_write(setting.scratch, h * w * self.dtype.itemsize)
+            for (h, m), (w, n) in shapes
         )
+        stage = Stage(
+            "Computing",
+            range(len(heights) * len(widths)),
+            # Chunks that are too large get a warning, and are computed one at a time.
+            min(own + max(upstream, reading.block_bytes), setting.budget.most_bytes),
+            held_bytes=reading.held_bytes,
+            scratch_bytes=self.field.size * self.dtype.itemsize,
+            requests=reading.requests(0, len(self._blocks.rows)) + writes,
+        )
+        sharing = reading.plan(setting, own)
+
+        def run(workspace: Workspace) -> Terrain:
+            sharing.run(workspace)
+            parcels, claimed = (
+                self._parcels(workspace.folder("heights")),
+                claimed_domain(self.field.attrs),
+            )
+            found = workspace.run(stage, partial(self._call, reading, parcels, claimed))
+            low, high, whole, in_domain = zip(*found, strict=True)
+            survey = HeightSurvey(min(low), max(high), all(whole), all(in_domain))
+            return Terrain(parcels, survey, claimed if survey.in_domain else None)
+
+        return Plan([sharing, stage], run)
+
+    @cached_property
+    def _blocks(self) -> Column:
+        """The chunks in C order."""
+        count = (1,) * math.prod(map(len, self._chunks))
+        if self.field.chunks and not self._window:
+            return Foreign(self.name, count, self.field.data)
+        # Not `field.chunk`, which begins by copying the whole array.
+        return Source(self.name, count, self._reader)
+
+    def _reader(self, number: int) -> Callable[[], Any]:
+        index = divmod(number, len(self._chunks[1]))
+        rows, columns = (range(*at[i : i + 2]) for at, i in zip(self._starts, index, strict=True))
+        if self._window:
+            world, top, left = self._window
+            return partial(Generated(world.recipe, top, left).read, rows, columns)
+        return partial(
+            np.asarray, self.field.variable[rows.start : rows.stop, columns.start : columns.stop]
+        )
+
+    def _parcels(self, folder: Location) -> Parcels:
+        rows, columns = (
+            (*(starts[group.start] for group in groups), starts[-1])
+            for starts, groups in zip(self._starts, (self._down, self._across), strict=True)
+        )
+        return Parcels(folder, rows, columns, self.dtype)
+
+    def _call(self, reading: Reading, parcels: Parcels, domain: Domain | None, number: int) -> Call:
+        index = divmod(number, len(self._across))
+        down, across = self._down[index[0]], self._across[index[1]]
+        rows, columns = (
+            at[of.start : of.stop + 1] for at, of in zip(self._starts, (down, across), strict=True)
+        )
+        blocks = reading.stream(0, [i * len(self._chunks[1]) + j for i, j in product(down, across)])
         no_data = no_data_values(self.field.attrs)
-        blocks, across = Blocks(self.array), self.array.numblocks[1]
-        calls = [
-            Call(
-                _stage,
-                parcels,
-                (i, j),
-                row_starts[down.start : down.stop + 1],
-                column_starts[along.start : along.stop + 1],
-                claimed,
-                no_data,
-                blocks=blocks[[row * across + column for row, column in product(down, along)]],
-            )
-            for (i, down), (j, along) in product(
-                enumerate(self.row_groups), enumerate(self.column_groups)
-            )
-        ]
-        found = job.run("Computing", calls, task_bytes=self.task_bytes)
-        low, high, whole, in_domain = zip(*found, strict=True)
-        survey = HeightSurvey(min(low), max(high), all(whole), all(in_domain))
-        return Terrain(parcels, survey, claimed if survey.in_domain else None)
+        return Call(_stage, parcels, index, rows, columns, domain, no_data, blocks=blocks)
 
 
 def _groups(sizes: Sequence[int], most: int) -> list[range]:

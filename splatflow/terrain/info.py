@@ -3,7 +3,7 @@
 from typing import Any
 
 from splatflow.engine.resources import Resources
-from splatflow.storage.location import PathLike
+from splatflow.storage.address import PathLike
 from splatflow.terrain.field import describe_place
 from splatflow.terrain.noise.world import recipe_of
 from splatflow.terrain.store import KIND, field_of, open_terrain_store

@@ -11,9 +11,12 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MB
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Stage
 from splatflow.engine.resources import Resources
-from splatflow.engine.workspace.workspace import Job
-from splatflow.storage.location import Location, PathLike
+from splatflow.engine.workspace.workspace import Workspace
+from splatflow.storage.address import PathLike
+from splatflow.storage.location import Location
 from splatflow.storage.store import Shard
 from splatflow.terrain.field import placement_of
 from splatflow.terrain.relief import draw_relief
@@ -56,21 +59,28 @@ def preview_terrain(
     batches = [shards[at : at + SHARDS_PER_TASK] for at in range(0, len(shards), SHARDS_PER_TASK)]
     shard_bytes = 2 * spec.shard[0] * spec.shard[1] * field.dtype.itemsize + 16 * MB
     drawing_bytes = DRAWING_BYTES_PER_PIXEL * rows * columns + 16 * MB
-    identity = (store.token, size)
-    with Job(target, resources, overwrite=overwrite, identity=identity, inputs=[store.root]) as job:
-        job.budget.require(max(drawing_bytes, shard_bytes), f"a preview of {size:,} pixels")
-        calls = [Call(_shrink, batch, shape) for batch in batches]
+    stage = Stage("Reading", batches, shard_bytes, purpose=f"a preview of {size:,} pixels")
+
+    def run(workspace: Workspace) -> Written:
+        workspace.budget.require(drawing_bytes, stage.purpose)
         heights = np.zeros(shape, np.float32)
-        for pieces in job.run("Reading", calls, task_bytes=shard_bytes):
+        for pieces in workspace.run(stage, lambda batch: Call(_shrink, batch, shape)):
             for top, left, piece in pieces:
                 heights[top : top + piece.shape[0], left : left + piece.shape[1]] += piece
         north_up = heights[:: -1 if step_y > 0 else 1, :: -1 if step_x < 0 else 1]
         picture = draw_relief(north_up, (rows, columns), extent[1] / columns, low, high)
         encoded = io.BytesIO()
         picture.save(encoded, "PNG", compress_level=4)
-        job.staged.write(encoded.getbuffer())
-        written = job.commit()
-    return Written(path=str(job.destination), count=picture.width * picture.height, bytes=written)
+        workspace.staged(target).write(encoded.getbuffer())
+        return Written(path="", count=picture.width * picture.height, bytes=0)
+
+    job = Job(
+        lambda _: Plan([stage], run),
+        identity=(store.token, size),
+        inputs=[store.root],
+        destination=target,
+    )
+    return job.run(resources, overwrite)
 
 
 def _shrink(shards: Sequence[Shard], shape: tuple[int, int]) -> list[tuple[int, int, Floats]]:

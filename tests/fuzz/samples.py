@@ -7,8 +7,8 @@ import meshopt
 import numpy as np
 
 import splatflow as sf
-from tests.inputs import plies
 from tests.lod import assets
+from tests.splats.sources import plies
 from tests.support.outside import ROOT, data_folder
 from tests.support.web_formats import random_block
 

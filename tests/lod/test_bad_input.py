@@ -301,18 +301,18 @@ ROUNDS = int(os.environ.get("SPLATFLOW_FUZZ_ROUNDS", 40))
 
 @pytest.mark.filterwarnings("error")
 def test_fuzzed_contents_give_figures_a_finding_or_a_refusal(tmp_path):
-    from splatflow.engine.runner import Runner
+    from splatflow.engine.workspace.workspace import Workspace
     from splatflow.storage.location import Location
 
     chance, sound = random.Random(1), []
     path = save(tmp_path, holding(b""))
-    with Runner(sf.Resources(memory="200MB")) as runner:
-        (rows,) = survey(access_to(Location.of(path)), runner).blocks
+    with Workspace(sf.Resources(memory="200MB")) as runner:
+        (measure,) = survey(access_to(Location.of(path)), runner.setting).batches
     for _ in range(ROUNDS):
         for content in fuzzed_contents(chance):
             save(tmp_path, {"a.glb": content})
             try:
-                sound.append(not rows.compute(scheduler="sync")["problem"][0])
+                sound.append(not measure().rows["problem"][0])
             except sf.SplatflowError as error:
                 assert "limit" in str(error) or "--memory" in str(error)  # noqa: PT017
     assert 0.1 < np.mean(sound) < 0.9

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import splatflow as sf
-from splatflow.pipeline.batch import read_batch, run_batch
+from splatflow.pipeline.batch import read_batch
 from tests.lod.assets import grid, levels_of, save
 from tests.lod.test_hierarchies import group, model
 
@@ -58,11 +58,11 @@ def audit(**properties):
     return {"type": "AssetStats", "properties": properties}
 
 
-def test_urls_keep_their_slashes_and_exit_ends_the_batch(tmp_path):
+def test_urls_keep_their_slashes_and_exit_ends_the_batch(tmp_path, cli):
     text = json.dumps(batch({"type": "Exit"}, audit(), source="s3://bucket/a.json")) + "// end"
     parsed = read_batch(save(tmp_path, {"batch.json": text.encode()}))
     assert (parsed.source, parsed.rules) == ("s3://bucket/a.json", None)
-    assert run_batch(parsed) is None
+    assert "nothing to do" in cli("run", tmp_path / "batch.json").err
     assert not (tmp_path / "out").exists()
 
 

@@ -130,7 +130,7 @@ def test_a_remote_tileset_reads_no_local_file_and_no_other_host(tmp_path, home, 
 
 
 def test_a_server_that_goes_down_stops_the_audit(tmp_path, home, monkeypatch):
-    monkeypatch.setattr("splatflow.storage.remote.PAUSES_BETWEEN_TRIES", ())
+    monkeypatch.setattr("splatflow.storage.connection.PAUSES_BETWEEN_TRIES", ())
     pyramid(tmp_path)
     stats = sf.lod_stats(f"{home.url}/tileset.json")
     home.is_down = True

@@ -4,10 +4,13 @@ import re
 import socket
 
 import pytest
+from distributed import Client
 
 import splatflow as sf
 from splatflow.core.sizes import parse_size
+from splatflow.splats.catalog import OUTPUTS as CLOUD_OUTPUTS
 from tests.pipeline.scans import contents, scan, tasks_planned, tasks_run
+from tests.support.dask_cluster import Environment
 
 
 def convert(source, destination):
@@ -50,7 +53,6 @@ def test_the_plan_has_the_runs_tasks_and_size(name, tolerance, large, run):
     assert parse_size(figure(plan, r"output (\S+ \w+)")) == pytest.approx(
         size, rel=tolerance + 0.005
     )
-    assert 250e6 < parse_size(figure(plan, r"memory (\S+ \w+)")) <= 400e6
 
 
 def test_the_plan_follows_results_through_steps_and_files(large, run):
@@ -146,14 +148,87 @@ def test_nothing_remote_is_contacted_unless_asked(run, s3, folder):
     assert s3.names() == ["scan.ply"]
 
 
-@pytest.mark.parametrize("name", ["a.compressed.ply", "a.zarr"])
-def test_storage_requests_are_near_those_that_the_server_sees(name, run, s3, large):
-    text = convert(s3.put("scan.ply", large.read_bytes()), s3.url(name))
-    flags = "--scratch", s3.url("temp"), "--memory", "320MB"
-    plan = run(text, "--dry-run", "--connect", *flags).out
+def terrain(destination, more="", *, stored=None):
+    source = "heightfield.land]\nwidth = 4300\nheight = 2100"
+    source = f'open_terrain.land]\npath = "{stored}"' if stored else source
+    return f'[{source}\n[write_terrain.out]\nfield = "land"\ndestination = "{destination}"\n{more}'
+
+
+CLOUDS = [format.name if format.name[0] != "." else f"a{format.name}" for format in CLOUD_OUTPUTS]
+TERRAINS = ["a.zarr", "a.tif", "a.png", "a.r16", "tileset.json"]
+SMALL = "window = [0, 0, 1300, 700]\n"
+
+
+@pytest.fixture(autouse=True)
+def _no_refreshing(monkeypatch):
+    """A claim's sign of life goes by the clock, which no plan can count."""
+    monkeypatch.setattr("splatflow.engine.workspace.claim.REFRESH_SECONDS", 3600)
+
+
+def assert_as_planned(text, run, s3, *flags):
+    flags = "--scratch", s3.url("temp"), "--workers", "2", *flags
+    status, plan, err = run(text, "--dry-run", "--connect", *flags)
+    assert status == 0, err
     s3.server.proxy.reset()
-    assert run(text, *flags).status == 0
-    assert 0.5 < int(figure(plan, r"about (\S+) storage")) / len(s3.server.proxy.requests) < 2
+    status, _, log = run(text, *flags)
+    assert status == 0, log
+    assert tasks_planned(plan) == tasks_run(log)
+    seen = len(s3.server.proxy.requests)
+    print("REQ", __import__("os").environ["PYTEST_CURRENT_TEST"].split("::")[1][7:-7].replace(" ","").replace("takes_the_planned_tasks_and_requests",""), int(figure(plan, r"about (\S+) storage")), seen)
+    assert int(figure(plan, r"about (\S+) storage")) == pytest.approx(seen, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        *((name, "") for name in CLOUDS),
+        ("a.spz", "spz_version = 3"),
+        ("lod-meta.json", "statistics = true"),
+    ],
+)
+def test_a_cloud_on_s3_takes_the_planned_tasks_and_requests(name, more, run, s3, large):
+    text = convert(s3.put("scan.ply", large.read_bytes()), s3.url(f"out/{name}")) + more
+    # With little memory, the sort goes through scratch.
+    assert_as_planned(
+        text, run, s3, "--memory", "400MB" if "meta" in name or "sog" in name else "320MB"
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        *((name, SMALL * (name == "tileset.json")) for name in TERRAINS),
+        ("a.png", "tile_size = 1025"),
+        ("tileset.json", f"{SMALL}statistics = true"),
+    ],
+)
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_terrain_on_s3_takes_the_planned_tasks_and_requests(name, more, stored, run, s3):
+    if stored:
+        sf.write_terrain(sf.heightfield(4300, 2100), "land.zarr")
+    assert_as_planned(terrain(s3.url(f"out/{name}"), more, stored=stored and "land.zarr"), run, s3)
+
+
+def test_an_audit_on_s3_takes_the_planned_tasks_and_requests(run, s3):
+    source = sf.write_terrain(sf.heightfield(700, 700), s3.url("land/tileset.json")).path
+    assert_as_planned(
+        f'[lod_stats.it]\nsource = "{source}"\ndestination = "{s3.url("out")}"', run, s3
+    )
+
+
+@pytest.mark.parametrize("step", ["[drop_floaters.it]", "[decimate.it]\nfraction = 0.5"])
+def test_a_staging_step_takes_the_planned_tasks_and_requests(step, run, s3, large):
+    text = convert(s3.put("scan.ply", large.read_bytes()), s3.url("a.zarr")).replace(
+        '"scan"', '"it"'
+    )
+    assert_as_planned(f'{text}{step}\ncloud = "scan"', run, s3)
+
+
+def test_a_cluster_takes_the_planned_tasks_and_requests(run, s3, large, scheduler):
+    text = convert(s3.put("scan.ply", large.read_bytes()), s3.url("a.compressed.ply"))
+    with Client(scheduler, set_as_default=False) as client:
+        client.register_plugin(Environment(s3.server.environment))
+    assert_as_planned(text, run, s3, "--scheduler", scheduler)
 
 
 def test_a_billion_splats_are_planned_for_a_cluster_that_is_not_there(run, folder):

@@ -79,7 +79,7 @@ MISTAKES = {
     "too many splats": ("[decimate.it]\ncount = 3001 #!" + EDITED, "from 1 to 3,000"),
     "strength": ("[drop_floaters.it]\nstrength = -1 #!" + EDITED, "strength"),
     "nothing to merge": ("[merge_clouds.it]\nclouds = [] #!", "is empty"),
-    "format": (WRITE + 'destination = "a.obj" #!', "does not tell a splat format"),
+    "format": (WRITE + 'destination = "a.obj" #!', "does not tell a format"),
     "order": (WRITE + 'destination = "a.ply"\norder = "mortn" #!', "Did you mean 'morton'?"),
     "other format's option": (WRITE + 'destination = "a.ply"\nlevels = 2 #!', "does not apply"),
     "levels": (WRITE + 'destination = "w/lod-meta.json"\nlevels = 14 #!', "can fill at most"),
@@ -105,7 +105,7 @@ MISTAKES = {
     "drive": (WRITE + "destination = 'D:\\a.ply' #!", "on a Windows drive"),
     "cloud as terrain": (
         '[open_terrain.it]\npath = "out/first.ply" #!' + WRITE_LAND,
-        "not a terrain store",
+        "open_terrain cannot read that format",
     ),
     "kind": (LAND + 'kind = "ridgd" #!' + WRITE_LAND, "Did you mean 'ridged'?"),
     "domain": (LAND + "domain = { min = 5, max = 1 } #!" + WRITE_LAND, "is above its max"),

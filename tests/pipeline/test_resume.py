@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import splatflow as sf
-from splatflow.engine.workspace.workspace import Job
+from splatflow.engine.workspace.workspace import Workspace
 from tests.pipeline.scans import contents, leftovers, scan
 
 PIPELINE = """
@@ -30,19 +30,19 @@ order = "morton"
 KILLER = """
 import os, signal, sys
 from splatflow.cli.main import main
-from splatflow.engine.workspace.workspace import Job
+from splatflow.engine.workspace.workspace import Workspace
 
 method, name = sys.argv[1:]
-original = getattr(Job, method)
+original = getattr(Workspace, method)
 
 def killing(job, *args, **options):
-    if job.destination.name != name:
+    if not job.output or job.output.destination.name != name:
         return original(job, *args, **options)
     if method == "__exit__":
         original(job, *args, **options)
     os.kill(os.getpid(), signal.SIGKILL)
 
-setattr(Job, method, killing)
+setattr(Workspace, method, killing)
 main(["run", "job.toml"])
 """
 
@@ -63,15 +63,15 @@ def expected():
 @pytest.fixture
 def failed(run):
     """A run that wrote its first output, and was interrupted in the second."""
-    commit = Job.commit
+    commit = Workspace.commit
 
-    def interrupted(job, **options):
-        if job.destination.name == "second.ply":
+    def interrupted(job, *obsolete):
+        if job.output.destination.name == "second.ply":
             raise KeyboardInterrupt
-        return commit(job, **options)
+        return commit(job, *obsolete)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Job, "commit", interrupted)
+        patch.setattr(Workspace, "commit", interrupted)
         assert run(PIPELINE).status == 130
 
 
@@ -135,14 +135,14 @@ def test_a_failure_names_its_step_and_leaves_nothing(run, folder):
 
 
 def test_two_runs_never_share_a_pipeline(run, cli, monkeypatch):
-    commit, outcomes = Job.commit, []
+    commit, outcomes = Workspace.commit, []
 
-    def commit_after_a_second_run(job, **options):
-        if job.destination.name == "first.compressed.ply":
+    def commit_after_a_second_run(job, *obsolete):
+        if job.output.destination.name == "first.compressed.ply":
             outcomes.append(cli("run", "job.toml"))
-        return commit(job, **options)
+        return commit(job, *obsolete)
 
-    monkeypatch.setattr(Job, "commit", commit_after_a_second_run)
+    monkeypatch.setattr(Workspace, "commit", commit_after_a_second_run)
     assert run(PIPELINE).status == 0
     assert [(status, "Another run" in err) for status, _, err in outcomes] == [(1, True)]
     assert contents("out") == expected()

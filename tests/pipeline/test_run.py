@@ -1,6 +1,5 @@
 """A pipeline writes what the same calls write from Python, and sorts no cloud twice."""
 
-import inspect
 import json
 import re
 from pathlib import Path
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 
 import splatflow as sf
-from splatflow.pipeline.vocabulary import FUNCTIONS, NOT_IN_FILES, function_named
+from splatflow.pipeline.vocabulary import NOT_IN_FILES, functions, parameters_of
 from tests.pipeline.scans import contents, leftovers, scan
 
 OPEN = '[open_cloud.scan]\npaths = "scan.ply"\n'
@@ -22,7 +21,7 @@ def writes(cloud, *names):
 
 
 def test_every_step_is_a_public_function():
-    assert set(FUNCTIONS) <= set(sf.__all__)
+    assert set(functions()) <= set(sf.__all__)
 
 
 def test_every_edit_gives_the_bytes_of_its_function(run):
@@ -183,7 +182,7 @@ def test_a_cluster_writes_the_same_bytes(run, scheduler, folder):
     assert (status, err.count("Sorting: done")) == (0, 1), err
     assert contents("out") == local
     plan = run(text, "--scheduler", scheduler, "--dry-run", "--connect").out
-    assert "the cluster's 2 threads, and 1.6 GB a worker" in plan
+    assert "the cluster's 2 threads, and 1.6 GB per worker" in plan
     assert not leftovers(folder)
 
 
@@ -210,9 +209,9 @@ def test_the_manual_lists_exactly_what_a_file_may_hold():
     manual = (Path(__file__).parents[2] / "docs/pipelines.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| (`[^|]+)\|([^|]*)\|$", manual, re.MULTILINE)
     listed = {name: [re.findall(r"\w+", cell) for cell in cells] for name, *cells in rows}
-    actual = {name: [[], []] for name in FUNCTIONS}
+    actual = {name: [[], []] for name in functions()}
     for name, columns in actual.items():
-        for option, parameter in inspect.signature(function_named(name)).parameters.items():
+        for option, parameter in parameters_of(functions()[name]).items():
             if option not in NOT_IN_FILES:
                 columns[parameter.default is not parameter.empty].append(option)
     assert listed == actual

@@ -113,7 +113,7 @@ def test_a_damaged_manifest_or_index(store, refused):
 
 
 def test_an_output_name_or_option_that_does_not_fit(scan, cli, tmp_path):
-    assert "does not tell a splat format" in cli("convert", scan, tmp_path / "a.obj").err
+    assert "does not tell a format" in cli("convert", scan, tmp_path / "a.obj").err
     assert "does not apply" in cli("convert", scan, tmp_path / "a.ply", "--levels", "3").err
     assert cli("convert", scan, tmp_path / "a.ply", "--order", "hilbert").status == 2
     with pytest.raises(sf.SplatflowError, match="Did you mean 'morton'"):

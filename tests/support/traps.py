@@ -14,18 +14,13 @@ from dask.task_spec import List, Task, TaskRef
 
 from splatflow.cli.main import main
 from splatflow.engine.runner import Runner
-from splatflow.engine.workspace.workspace import Job
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 
 
 def stage_of(keys):
-    """Return the name of the stage that has these keys; a lazy collection's is "computing"."""
-    first = keys[0]
-    return first[0].partition("-")[0] if _is_call(first) else "computing"
-
-
-def _is_call(key):
-    return isinstance(key, tuple) and key[0].partition("-")[0].endswith("ing")
+    """Return the name of the stage that has these keys."""
+    return keys[0][0].partition("-")[0]
 
 
 def before_each_stage(monkeypatch, hook):
@@ -162,14 +157,16 @@ def stop_in_stage(log, passing=None, how=signal.SIGKILL):
 
 def stop_in_commit(log, nth):
     """Kill this process just before the `nth` rename or deletion since its commit began."""
-    commit, steps = Job.commit, itertools.count(1)
+    commit, steps = Workspace.commit, itertools.count(1)
 
     def watch(event, _):
         if event in ("os.rename", "os.remove", "os.rmdir") and next(steps) == nth:
             _log(log, "stopped", event)
             die()
 
-    Job.commit = lambda *args, **options: (sys.addaudithook(watch), commit(*args, **options))[1]
+    Workspace.commit = lambda *args, **options: (sys.addaudithook(watch), commit(*args, **options))[
+        1
+    ]
 
 
 def _log(log, *event):

@@ -60,7 +60,7 @@ def test_the_warning_of_sixteen_bits_gives_the_step(cli, tmp_path):
         ("--size 9x9 --step 0", 1, "step must be above 0"),
         ("--size 9x9 --max nan", 1, "finite"),
         ("--size 9x9 --window 5,5,9,9", 1, "passes the edge"),
-        ("--size 9x9 --stats", 1, "for a tileset.json"),
+        ("--size 9x9 --stats", 1, "only to tileset.json"),
         ("--size 2097152x2097152", 1, "Not enough disk space"),
         ("--size big", 2, "not a size"),
         ("--size 9x9 --window 1,2", 2, "X,Y,W,H"),

@@ -11,8 +11,8 @@ import xarray as xr
 
 import splatflow as sf
 from splatflow.core.errors import ClusterLostError
-from splatflow.terrain import heights, store
-from splatflow.terrain.exports import heightmap, regions
+from splatflow.terrain import heights
+from splatflow.terrain.exports import heightmap, regions, store
 from splatflow.terrain.noise.recipe import Recipe
 
 NAMES = ["land.zarr", "land.tif", "land.png", "land.r16", "tileset.json"]
@@ -157,7 +157,7 @@ def test_an_edited_window_of_a_wide_world_does_not_list_the_whole_world(tmp_path
 
 def test_a_store_is_not_overwritten_by_its_own_edit(tmp_path):
     sf.write_terrain(land(), tmp_path / "land.zarr")
-    edited = store.open_terrain(tmp_path / "land.zarr") + 1
+    edited = sf.open_terrain(tmp_path / "land.zarr") + 1
     with pytest.raises(sf.SplatflowError, match="also an input"):
         sf.write_terrain(edited, tmp_path / "land.zarr", overwrite=True)
 
@@ -169,7 +169,7 @@ LYING = da.zeros((4, 4), dtype="int16").map_blocks(lambda block: block + 0.5, dt
 @pytest.mark.parametrize(
     ("field", "name", "options", "cause"),
     [
-        (FLAT, "land.jpg", {}, "picks no terrain format"),
+        (FLAT, "land.jpg", {}, "does not tell a format"),
         (FLAT[:0], "a.zarr", {}, "size of zero"),
         (FLAT[0], "a.zarr", {}, "two dims"),
         (FLAT.astype(str), "a.zarr", {}, "real numbers"),
@@ -181,11 +181,11 @@ LYING = da.zeros((4, 4), dtype="int16").map_blocks(lambda block: block + 0.5, dt
         (FLAT, "a.png", {"window": (0, 0, 0, 3)}, "width must be from 1"),
         (FLAT, "a.png", {"window": (0, 0)}, r"\(x, y, width, height\)"),
         (FLAT, "a.png", {"tile_size": 1}, "tile_size"),
-        (FLAT, "a.tif", {"tile_size": 33}, "takes no tile size"),
+        (FLAT, "a.tif", {"tile_size": 33}, "tile_size does not apply"),
         (FLAT, "a.tif", {"crs": "EPSG:1"}, "not a CRS"),
         (FLAT, "a.tif", {"crs": "zone.prj"}, "not a CRS"),
         (FLAT, "a.tif", {"origin": (0, np.nan)}, "origin"),
-        (FLAT, "a.zarr", {"statistics": True}, "for a tileset.json"),
+        (FLAT, "a.zarr", {"statistics": True}, "only to tileset.json"),
         (FLAT, "tileset.json", {"statistics": "yes"}, "True, False or a LodRules"),
         (FLAT, "tileset.json", {"tile_size": 4097}, "from 17 to 257"),
         (FLAT, "tileset.json", {"crs": "EPSG:4326", "origin": (0, 5e6)}, "no place on Earth"),

@@ -4,7 +4,6 @@ A run claims a folder by creating the next numbered claim file, which only one c
 this machine is live while its process is; a claim from another, while it is still refreshed.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -21,7 +20,9 @@ import psutil
 
 from splatflow.core import progress
 from splatflow.core.errors import SplatflowError
-from splatflow.storage.location import Location, MissingError
+from splatflow.core.tokens import digest
+from splatflow.storage.address import MissingError
+from splatflow.storage.location import Location
 
 REFRESH_SECONDS = 10
 SILENT_SECONDS = 60
@@ -32,10 +33,6 @@ _held: dict[str, "Claim"] = {}
 
 class BusyError(SplatflowError):
     """A live run has the folder."""
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:16]
 
 
 class ClaimFile(NamedTuple):
@@ -92,7 +89,6 @@ class Claim:
     """What the folder's last owner saved."""
 
     def __init__(self, folder: Location, purpose: str, *, resumable: bool) -> None:
-        folder.check_bucket()
         self.folder, self._purpose = folder, purpose
         self._stopped, self._lock = threading.Event(), threading.Lock()
         self._spared = False

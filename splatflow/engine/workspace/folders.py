@@ -2,12 +2,10 @@
 
 import os
 import re
-import tempfile
 import threading
 import time
-import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,6 +15,7 @@ from splatflow.engine.resources import Resources
 from splatflow.engine.workspace import replace
 from splatflow.engine.workspace.claim import Claim, ClaimFile, listing_of, listings
 from splatflow.storage.location import Location
+from splatflow.storage.temporary import temporary_folder
 
 KEPT_SECONDS = 7 * 24 * 3600
 
@@ -24,28 +23,53 @@ OUR_FOLDER = re.compile(r"splatflow-[0-9a-f]{16}|\.[^/\\]+\.splatflow")
 _ATTEMPT = re.compile(r"[0-9a-f]{8}")
 
 
-class TemporaryScratch:
-    """A folder that lasts as long as this object, for work that is not worth resuming.
+class Folders:
+    """The folders that one run has claimed. A pickled copy holds none."""
 
-    A pickled copy does not keep it alive.
-    """
+    def __init__(self) -> None:
+        self.claims: list[Claim] = []
+        self._made: list[Location] = []
 
-    def __init__(self, resources: Resources | None) -> None:
-        root = scratch_root(resources)
-        root.check_bucket()
-        sweep(root)
-        self.folder = root / f"splatflow-{uuid.uuid4().hex[:16]}"
-        claim = Claim(self.folder, "using it", resumable=False)
-        self.remove = removal_with(self, root, partial(discard, claim))
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Folders, ()
 
-    def __enter__(self) -> "TemporaryScratch":
-        return self
+    def claim(self, folder: Location, purpose: str, resumable: bool = True) -> Claim:
+        above = folder.parent
+        while above.is_local and not above.exists():
+            self._made.append(above)
+            above = above.parent
+        folder.check_bucket()
+        sweep(folder.parent, sparing=folder)
+        self.claims.append(Claim(folder, purpose, resumable=resumable))
+        return self.claims[-1]
 
-    def __exit__(self, *_: object) -> None:
-        self.remove()
+    def keep(self) -> None:
+        """Let go of them, and leave their content for a later run."""
+        for claim in self.claims:
+            claim.keep()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"folder": self.folder}
+    def remove(self) -> None:
+        _remove(self.claims, self._made)
+
+    def remove_when_dropped(self, root: Location) -> None:
+        """Have them removed, from `root`, when this object goes or when Python exits."""
+        remove = partial(_remove, self.claims, self._made)
+        if root.is_local:
+            weakref.finalize(self, remove)
+        else:
+            # First, so that at exit the connection which this opens is closed after the removal.
+            root.check_bucket()
+            _before_exit(weakref.finalize(self, _off_the_event_loop, remove))
+
+
+def _remove(claims: Sequence[Claim], made: Sequence[Location]) -> None:
+    """Remove claimed folders, and those that were made to hold them if nothing else is there."""
+    for claim in claims:
+        with suppress(SplatflowError):  # What cannot go now is left to a later sweep.
+            claim.remove()
+    for folder in sorted(made, key=lambda folder: -len(folder.url)):
+        with suppress(OSError):
+            os.rmdir(folder.url)
 
 
 def scratch_root(resources: Resources | None) -> Location:
@@ -55,19 +79,7 @@ def scratch_root(resources: Resources | None) -> Location:
         if root.is_http:
             raise SplatflowError(f"Scratch cannot be {root}: HTTP is for inputs only.")
         return root
-    # /tmp is often held in memory, where /var/tmp is on disk.
-    if not {"TMPDIR", "TEMP", "TMP"} & os.environ.keys() and os.access("/var/tmp", os.W_OK):
-        return Location.of("/var/tmp")
-    return Location.of(tempfile.gettempdir())
-
-
-def removal_with(owner: object, root: Location, remove: Callable[[], None]) -> Callable[[], object]:
-    """Call `remove` once: when `owner` goes, when Python exits, or when the result is called."""
-    if root.is_local:
-        return weakref.finalize(owner, remove)
-    finalizer = weakref.finalize(owner, _off_the_event_loop, remove)
-    _before_exit(finalizer)
-    return finalizer
+    return Location.of(temporary_folder())
 
 
 def _off_the_event_loop(remove: Callable[[], None]) -> None:
@@ -87,12 +99,6 @@ def _before_exit(function: Callable[[], object]) -> None:
     # `atexit` would be too late: by then the thread pools that requests use are shut down.
     with suppress(AttributeError, RuntimeError):
         threading._register_atexit(function)  # type: ignore[attr-defined]
-
-
-def discard(claim: Claim) -> None:
-    """Remove a claimed folder. What cannot go now is left to a later sweep."""
-    with suppress(SplatflowError):
-        claim.remove()
 
 
 def sweep(root: Location, sparing: Location | None = None) -> None:

@@ -1,73 +1,97 @@
-"""Stage the single files of a job, each in the way that its storage allows."""
+"""Plans that stage one file from the work of many tasks, in the way that its storage allows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
+from splatflow.core.sizes import ceil_div
+from splatflow.core.tokens import digest
 from splatflow.engine.calls import Call
-from splatflow.engine.runner import Runner
-from splatflow.engine.workspace.claim import Claim, digest
-from splatflow.storage import pieces as assemble
+from splatflow.engine.plan import Plan, Result, Setting, Stage
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 from splatflow.storage.page_cache import release_replaced
-from splatflow.storage.pieces import Assembler, Piece
+from splatflow.storage.pieces import Assembler, Piece, concatenate, recut, send_part, size_of
+from splatflow.storage.requests import PART_BYTES, part_bytes, requests_to_read, requests_to_write
+
+# Beyond a plain write's: to note the upload in the claim, and to look at what it replaces.
+_REQUESTS_PER_JOIN = 3
 
 
-@dataclass
-class Joiner:
-    runner: Runner
-    destination: Location
-    staging: Location
-    scratch: Location
-    in_place: bool
-    """Whether all tasks can write into one file."""
-    claim: Claim
-    uploads: dict[str, str]
-    """The id of each upload, by its path from the destination's folder. The claim keeps a copy."""
-    finish: Callable[[], None] = lambda: None
-    """Makes the destination appear, if it is an upload. It then needs no staged copy."""
-    unstaged_bytes: int = 0
-    _in_pieces: list[Assembler] = field(default_factory=list)
+def writes_in_place(target: Location, setting: Setting) -> bool:
+    return target.is_local and setting.on_one_machine
 
-    def file(self, size: int, name: str) -> Assembler:
-        if self.in_place:
-            release_replaced((self.destination.parent / name).url)
-            (self.staging / name).allocate(size)
-            return Assembler(name, size, self.staging / name, in_place=True)
-        file = Assembler(name, size, self.scratch / "pieces" / name, in_place=False)
-        self._in_pieces.append(file)
-        return file
 
-    def join_files(self) -> None:
-        """Stage the files that tasks have filled piece by piece."""
-        while self._in_pieces:
-            file = self._in_pieces.pop(0)
-            self.concatenate(file.pieces(), file.name)
+def filling(target: Location, size: int, writes: Sequence[int], setting: Setting) -> Plan[Any]:
+    """Plan a file that tasks fill in any order, by writes of these sizes.
 
-    def concatenate(self, pieces: Sequence[Piece], name: str) -> None:
-        size = sum(map(assemble.size_of, pieces))
-        if not self.destination.is_s3 or size <= assemble.PART_BYTES:
-            call = Call(assemble.concatenate, pieces, self.staging / name)
-            self.runner.run("Joining", [call], task_bytes=3 * min(size, assemble.PART_BYTES))
-        elif name == self.destination.name:
-            self.finish, self.unstaged_bytes = self._upload(pieces, size, self.destination), size
-        elif not (self.staging / name).exists():
-            self._upload(pieces, size, self.staging / name)()
+    `run(workspace, fill)` returns `fill(assembler)`.
+    """
+    in_place, join = writes_in_place(target, setting), joining(target, size, len(writes), setting)
 
-    def _upload(self, pieces: Sequence[Piece], size: int, target: Location) -> Callable[[], None]:
-        """Send the parts, and return the function that completes the upload."""
-        from splatflow.storage.upload import Upload
+    def run(workspace: Workspace, fill: Callable[[Assembler], Result]) -> Result:
+        if in_place:
+            release_replaced(target.url)
+            workspace.staged(target).allocate(size)
+            return fill(Assembler(target.name, size, workspace.staged(target), in_place))
+        file = Assembler(target.name, size, workspace.folder("pieces"), in_place)
+        result = fill(file)
+        join.run(workspace, file.pieces())
+        return result
 
-        path = target.url.removeprefix(f"{self.destination.parent.url}/")
-        upload = Upload(target, self.uploads.get(path, ""))
-        if not upload.id or upload.id not in Upload.open_ids(target):
-            if upload.id:
-                upload.abort()
-            upload = Upload.begin(target)
-            self.uploads[path] = upload.id
-            self.claim.save(uploads=dict(self.uploads))
-        step = assemble.part_bytes(size)
-        parts = enumerate(assemble.recut(pieces, step), 1)
-        calls = [Call(assemble.send_part, upload, number, part) for number, part in parts]
-        tags = self.runner.run("Uploading", calls, task_bytes=4 * step, version=digest(upload.id))
-        return partial(upload.complete, tags, size)
+    if in_place:
+        return Plan([], run, output_bytes=size, files=1)
+    requests = sum(requests_to_write(setting.scratch, each) for each in [*writes, 1])
+    return Plan([join], run, requests=requests, scratch_bytes=size)
+
+
+def joining(target: Location, size: int, spans: int, setting: Setting) -> Plan[None]:
+    """Plan a file of about `size` bytes, from about this many `spans` of scratch and some bytes.
+
+    `run(workspace, pieces)` goes by their true size.
+    """
+    stage = _stage(target, size)
+    reads = (spans + ceil_div(size, part_bytes(size)) - 1) * requests_to_read(setting.scratch)
+    is_upload = stage.name == "Uploading"
+    requests = reads + requests_to_write(target, size) + is_upload * _REQUESTS_PER_JOIN
+    run = partial(_join, target)
+    return Plan([stage], run, output_bytes=size, files=int(not is_upload), requests=requests)
+
+
+def _stage(target: Location, size: int) -> Stage:
+    if target.is_s3 and size > PART_BYTES:
+        return Stage("Uploading", range(ceil_div(size, part_bytes(size))), 4 * part_bytes(size))
+    return Stage("Joining", [None], 3 * min(size, PART_BYTES))
+
+
+def _join(target: Location, workspace: Workspace, pieces: Sequence[Piece]) -> None:
+    output, size, staged = workspace.output, sum(map(size_of, pieces)), workspace.staged(target)
+    assert output
+    if (stage := _stage(target, size)).name == "Joining":
+        workspace.run(stage, lambda _: Call(concatenate, pieces, staged))
+    elif target == output.destination:
+        output.finish, output.unstaged_bytes = _upload(workspace, stage, pieces, target), size
+    elif not staged.exists():
+        _upload(workspace, stage, pieces, staged)()
+
+
+def _upload(
+    workspace: Workspace, stage: Stage, pieces: Sequence[Piece], target: Location
+) -> Callable[[], None]:
+    """Send the parts, and return the function that completes the upload."""
+    from splatflow.storage.upload import Upload
+
+    output, size = workspace.output, sum(map(size_of, pieces))
+    assert output
+    upload = Upload(target, output.uploads.get(output.path_of(target), ""))
+    if not upload.id or upload.id not in Upload.open_ids(target):
+        if upload.id:
+            upload.abort()
+        upload = Upload.begin(target)
+        output.uploads[output.path_of(target)] = upload.id
+        workspace.folders.claims[0].save(uploads=dict(output.uploads))
+    parts = recut(pieces, part_bytes(size))
+    tags = workspace.run(
+        stage, lambda at: Call(send_part, upload, at + 1, parts[at]), version=digest(upload.id)
+    )
+    return partial(upload.complete, tags, size)

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from splatflow.engine.calls import map_in_threads
 from splatflow.storage.location import Location
+from splatflow.storage.requests import map_in_threads
 
 _NUMPY_NAMES = {"_frombuffer", "_reconstruct", "dtype", "ndarray", "scalar"}
 _PLAIN_TYPES = {("builtins", "slice"), ("builtins", "range"), ("collections", "Counter")}

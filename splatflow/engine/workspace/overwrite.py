@@ -6,12 +6,11 @@ from contextlib import suppress
 
 from splatflow.core.errors import SplatflowError
 from splatflow.storage.location import Location
+from splatflow.storage.store_names import STORE_INDEX
 
 MARKER = ".splatflow"
-MANIFEST = "zarr.json"
-STORE_INDEX = "splatflow_index/zarr.json"
 _MARKER_TEXT = b"splatflow wrote this folder, and --overwrite may replace it.\n"
-_FEW_NAMES = 8
+FEW_NAMES = 8
 
 
 def check_replaceable(target: Location, inputs: Sequence[Location], overwrite: bool) -> None:
@@ -47,7 +46,7 @@ def mark_folders(staging: Location, paths: Iterable[str]) -> dict[str, int]:
 
 def present(folder: Location, names: Sequence[str]) -> list[str]:
     """Leave out names that are not in a remote folder, where one listing saves many requests."""
-    if folder.is_local or len(names) <= _FEW_NAMES:
+    if folder.is_local or len(names) <= FEW_NAMES:
         return list(names)
     listed = set(folder.names())
     return [name for name in names if name in listed]

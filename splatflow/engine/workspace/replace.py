@@ -12,10 +12,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from splatflow.engine.calls import Call, map_in_threads
+from splatflow.core.sizes import batches
+from splatflow.engine.calls import Call
+from splatflow.engine.plan import Stage
 from splatflow.engine.runner import Runner
-from splatflow.engine.workspace.overwrite import MANIFEST, present
-from splatflow.storage.location import Location, MissingError
+from splatflow.engine.workspace.overwrite import present
+from splatflow.storage.address import MissingError
+from splatflow.storage.location import Location
+from splatflow.storage.requests import map_in_threads
+from splatflow.storage.store_names import MANIFEST
 
 FILES_PER_COPY_TASK = 64
 
@@ -80,13 +85,17 @@ def copy_in(
             plan, old = begun, list(aside.files())
         else:
             old = _paths(folder, plan.entries)
-            runner.run("Saving", _copies(folder, aside, old), resumable=False)
+            _copy_in_tasks(runner, copying("Saving", len(old), resumable=False), folder, aside, old)
             plan.save(home)
         folder.remove_files([path for path in old if path in _manifests(plan)])
         folder.remove_files(sorted(set(old) - set(rest)))
-        runner.run("Publishing", _copies(staging, folder, rest), version=plan.id)
+        _copy_in_tasks(runner, copying("Publishing", len(rest)), staging, folder, rest, plan.id)
     _copy_files(staging, folder, last)
     finish()
+
+
+def copying(name: str, files: int, *, resumable: bool = True) -> Stage:
+    return Stage(name, batches(files, FILES_PER_COPY_TASK), resumable=resumable)
 
 
 def is_half_done(home: Location) -> bool:
@@ -146,11 +155,19 @@ def _paths(folder: Location, entries: Sequence[str]) -> list[str]:
     return [path for paths in map_in_threads(under, present(folder, entries)) for path in paths]
 
 
-def _copies(source: Location, target: Location, paths: Sequence[str]) -> list[Call]:
-    starts = range(0, len(paths), FILES_PER_COPY_TASK)
-    return [
-        Call(_copy_files, source, target, paths[at : at + FILES_PER_COPY_TASK]) for at in starts
-    ]
+def _copy_in_tasks(
+    runner: Runner,
+    stage: Stage,
+    source: Location,
+    target: Location,
+    paths: Sequence[str],
+    version: str = "",
+) -> None:
+    runner.run(
+        stage,
+        lambda at: Call(_copy_files, source, target, paths[at.start : at.stop]),
+        version=version,
+    )
 
 
 def _copy_files(source: Location, target: Location, paths: Sequence[str]) -> None:

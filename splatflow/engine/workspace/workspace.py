@@ -1,178 +1,265 @@
-"""A run with an output, which appears whole or not at all."""
+"""The one owner of a run's scratch, journal, claims and commit."""
 
+import dataclasses
+import getpass
+import itertools
 import math
 import os
 import shutil
+import uuid
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from types import TracebackType
+from typing import Any
 
+import psutil
+
+from splatflow.core import progress
 from splatflow.core.errors import ClusterLostError, SplatflowError, warn
 from splatflow.core.sizes import format_size
+from splatflow.core.tokens import digest, token
+from splatflow.core.version import __version__
+from splatflow.engine.plan import Plan, Result, Setting
 from splatflow.engine.resources import Resources
-from splatflow.engine.workspace import overwrite as commit
+from splatflow.engine.runner import Runner
 from splatflow.engine.workspace import replace
-from splatflow.engine.workspace.claim import BusyError, digest
-from splatflow.engine.workspace.folders import abandon_uploads, remove_if_dead, scratch_root
-from splatflow.engine.workspace.joining import Joiner
-from splatflow.engine.workspace.resume import ResumableRunner
-from splatflow.storage.location import Location, PathLike, redact
-from splatflow.storage.pieces import Assembler, Piece
+from splatflow.engine.workspace.claim import BusyError, spare
+from splatflow.engine.workspace.delivery import Delivery
+from splatflow.engine.workspace.folders import (
+    OUR_FOLDER,
+    Folders,
+    abandon_uploads,
+    is_foreign,
+    remove_if_dead,
+    scratch_root,
+)
+from splatflow.engine.workspace.journal import Journal
+from splatflow.storage.address import redact
+from splatflow.storage.location import Location
 
-# A name may have 255 bytes, and the folder beside the output adds some.
-_LONGEST_NAME_BYTES = 200
+# The default budget is half of what is free, which differs a little from one run to the next.
+_DEFAULT_BUDGET_SLACK = 1.5
+_BOOT_TIME_DRIFT_SECONDS = 60
 
 
-class Job(ResumableRunner):
-    """Stage an output beside its destination, then `commit()` it.
+def scratch_for(resources: Resources, beside: Location | None, on_cluster: bool) -> Location:
+    """Return the folder that holds a run's scratch, given the place of its output, if any."""
+    if resources.scratch or beside is None or not (beside.is_local or on_cluster):
+        return scratch_root(resources)
+    return beside.parent
 
-    An error or Ctrl-C removes all that the job made. A killed process or a lost cluster leaves it,
-    and the next job with the same destination and `identity` skips the finished tasks. That job
-    gets the earlier `budget` if it still fits, so plans must follow from `identity` and `budget`.
 
-    Args:
-        identity: Everything that decides the output's bytes: dask names and options. None says
-            that this cannot be told, and that nothing is to be resumed.
-        inputs: Files that the output must not replace, and that every worker must see.
-        companions: Names that will be written beside the destination, to refuse them early.
+class Workspace(Runner):
+    """A runner with claimed folders: one beside the output, and one for scratch if that is apart.
+
+    An error or Ctrl-C removes them. A killed process or a lost cluster leaves them, and the next
+    run with the same `identity` skips the finished tasks and gets the earlier `budget`, if that
+    still fits. So plans must follow from those two.
+
+    With an identity and no output, the result is in scratch, which lasts as long as `folders`
+    does. With neither, scratch is claimed only if it is used.
     """
-
-    staging: Location
-    """Stands in for the destination's folder: each entry in it is moved there by `commit`."""
 
     def __init__(
         self,
-        destination: PathLike | Location,
         resources: Resources | None,
         *,
-        overwrite: bool,
-        identity: object,
+        identity: object = None,
         inputs: Sequence[Location] = (),
-        companions: Sequence[str] = (),
+        output: Delivery | None = None,
     ) -> None:
-        super().__init__(resources, identity=identity, inputs=inputs)
-        self.destination = Location.of(destination)
-        if self.destination.is_local and os.path.islink(self.destination.url) and not companions:
-            self.destination = Location(
-                os.path.realpath(self.destination.url), self.destination.label
-            )
-        self._folder, name = self.destination.parent, self.destination.name
-        short = name if len(os.fsencode(name)) <= _LONGEST_NAME_BYTES else digest(name)
-        self._home = self._folder / f".{short}.splatflow"
-        self._overwrite, self._companions = overwrite, companions
-        self._uploads = {name: ""}
+        super().__init__(resources, inputs=inputs)
+        self.output, self.folders, self.resumed = output, Folders(), False
+        self._identity = None if identity is None else token(__version__, identity)
+        self._attempt, self._names = "", Counter[str]()
         self._earlier_is_useful = self._committed = False
 
     @property
-    def staged(self) -> Location:
-        """Stands in for the destination."""
-        return self.staging / self.destination.name
+    def setting(self) -> Setting:
+        beside, on_cluster = self.output.destination if self.output else None, bool(self.cluster)
+        scratch = scratch_for(self.resources, beside, on_cluster)
+        return Setting(self.resources, self.budget, scratch, on_cluster, self.on_one_machine)
 
-    def need_space(self, *, output: int, scratch: int = 0) -> None:
-        """Refuse the job if a local disk cannot hold these many bytes."""
-        needs: dict[int, int] = {}
-        for claim, size in ((self._claims[0], output), (self._claims[-1], scratch)):
-            if claim.folder.is_local and not self.resumed:
-                device = os.stat(claim.folder.url).st_dev
-                needs[device] = needs.get(device, 0) + size
-                free = shutil.disk_usage(claim.folder.url).free
-                if needs[device] > free:
-                    raise SplatflowError(
-                        f"Not enough disk space for {self.destination}: it needs "
-                        f"{format_size(needs[device])} in {claim.folder.parent.url}, where "
-                        f"{format_size(free)} is free. Free some space, or put the output or "
-                        "--scratch on another disk."
-                    )
+    @property
+    def scratch(self) -> Location:
+        """A folder for temporary files that every task can reach."""
+        if not self.folders.claims:
+            self._claim_for_inputs()
+        return self.folders.claims[-1].folder / self._attempt / "scratch"
 
-    def file(self, size: int, name: str | None = None) -> Assembler:
-        """Begin a staged file of `size` bytes (by default the destination) for tasks to fill."""
-        return self._joiner.file(size, name or self.destination.name)
+    def folder(self, name: str) -> Location:
+        """Return a folder in scratch that no other part of the plan has, the same in a rerun."""
+        self._names[name] += 1
+        return self.scratch / f"{name}-{self._names[name]}"
 
-    def concatenate(self, pieces: Sequence[Piece], name: str | None = None) -> None:
-        """Stage a file (by default the destination) made of bytes and spans of other files."""
-        self._joiner.concatenate(pieces, name or self.destination.name)
+    def staged(self, target: Location) -> Location:
+        """Return where to write what `commit` will put at `target`."""
+        assert self.output
+        return self.output.staging / self.output.path_of(target)
 
-    def commit(self, *, obsolete: Sequence[str] = ()) -> int:
-        """Move all that is staged into place, the destination last, and return its size.
+    def execute(self, plan: Plan[Result]) -> Result:
+        """Run a plan, unless the budget or a local disk cannot hold it."""
+        plan.check(self.budget)
+        needs: Counter[int] = Counter()
+        for place, figure in ((0, "output_bytes"), (-1, "scratch_bytes")):
+            if (
+                (size := plan.total(figure, provisional=False))
+                and not self.resumed
+                and self.scratch
+            ):
+                self._need_space(self.folders.claims[place].folder, size, needs)
+        return plan.run(self)
 
-        `obsolete` names entries that belonged to the output being replaced, and go with it.
-        """
-        self._joiner.join_files()
-        for claim in self._claims:
+    def commit(self, obsolete: Sequence[str] = ()) -> int:
+        """Put the output in place and return its size. `obsolete` entries go with the old one."""
+        assert self.output
+        for claim in self.folders.claims:
             claim.check()
-        files = self.staging.files()
-        files |= commit.mark_folders(self.staging, files)
-        names = sorted({path.partition("/")[0] for path in files})
-        obsolete = obsolete if self._overwrite else ()
-        plan = replace.Replacement.of(self.staging, self.destination.name, names, obsolete)
-        self._check_targets(plan.entries)
-        if self.destination.is_local:
-            replace.swap_in(self._home, plan)
-        else:
-            replace.copy_in(self._home, plan, list(files), self, self._joiner.finish)
-        self._committed = True
-        return sum(files.values()) + self._joiner.unstaged_bytes
+        size, self._committed = self.output.commit(self, obsolete), True
+        return size
 
     def _open(self) -> None:
-        if self.destination.is_http:
-            raise SplatflowError(f"Cannot write {self.destination}: HTTP is for inputs only.")
-        names = [self.destination.name, *self._companions]
-        if not self._home.exists():
-            self._check_targets(names)
+        if (output := self.output) and (output.home.is_http or not output.home.exists()):
+            output.check(self.inputs)
         super()._open()
         self._exits.push(self._release)
-        purpose = f"writing {self.destination}"
-        self._claim(self._home, purpose)
-        earlier = self._claims[0].inherited
+        if output:
+            self._claim_for_output(output)
+        elif self._identity:
+            self._claim_for_inputs()
+
+    def _claim_for_output(self, output: Delivery) -> None:
+        purpose, resumable = f"writing {output.destination}", self._identity is not None
+        earlier = self.folders.claim(output.home, purpose, resumable).inherited
         # A rerun that is refused, for want of --overwrite say, must not cost the finished work.
         self._earlier_is_useful = "attempt" in earlier
-        scratch_name = f"splatflow-{digest(redact(self.destination.url))}"
-        if self.resources.scratch or not (self._home.is_local or self.cluster):
-            self._claim(scratch_root(self.resources) / scratch_name, purpose)
+        apart = f"splatflow-{digest(redact(output.destination.url))}"
+        if self.resources.scratch or self.setting.scratch != output.folder:
+            self.folders.claim(self.setting.scratch / apart, purpose, resumable)
         resumed = self._can_resume()
-        if not (resumed and replace.is_half_done(self._home)) and not replace.undo(self._home):
+        if not (resumed and replace.is_half_done(output.home)) and not replace.undo(output.home):
             resumed = self._earlier_is_useful = False
-        self._check_targets(names)
+        output.check(self.inputs)
         if resumed:
-            self._uploads = dict(earlier["uploads"])
+            output.uploads = dict(earlier["uploads"])
         else:
-            abandon_uploads(self._home, earlier)
+            abandon_uploads(output.home, earlier)
             with suppress(SplatflowError, KeyError):
-                if (old_scratch := Location(earlier["setting"][-1])).name == scratch_name:
+                if (old_scratch := Location(earlier["setting"][-1])).name == apart:
                     remove_if_dead(old_scratch, -math.inf)
         self._earlier_is_useful = False
-        self._begin(resumed, uploads=dict(self._uploads))
-        self.staging = Location((self._home / self._attempt / "output").url, self._folder.label)
-        in_place = self.destination.is_local and self.on_one_machine
-        places = self.destination, self.staging, self.scratch
-        self._joiner = Joiner(self, *places, in_place, self._claims[0], self._uploads)
-        self._check_shared(
-            "Give an output and a --scratch that every worker reaches by the same name."
+        self._begin(resumed, "an output and a --scratch", uploads=dict(output.uploads))
+        staging = output.home / self._attempt / "output"
+        output.staging = Location(staging.url, output.folder.label)
+
+    def _claim_for_inputs(self) -> None:
+        root = self.setting.scratch
+        self.folders.remove_when_dropped(root)
+        # Named for the inputs alone, so that a run with other options clears the old work away.
+        sources = [redact(at.url) for at in self.inputs if not OUR_FOLDER.search(at.url)]
+        for rank in itertools.count():
+            name = repr((_user(), sources, rank)) if self._identity else uuid.uuid4().hex
+            if not is_foreign(folder := root / f"splatflow-{digest(name)}"):
+                with suppress(BusyError):
+                    self.folders.claim(folder, "using the same inputs", self._identity is not None)
+                    break
+        self._begin(self._can_resume(), "a --scratch")
+        # So that a later run's workers can see the folder, on object storage too.
+        (self.scratch / "result").write(b"result")
+
+    def _can_resume(self) -> bool:
+        claims = self.folders.claims
+        earlier = claims[0].inherited
+        if self._identity is None or earlier.get("setting") != self._described():
+            return False
+        # After a power cut, a task's record may have reached the disk without its data.
+        at_risk = self.on_one_machine and any(claim.folder.is_local for claim in claims)
+        rebooted = abs(psutil.boot_time() - earlier["boot"]) > _BOOT_TIME_DRIFT_SECONDS
+        return bool(
+            earlier["attempt"] == claims[-1].inherited.get("attempt")
+            and earlier["budget"]["task_bytes"] <= self._room_for(earlier["budget"])
+            and not (at_risk and rebooted)
         )
+
+    def _begin(self, resumed: bool, places: str, **state: Any) -> None:
+        """Take up the earlier attempt, or clear it away. `places` names the folders to a user."""
+        claims, self.resumed = self.folders.claims, resumed
+        earlier = claims[0].inherited
+        if resumed:
+            progress.note_once("Carrying on from an earlier run.")
+            room = self._room_for(earlier["budget"])
+            self._actual_budget = dataclasses.replace(self.budget, most_bytes=room)
+            # No more room than before, or the sort would leave scratch for memory and be redone.
+            saved = {**earlier["budget"], "most_bytes": min(room, earlier["budget"]["most_bytes"])}
+            self.budget = dataclasses.replace(self.budget, **saved)
+        # Each attempt has its own folder, since a dead client's tasks may still be writing.
+        self._attempt = earlier["attempt"] if resumed else uuid.uuid4().hex[:8]
+        budget = {key: getattr(self.budget, key) for key in ("slots", "task_bytes", "most_bytes")}
+        state |= {"setting": self._described(), "boot": psutil.boot_time(), "budget": budget}
+        # Saved first, so that an attempt that is half cleared away is never resumed.
+        for claim in claims:
+            claim.save(attempt=self._attempt, **state)
+        for claim in () if resumed else claims:
+            claim.folder.abort_uploads()
+            claim.clear()
+        self._journal = Journal(self.scratch.parent / "done", resumed) if self._identity else None
+        if self.cluster:
+            # Workers may have folders of their own under our folders' names.
+            signs = [claim.folder / self._attempt / "shared" for claim in claims]
+            for sign in signs:
+                sign.write(b"shared")
+            advice = f"Give {places} that every worker reaches by the same name."
+            self.cluster.check_shared(signs, advice, [claim.folder.parent for claim in claims])
 
     def _release(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
+        output, lost = self.output, isinstance(error, ClusterLostError)
+        spare(self.inputs, lost)
+        if self._identity and not output and error is None:
+            return
         try:
             if not self._earlier_is_useful:
-                if self._claims and not self._committed:
-                    self._claims[0].check()
-                    abandon_uploads(self._home, {"uploads": self._uploads})
-                    replace.undo(self._home)
-                if not isinstance(error, ClusterLostError):
-                    self._remove_folders()
+                if output and self.folders.claims and not self._committed:
+                    self.folders.claims[0].check()
+                    abandon_uploads(output.home, {"uploads": output.uploads})
+                    replace.undo(output.home)
+                if not lost:
+                    self.folders.remove()
         except BusyError:
-            self._remove_folders()
+            self.folders.remove()
         except SplatflowError:
             warn(
-                f"Could not clear up after the failure, so {self._home} is kept, with any earlier "
-                "output that was set aside. Run the same command again to finish."
+                f"Could not clear up after the failure, so {self.folders.claims[0].folder} is "
+                "kept, with any earlier output that was set aside. Run the same command again to "
+                "finish."
             )
         finally:
-            self._keep_folders()
+            self.folders.keep()
 
-    def _check_targets(self, names: Sequence[str]) -> None:
-        if not replace.is_half_done(self._home):
-            for name in commit.present(self._folder, names):
-                target = self.destination if name == self.destination.name else self._folder / name
-                commit.check_replaceable(target, self.inputs, self._overwrite)
+    def _need_space(self, folder: Location, size: int, needs: Counter[int]) -> None:
+        if folder.is_local:
+            needs[device := os.stat(folder.url).st_dev] += size
+            if needs[device] > (free := shutil.disk_usage(folder.url).free):
+                work = f"for {self.output.destination}" if self.output else "for scratch"
+                raise SplatflowError(
+                    f"Not enough disk space {work}: it needs {format_size(needs[device])} in "
+                    f"{folder.parent.url}, where {format_size(free)} is free. Free some space, or "
+                    "put the output or --scratch on another disk."
+                )
+
+    def _described(self) -> list[object]:
+        return [self._identity, self.on_one_machine, redact(self.folders.claims[-1].folder.url)]
+
+    def _room_for(self, saved: dict[str, int]) -> int:
+        room = self.budget.most_bytes
+        if self.resources.memory is None and not self.cluster:
+            return max(room, min(saved["most_bytes"], int(room * _DEFAULT_BUDGET_SLACK)))
+        return room
+
+
+def _user() -> str:
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        return getpass.getuser()
+    return ""

@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from splatflow.core.errors import SplatflowError
+from splatflow.formats.sniff import PLY_START
 
 LONGEST_HEADER = 2**20
 
@@ -29,7 +30,6 @@ _TYPES = {
     }.items()
     for alias in aliases
 }
-_START = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*+ply[ \t]*(\r\n|\r|\n)", re.IGNORECASE)
 _END = re.compile(rb"[\r\n][ \t]*+end_header[ \t]*(?=[\r\n]|\Z)", re.IGNORECASE)
 
 
@@ -81,10 +81,6 @@ class Header:
         return self.size + sum(element.count * element.row_bytes for element in self.before(wanted))
 
 
-def is_ply(start: bytes) -> bool:
-    return _START.match(start) is not None
-
-
 def has_whole_header(start: bytes) -> bool:
     end = _END.search(start)
     return end is not None and end.end() + 2 <= len(start)
@@ -92,7 +88,7 @@ def has_whole_header(start: bytes) -> bool:
 
 def parse_header(start: bytes, name: str) -> Header:
     """Parse the header at the start of a file. `name` is for messages."""
-    first, end = _START.match(start), _END.search(start, 0, LONGEST_HEADER)
+    first, end = PLY_START.match(start), _END.search(start, 0, LONGEST_HEADER)
     if first is None:
         raise SplatflowError(f"{name} is not a PLY file: it does not begin with 'ply'.")
     if end is None:

@@ -12,8 +12,6 @@ from splatflow.core.errors import SplatflowError
 from splatflow.formats.sog.decode import META_NAME, SogMeta, parse_meta
 from splatflow.formats.sog.json_fields import MAX_JSON_BYTES
 
-ZIP_MAGIC = b"PK\x03\x04"
-
 
 class SogArchive:
     """An open archive. A zipped folder, as a file manager makes one, is read like the folder."""

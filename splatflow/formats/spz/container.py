@@ -15,11 +15,10 @@ from typing import IO, NamedTuple
 import zstandard
 
 from splatflow.core.errors import SplatflowError
+from splatflow.formats.sniff import GZIP_MAGIC, SPZ_MAGIC
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE
 from splatflow.formats.spz.attributes import row_widths
 
-MAGIC = b"NGSP"
-GZIP_MAGIC = b"\x1f\x8b"
 MAX_COUNT = 2**31 - 1
 """The field is unsigned, but Niantic's library keeps it in an int32."""
 PIECE_BYTES = 1 << 22
@@ -78,7 +77,7 @@ def read_header(file: IO[bytes], name: str) -> SpzHeader:
         file.seek(0)
         with _explained(name):
             head = gzip.GzipFile(fileobj=file).read(_HEADER.size)
-    if not head.startswith(MAGIC):
+    if not head.startswith(SPZ_MAGIC):
         cause = "is a gzip archive of something other than" if zipped else "is not"
         raise SplatflowError(f"{name} {cause} SPZ. Unpack it, or export the scene again.")
     if len(head) < _HEADER.size + _TABLE_OFFSET.size * (not zipped):
@@ -131,7 +130,7 @@ def header_bytes(header: SpzHeader, packed_sizes: Sequence[int] = ()) -> bytes:
     """Return what precedes the tables: in version 4, with the size of each one's stream."""
     degree = COEFFS_BY_DEGREE.index(header.coeffs)
     fields = header.version, header.count, degree, header.fractional_bits, header.antialiased
-    head = _HEADER.pack(MAGIC, *fields, len(packed_sizes))
+    head = _HEADER.pack(SPZ_MAGIC, *fields, len(packed_sizes))
     if header.version < 4:
         return head
     sizes = zip(packed_sizes, header.widths, strict=True)

@@ -19,7 +19,8 @@ from splatflow.formats.damage import (
 )
 from splatflow.formats.gltf.buffers import Array, decode_draco
 from splatflow.formats.gltf.geometry import IDENTITY, POINTS, Gltf, Primitive, assemble, compose
-from splatflow.formats.lenient_json import looks_like_object, parse_object
+from splatflow.formats.lenient_json import parse_object
+from splatflow.formats.sniff import looks_like_object
 
 MAGICS = (b"glTF", b"b3dm", b"i3dm", b"pnts", b"cmpt")
 MAX_COMPOSITE_DEPTH = 32

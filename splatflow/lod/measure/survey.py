@@ -1,22 +1,21 @@
-"""Open an asset, and plan its measurement: batches of tiles as dask tasks, then merges."""
+"""Open an asset, and cut its tiles into batches, whose figures are merged by level."""
 
-import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import dask
 import numpy as np
 
 from splatflow.core.errors import SplatflowError, printable
-from splatflow.core.sizes import MB
+from splatflow.core.sizes import MB, batches
 from splatflow.engine.budget import Budget
-from splatflow.engine.runner import Runner
+from splatflow.engine.plan import Setting
 from splatflow.formats.damage import DamagedError, describe_unknown
 from splatflow.formats.gltf.buffers import Array
-from splatflow.formats.lenient_json import looks_like_object, parse_object
+from splatflow.formats.lenient_json import parse_object
+from splatflow.formats.sniff import looks_like_object
 from splatflow.formats.tiles.content import MAGICS
 from splatflow.lod.measure import streamed
 from splatflow.lod.measure.figures import PARTS, LevelTally, level_rows
@@ -26,32 +25,30 @@ from splatflow.lod.sources.files import ANY_HOST, Access, File, refusals_naming
 from splatflow.lod.sources.hierarchy import BYTES_PER_TILE, Content, Hierarchy, Kind, Tile, TileList
 from splatflow.lod.sources.memory import Allowance, Ledger
 from splatflow.lod.sources.tileset import PARSED_JSON_GROWTH, TilesetWalk
-from splatflow.storage.location import Location, PathLike
+from splatflow.storage.address import PathLike
+from splatflow.storage.location import Location
 
 ROOT_NAMES = ("tileset.json", "lod-meta.json")
 # Batches follow from the count of tiles alone, so that sums round alike on any resources.
 WANTED_TASKS, MOST_TILES_PER_TASK = 64, 512
 MERGED_AT_ONCE = 8
-# Every column of the table costs a task for each block, so blocks are much larger than batches.
-BATCHES_PER_BLOCK = 64
 LEAST_ROOM = 20 * MB
+
+Tallies = dict[int, LevelTally]
 
 
 class Measured(NamedTuple):
     rows: Array
-    tallies: dict[int, LevelTally]
+    tallies: Tallies
 
 
 @dataclass(frozen=True)
 class AssetSurvey:
-    """The delayed figures of an asset."""
-
     hierarchy: Hierarchy
-    block_sizes: tuple[int, ...]
-    blocks: list[Any]
-    """Each gives some rows of the table of tiles."""
-    levels: Any
-    """Gives a row for each level."""
+    batches: list["partial[Measured]"]
+    """Each measures some tiles, and is small enough to send to a worker."""
+    sizes: list[int]
+    """Their numbers of tiles."""
 
 
 def find_root(source: PathLike | Location) -> Location:
@@ -74,44 +71,37 @@ def access_to(root: Location, hosts: Iterable[str] = (), local_files: bool = Fal
     return Access(replace(root, leaves_host=ANY_HOST in allowed), allowed, local_files)
 
 
-def survey(access: Access, runner: Runner, tiles_per_task: int | None = None) -> AssetSurvey:
+def mesh_batches(tiles: int, per_task: int | None = None) -> list[range]:
+    return batches(tiles, per_task or min(MOST_TILES_PER_TASK, tiles // WANTED_TASKS + 1))
+
+
+def survey(access: Access, setting: Setting, tiles_per_task: int | None = None) -> AssetSurvey:
     """Read the hierarchy now, and leave the geometry to the tasks."""
-    here = Budget.local(runner.resources) if runner.cluster else runner.budget
+    here = Budget.local(setting.resources) if setting.on_cluster else setting.budget
     here.require(LEAST_ROOM, "an audit")
     hierarchy = _walk(access, here.most_bytes)
     tiles = hierarchy.tiles
-    if runner.cluster:
-        allowance = Allowance.on_cluster(runner.budget)
+    if setting.on_cluster:
+        allowance = Allowance.on_cluster(setting.budget)
     else:
         room = here.most_bytes - len(tiles) * BYTES_PER_TILE
         allowance = Allowance.within(max(room, LEAST_ROOM), here.slots)
     if hierarchy.kind == "streamed SOG":
-        starts: Sequence[int] = streamed.file_starts(tiles)
+        spans = [range(*at) for at in pairwise([*streamed.file_starts(tiles), len(tiles)])]
     else:
-        step = tiles_per_task or min(MOST_TILES_PER_TASK, len(tiles) // WANTED_TASKS + 1)
-        starts = range(0, len(tiles), step)
-    spans = list(pairwise([*starts, len(tiles)]))
-    # The files may change between two calls, so no two calls share a key.
-    token = uuid.uuid4().hex
-
-    def task(name: str, index: int, function: Any, *inputs: Any) -> Any:
-        delayed = dask.delayed(function, name=f"{name}_{index}-{token}", traverse=False)
-        return delayed(*inputs, dask_key_name=(f"{name}-{token}", index))
-
+        spans = mesh_batches(len(tiles), tiles_per_task)
     measure = partial(_measure, hierarchy.kind, access, allowance)
-    batches = [task("measure", a, partial(measure, tiles[a:b])) for a, b in spans]
-    parts, height = batches, 0
-    while len(parts) > 1:
-        groups = range(0, len(parts), MERGED_AT_ONCE)
-        height += 1
-        parts = [task(f"merge{height}", i, _merge, *parts[i : i + MERGED_AT_ONCE]) for i in groups]
-    blocks = [slice(i, i + BATCHES_PER_BLOCK) for i in range(0, len(batches), BATCHES_PER_BLOCK)]
-    return AssetSurvey(
-        hierarchy,
-        tuple(sum(stop - start for start, stop in spans[block]) for block in blocks),
-        [task("tiles", block.start, _rows, *batches[block]) for block in blocks],
-        task("levels", 0, partial(_levels, hierarchy.levels), *parts),
-    )
+    work = [partial(measure, tiles[at.start : at.stop]) for at in spans]
+    return AssetSurvey(hierarchy, work, list(map(len, spans)))
+
+
+def merged_levels(count: int, tallies: Sequence[Tallies]) -> Array:
+    """Return a row for each level. Batches are merged as a tree, which keeps the sums accurate."""
+    while len(tallies) > 1:
+        tallies = [
+            _merge(tallies[at.start : at.stop]) for at in batches(len(tallies), MERGED_AT_ONCE)
+        ]
+    return level_rows(tallies[0], count)
 
 
 def _walk(access: Access, room: int) -> Hierarchy:
@@ -182,17 +172,9 @@ def _measure(kind: Kind, access: Access, allowance: Allowance, tiles: Array) -> 
     return Measured(rows, {level: LevelTally.of(rows[tiles["level"] == level]) for level in levels})
 
 
-def _merge(*parts: Measured) -> Measured:
-    tallies: dict[int, LevelTally] = {}
+def _merge(parts: Sequence[Tallies]) -> Tallies:
+    tallies: Tallies = {}
     for part in parts:
-        for level, tally in part.tallies.items():
+        for level, tally in part.items():
             tallies[level] = tallies.get(level, LevelTally()) + tally
-    return Measured(np.empty(0), tallies)
-
-
-def _rows(*batches: Measured) -> Array:
-    return np.concatenate([batch.rows for batch in batches])
-
-
-def _levels(count: int, whole: Measured) -> Array:
-    return level_rows(whole.tallies, count)
+    return tallies

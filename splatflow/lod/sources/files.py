@@ -17,7 +17,8 @@ from splatflow.core.errors import UNPRINTABLE, SplatflowError, printable
 from splatflow.formats.damage import MALFORMED, DamagedError, explained, inflated
 from splatflow.formats.lenient_json import with_slashes
 from splatflow.lod.sources.memory import Ledger
-from splatflow.storage.location import Location, MissingError, redact
+from splatflow.storage.address import MissingError, redact
+from splatflow.storage.location import Location
 
 ANY_HOST = "*"
 

@@ -1,13 +1,12 @@
 """Keep the reading of tiles within the budget, though no tile's size is known beforehand."""
 
-import threading
+from contextlib import ExitStack
 from typing import NamedTuple, Self
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import format_size
 from splatflow.engine.budget import DATA_SHARE, Budget
-
-_ONE_LARGE_FILE = threading.Lock()
+from splatflow.engine.memory import reserved
 
 
 class Allowance(NamedTuple):
@@ -32,15 +31,14 @@ class Ledger:
     def __init__(self, allowance: Allowance) -> None:
         self._allowance = allowance
         self.kept = 0
-        self._is_large = False
+        self._is_large, self._turn = False, ExitStack()
         self.bytes_read = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._is_large:
-            _ONE_LARGE_FILE.release()
+        self._turn.close()
 
     def claim(self, size: int, *, kept: bool = False) -> None:
         needed = self.kept + size
@@ -50,7 +48,7 @@ class Ledger:
                 f"{format_size(self._allowance.most)}. Raise --memory, or split it into tiles."
             )
         if needed > self._allowance.usual and not self._is_large:
-            _ONE_LARGE_FILE.acquire()
+            self._turn.enter_context(reserved("tiles", self._allowance.most, self._allowance.most))
             self._is_large = True
         if kept:
             self.kept = needed

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
-from splatflow.engine.calls import REQUESTS_AT_ONCE, map_in_threads
 from splatflow.formats.damage import MALFORMED, DamagedError, explained
 from splatflow.formats.gltf.geometry import column_major
-from splatflow.formats.lenient_json import looks_like_object, parse_object
+from splatflow.formats.lenient_json import parse_object
+from splatflow.formats.sniff import looks_like_object
 from splatflow.formats.tiles.content import TO_Z_UP
 from splatflow.lod.sources.files import Access, File, name_of, refusals_naming, suffix_of
 from splatflow.lod.sources.hierarchy import Content, TileList
@@ -22,6 +22,7 @@ from splatflow.lod.sources.memory import Allowance, Ledger
 from splatflow.lod.sources.placement import Above, Document, place
 from splatflow.lod.sources.volumes import finite_numbers, parse_volume
 from splatflow.storage.location import Location
+from splatflow.storage.requests import REQUESTS_AT_ONCE, map_in_threads
 
 PARSED_JSON_GROWTH = 10
 """Python's objects for a tileset take about this many times its text."""

@@ -2,30 +2,31 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
-import xarray as xr
 
 from splatflow.core.errors import SplatflowError
+from splatflow.engine.columns import filled, joined
 from splatflow.formats.splat_values import Array, Block
-from splatflow.splats import keep
-from splatflow.splats.blocks import source_if_unedited
+from splatflow.splats.cloud import Cloud, StoredOrder
+from splatflow.splats.datasets import column_of, on_datasets
 from splatflow.splats.edits.conditions import parse_condition
 from splatflow.splats.edits.shapes import Box, Sphere
-from splatflow.splats.rowwise import cut_like, mapped
-from splatflow.splats.schema import checked, origin_of
-from splatflow.splats.skipping import narrowed_skipping
-from splatflow.splats.sources.store import StoredCloud
 from splatflow.splats.validity import valid_mask
 
+if TYPE_CHECKING:
+    import xarray as xr
 
+
+@on_datasets
 def crop(
-    cloud: xr.Dataset,
+    cloud: Cloud,
     *,
     box: Sequence[Sequence[float]] | None = None,
     sphere: tuple[Sequence[float], float] | None = None,
     outside: bool = False,
-) -> xr.Dataset:
+) -> Cloud:
     """Keep the splats whose centres are in a box or a sphere, its surface included. Lazy.
 
     Coordinates are the world's: position plus origin. On a store whose positions are unedited,
@@ -46,19 +47,19 @@ def crop(
         raise SplatflowError(f"outside must be True or False, not {outside!r:.40}.")
     shape: Box | Sphere = Sphere.of(sphere) if box is None else Box.of(box)
     name = "crop-sphere" if box is None else "crop-box"
-    cloud = checked(cloud)
-    shape = shape.relative_to(origin_of(cloud) or (0.0, 0.0, 0.0))
-    mask = mapped(partial(_cropped, shape, bool(outside)), cloud, ["position"], bool)
-    stored = source_if_unedited(cloud, StoredCloud, ["position"])
+    shape = shape.relative_to(cloud.origin or (0.0, 0.0, 0.0))
+    mask = cloud.mapped(partial(_cropped, shape, bool(outside)), ["position"], bool)
+    stored = cloud.details(StoredOrder, ["position"])
     # Bounds say nothing of positions that are not finite, which count as outside.
-    if stored and not outside and mask.chunks[0] == cloud.position.data.chunks[0]:
-        bounds = stored.shard_bounds
-        if len(bounds) == mask.npartitions:
-            return narrowed_skipping(cloud, mask, shape.misses(bounds[:, 0], bounds[:, 1]), name)
-    return keep.narrowed(cloud, xr.Variable("splat", mask), name)
+    if outside or not stored or stored.bounds is None or len(stored.bounds) != len(cloud.rows):
+        return cloud.narrowed(mask, name)
+    empty = shape.misses(stored.bounds[:, 0], stored.bounds[:, 1])
+    choices = [[(int(is_empty), block)] for block, is_empty in enumerate(empty)]
+    return cloud.narrowed(joined([mask, filled(cloud.rows, False, bool)], choices), name, empty)
 
 
-def keep_where(cloud: xr.Dataset, condition: xr.DataArray | Array | str) -> xr.Dataset:
+@on_datasets
+def keep_where(cloud: Cloud, condition: "xr.DataArray | Array | str") -> Cloud:
     """Keep the splats that meet a condition. Lazy.
 
     Args:
@@ -70,25 +71,23 @@ def keep_where(cloud: xr.Dataset, condition: xr.DataArray | Array | str) -> xr.D
     >>> solid = splatflow.keep_where(cloud, splatflow.opacity(cloud) > 0.05)
     >>> small = splatflow.keep_where(solid, "scale < 0.5 and -2 < z < 30")
     """
-    cloud = checked(cloud)
     if isinstance(condition, str):
         parsed = parse_condition(condition)
-        holds = partial(parsed.holds, origin=origin_of(cloud))
-        mask = mapped(holds, cloud, parsed.variables, bool)
+        mask = cloud.mapped(partial(parsed.holds, origin=cloud.origin), parsed.variables, bool)
     else:
-        mask = cut_like(cloud, _checked_mask(condition, cloud.sizes["splat"]))
-    return keep.narrowed(cloud, xr.Variable("splat", mask), "where")
+        mask = column_of(_checked_mask(condition, cloud.count), cloud.rows)
+    return cloud.narrowed(mask, "where")
 
 
-def drop_invalid(cloud: xr.Dataset) -> xr.Dataset:
+@on_datasets
+def drop_invalid(cloud: Cloud) -> Cloud:
     """Drop the splats with a NaN, a zero quaternion, or an infinity that means nothing. Lazy.
 
     An infinite opacity logit (fully opaque or clear) and a log scale of -inf (flat) are valid.
 
     >>> sound = splatflow.drop_invalid(splatflow.open_cloud("scan.ply"))
     """
-    cloud = checked(cloud)
-    return keep.narrowed(cloud, valid_mask(cloud), "invalid")
+    return cloud.narrowed(valid_mask(cloud), "invalid")
 
 
 def _cropped(shape: Box | Sphere, outside: bool, block: Block) -> Array:
@@ -96,7 +95,9 @@ def _cropped(shape: Box | Sphere, outside: bool, block: Block) -> Array:
     return ~inside if outside else inside
 
 
-def _checked_mask(condition: object, count: int) -> xr.Variable:
+def _checked_mask(condition: object, count: int) -> "xr.Variable":
+    import xarray as xr
+
     if isinstance(condition, xr.DataArray):
         mask = condition.variable
     elif isinstance(condition, xr.Variable):
@@ -105,7 +106,7 @@ def _checked_mask(condition: object, count: int) -> xr.Variable:
         mask = xr.Variable("splat", condition)
     else:
         raise SplatflowError(
-            "A condition is text such as 'opacity > 0.05', or an array of a boolean a splat, "
+            "A condition is text such as 'opacity > 0.05', or an array of a boolean per splat, "
             f"not {condition!r:.60}."
         )
     if mask.dims != ("splat",):

@@ -5,26 +5,28 @@ in their own window. The rest search every window that could hold a closer one, 
 no seams, and a task holds only two at a time.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any
 
-import dask.array as da
 import numpy as np
-import xarray as xr
-from dask.tokenize import tokenize
 
 from splatflow.core.arguments import number
 from splatflow.core.histogram import LogHistogram
-from splatflow.core.sizes import ceil_div
+from splatflow.core.sizes import batches, ceil_div
+from splatflow.core.tokens import token
 from splatflow.engine.budget import Budget
 from splatflow.engine.calls import Call
-from splatflow.engine.dask_arrays import Index, inputs_of, lazy_array
+from splatflow.engine.columns import Source, mapped, per_block
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.resources import Resources
-from splatflow.engine.workspace.stash import Stash
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import gather
-from splatflow.splats import keep
+from splatflow.splats.cloud import WINDOW_ROWS, Cloud
+from splatflow.splats.datasets import from_dataset, to_dataset
 from splatflow.splats.edits import isolation
 from splatflow.splats.edits.neighbours import (
     NEIGHBOURS,
@@ -33,13 +35,14 @@ from splatflow.splats.edits.neighbours import (
     Tree,
     plainly_crowded,
 )
-from splatflow.splats.quantities import scale
-from splatflow.splats.rowwise import arrays_of
-from splatflow.splats.schema import checked
+from splatflow.splats.quantities import scale_in
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, Rows
-from splatflow.splats.sort.sizing import WINDOW_ROWS
 from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_read
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 _SAMPLED_GAPS, _SPARSEST_SAMPLE = 16_384, 256
 _SEARCHES_PER_SLOT, _MOST_WINDOWS_PER_SEARCH = 8, 32
@@ -47,11 +50,13 @@ _ROWS_PER_BITMAP = 2**24
 # Every point of a window may be a query, with its neighbours held twice while they are filtered.
 _SEARCH_BYTES_PER_ROW = 2 * 24 * (NEIGHBOURS + 2) + 64
 _INDEX_BYTES_PER_ROW = 48
+# Its points and rows, and one other window: how many it searches depends on the floaters.
+_REQUESTS_PER_WINDOW = 3
 
 
 def drop_floaters(
-    cloud: xr.Dataset, *, strength: float = 1.0, resources: Resources | None = None
-) -> xr.Dataset:
+    cloud: "xr.Dataset", *, strength: float = 1.0, resources: Resources | None = None
+) -> "xr.Dataset":
     """Drop isolated splats: those far further from their neighbours than is usual in the scene.
 
     Sparse parts are kept if they form a sheet or a line, or if their splats are large enough to
@@ -67,45 +72,48 @@ def drop_floaters(
     >>> float(clean.keep.mean()) > 0.9
     True
     """
-    strength = check_strength(strength)
-    cloud = checked(cloud)
-    arrangement, blocks = arrangement_for(cloud), arrays_of(cloud)["position"].chunks[0]
-    inputs, token = inputs_of(cloud), tokenize("floaters", arrangement.identity, strength, blocks)
-    with Stash(resources, identity=token, inputs=inputs) as stash:
-        _find_floaters(arrangement, cloud.sizes["splat"], strength, stash)
-    reader = partial(_mask_reader, stash.folder, np.cumsum([0, *blocks]).tolist())
-    mask = lazy_array(
-        f"grounded-{token}", reader, [blocks], bool, inputs=[*inputs, stash.folder], source=stash
-    )
-    return keep.narrowed(cloud, xr.Variable("splat", mask), "floaters")
+    return to_dataset(floaters_job(from_dataset(cloud), strength=strength).run(resources))
 
 
-def check_strength(strength: object) -> float:
-    return number("The strength of floater removal", strength, positive=True)
+def floaters_job(cloud: Cloud, *, strength: float = 1.0) -> Job[Cloud]:
+    strength = number("The strength of floater removal", strength, positive=True)
+    points = _points(cloud)
+    name = token("floaters", points.identity, strength, cloud.rows)
+
+    def masked(folder: Location, **source: Any) -> Cloud:
+        starts = accumulate(cloud.rows, initial=0)
+        parts = [(b - a, partial(_read_mask, folder, a, b)) for a, b in pairwise(starts)]
+        form = {"dtype": np.dtype(bool), "requests": requests_to_read(folder)}
+        mask = Source.of(
+            f"grounded-{name}", parts, inputs=[*cloud.inputs, folder], **form, **source
+        )
+        return cloud.narrowed(mask, "floaters")
+
+    def plan(setting: Setting) -> Plan[Cloud]:
+        finding = points.plan(setting, partial(_finding, points, cloud.count, strength))
+        return Plan([finding], lambda space: masked(finding.run(space), keeps=space.folders))
+
+    return Job(plan, identity=name, inputs=cloud.inputs, expected=masked)
 
 
-def arrangement_for(cloud: xr.Dataset) -> Arrangement:
-    """Return the sort of a checked cloud's positions, sizes and row numbers. Computes nothing."""
-    size = scale(cloud).data
-    rows = da.arange(size.size, chunks=size.chunks, dtype=np.int64)
-    others = [name for name in cloud.variables if name not in ("position", "keep")]
-    points = cloud.drop_vars(others).assign(size=("splat", size), row=("splat", rows))
-    layout = Lossless.of(points, ["position", "size", "row"])
-    indexing = (
-        _INDEX_BYTES_PER_ROW * min(WINDOW_ROWS, size.size)
-        + _SEARCH_BYTES_PER_ROW * min(2 * _SAMPLED_GAPS, size.size) // 2
-    )
-    return Arrangement(points, "morton", Sink(layout, WINDOW_ROWS, fixed_bytes=indexing))
-
-
-def outline(cloud: xr.Dataset, budget: Budget) -> tuple[dict[str, int], int, int]:
-    """Return what follows the sort's "Indexing": tasks by stage, their peak bytes, and scratch."""
-    count = cloud.sizes["splat"]
-    stages = {
-        "Searching": len(_searches(count, budget)),
-        "Marking": ceil_div(count, _ROWS_PER_BITMAP),
+def _points(cloud: Cloud) -> Arrangement:
+    """Return the sort of a cloud's positions, sizes and row numbers."""
+    starts = per_block(cloud.rows, [0, *accumulate(cloud.rows)])
+    columns = {
+        "position": cloud.columns["position"],
+        "size": cloud.mapped(scale_in, ["log_scale"], np.float32),
+        "row": mapped(_row_numbers, [starts, per_block(cloud.rows, cloud.rows)], np.int64),
     }
-    return stages, _search_bytes(count), 24 * count + ceil_div(count, 8)
+    indexing = (
+        _INDEX_BYTES_PER_ROW * min(WINDOW_ROWS, cloud.count)
+        + _SEARCH_BYTES_PER_ROW * min(2 * _SAMPLED_GAPS, cloud.count) // 2
+    )
+    sink = Sink(Lossless.of(columns, list(columns)), WINDOW_ROWS, fixed_bytes=indexing)
+    return Arrangement(replace(cloud, columns=columns), "morton", sink)
+
+
+def _row_numbers(start: int, length: int) -> Array:
+    return np.arange(start, start + length, dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -134,39 +142,55 @@ class _Windows:
         return boxes.reshape(-1, OUTLINE_BOXES, 6)
 
 
-def _find_floaters(arrangement: Arrangement, total: int, strength: float, stash: Stash) -> None:
-    """Leave bitmaps in the stash, with a set bit for each of the `total` source rows that stays."""
-    folder, work = stash.folder, stash.folder / "work"
-    stash.budget.require(_search_bytes(arrangement.count), "finding floaters")
-    arrangement.survey(stash, work / "sort")
-    step = min(max(1, arrangement.count // _SAMPLED_GAPS), _SPARSEST_SAMPLE)
-    indexed = arrangement.run("Indexing", _index, work, step)
-    (work / "sort").remove()
-    assert arrangement.morton is not None
-    windows = _Windows(work, arrangement.morton.finite)
-
+def _finding(points: Arrangement, total: int, strength: float, setting: Setting) -> Plan[Location]:
+    """Plan bitmaps in scratch, with a set bit for each of the `total` source rows that stays."""
+    window_count, request = ceil_div(points.count, WINDOW_ROWS), requests_to_read(setting.scratch)
+    indexing = points.ranges(
+        "Indexing", scratch_bytes=24 * points.count, requests=window_count * request
+    )
+    searching = Stage(
+        "Searching",
+        _searches(points.count, setting.budget),
+        _search_bytes(points.count),
+        requests=_REQUESTS_PER_WINDOW * window_count * request,
+        purpose="finding floaters",
+    )
     edges = np.arange(ceil_div(total, _ROWS_PER_BITMAP) + 1) * _ROWS_PER_BITMAP
-    cuts = np.empty((0, len(edges)), np.int64)
-    if windows.count > NEIGHBOURS:
-        (work / "outlines").write(np.array([box for boxes, _ in indexed for box in boxes]))
-        widest = isolation.widest_gap(sum((gaps for _, gaps in indexed), LogHistogram()), strength)
-        calls = [
-            Call(_search, windows, group, widest, edges, work / f"floaters-{task}")
-            for task, group in enumerate(_searches(windows.count, stash.budget))
-        ]
-        cuts = np.array(stash.run("Searching", calls, task_bytes=_search_bytes(windows.count)))
-    calls = [
-        Call(
-            _mark,
-            work,
-            cuts[:, at : at + 2],
-            min(_ROWS_PER_BITMAP, total - start),
-            folder / str(at),
-        )
-        for at, start in enumerate(edges[:-1].tolist())
-    ]
-    stash.run("Marking", calls, task_bytes=_search_bytes(total))
-    work.remove()
+    marking = Stage(
+        "Marking",
+        range(len(edges) - 1),
+        _search_bytes(total),
+        scratch_bytes=ceil_div(total, 8),
+        requests=(len(edges) - 1) * (1 + len(searching.tasks)) * request,
+        purpose="finding floaters",
+    )
+
+    def run(workspace: Workspace) -> Location:
+        folder, work = workspace.scratch, workspace.folder("windows")
+        step = min(max(1, points.count // _SAMPLED_GAPS), _SPARSEST_SAMPLE)
+        indexed = indexing.run(workspace, _index, work, step)
+        points.discard_runs()
+        assert points.morton is not None
+        windows, cuts = _Windows(work, points.morton.finite), np.empty((0, len(edges)), np.int64)
+        if windows.count > NEIGHBOURS:
+            (work / "outlines").write(np.array([box for boxes, _ in indexed for box in boxes]))
+            gaps = sum((gaps for _, gaps in indexed), LogHistogram())
+            widest = isolation.widest_gap(gaps, strength)
+            calls = [
+                Call(_search, windows, group, widest, edges, work / f"floaters-{task}")
+                for task, group in enumerate(_searches(windows.count, setting.budget))
+            ]
+            cuts = np.array(workspace.run(replace(searching, tasks=calls)))
+
+        def mark(at: int) -> Call:
+            count = min(_ROWS_PER_BITMAP, total - int(edges[at]))
+            return Call(_mark, work, cuts[:, at : at + 2], count, folder / str(at))
+
+        workspace.run(marking, mark)
+        work.remove()
+        return folder
+
+    return Plan([indexing, searching, marking], run)
 
 
 def _search_bytes(count: int) -> int:
@@ -176,7 +200,7 @@ def _search_bytes(count: int) -> int:
 def _searches(count: int, budget: Budget) -> list[range]:
     windows = ceil_div(count, WINDOW_ROWS)
     step = min(ceil_div(windows, _SEARCHES_PER_SLOT * budget.slots), _MOST_WINDOWS_PER_SEARCH)
-    return [range(at, min(at + step, windows)) for at in range(0, windows, step)]
+    return batches(windows, step)
 
 
 def _index(rows: Rows, folder: Location, step: int) -> tuple[list[Array], LogHistogram]:
@@ -243,10 +267,6 @@ def _mark(work: Location, cuts: Array, count: int, file: Location) -> None:
             (work / f"floaters-{task}").read_into(rows, 4 * start)
             stays[rows] = False
     file.write(np.packbits(stays))
-
-
-def _mask_reader(folder: Location, starts: Sequence[int], index: Index) -> Callable[[], Array]:
-    return partial(_read_mask, folder, starts[index[0]], starts[index[0] + 1])
 
 
 def _read_mask(folder: Location, start: int, stop: int) -> Array:

@@ -3,20 +3,22 @@
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-import xarray as xr
 
 from splatflow.core.arguments import Triple, number, triple
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.jit import kernel
+from splatflow.engine.columns import mapped
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block
 from splatflow.formats.strided import flat_rows
+from splatflow.splats.cloud import Cloud
+from splatflow.splats.datasets import on_datasets
 from splatflow.splats.edits.harmonics import harmonics_matrix, rotated_harmonics
-from splatflow.splats.rowwise import mapped
-from splatflow.splats.schema import checked, coeffs_in, origin_of, with_origin
 
 # Past this, float32 rounds a position by half a millimetre or more.
 LONGEST_SHIFT = 8192.0
@@ -50,14 +52,15 @@ class Similarity(NamedTuple):
         return np.array([w, x, y, z], np.float64)
 
 
+@on_datasets
 def transform(
-    cloud: xr.Dataset,
+    cloud: Cloud,
     *,
     scale: float = 1.0,
     rotate: Sequence[float] = (0, 0, 0),
     translate: Sequence[float] = (0, 0, 0),
     keep_origin: bool = False,
-) -> xr.Dataset:
+) -> Cloud:
     """Scale, then rotate, both about the cloud's origin, then shift. Lazy.
 
     Positions, sizes, orientations and every band of harmonics follow.
@@ -74,7 +77,6 @@ def transform(
     >>> upright = splatflow.transform(cloud, scale=2, rotate=(180, 0, 0), translate=(0, 1.5, 0))
     """
     similarity = Similarity.of(scale, rotate, translate)
-    cloud = checked(cloud)
     matrix, shift = similarity.matrix(), np.array(similarity.translate)
     far = shift * (abs(shift) > LONGEST_SHIFT) * (not keep_origin)
     turns = any(degrees % 360 for degrees in similarity.rotate)
@@ -88,47 +90,32 @@ def transform(
         edits["log_scale"] = partial(_resized, math.log(similarity.scale))
     if turns:
         edits["rotation"] = partial(_turned, similarity.quaternion())
-    if turns and coeffs_in(cloud):
-        degree = COEFFS_BY_DEGREE.index(coeffs_in(cloud))
+    if turns and cloud.coeffs:
+        degree = COEFFS_BY_DEGREE.index(cloud.coeffs)
         edits["sh_rest"] = partial(_relit, harmonics_matrix(matrix, degree))
-    edited = {}
-    for name, edit in edits.items():
-        old = cloud.variables[name]
-        values = mapped(edit, cloud, [name], np.float32, old.shape[1:])
-        edited[name] = xr.Variable(old.dims, values, old.attrs)
-
-    origin = origin_of(cloud)
+    edited = {
+        name: cloud.mapped(edit, [name], np.float32, cloud.columns[name].shape)
+        for name, edit in edits.items()
+    }
+    origin = cloud.origin
     if far.any() and origin is None:
         warn(
             f"A shift of {abs(far).max():,.0f} would cost float32 positions their detail, so it "
             "became the cloud's origin, which most viewers ignore. --keep-origin moves the "
             "positions instead."
         )
-    return with_origin(cloud.assign(edited), far + (origin or 0.0) if far.any() else None)
+    if far.any():
+        origin = tuple((far + (origin or 0.0)).tolist())
+    return replace(cloud.with_columns(**edited), origin=origin)
 
 
-def limit_sh_degree(cloud: xr.Dataset, degree: int) -> xr.Dataset:
+@on_datasets
+def limit_sh_degree(cloud: Cloud, degree: int) -> Cloud:
     """Drop the bands of harmonics above `degree`, from 0 to 4. A cloud with fewer stays as it is.
 
     >>> "sh_rest" in splatflow.limit_sh_degree(splatflow.open_cloud("scan.ply"), 0)
     False
     """
-    check_degree(degree)
-    cloud, coeffs = checked(cloud), COEFFS_BY_DEGREE[degree]
-    if coeffs >= coeffs_in(cloud):
-        return cloud
-    if not coeffs:
-        return cloud.drop_dims("coeff")
-    # Not `isel` on the whole cloud, whose new `keep` would no longer know its filters.
-    bands = {
-        name: variable.isel(coeff=slice(coeffs))
-        for name, variable in cloud.variables.items()
-        if "coeff" in variable.dims
-    }
-    return cloud.drop_dims("coeff").assign(bands)
-
-
-def check_degree(degree: Any) -> None:
     if (
         isinstance(degree, bool)
         or not isinstance(degree, numbers.Integral)
@@ -137,6 +124,22 @@ def check_degree(degree: Any) -> None:
         raise SplatflowError(
             f"The degree of harmonics must be a whole number from 0 to 4, not {degree!r:.40}."
         )
+    return with_coeffs(cloud, COEFFS_BY_DEGREE[degree])
+
+
+def with_coeffs(cloud: Cloud, most: int) -> Cloud:
+    """Return the cloud with at most this many higher harmonics per channel."""
+    if most >= cloud.coeffs:
+        return cloud
+    columns = {name: c for name, c in cloud.columns.items() if most or "coeff" not in c.dims}
+    for name, column in columns.items():
+        if "coeff" in column.dims:
+            kept = tuple(slice(most if dim == "coeff" else None) for dim in column.dims)
+            form = {"shape": np.empty((0, *column.shape))[kept].shape[1:], "dims": column.dims}
+            columns[name] = mapped(
+                itemgetter(kept), [column], column.dtype, attrs=column.attrs, **form
+            )
+    return replace(cloud, columns=columns)
 
 
 def _cos_and_sin(degrees: float) -> tuple[float, float]:

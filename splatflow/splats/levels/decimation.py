@@ -1,43 +1,43 @@
 """`decimate`: fewer splats that draw the same picture."""
 
 import numbers
-import re
+from dataclasses import replace
 from functools import partial
-from typing import Any
-
-import xarray as xr
-from dask.tokenize import tokenize
+from typing import TYPE_CHECKING, Any
 
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.engine.dask_arrays import inputs_of
+from splatflow.core.sizes import ceil_div, cut
+from splatflow.core.tokens import token
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting
 from splatflow.engine.resources import Resources
-from splatflow.engine.workspace.stash import Stash
-from splatflow.formats.splat_values import Block
-from splatflow.splats import keep
-from splatflow.splats.blocks import cloud_from_parts
+from splatflow.engine.workspace.workspace import Workspace
+from splatflow.splats.cloud import WINDOW_ROWS, Cloud, rows_per_block, splat_bytes
+from splatflow.splats.datasets import from_dataset, to_dataset
 from splatflow.splats.levels.moments import merge_groups, shapes_of
 from splatflow.splats.levels.pairing import choose_groups
 from splatflow.splats.levels.windows import RecordSpan, merging_sink, read_pieces, records_of
-from splatflow.splats.schema import checked, coeffs_in, extra_variables, origin_of
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless, Rows
-from splatflow.splats.sort.sizing import WINDOW_ROWS, rows_per_block
 from splatflow.splats.validity import valid_mask
 from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_read, requests_to_write
 
-_TARGET = re.compile(r"([0-9]{1,18}|[0-9]{1,3}(?:[,_][0-9]{3}){1,5})|([0-9]+\.?[0-9]*|\.[0-9]+) ?%")
+if TYPE_CHECKING:
+    import xarray as xr
+
 _UNMERGEABLE = "invalid splats"
 # A target that would leave a window fewer splats is reached in passes, each over new windows.
 _LEAST_PER_WINDOW = 256
 
 
 def decimate(
-    cloud: xr.Dataset,
+    cloud: "xr.Dataset",
     *,
     count: int | None = None,
     fraction: float | None = None,
     resources: Resources | None = None,
-) -> xr.Dataset:
+) -> "xr.Dataset":
     """Merge similar neighbours until exactly `count` splats, or `fraction` of them, remain.
 
     A merged splat has the mean, covariance and colour of those that it replaces, and covers what
@@ -54,62 +54,95 @@ def decimate(
     >>> splatflow.decimate(cloud, count=500).sizes["splat"]
     500
     """
-    check_target(count, fraction)
-    cloud = checked(cloud)
-    if count is not None:
-        target_count(cloud.sizes["splat"], count, None)
-    arrangement = arrangement_for(cloud)
-    layout = arrangement.sink.layout
-    assert isinstance(layout, Lossless)
-    inputs = inputs_of(cloud)
-    token = tokenize("decimate", arrangement.identity, count, fraction)
-    with Stash(resources, identity=token, inputs=inputs) as stash:
-        arrangement.survey(stash, stash.folder / "sort")
-        total = arrangement.count
-        reached = target = target_count(total, count, fraction)
-        if total > WINDOW_ROWS and target * WINDOW_ROWS < total * _LEAST_PER_WINDOW:
-            reached = 2 * total * _LEAST_PER_WINDOW // WINDOW_ROWS
-        ranges = arrangement.run("Merging", _merge_windows, reached, total, stash.folder)
-        (stash.folder / "sort").remove()
+    job = decimation_job(from_dataset(cloud), count=count, fraction=fraction)
+    return to_dataset(job.run(resources))
 
-    dropped = dict(arrangement.dropped)
+
+def decimation_job(
+    cloud: Cloud, *, count: int | None = None, fraction: float | None = None
+) -> Job[Cloud]:
+    check_target(count, fraction)
+    if count is not None and cloud.exact:
+        target_count(cloud.count, count, None)
+    valid = cloud.narrowed(valid_mask(cloud), _UNMERGEABLE)
+    rows = Arrangement(
+        valid, "morton", merging_sink(cloud, copies=2), expects_drops=bool(cloud.filters)
+    )
+    name = token("decimate", rows.identity, count, fraction)
+
+    def expected_count() -> int:
+        return max(1, round(rows.count * float(fraction or 0))) if count is None else int(count)
+
+    def passes() -> tuple[int, int]:
+        """Return the count that this pass reaches, and the last."""
+        target = target_count(rows.count, count, fraction) if rows.is_counted else expected_count()
+        if rows.count > WINDOW_ROWS and target * WINDOW_ROWS < rows.count * _LEAST_PER_WINDOW:
+            return 2 * rows.count * _LEAST_PER_WINDOW // WINDOW_ROWS, target
+        return target, target
+
+    def stand_in(splats: int, scratch: Location) -> Cloud:
+        windows = ceil_div(rows.count, WINDOW_ROWS)
+        blocks = ceil_div(windows, _windows_per_block(cloud, ceil_div(splats, windows)))
+        reads = requests_to_read(scratch) * windows / blocks
+        return cloud.stand_in(cut(splats, ceil_div(splats, blocks)), requests=reads)
+
+    def plan(setting: Setting) -> Plan[Cloud]:
+        reached, target = passes()
+        merging = rows.ranges(
+            "Merging",
+            scratch_bytes=reached * splat_bytes(cloud.coeffs),
+            requests=ceil_div(rows.count, WINDOW_ROWS) * requests_to_write(setting.scratch),
+        )
+
+        def again(merged: Cloud) -> Plan[Cloud]:
+            if reached == target:
+                return Plan([], lambda _: merged)
+            return decimation_job(merged, count=target).plan(setting)
+
+        def run(workspace: Workspace) -> Cloud:
+            ranges = merging.run(
+                workspace, _merge_windows, reached, rows.count, workspace.folder("merged")
+            )
+            rows.discard_runs()
+            spans = [span for spans in ranges for span in spans]
+            return workspace.execute(again(_merged(cloud, rows, spans, name, workspace)))
+
+        return Plan([merging, again(stand_in(reached, setting.scratch))], run)
+
+    def expected(scratch: Location) -> Cloud:
+        return replace(stand_in(expected_count(), scratch), exact=cloud.is_counted or bool(count))
+
+    return Job(
+        partial(rows.plan, then=plan),
+        identity=name,
+        inputs=cloud.inputs,
+        expected=expected,
+        sorts=rows.sorts,
+    )
+
+
+def _merged(
+    cloud: Cloud, rows: Arrangement, spans: list[RecordSpan], name: str, workspace: Workspace
+) -> Cloud:
+    """Return the merged windows as a cloud, with blocks of about the usual length."""
+    dropped = dict(rows.dropped)
     if invalid := dropped.pop(_UNMERGEABLE):
         warn(f"Dropped {invalid:,} invalid splats, which cannot be merged.")
         dropped["invalid"] = dropped.get("invalid", 0) + invalid
-    if extras := extra_variables(cloud):
-        warn(f"Left out {', '.join(extras)}: extra variables cannot be merged.")
-    dropped["decimate"] = dropped.get("decimate", 0) + total - reached
-    merged = cloud_from_parts(
-        token,
-        _parts([piece for pieces in ranges for piece in pieces], layout),
-        coeffs_in(cloud),
-        inputs=[*inputs, stash.folder],
-        source=stash,
-        origin=origin_of(cloud),
-        attrs=cloud.attrs,
-    )
-    merged = keep.with_dropped(merged, dropped)
-    return merged if reached == target else decimate(merged, count=target, resources=resources)
+    if cloud.extras:
+        warn(f"Left out {', '.join(cloud.extras)}: extra variables cannot be merged.")
+    dropped["decimate"] = dropped.get("decimate", 0) + rows.count - sum(s.rows for s in spans)
+    step, layout = _windows_per_block(cloud, max(span.rows for span in spans)), rows.sink.layout
+    assert isinstance(layout, Lossless)
+    groups = (spans[start : start + step] for start in range(0, len(spans), step))
+    parts = [(sum(s.rows for s in group), partial(read_pieces, group, layout)) for group in groups]
+    source = {"inputs": [*cloud.inputs, workspace.scratch], "keeps": workspace.folders}
+    merged = Cloud.of(name, parts, cloud.coeffs, cloud.origin, cloud.attrs, **source)
+    return replace(merged, dropped=dropped)
 
 
-def arrangement_for(cloud: xr.Dataset) -> Arrangement:
-    """Return a checked cloud's valid splats in Morton order. It computes nothing."""
-    valid = keep.narrowed(cloud, valid_mask(cloud), _UNMERGEABLE)
-    return Arrangement(valid, "morton", merging_sink(cloud, copies=2))
-
-
-def parse_target(text: str) -> dict[str, Any]:
-    """Turn "50000" or "25%" into `decimate`'s `count` or `fraction`."""
-    match = _TARGET.fullmatch(text.strip())
-    if not match:
-        raise SplatflowError(
-            f"Cannot decimate to {text!r:.40}. Give a count above 0, such as 50000, or a "
-            "percentage, such as 25%."
-        )
-    count = int(re.sub("[,_]", "", match[1])) if match[1] else None
-    fraction = float(match[2]) / 100 if match[2] else None
-    check_target(count, fraction)
-    return {"fraction": fraction} if count is None else {"count": count}
+def _windows_per_block(cloud: Cloud, window_rows: int) -> int:
+    return max(1, rows_per_block(splat_bytes(cloud.coeffs)) // window_rows)
 
 
 def check_target(count: Any, fraction: Any) -> None:
@@ -155,13 +188,3 @@ def _merge_windows(rows: Rows, target: int, total: int, folder: Location) -> lis
         pieces[-1].file.write(records_of(block, rows.layout))
         del block, shapes
     return pieces
-
-
-def _parts(pieces: list[RecordSpan], layout: Lossless) -> list[tuple[int, "partial[Block]"]]:
-    """Gather the windows into blocks of about the usual length."""
-    step = max(1, rows_per_block(4 * layout.words) // max(piece.rows for piece in pieces))
-    groups = (pieces[start : start + step] for start in range(0, len(pieces), step))
-    return [
-        (sum(piece.rows for piece in group), partial(read_pieces, group, layout))
-        for group in groups
-    ]

@@ -10,12 +10,12 @@ import numpy as np
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.sog.streamed import MAX_LEVELS
 from splatflow.formats.splat_values import Array, Block
+from splatflow.splats.cloud import WINDOW_ROWS
 from splatflow.splats.levels.moments import merge_groups, shapes_of
 from splatflow.splats.levels.pairing import choose_groups
 from splatflow.splats.levels.tree import LEAF_ROWS, cut_into_leaves
 from splatflow.splats.levels.windows import records_of
 from splatflow.splats.sort.records import Lossless, Rows
-from splatflow.splats.sort.sizing import WINDOW_ROWS
 from splatflow.splats.validity import valid_rows
 from splatflow.storage.location import Location
 

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import xarray as xr
 
 from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import counting
-from splatflow.splats.schema import splat_variables
+from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.sort.arrange import Sink
 from splatflow.splats.sort.records import Lossless, Order, Rows
-from splatflow.splats.sort.sizing import WINDOW_ROWS
 from splatflow.storage.location import Location
 
 # Shapes, two tables of traits, sort keys and the sums of groups.
@@ -26,12 +24,12 @@ class RecordSpan(NamedTuple):
     rows: int
 
 
-def merging_sink(cloud: xr.Dataset, copies: float) -> Sink:
+def merging_sink(cloud: Cloud, copies: float) -> Sink:
     """Return the sink of a task that takes a window at a time and holds `copies` of it."""
-    layout = Lossless.of(cloud, splat_variables(cloud))
+    layout = Lossless.of(cloud.columns, cloud.variables)
     # Colours are averaged in float64 and then cast, which takes three copies more.
     row_bytes = _MERGING_BYTES_PER_ROW + int((copies + 3) * 4 * layout.words)
-    return Sink(layout, WINDOW_ROWS, fixed_bytes=row_bytes * min(WINDOW_ROWS, cloud.sizes["splat"]))
+    return Sink(layout, WINDOW_ROWS, fixed_bytes=row_bytes * min(WINDOW_ROWS, cloud.count))
 
 
 def records_of(block: Block, layout: Lossless) -> Array:

@@ -7,26 +7,27 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import xarray as xr
 
 from splatflow.core.arguments import number
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MB, ceil_div
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
-from splatflow.engine.dask_arrays import inputs_of
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.resources import Resources
-from splatflow.engine.workspace.workspace import Job
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block
+from splatflow.splats.cloud import Cloud
 from splatflow.splats.quantities import opacity_in
 from splatflow.splats.render import stipple
 from splatflow.splats.render.camera import Camera, checked_up
 from splatflow.splats.render.stipple import Brush
-from splatflow.splats.scan import Stream, nothing_kept
-from splatflow.splats.schema import checked
+from splatflow.splats.scan import Scan, nothing_kept
 from splatflow.splats.sort.morton import Landmarks
 from splatflow.splats.sort.records import kept_rows
-from splatflow.storage.location import Location, PathLike
+from splatflow.storage.address import PathLike
+from splatflow.storage.location import Location
 
 SMALLEST_SIZE, LARGEST_SIZE = 16, 8192
 AZIMUTH, ELEVATION = 30.0, 25.0
@@ -46,7 +47,7 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 def preview_cloud(
-    cloud: xr.Dataset,
+    cloud: Cloud,
     destination: PathLike,
     *,
     size: int = 1024,
@@ -69,37 +70,45 @@ def preview_cloud(
         raise SplatflowError(
             f"size must be a whole number from {SMALLEST_SIZE} to {LARGEST_SIZE}, not {size!r:.40}."
         )
-    cloud = checked(cloud)
     up = checked_up(up) if up is not None else "z" if cloud.attrs.get("crs") else None
     view = int(size), up, number("azimuth", azimuth), number("elevation", elevation)
-    stream = Stream(cloud, ["position", "log_scale", "rotation", "sh_dc", "opacity_logit"])
-    with Job(
-        target,
-        resources,
-        overwrite=overwrite,
-        identity=(stream.name, view),
-        inputs=inputs_of(cloud),
-    ) as job:
-        step = ceil_div(stream.rows, _SAMPLED_SPLATS)
-        glimpse = _survey(cloud, job, step)
-        brush = _brush(glimpse, step, Camera.framing(glimpse.extents(), *view))
-        pixels = brush.camera.width * brush.camera.height
-        drawing_bytes = 4 * math.prod(brush.shape) + stream.block_bytes
-        # The picture as an array, as Pillow's image and as a PNG, and the strips on their way.
-        joining_bytes = 10 * pixels + 8 * _STRIP_ROWS * brush.samples * brush.shape[1] + 2 * MB
-        job.budget.require(max(drawing_bytes, joining_bytes), f"a preview of {size:,} pixels")
+    glance = Scan(cloud, ["position", "log_scale", "opacity_logit"])
+    scan = Scan(cloud, ["position", "log_scale", "rotation", "sh_dc", "opacity_logit"])
+    step = ceil_div(scan.rows, _SAMPLED_SPLATS)
 
-        groups = stream.groups(min(_CANVASES_PER_SLOT * job.budget.slots, _MOST_CANVASES))
-        job.need_space(output=3 * pixels, scratch=len(groups) * 4 * math.prod(brush.shape))
-        files = [job.scratch / f"canvas-{index}" for index in range(len(groups))]
-        calls = [
-            stream.call(group, _draw, stream.starts(group), brush, file)
-            for group, file in zip(groups, files, strict=True)
-        ]
-        job.run("Drawing", calls, task_bytes=drawing_bytes)
-        job.run("Joining", [Call(_develop, files, brush, job.staged)], task_bytes=joining_bytes)
-        written = job.commit()
-    return Written(path=str(job.destination), count=pixels, bytes=written)
+    def plan(setting: Setting) -> Plan[Written]:
+        surveying = glance.plan("Surveying", _SURVEYS_PER_SLOT * setting.budget.slots, setting)
+
+        def run(workspace: Workspace) -> Written:
+            glimpse = _checked(_joined(surveying.run(workspace, _glimpse, step)), cloud)
+            brush = _brush(glimpse, step, Camera.framing(glimpse.extents(), *view))
+            return workspace.execute(_drawing(scan, brush, target, setting))
+
+        return Plan([surveying], run)
+
+    job = Job(plan, identity=(scan.name, view), inputs=cloud.inputs, destination=target)
+    return job.run(resources, overwrite)
+
+
+def _drawing(scan: Scan, brush: Brush, target: Location, setting: Setting) -> Plan[Written]:
+    """Plan the second pass, whose canvas follows from what the first one saw."""
+    pixels, canvas_bytes = brush.camera.width * brush.camera.height, 4 * math.prod(brush.shape)
+    purpose = f"a preview of {max(brush.camera.width, brush.camera.height):,} pixels"
+    canvases = min(_CANVASES_PER_SLOT * setting.budget.slots, _MOST_CANVASES)
+    drawing = scan.plan("Drawing", canvases, setting, canvas_bytes, purpose)
+    # The picture as an array, as Pillow's image and as a PNG, and the strips on their way.
+    joining_bytes = 10 * pixels + 8 * _STRIP_ROWS * brush.samples * brush.shape[1] + 2 * MB
+    joining = Stage("Joining", [None], joining_bytes, purpose=purpose)
+
+    def run(workspace: Workspace) -> Written:
+        folder = workspace.folder("canvases")
+        files = [folder / name for name in drawing.run(workspace, _draw, brush, folder)]
+        workspace.run(joining, lambda _: Call(_develop, files, brush, workspace.staged(target)))
+        return Written(path="", count=pixels, bytes=0)
+
+    return Plan(
+        [drawing, joining], run, output_bytes=3 * pixels, scratch_bytes=canvases * canvas_bytes
+    )
 
 
 def check_destination(destination: PathLike) -> Location:
@@ -126,11 +135,7 @@ class _Glimpse(NamedTuple):
         return np.pad(self.landmarks.positions.astype(np.float64), [(0, 0), (0, 1)])
 
 
-def _survey(cloud: xr.Dataset, job: Job, step: int) -> _Glimpse:
-    stream = Stream(cloud, ["position", "log_scale", "opacity_logit"])
-    groups = stream.groups(_SURVEYS_PER_SLOT * job.budget.slots)
-    calls = [stream.call(group, _glimpse, stream.starts(group), step) for group in groups]
-    glimpse = _joined(job.run("Surveying", calls, task_bytes=stream.block_bytes))
+def _checked(glimpse: _Glimpse, cloud: Cloud) -> _Glimpse:
     if not glimpse.kept:
         raise nothing_kept(cloud)
     if not len(glimpse.landmarks.hashes):
@@ -192,13 +197,14 @@ def _brush(glimpse: _Glimpse, step: int, camera: Camera) -> Brush:
     return Brush(camera, samples, variance, allowed / max(dots, allowed))
 
 
-def _draw(blocks: Iterator[Block], starts: Sequence[int], brush: Brush, file: Location) -> None:
+def _draw(blocks: Iterator[Block], starts: Sequence[int], brush: Brush, folder: Location) -> str:
     canvas = np.full(brush.shape, stipple.EMPTY, np.uint32)
     for start in starts:
         block = next(blocks)
         brush.draw(block, start, kept_rows(block), canvas)
         del block
-    file.write(canvas)
+    (folder / str(starts[0])).write(canvas)
+    return str(starts[0])
 
 
 def _develop(files: Sequence[Location], brush: Brush, target: Location) -> None:

@@ -1,34 +1,41 @@
 """Put a cloud's kept splats in an order, and hand exact ranges of it to tasks."""
 
-import dataclasses
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
-import xarray as xr
 
 from splatflow.core.errors import SplatflowError, suggest
-from splatflow.core.sizes import ceil_div
+from splatflow.core.sizes import batches, ceil_div
+from splatflow.core.tokens import token
+from splatflow.core.written import Written
+from splatflow.engine.blocks import reading_of
 from splatflow.engine.budget import Budget
-from splatflow.engine.calls import Blocks, Call
-from splatflow.engine.runner import Runner
+from splatflow.engine.calls import BlockStream, Call
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Result, Setting, Stage
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import counting
-from splatflow.splats import keep
-from splatflow.splats.blocks import aligned, row_bytes, zipped
-from splatflow.splats.skipping import without_empty_blocks
-from splatflow.splats.sort import sizing as plan
+from splatflow.splats.cloud import WINDOW_ROWS, Cloud, MortonCounts
 from splatflow.splats.sort.exchange import Buckets, SortedRange, SpillRun, check_repeated, spill
 from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE
 from splatflow.splats.sort.records import Layout, Order, Rows, kept_rows, positions_in
+from splatflow.splats.sort.sizing import (
+    SAMPLES_PER_BUCKET,
+    SortShape,
+    block_bytes,
+    fit_sizes,
+    range_bytes,
+)
 from splatflow.splats.sort.survey import CloudSurvey, survey_blocks
 from splatflow.splats.sort.tight import tighten
-from splatflow.splats.sources.store import MortonCounts, morton_counts
 from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_read, requests_to_write
 
 ORDERS = ("tight", "morton", "keep")
 
@@ -50,18 +57,6 @@ class Sink:
     """What the writer's task adds for each row of its range."""
     fixed_bytes: int = 0
     """What it adds however long its range is."""
-    least_range: int = 1
-    """The longest range that it will ask for by itself, if it does not leave that to the plan."""
-
-
-def sorting_tasks(runs: int, budget: Budget) -> list[range]:
-    """Return the runs that each task writes. A short one costs a scheduler a third of its work."""
-    return _shared_out(runs, budget, _MOST_RUNS_PER_TASK)
-
-
-def _shared_out(count: int, budget: Budget, most: int) -> list[range]:
-    step = min(ceil_div(count, _TASKS_PER_SLOT * budget.slots), most) or 1
-    return [range(at, min(at + step, count)) for at in range(0, count, step)]
 
 
 def check_order(order: str) -> None:
@@ -69,87 +64,197 @@ def check_order(order: str) -> None:
         raise SplatflowError(f"There is no order {order!r}. {suggest(str(order), ORDERS)}")
 
 
+def _shared_out(count: int, budget: Budget, most: int) -> list[range]:
+    return batches(count, min(ceil_div(count, _TASKS_PER_SLOT * budget.slots), most) or 1)
+
+
 class Arrangement:
-    """A checked cloud in an order. Making one computes nothing: call `survey`, then `run`."""
+    """A cloud in an order. Making one computes nothing."""
 
     count: int
-    """Kept splats, once surveyed."""
+    """Kept splats. Until the survey has run, filters are taken to keep all that they may."""
     dropped: dict[str, int]
     morton: MortonCounts | None
     """Where outliers and lost positions begin, once sorted."""
 
-    def __init__(self, cloud: xr.Dataset, order: str, sink: Sink) -> None:
+    def __init__(self, cloud: Cloud, order: str, sink: Sink, *, expects_drops: bool = True) -> None:
+        """Without `expects_drops`, the filters are a precaution, and no reason to plan a sort."""
         check_order(order)
-        cloud = without_empty_blocks(cloud)
-        self.order, self.sink = order, sink
-        self.count, self.dropped = cloud.sizes["splat"], keep.already_dropped(cloud)
+        self.cloud, self.order, self.sink = cloud, order, sink
+        self._live, skipped = cloud.live_blocks()
+        self._starts = np.cumsum([0, *(cloud.rows[block] for block in self._live)])
+        self.count, self.dropped = int(self._starts[-1]), dict(cloud.dropped)
+        for each in cloud.filters if skipped else ():
+            self.dropped[each.name] = cloud.dropped.get(each.name, 0) + skipped[each.name]
+        self.is_counted = cloud.is_counted
         if not self.count:
             raise self._nothing_to_write()
-        steps = keep.steps_of(cloud)
         # A stored order serves unless a filter drops something, which would change the grid.
-        self.morton = None if order == "keep" else morton_counts(cloud)
-        self.sorts = order != "keep" and (self.morton is None or bool(steps))
-        self._filters = [step.name for step in steps]
-        self._masks = [*(f"keep {index}" for index in range(len(steps) - 1)), "keep"][: len(steps)]
-        variables = {name: cloud.variables[name] for name in sink.layout.variables}
-        masks = {mask: step.kept for mask, step in zip(self._masks, steps, strict=True)}
-        self._arrays = aligned({**variables, **masks})
-        self._contents = zipped(self._arrays, [*variables, *self._masks[-1:]])
-        self._starts = np.cumsum([0, *self._contents.chunks[0]])
+        self.morton = cloud.morton if order != "keep" and not skipped else None
+        self._may_sort = order != "keep" and (self.morton is None or bool(cloud.filters))
+        self.sorts = self._may_sort and (self.morton is None or expects_drops)
+        names = [*(f"keep {index}" for index in range(len(cloud.filters) - 1)), "keep"]
+        self._masks = {name: each.kept for name, each in zip(names, cloud.filters, strict=False)}
+        self._contents = cloud.kept_blocks(sink.layout.variables)
         self._kept_before = self._starts
         self._runs: Location | Array | None = None
 
     @property
     def identity(self) -> tuple[str, str, list[str]]:
-        """What decides the rows and their order, for `Job`."""
-        return self._contents.name, self.order, self._filters
+        """What decides the rows and their order."""
+        return self._contents.name, self.order, [each.name for each in self.cloud.filters]
 
-    @property
-    def block_count(self) -> int:
-        return len(self._starts) - 1
+    def job(
+        self, destination: Location, then: Callable[[Setting], Plan[Written]], **more: Any
+    ) -> Job[Written]:
+        """Return the job of a writer, which `then` plans as `plan` says."""
+        more = {"identity": self.identity, "inputs": self.cloud.inputs, "sorts": self.sorts, **more}
+        more.setdefault(
+            "expected", lambda _: self.cloud.stand_in(requests=requests_to_read(destination))
+        )
+        return Job(partial(self.plan, then=then), destination=destination, **more)
 
-    def work(self, remote: bool) -> plan.SortShape:
-        tight = self.order == "tight"
-        tightening = tight * _TIGHTENING_BYTES * min(plan.WINDOW_ROWS, self.count)
-        return plan.SortShape(
+    def written(self, count: int | None = None) -> Written:
+        """Return a writer's result, short of what its job adds. Any fewer splats were invalid."""
+        count, dropped = self.count if count is None else count, dict(self.dropped)
+        if count < self.count:
+            dropped["invalid"] = dropped.get("invalid", 0) + self.count - count
+        return Written(path="", count=count, bytes=0, dropped=dropped)
+
+    def plan(self, setting: Setting, then: Callable[[Setting], Plan[Result]]) -> Plan[Result]:
+        """Plan the survey, and what follows it.
+
+        `then` plans that from `count` and `ranges`: now, and again once the survey has counted.
+        """
+        surveyed = self.cloud.blocks(["position"] * self._may_sort, self._masks)
+        is_needed = self._may_sort or bool(self._masks)
+        self._reading = reading = reading_of([self._contents, *[surveyed] * is_needed])
+        self._setting, budget = setting, setting.budget
+        self._shape = self._sort_shape()
+        self._surveyed_sizes = fit_sizes(self._shape, budget)
+        self._resize()
+        groups = _shared_out(len(self._live), budget, _MOST_BLOCKS_PER_SURVEY) if is_needed else []
+        requests = reading.requests(1, len(self._live)) if is_needed else 0
+        stage = self._reading_stage(
+            "Surveying", groups, block_bytes(self._shape), requests=requests
+        )
+        sharing = reading.plan(setting, self._sizes.read_bytes - block_bytes(self._shape))
+
+        def run(workspace: Workspace) -> Result:
+            sharing.run(workspace)
+            if is_needed:
+                self._take(CloudSurvey.joined(workspace.run(stage, self._survey_call)))
+            return workspace.execute(then(setting))
+
+        return Plan([sharing, stage, replace(then(setting), provisional=not self.is_counted)], run)
+
+    def ranges(self, name: str, whole_bytes: int = 0, **figures: Any) -> Plan[list[Any]]:
+        """Plan any sort, and a stage with these `figures` and a task for each range of rows.
+
+        `run(workspace, function, *args)` returns `function(rows, *args)` for each. With
+        `whole_bytes` there is one range, whose task holds that much more.
+        """
+        setting, sizes, scratch = self._setting, self._sizes, self._setting.scratch
+        ranges = self.spans(whole=whole_bytes > 0)
+        shape = replace(self._shape, rows=self.count) if whole_bytes else self._shape
+        peak = range_bytes(shape, len(ranges[0]), sizes.bucket_rows) + whole_bytes
+        requests = figures.pop("requests", 0)
+        if not self.sorts:
+            requests += self._reading.requests(0, sum(len(self._blocks_of(at)) for at in ranges))
+            stage = self._reading_stage(name, ranges, peak, requests=requests, **figures)
+            return Plan([stage], partial(self._run, None, stage))
+        runs = list(_groups(np.diff(self._kept_before).tolist(), sizes.run_rows))
+        row_bytes, held = 4 * self.sink.layout.words, sizes.index_bytes
+        tasks = max(
+            setting.budget.slots * sizes.read_bytes, min(setting.budget.slots, len(ranges)) * peak
+        )
+        spills = (
+            setting.on_cluster
+            or self.count > _MOST_ROWS_HELD
+            or self.count * row_bytes + held + self._reading.held_bytes + tasks
+            > setting.budget.most_bytes
+        )
+        held += 0 if spills else self.count * row_bytes
+        sizes_of_runs = [
+            row_bytes * int(self._kept_before[run[-1] + 1] - self._kept_before[run[0]])
+            for run in runs
+        ]
+        sorting = self._reading_stage(
+            "Sorting",
+            # A task writes several runs, since a short one costs a scheduler a third of its work.
+            [
+                runs[at.start : at.stop]
+                for at in _shared_out(len(runs), setting.budget, _MOST_RUNS_PER_TASK)
+            ],
+            sizes.read_bytes,
+            held,
+            scratch_bytes=spills * sum(sizes_of_runs),
+            requests=self._reading.requests(0, sum(map(len, runs)))
+            + spills * sum(requests_to_write(scratch, size) for size in sizes_of_runs),
+            resumable=spills,
+        )
+        requests += (
+            spills
+            * len(ranges)
+            * sum(requests_to_read(scratch, size // len(ranges)) for size in sizes_of_runs)
+        )
+        stage = Stage(
+            name,
+            ranges,
+            peak,
+            held_bytes=held + self._reading.held_bytes,
+            requests=requests,
+            **figures,
+        )
+        return Plan([sorting, stage], partial(self._run, sorting, stage))
+
+    def spans(self, *, whole: bool = False) -> list[range]:
+        """Return the rows of each range."""
+        return batches(self.count, self.count if whole else self._sizes.range_rows)
+
+    def discard_runs(self) -> None:
+        """Free the sort's scratch or memory, before the job ends."""
+        if isinstance(self._runs, Location):
+            self._runs.remove()
+        self._runs = None
+
+    def _sort_shape(self) -> SortShape:
+        tight, budget = self.order == "tight", self._setting.budget
+        tightening = tight * _TIGHTENING_BYTES * min(WINDOW_ROWS, self.count)
+        read = [self.cloud.columns[name] for name in self.sink.layout.variables]
+        return SortShape(
             rows=self.count,
-            block_rows=max(self._contents.chunks[0]),
-            source_bytes=row_bytes(self._arrays),
+            block_rows=max(self.cloud.rows),
+            source_bytes=sum(column.row_bytes for column in read) + len(self._masks),
             record_bytes=4 * self.sink.layout.words,
-            granule=math.lcm(self.sink.granule, plan.WINDOW_ROWS if tight else 1),
+            granule=math.lcm(self.sink.granule, WINDOW_ROWS if tight else 1),
             output_bytes=self.sink.row_bytes,
             fixed_bytes=self.sink.fixed_bytes + tightening,
-            sorts=self.sorts,
-            remote=remote,
+            sorts=self._may_sort,
+            remote=not self._setting.scratch.is_local,
+            # An estimate for a user's steps makes tasks fewer and smaller, but refuses nothing.
+            upstream_bytes=min(self._reading.block_bytes, budget.most_bytes // 2),
         )
 
-    def survey_groups(self, budget: Budget) -> list[range]:
-        if not (self.sorts or self._masks):
-            return []
-        return _shared_out(self.block_count, budget, _MOST_BLOCKS_PER_SURVEY)
+    def _reading_stage(
+        self, name: str, tasks: Sequence[Any], peak: int, held: int = 0, **figures: Any
+    ) -> Stage:
+        """Return a stage whose tasks make blocks, and so also hold what the user's steps do."""
+        reading, most = self._reading, self._setting.budget.most_bytes
+        peak = max(peak, min(peak + reading.block_bytes - self._shape.upstream_bytes, most))
+        return Stage(name, tasks, peak, held_bytes=held + reading.held_bytes, **figures)
 
-    def run_groups(self, task_plan: plan.SortSizes) -> list[list[int]]:
-        """Return the blocks of each run."""
-        return list(_groups(np.diff(self._kept_before).tolist(), task_plan.run_rows))
+    def _stream(self, which: int, blocks: Iterable[int]) -> BlockStream:
+        return self._reading.stream(which, [self._live[block] for block in blocks])
 
-    def survey(self, runner: Runner, scratch: Location) -> None:
-        """Count the kept splats and plan the rest. No other arrangement may share `scratch`."""
-        self._runner, self._scratch = runner, scratch
-        self._work = self.work(not scratch.is_local)
-        self.plan = plan.plan(self._work, runner.budget, self.sink.least_range)
-        if not (groups := self.survey_groups(runner.budget)):
-            return
-        blocks = Blocks(zipped(self._arrays, ["position"] * self.sorts + self._masks))
-        rate = plan.SAMPLES_PER_BUCKET / self.plan.bucket_rows
-        calls = [
-            Call(
-                survey_blocks, self._starts[group].tolist(), self._masks, rate, blocks=blocks[group]
-            )
-            for group in groups
-        ]
-        survey = CloudSurvey.joined(
-            runner.run("Surveying", calls, task_bytes=plan.block_bytes(self._work))
+    def _survey_call(self, group: range) -> Call:
+        rate, starts = (
+            SAMPLES_PER_BUCKET / self._surveyed_sizes.bucket_rows,
+            self._starts[group].tolist(),
         )
+        return Call(survey_blocks, starts, list(self._masks), rate, blocks=self._stream(1, group))
+
+    def _take(self, survey: CloudSurvey) -> None:
         if self._masks:
             self._count_kept(survey.kept)
         if self.sorts:
@@ -157,106 +262,84 @@ class Arrangement:
 
     def _count_kept(self, kept: Array) -> None:
         left = [self.count, *kept.sum(axis=0).tolist()]
-        dropped = Counter(self.dropped)
-        for name, (before, after) in zip(self._filters, pairwise(left), strict=True):
-            dropped[name] += before - after
-        self.count, self.dropped = left[-1], dict(dropped)
+        for each, (before, after) in zip(self.cloud.filters, pairwise(left), strict=True):
+            self.dropped[each.name] = self.dropped.get(each.name, 0) + before - after
+        self.count, self.is_counted = left[-1], True
         if not self.count:
             raise self._nothing_to_write()
         self._kept_before = np.cumsum([0, *kept[:, -1]])
-        budget, least_range = self._runner.budget, self.sink.least_range
-        if self.morton and self.count == left[0]:
-            self.sorts = False
-            self._work = dataclasses.replace(self._work, sorts=False)
-            self.plan = plan.plan(self._work, budget, least_range)
-        else:
-            # Fewer rows make for shorter ranges, which keeps every slot busy.
-            fewer = plan.plan(dataclasses.replace(self._work, rows=self.count), budget, least_range)
-            range_rows = min(self.plan.range_rows, fewer.range_rows)
-            self.plan = dataclasses.replace(self.plan, range_rows=range_rows)
+        self.sorts = self._may_sort and not (self.morton and self.count == left[0])
+        self._resize()
 
-    def spills(self, budget: Budget, on_cluster: bool, task_plan: plan.SortSizes) -> bool:
-        """Whether the records go through scratch, where they could not wait in this process."""
-        tasks = budget.slots * max(task_plan.read_bytes, task_plan.write_bytes)
-        held = self.count * 4 * self.sink.layout.words + task_plan.index_bytes
-        fits = held + tasks <= budget.most_bytes and self.count <= _MOST_ROWS_HELD
-        return self.sorts and (on_cluster or not fits)
+    def _resize(self) -> None:
+        self._shape = replace(self._shape, sorts=self.sorts)
+        self._sizes = fit_sizes(replace(self._shape, rows=self.count), self._setting.budget)
+        if self.sorts:
+            # The sample has fixed the buckets. Fewer rows still make for shorter ranges.
+            range_rows = min(self._sizes.range_rows, self._surveyed_sizes.range_rows)
+            self._sizes = replace(self._surveyed_sizes, range_rows=range_rows)
 
-    @property
-    def scratch_bytes(self) -> int:
-        spills = self.spills(self._runner.budget, self._runner.cluster is not None, self.plan)
-        return self.count * 4 * self.sink.layout.words * spills
+    def _blocks_of(self, rows: range) -> list[int]:
+        kept = self._kept_before
+        return [at for at in range(*_span(kept, rows)) if kept[at] < kept[at + 1]]
 
-    def run(
+    def _run(
         self,
-        stage: str,
+        sorting: Stage | None,
+        stage: Stage,
+        workspace: Workspace,
         function: Callable[..., Any],
         *args: Any,
-        ranges: Sequence[tuple[int, int]] | None = None,
     ) -> list[Any]:
-        """Return `function(rows, *args)` for each range, by default the plan's."""
-        step = self.plan.range_rows
-        if ranges is None:
-            ranges = [
-                (start, min(start + step, self.count)) for start in range(0, self.count, step)
-            ]
-        if self.sorts and self._runs is None:
-            self._spill()
-        blocks = None if self.sorts else Blocks(self._contents)
+        if sorting and self._runs is None:
+            self._sort(workspace, sorting)
         cuts = self.morton if self.order == "tight" else None
-        calls = []
-        for start, stop in ranges:
-            task = _RangeTask(start, stop - start, self.sink.layout, cuts, function, args)
-            if blocks is None:
-                calls.append(Call(task.from_runs, self._sorted_range(start, stop)))
-            else:
-                first, last = _span(self._kept_before, start, stop)
-                filled = [
-                    i for i in range(first, last) if self._kept_before[i] < self._kept_before[i + 1]
-                ]
-                skip = start - int(self._kept_before[first])
-                calls.append(Call(task.from_blocks, skip, blocks=blocks[filled]))
-        longest = max(stop - start for start, stop in ranges)
-        peak = plan.range_bytes(self._work, longest, self.plan.bucket_rows)
-        return self._runner.run(stage, calls, task_bytes=peak)
 
-    def _spill(self) -> None:
-        layout, groups = self.sink.layout, self.run_groups(self.plan)
-        edges = [*self._kept_before[[group[0] for group in groups]].tolist(), self.count]
-        folder = self._scratch / "runs"
-        held = None if self.scratch_bytes else np.empty((self.count, layout.words), np.uint32)
-        runs = [
-            SpillRun(
-                self._starts[group].tolist(),
-                stop - start,
-                folder / str(number) if held is None else held[start:stop],
+        def call_for(rows: range) -> Call:
+            task = _RangeTask(rows.start, len(rows), self.sink.layout, cuts, function, args)
+            if self._runs is None:
+                blocks = self._blocks_of(rows)
+                skip = rows.start - int(self._kept_before[blocks[0]])
+                return Call(task.from_blocks, skip, blocks=self._stream(0, blocks))
+            first, last = _span(self._bucket_starts, rows)
+            skip, offsets = (
+                rows.start - int(self._bucket_starts[first]),
+                self._offsets[:, first : last + 1],
             )
-            for number, (group, (start, stop)) in enumerate(
-                zip(groups, pairwise(edges), strict=True)
+            return Call(
+                task.from_runs,
+                SortedRange(self._runs, offsets, skip, len(rows), self._buckets.grid),
             )
-        ]
-        blocks, calls = Blocks(self._contents), []
-        for task in sorting_tasks(len(runs), self._runner.budget):
-            read = blocks[[block for run in task for block in groups[run]]]
-            some = runs[task.start : task.stop]
-            calls.append(Call(spill, some, layout, self._buckets, blocks=read))
-        spilled = self._runner.run(
-            "Sorting", calls, task_bytes=self.plan.read_bytes, resumable=held is None
-        )
-        self._runs = folder if held is None else held
-        self._offsets = np.stack([offsets for some in spilled for offsets in some])
+
+        return workspace.run(stage, call_for)
+
+    def _sort(self, workspace: Workspace, stage: Stage) -> None:
+        layout, firsts = self.sink.layout, [run[0] for runs in stage.tasks for run in runs]
+        home: Location | Array
+        if stage.scratch_bytes:
+            home = workspace.folder(f"runs-{token(self.identity)[:8]}")
+        else:
+            home = np.empty((self.count, layout.words), np.uint32)
+        numbers = {first: number for number, first in enumerate(firsts)}
+
+        def run_of(blocks: list[int]) -> SpillRun:
+            start, stop = self._kept_before[[blocks[0], blocks[-1] + 1]].tolist()
+            place = (
+                home / str(numbers[blocks[0]]) if isinstance(home, Location) else home[start:stop]
+            )
+            return SpillRun(self._starts[blocks].tolist(), stop - start, place)
+
+        def call_for(runs: list[list[int]]) -> Call:
+            blocks = self._stream(0, chain.from_iterable(runs))
+            return Call(spill, [*map(run_of, runs)], layout, self._buckets, blocks=blocks)
+
+        spilled = workspace.run(stage, call_for)
+        self._runs, self._offsets = home, np.stack(list(chain.from_iterable(spilled)))
         self._bucket_starts = self._offsets.sum(axis=0, dtype=np.int64)
-        if held is not None:
-            self._offsets += np.array(edges[:-1], np.uint32)[:, None]
+        if not isinstance(home, Location):
+            self._offsets += self._kept_before[firsts].astype(np.uint32)[:, None]
         marks = (self._buckets.first_with(key) for key in (FIRST_OUTLIER, NOT_FINITE))
         self.morton = MortonCounts(*(int(self._bucket_starts[bucket]) for bucket in marks))
-
-    def _sorted_range(self, start: int, stop: int) -> SortedRange:
-        assert self._runs is not None
-        first, last = _span(self._bucket_starts, start, stop)
-        skip = start - int(self._bucket_starts[first])
-        offsets = self._offsets[:, first : last + 1]
-        return SortedRange(self._runs, offsets, skip, stop - start, self._buckets.grid)
 
     def _nothing_to_write(self) -> SplatflowError:
         if not any(self.dropped.values()):
@@ -302,9 +385,11 @@ class _RangeTask:
         return self.function(Rows(self.start, records, order, self.layout), *self.args)
 
 
-def _span(starts: Array, start: int, stop: int) -> tuple[int, int]:
-    """Return the slice of intervals, given by their `starts`, that rows `start` to `stop` touch."""
-    return int(np.searchsorted(starts, start, "right")) - 1, int(np.searchsorted(starts, stop))
+def _span(starts: Array, rows: range) -> tuple[int, int]:
+    """Return the slice of intervals, given by their `starts`, that the rows touch."""
+    return int(np.searchsorted(starts, rows.start, "right")) - 1, int(
+        np.searchsorted(starts, rows.stop)
+    )
 
 
 def _groups(sizes: Sequence[int], most: int) -> Iterator[list[int]]:
@@ -313,11 +398,7 @@ def _groups(sizes: Sequence[int], most: int) -> Iterator[list[int]]:
     total = 0
     for index, size in enumerate(sizes):
         # The cap on blocks keeps a sparse filter from putting all the reading in one task.
-        if (
-            size
-            and group
-            and (total + size > most or len(group) >= max(16, most // plan.WINDOW_ROWS))
-        ):
+        if size and group and (total + size > most or len(group) >= max(16, most // WINDOW_ROWS)):
             yield group
             group, total = [], 0
         if size:

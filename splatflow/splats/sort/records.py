@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from splatflow.engine.columns import Column
 from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import gather, scatter
-from splatflow.splats.schema import DIMS
-from splatflow.splats.sort.sizing import WINDOW_ROWS
+from splatflow.splats.cloud import DIMS, WINDOW_ROWS
 
 
 class Layout(Protocol):
@@ -46,12 +46,12 @@ class Lossless:
     words: int
 
     @classmethod
-    def of(cls, cloud: Mapping[Any, Any], names: Sequence[str]) -> "Lossless":
+    def of(cls, variables: Mapping[str, Column], names: Sequence[str]) -> "Lossless":
         """Lay out the named variables in turn; "position" must come first."""
         columns, offset = {}, 0
         for name in names:
-            dtype = "float32" if name in DIMS else cloud[name].dtype.name
-            columns[name] = RecordField(offset, cloud[name].shape[1:], dtype)
+            dtype = "float32" if name in DIMS else variables[name].dtype.name
+            columns[name] = RecordField(offset, variables[name].shape, dtype)
             offset += columns[name].words
         return cls(columns, offset)
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 from splatflow.core.sizes import MIB, ceil_div, round_up
 from splatflow.engine.budget import Budget
+from splatflow.splats.cloud import WINDOW_ROWS
 
-WINDOW_ROWS = 65_536
 ZARR_CHUNK_ROWS = 16_384
 SAMPLES_PER_BUCKET = 32
 
@@ -25,11 +25,6 @@ _SMALLEST_BUCKET, _USUAL_BUCKET = 8_192, 65_536
 _WORTHWHILE_READ = {False: 128 * 1024, True: 4 * MIB}
 _RANGES_PER_SLOT = 8
 _LONGEST_UNSORTED_RANGE = 2**20
-
-
-def rows_per_block(row_bytes: int) -> int:
-    """Stores depend on this: it is also their shard length."""
-    return 2 * WINDOW_ROWS if row_bytes <= 128 else WINDOW_ROWS
 
 
 @dataclass(frozen=True)
@@ -51,6 +46,8 @@ class SortShape:
     sorts: bool
     remote: bool
     """Whether scratch is object storage, where requests are dear."""
+    upstream_bytes: int = 0
+    """What a user's own steps hold to make one block."""
 
 
 @dataclass(frozen=True)
@@ -65,13 +62,11 @@ class SortSizes:
     index_bytes: int
     """What the client holds to find each bucket in each run."""
 
-    def scratch_reads(self, rows: int) -> int:
-        return ceil_div(rows, self.run_rows) * ceil_div(rows, self.range_rows)
-
 
 def block_bytes(work: SortShape) -> int:
     """Return the peak of reading a block: the file's bytes, and edits' results and temporaries."""
-    return min(work.block_rows, work.rows) * (3 * work.source_bytes + _INDEX_BYTES_PER_ROW)
+    rows = min(work.block_rows, work.rows)
+    return max(3 * rows * work.source_bytes, work.upstream_bytes) + rows * _INDEX_BYTES_PER_ROW
 
 
 def range_bytes(work: SortShape, rows: int, bucket_rows: int) -> int:
@@ -84,12 +79,12 @@ def range_bytes(work: SortShape, rows: int, bucket_rows: int) -> int:
     return own + overhang + min(2 * bucket_rows, work.rows) * _INDEX_BYTES_PER_ROW
 
 
-def plan(work: SortShape, budget: Budget, least_range: int = 1) -> SortSizes:
-    """Return sizes that fit the budget, or refuse. Ranges hold at least `least_range` rows."""
-    smallest = min(round_up(least_range, work.granule), work.rows)
+def fit_sizes(work: SortShape, budget: Budget) -> SortSizes:
+    """Return sizes that fit the budget, or refuse."""
+    smallest = min(work.granule, work.rows)
     one_run = block_bytes(work) + min(work.block_rows, work.rows) * work.record_bytes
     least = max(range_bytes(work, smallest, _SMALLEST_BUCKET), one_run if work.sorts else 0)
-    room = budget.require(least, f"a cloud of {work.source_bytes} bytes a splat")
+    room = budget.require(least, f"a cloud of {work.source_bytes} bytes per splat")
     first = _fit(work, room, budget.slots, smallest)
     # The index shares the budget of a local run, and only grows large for billions of splats.
     share = ceil_div(first.index_bytes, budget.slots)

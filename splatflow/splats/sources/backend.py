@@ -13,8 +13,6 @@ from xarray.backends import BackendEntrypoint
 if TYPE_CHECKING:
     from splatflow.engine.resources import Resources
 
-_ENDINGS = (".ply", ".splat", ".spz", ".sog", "lod-meta.json")
-
 
 class SplatflowBackend(BackendEntrypoint):
     """Opens whatever `splatflow.open_cloud` does, and takes its `level` and `resources`."""
@@ -29,14 +27,19 @@ class SplatflowBackend(BackendEntrypoint):
         level: int | None = None,
         resources: "Resources | None" = None,
     ) -> xr.Dataset:
+        from splatflow.engine.job import finished
         from splatflow.splats.sources.indexed import lazily_indexed
-        from splatflow.splats.sources.open import open_cloud
+        from splatflow.splats.sources.open import opened
 
-        cloud = lazily_indexed(open_cloud([filename_or_obj], level=level, resources=resources))
+        cloud = lazily_indexed(finished(opened([filename_or_obj], level=level), resources))
         return cloud.drop_vars(drop_variables or (), errors="ignore")
 
     def guess_can_open(self, filename_or_obj: Any) -> bool:
         if not isinstance(filename_or_obj, str | os.PathLike):
             return False
+        from splatflow.splats.catalog import INPUTS
+
+        # Other programs write a meta.json too.
+        names = tuple(name for format in INPUTS for name in format.names if name != "meta.json")
         path = os.fsdecode(filename_or_obj).lower()
-        return (path.partition("?")[0] if "://" in path else path).endswith(_ENDINGS)
+        return (path.partition("?")[0] if "://" in path else path).endswith(names)

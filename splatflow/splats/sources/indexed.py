@@ -10,48 +10,49 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from splatflow.engine.columns import Source
 from splatflow.formats.splat_values import Array, Block
-from splatflow.splats.parts import Parts
+from splatflow.splats.cloud import Cloud
+from splatflow.splats.datasets import to_dataset
 
 
-def lazily_indexed(cloud: xr.Dataset) -> xr.Dataset:
-    """Return a cloud from `open_cloud` with the same values, and its blocks as preferred chunks."""
-    parts = Parts.of(cloud)
-    reads = parts and _Reads(parts)
-    result = cloud.copy()
-    for name, variable in cloud.variables.items():
+def lazily_indexed(cloud: Cloud) -> xr.Dataset:
+    """Return what `open_cloud` would, with its blocks as preferred chunks."""
+    dataset, source = to_dataset(cloud), cloud.source(cloud.variables)
+    reads = source and _Reads(source)
+    for name, variable in list(dataset.variables.items()):
         if variable.chunks and variable.dims[0] == "splat":
             block = partial(reads.column, str(name)) if reads else partial(_block, variable.data)
-            data = indexing.LazilyIndexedArray(_Column(variable, block))
+            data = indexing.LazilyIndexedArray(_LazyVariable(variable, block))
             encoding = {"preferred_chunks": {"splat": variable.chunks[0]}}
-            result[name] = xr.Variable(variable.dims, data, variable.attrs, encoding)
-    return result
+            dataset[name] = xr.Variable(variable.dims, data, variable.attrs, encoding)
+    return dataset
 
 
 class _Reads:
     """xarray asks for each variable by itself, so a thread keeps the block that it read last."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts, self._last = parts, threading.local()
+    def __init__(self, source: Source) -> None:
+        self._source, self._last = source, threading.local()
 
-    def __reduce__(self) -> tuple[type, tuple[Parts]]:
-        return _Reads, (self._parts,)
+    def __reduce__(self) -> tuple[type, tuple[Source]]:
+        return _Reads, (self._source,)
 
     def column(self, name: str, index: int) -> Array:
         if getattr(self._last, "index", None) != index:
             self._last.index = self._last.block = None
-            self._last.block, self._last.index = self._parts.parts[index][1](), index
+            self._last.block, self._last.index = self._source.reader(index)(), index
         block: Block = self._last.block
         return block[name]
 
 
-class _Column(BackendArray):
+class _LazyVariable(BackendArray):
     def __init__(self, like: xr.Variable, block: Callable[[int], Array]) -> None:
         assert like.chunks is not None
         self.shape, self.dtype, self._block = like.shape, like.dtype, block
         self._starts = np.cumsum([0, *like.chunks[0]])
 
-    def __deepcopy__(self, memo: Any) -> "_Column":
+    def __deepcopy__(self, memo: Any) -> "_LazyVariable":
         return self  # A copy would not keep a staged input's scratch alive.
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:

@@ -1,49 +1,40 @@
 """`open_cloud`: any supported input, or several, as one lazy cloud."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from numbers import Integral
-from typing import NamedTuple
-
-import xarray as xr
+from typing import TYPE_CHECKING, Any
 
 from splatflow.core.errors import SplatflowError
-from splatflow.engine.calls import map_in_threads
-from splatflow.engine.resources import Resources
-from splatflow.engine.workspace.overwrite import MANIFEST
-from splatflow.formats.lenient_json import looks_like_object
-from splatflow.formats.ply.header import is_ply
-from splatflow.formats.sniff import describe_impostor, describe_stranger
-from splatflow.splats.merge import merge_named
-from splatflow.splats.parts import Parts
-from splatflow.splats.sources.opening import DryOpening, EmptyError, Opening, Staging
-from splatflow.splats.sources.ply.open import open_ply
-from splatflow.storage.location import Location, PathLike, Stat
+from splatflow.core.records import given, load, options_of, taking_options_of
+from splatflow.engine.job import Job, finished
+from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.resources import Resources, checked_resources
+from splatflow.formats.sniff import describe_impostor, describe_unknown_splats, looks_like_object
+from splatflow.splats.catalog import INPUTS
+from splatflow.splats.cloud import Cloud
+from splatflow.splats.datasets import to_dataset
+from splatflow.splats.merge import merged_as
+from splatflow.splats.sources.found import EmptyError, Found, Notes
+from splatflow.storage.address import PathLike
+from splatflow.storage.location import Location
+from splatflow.storage.requests import map_in_threads
+from splatflow.storage.store_names import MANIFEST
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 FIRST_BYTES = 16_384
-
-_FILE_ENDINGS = (".ply", ".splat", ".spz", ".sog", ".json")
-_MANIFESTS = ("lod-meta.json", "meta.json")
 _SIGNS_OF_A_STORE = {MANIFEST, ".zgroup", "position"}
 _LOOKS_AT_ONCE = 256
 
 
-class _Look(NamedTuple):
-    """A file and its first bytes. A store has only its location."""
-
-    location: Location
-    found: Stat | None = None
-    start: bytes = b""
-
-
+@taking_options_of(INPUTS)
 def open_cloud(
-    paths: PathLike | Iterable[PathLike],
-    *,
-    level: int | None = None,
-    resources: Resources | None = None,
-) -> xr.Dataset:
+    paths: PathLike | Iterable[PathLike], *, resources: Resources | None = None, **options: Any
+) -> "xr.Dataset":
     """Open splat files or stores as one lazy, chunked cloud.
 
     It reads PLY in any dialect, compressed PLY, `.splat`, SPZ, SOG, streamed SOG and zarr stores.
@@ -59,132 +50,137 @@ def open_cloud(
     >>> cloud.position.dims
     ('splat', 'axis')
     """
-    if resources is not None and not isinstance(resources, Resources):
-        raise SplatflowError(f"resources must be a splatflow.Resources, not {resources!r:.80}.")
-    locations = expand(paths)
-    with Opening(resources, locations) as opening:
-        return _open_all(locations, level, opening)
+    resources = checked_resources(resources)
+    return to_dataset(finished(opened(paths, **options), resources))
 
 
-def sketch_cloud(
-    paths: PathLike | Iterable[PathLike], *, level: int | None = None
-) -> tuple[xr.Dataset, list[Staging]]:
-    """Open for a dry run. Return a cloud that is not to be computed, and the work left undone."""
-    with DryOpening() as opening:
-        return _open_all(expand(paths), level, opening), opening.stages
+def opened(paths: PathLike | Iterable[PathLike], **options: Any) -> Cloud | Job[Cloud]:
+    """Return the cloud, or one job for all the inputs that must be unpacked first."""
+    options = given(options, options_of(INPUTS))
+    if not isinstance(level := options.get("level", 0), Integral) or isinstance(level, bool):
+        raise SplatflowError(f"level must be a whole number, 0 for the finest, not {level!r:.40}.")
+    locations, notes = expand(paths), Notes()
+    inputs: list[Cloud | Job[Cloud]] = []
+    names: list[str] = []
+    for found in _looks(locations, notes):
+        location = found.location if isinstance(found, Found) else found
+        try:
+            inputs.append(_open(found, options))
+            names.append(str(location))
+        except EmptyError:
+            if len(locations) == 1:
+                raise
+            notes.add(location, "skipped, for holding no splats")
+    if not inputs:
+        raise SplatflowError(f"All {len(locations):,} inputs are empty: they hold no splats.")
+
+    def merged(result_of: Callable[[Any], Cloud]) -> Cloud:
+        cloud = merged_as([result_of(at) if isinstance(at, Job) else at for at in inputs], names)
+        notes.say()
+        return cloud
+
+    def plan(setting: Setting) -> Plan[Cloud]:
+        plans = {id(job): job.plan(setting) for job in jobs}
+        return Plan([*plans.values()], lambda space: merged(lambda job: plans[id(job)].run(space)))
+
+    if not (jobs := [each for each in inputs if isinstance(each, Job)]):
+        return merged(finished)
+    return Job(
+        plan,
+        identity=[job.identity for job in jobs],
+        # HTTP has no folders, so a worker could not tell whether it sees one.
+        inputs=[location for location in locations if not location.is_http],
+        expected=lambda scratch: merged(lambda job: job.expected(scratch)),
+    )
 
 
 def expand(paths: PathLike | Iterable[PathLike]) -> list[Location]:
     several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | os.PathLike)
-    given = list(paths) if several else [paths]  # type: ignore[arg-type]
-    if not given:
+    listed = list(paths) if several else [paths]  # type: ignore[arg-type]
+    if not listed:
         raise SplatflowError("No input was given.")
-    return [match for path in given for match in Location.of(path).matches()]  # type: ignore[arg-type]
+    return [match for path in listed for match in Location.of(path).matches()]  # type: ignore[arg-type]
 
 
-def _open_all(locations: Sequence[Location], level: int | None, opening: Opening) -> xr.Dataset:
-    if level is not None and (not isinstance(level, Integral) or isinstance(level, bool)):
-        raise SplatflowError(f"level must be a whole number, 0 for the finest, not {level!r:.40}.")
-    clouds, names = [], []
-    for look in _looks(locations):
-        opening.turn_to(look.location, f"{look.found and look.found.version} {level}")
-        try:
-            cloud = _open(look, level, opening)
-        except EmptyError:
-            if len(locations) == 1:
-                raise
-            opening.note(look.location, "skipped, for holding no splats")
-            continue
-        # A lone cloud stays as it is, so that writers can still tell where it came from.
-        if isinstance(cloud, xr.Dataset) and (len(locations) > 1 or opening.is_staged):
-            cloud = Parts.of(cloud) or cloud
-        if isinstance(cloud, Parts) and opening.is_staged and opening.scratch:
-            cloud = replace(cloud, inputs=[*cloud.inputs, opening.scratch.folder])
-        clouds.append(cloud)
-        names.append(str(look.location))
-    if not clouds:
-        raise SplatflowError(f"All {len(locations):,} inputs are empty: they hold no splats.")
-    return merge_named(clouds, names)
+def _names(*, endings: bool) -> tuple[str, ...]:
+    return tuple(name for format in INPUTS for name in format.names if (name[0] == ".") == endings)
 
 
-def _looks(locations: Sequence[Location]) -> Iterator[_Look]:
+def _looks(locations: Sequence[Location], notes: Notes) -> Iterator[Found | Location]:
     """Look at each input. Remote ones wait on the network, so several go at once."""
+    look = partial(_look, notes)
     for first in range(0, len(locations), _LOOKS_AT_ONCE):
         batch = locations[first : first + _LOOKS_AT_ONCE]
         is_local = all(location.is_local for location in batch)
-        yield from map(_look, batch) if is_local else map_in_threads(_look, batch)
+        yield from map(look, batch) if is_local else map_in_threads(look, batch)
 
 
-def _look(location: Location) -> _Look:
-    if location.is_http and (inside := _look_in_web_folder(location)):
+def _look(notes: Notes, location: Location) -> Found | Location:
+    """Return a file with its first bytes, or the folder of a store."""
+    if location.is_http and (inside := _look_in_web_folder(notes, location)):
         return inside
-    found = location.existing()
-    if not found.is_folder:
-        return _Look(location, found, location.read(0, min(FIRST_BYTES, found.size)))
+    stat = location.existing()
+    if not stat.is_folder:
+        return Found(location, stat, location.read(0, min(FIRST_BYTES, stat.size)), notes)
     entries = location.names()
-    for name in _MANIFESTS:
+    for name in _names(endings=False):
         if name in entries and not (location / name).existing().is_folder:
-            return _look(location / name)
+            return _look(notes, location / name)
     if location.name.lower().endswith(".zarr") or _SIGNS_OF_A_STORE & set(entries):
-        return _Look(location)
-    example = next((name for name in entries if name.lower().endswith(_FILE_ENDINGS[:-1])), ".ply")
+        return location
+    example = next((n for n in entries if n.lower().endswith(_names(endings=True))), ".ply")
     raise SplatflowError(
         f"{location} is a folder that holds neither a store nor a SOG scene. To merge the files "
         f"in it, give a pattern such as '{location / '*'}.{example.rpartition('.')[2]}'."
     )
 
 
-def _look_in_web_folder(location: Location) -> _Look | None:
+def _look_in_web_folder(notes: Notes, location: Location) -> Found | Location | None:
     """HTTP cannot tell a folder from a file, and some servers answer any path with a page."""
     name = location.name.lower()
     if name.endswith(".zarr"):
-        return _Look(location)
-    if name.endswith(_FILE_ENDINGS):
+        return location
+    if name.endswith((*_names(endings=True), ".json")):
         return None
     with suppress(SplatflowError):
         start = location.read(0, FIRST_BYTES)
         if start and not describe_impostor(start):
-            return _Look(location, location.existing(), start)
-    for manifest in (*_MANIFESTS, MANIFEST):
+            return Found(location, location.existing(), start, notes)
+    for manifest in (*_names(endings=False), MANIFEST):
         with suppress(SplatflowError):
             if looks_like_object((location / manifest).read(0, FIRST_BYTES)):
-                return _Look(location) if manifest == MANIFEST else _look(location / manifest)
+                return location if manifest == MANIFEST else _look(notes, location / manifest)
     return None
 
 
-def _open(look: _Look, level: int | None, opening: Opening) -> xr.Dataset | Parts:
-    # Each reader is imported when its format is met: zarr, Pillow and zstd are not free to load.
-    location, found, start = look
-    if found is None:
-        from splatflow.splats.sources.store import open_stored_cloud
-
-        _refuse_level(location, level)
-        return open_stored_cloud(location)
-    if is_ply(start):
-        _refuse_level(location, level)
-        return open_ply(location, found, start, opening)
-    if impostor := describe_impostor(start):
-        raise SplatflowError(f"{location} {impostor}.")
-
-    from splatflow.splats.sources import dot_splat, sog, spz
-
-    name = location.name.lower()
-    if name == MANIFEST:
-        raise SplatflowError(f"{location} is part of a store. Give its folder, {location.parent}.")
-    # `.splat` has no signature, and its first float can begin as JSON does.
-    is_json = looks_like_object(start) and (start.isascii() or not name.endswith(".splat"))
-    if is_json and (name == _MANIFESTS[0] or b'"lodLevels"' in start):
-        return sog.open_streamed_sog(location, found, opening, level)
-    _refuse_level(location, level)
-    if spz.is_spz(start) or (name.endswith(".spz") and start.startswith(b"\x1f\x8b")):
-        return spz.open_spz(location, found, opening)
-    if is_json or start.startswith(b"PK\x03\x04"):
-        return sog.open_sog(location, found, opening)
-    if name.endswith(".splat"):
-        return dot_splat.open_dot_splat(location, found, opening)
-    raise SplatflowError(f"{location} {describe_stranger(start)}.")
-
-
-def _refuse_level(location: Location, level: int | None) -> None:
-    if level:
-        raise SplatflowError(f"{location} has no level {level}: only a streamed SOG has levels.")
+def _open(found: Found | Location, options: dict[str, Any]) -> Cloud | Job[Cloud]:
+    # A reader is imported when its format is met: blosc, Pillow and zstd are not free to load.
+    if isinstance(found, Location):
+        location, function, takes = found, ".splats.sources.store:open_stored_cloud", []
+    else:
+        location, name = found.location, found.location.name.lower()
+        if impostor := describe_impostor(found.start):
+            raise SplatflowError(f"{location} {impostor}.")
+        if name == MANIFEST:
+            raise SplatflowError(
+                f"{location} is part of a store. Give its folder, {location.parent}."
+            )
+        for format in INPUTS:
+            if (
+                format.recognises(name, found.start)
+                if format.recognises
+                else name.endswith(format.names)
+            ):
+                break
+        else:
+            known = f"{', '.join(format.title for format in INPUTS)} and zarr stores can be read"
+            raise SplatflowError(f"{location} {describe_unknown_splats(found.start, known)}.")
+        function, takes = format.function, [option.name for option in format.options]
+    for name, value in options.items():
+        if value and name not in takes:
+            takers = " or ".join(f.title for f in INPUTS if name in [o.name for o in f.options])
+            raise SplatflowError(f"{location} has no {name} {value}: that is only for {takers}.")
+    cloud: Cloud | Job[Cloud] = load(function)(
+        found, **{n: options[n] for n in takes if n in options}
+    )
+    return cloud

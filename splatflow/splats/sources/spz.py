@@ -1,57 +1,64 @@
 """Open an SPZ file. One of a single block is read when asked for; a larger one is staged now."""
 
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
-import xarray as xr
-from dask.tokenize import tokenize
 
-from splatflow.core.sizes import MIB, ceil_div
+from splatflow.core.sizes import MIB, ceil_div, cut
 from splatflow.engine.calls import Call
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Stage
 from splatflow.formats.splat_values import Block
 from splatflow.formats.spz.attributes import decode_spz
-from splatflow.formats.spz.container import MAGIC, USUAL_WINDOW, SpzHeader, read_header, unpack
-from splatflow.splats.blocks import cloud_from_parts
-from splatflow.splats.sort.sizing import rows_per_block
-from splatflow.splats.sources.opening import EmptyError, Opening
-from splatflow.storage.location import Location, Stat
+from splatflow.formats.spz.container import USUAL_WINDOW, SpzHeader, read_header, unpack
+from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
+from splatflow.splats.sources.found import Found
+from splatflow.splats.sources.staging import unpacking
+from splatflow.storage.location import Location
 from splatflow.storage.ranged_file import as_file
+from splatflow.storage.requests import requests_to_read, requests_to_write
 
 _READ_BYTES = 4 * MIB
 
 
-def is_spz(start: bytes) -> bool:
-    with suppress(zlib.error):
-        start = zlib.decompressobj(wbits=31).decompress(start, len(MAGIC))
-    return start.startswith(MAGIC)
-
-
-def open_spz(location: Location, found: Stat, opening: Opening) -> xr.Dataset:
-    header = read_header(as_file(location, found.size), str(location))
+def open_spz(found: Found) -> Cloud | Job[Cloud]:
+    location, size = found.location, found.stat.size
+    header = read_header(as_file(location, size), str(location))
     if not header.count:
-        raise EmptyError(f"{location} is empty: it holds no splats.")
+        raise found.empty()
     if header.extended:
-        opening.note(location, "ignored the vendor extensions")
-    step = rows_per_block(56 + 12 * header.coeffs)
-    parts: list[tuple[int, Callable[[], Block]]]
-    if header.count <= step and header.window <= USUAL_WINDOW:
-        parts = [(header.count, partial(_read_whole, location, found.size, header))]
-    else:
-        peak = header.window + 3 * step * max(header.widths) + 6 * _READ_BYTES
-        opening.runner.budget.require(peak, f"unpacking {location}")
-        folder = opening.folder(location, header.raw_bytes)
-        opening.run("Unpacking", [Call(_stage, location, found.size, header, step, folder)], peak)
-        parts = [
-            (min(step, header.count - first), partial(_read_staged, folder, index, header))
-            for index, first in enumerate(range(0, header.count, step))
-        ]
-    token = tokenize(location.url, found.version)
+        found.note("ignored the vendor extensions")
     attrs = {"render_mode": "mip"} if header.antialiased else {}
-    return cloud_from_parts(
-        token, parts, header.coeffs, inputs=[location], source=opening.scratch, attrs=attrs
+    cloud_of = partial(Cloud.of, found.token, coeffs=header.coeffs, attrs=attrs)
+    step, reads = rows_per_block(splat_bytes(header.coeffs)), ceil_div(size, _READ_BYTES)
+    reads *= requests_to_read(location)
+    if header.count <= step and header.window <= USUAL_WINDOW:
+        parts = [(header.count, partial(_read_whole, location, size, header))]
+        return cloud_of(parts, inputs=[location], requests=reads)
+    rows, tables = cut(header.count, step), len(header.widths)
+
+    def stage_in(scratch: Location) -> Stage:
+        return Stage(
+            "Unpacking",
+            [location],
+            header.window + 3 * step * max(header.widths) + 6 * _READ_BYTES,
+            scratch_bytes=header.raw_bytes,
+            requests=reads + len(rows) * tables * requests_to_write(scratch),
+            purpose=f"unpacking {location}",
+        )
+
+    def cloud_in(folder: Location, inputs: list[Location], **source: Any) -> Cloud:
+        parts = [(n, partial(_read_staged, folder, index, header)) for index, n in enumerate(rows)]
+        requests = tables * requests_to_read(folder)
+        return cloud_of(parts, inputs=[location, *inputs], requests=requests, **source)
+
+    return unpacking(
+        found.token,
+        stage_in,
+        lambda _, folder, room: Call(_stage, location, size, header, step, folder),
+        cloud_in,
     )
 
 

@@ -1,82 +1,100 @@
 """Open our own store, or a zarr group of the same schema that another tool wrote."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
-import xarray as xr
 
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.splat_values import Array
-from splatflow.splats.blocks import Provenance, aligned, source_if_unedited
-from splatflow.splats.schema import checked, with_origin
+from splatflow.engine.columns import Source
+from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
+from splatflow.splats.cloud import DIMS, SIZES, Cloud, MortonCounts, StoredOrder
+from splatflow.splats.datasets import from_dataset
 from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_read
 from splatflow.storage.store import ForeignStoreError, Store, open_store
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 KIND = "cloud"
 
 
-class MortonCounts(NamedTuple):
-    """How many rows of the Morton order come before the outliers, and before lost positions."""
-
-    bulk: int
-    finite: int
-
-
-@dataclass(frozen=True)
-class StoredCloud:
-    store: Store
-
-    @property
-    def shard_bounds(self) -> Array:
-        """(shard, low or high, axis): the box of each shard's finite positions, or NaN."""
-        return np.array(self.store.details["bounds"], np.float64).reshape(-1, 2, 3)
-
-
-def open_stored_cloud(location: Location) -> xr.Dataset:
+def open_stored_cloud(location: Location) -> Cloud:
     try:
         store = open_store(location, KIND)
     except ForeignStoreError:
         return _open_foreign(location)
-    provenance = Provenance(StoredCloud(store))
-    variables = {
-        name: xr.Variable(spec.dims, store.array(name, source=provenance), spec.attrs)
+    _check_schema(store)
+    details, is_morton = store.details, store.details["order"] == "morton"
+    order = StoredOrder(
+        MortonCounts(details["bulk"], details["finite"]) if is_morton else None,
+        np.array(details["bounds"], np.float64).reshape(-1, 2, 3),
+    )
+    columns = {
+        name: Source(
+            f"{name}-{store.token}",
+            spec.lengths[0],
+            partial(store.nth_shard, name),
+            dtype=np.dtype(spec.dtype),
+            shape=spec.shape[1:],
+            dims=spec.dims,
+            attrs=spec.attrs,
+            variable=name,
+            inputs=[location],
+            requests=requests_to_read(location),
+            details=order,
+        )
         for name, spec in store.specs.items()
         if name != "origin"
     }
-    provenance.names.update({name: variable.data.name for name, variable in variables.items()})
     attrs = {name: value for name, value in store.attrs.items() if name != "coordinates"}
-    origin = store.shard("origin", (0,))() if "origin" in store.specs else None
-    return checked(with_origin(xr.Dataset(variables, attrs=attrs), origin))
+    origin = tuple(store.shard("origin", (0,))().tolist()) if "origin" in store.specs else None
+    return Cloud(columns, origin, attrs)
 
 
-def morton_counts(cloud: xr.Dataset) -> MortonCounts | None:
-    """Return the counts if the cloud's rows, kept or not, are in Morton order already."""
-    stored = source_if_unedited(cloud, StoredCloud, ["position"])
-    if stored is None or stored.store.details["order"] != "morton":
-        return None
-    return MortonCounts(stored.store.details["bulk"], stored.store.details["finite"])
+def _check_schema(store: Store) -> None:
+    """The checksum leaves out the names of dimensions and the shapes of shards."""
+    specs = {name: spec for name, spec in store.specs.items() if name != "origin"}
+    sizes = {
+        (dim, size)
+        for spec in store.specs.values()
+        for dim, size in zip(spec.dims, spec.shape, strict=True)
+    }
+    sound = (
+        all(
+            specs[name].dims == dims if name in specs else name == "sh_rest"
+            for name, dims in DIMS.items()
+        )
+        and len({(spec.dims[0], spec.shard[0]) for spec in specs.values()}) == 1
+        and all(spec.shard[1:] == spec.shape[1:] for spec in specs.values())
+        and len(dict(sizes)) == len(sizes)
+        and SIZES.items() <= sizes
+        and ("sh_rest" not in specs or dict(sizes)["coeff"] in COEFFS_BY_DEGREE)
+        and ("origin" not in store.specs or store.specs["origin"].dims == ("axis",))
+    )
+    if not sound:
+        raise SplatflowError(
+            f"{store.root} is damaged: its arrays are not those of a cloud. Write or copy it again."
+        )
 
 
-def _open_foreign(location: Location) -> xr.Dataset:
+def _open_foreign(location: Location) -> Cloud:
+    import xarray as xr
+
     try:
-        cloud = checked(xr.open_zarr(location.url, chunks=None, consolidated=False))
+        dataset = xr.open_zarr(location.url, chunks=None, consolidated=False)
+        dataset.encoding["source"] = location.url
+        cloud = from_dataset(dataset, partial(_read_foreign, location))
     except Exception as error:  # zarr and its codecs raise every kind.
         raise SplatflowError(f"{location} is a zarr group, but not a cloud. {error}") from None
-    variables = {str(name): v for name, v in cloud.variables.items() if "splat" in v.dims}
-    variables.pop("splat", None)
-    cloud = cloud.assign(
-        {
-            name: variables[name].copy(deep=False, data=array)
-            for name, array in aligned(variables, partial(_read_foreign, location)).items()
-        }
-    )
-    cloud.encoding["source"] = location.url
-    return cloud
+    # The Dataset's own variables are not in dask, so all but an index are to be replaced.
+    index = {name: column for name, column in cloud.columns.items() if name == "splat"}
+    return replace(cloud, base=cloud.base._replace(columns=index, filters=()))
 
 
-def _read_foreign(location: Location, rows: xr.Variable) -> Array:
+def _read_foreign(location: Location, rows: "xr.Variable") -> Array:
     try:
         return rows.to_numpy()
     except Exception as error:

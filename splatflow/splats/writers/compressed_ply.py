@@ -2,55 +2,49 @@
 
 from functools import partial
 
-import xarray as xr
-
 from splatflow.core.sizes import ceil_div
 from splatflow.core.written import Written
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.workspace.joining import filling
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply.compressed import CHUNK_ROWS, Packed, compressed_header
-from splatflow.splats.schema import coeffs_in
-from splatflow.splats.sort.arrange import Arrangement
-from splatflow.splats.writers.common import (
-    Options,
-    Outline,
-    comments_for,
-    committed,
-    surveyed_job,
-    warn_of_extras,
-)
+from splatflow.splats.cloud import Cloud
+from splatflow.splats.writers.labels import comments_for, warn_of_lost_comments
 from splatflow.splats.writers.packing import Packer
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Assembler
 
 
-def estimate(cloud: xr.Dataset, options: Options) -> tuple[Arrangement, float]:
-    """Return the arrangement, and the output's bytes a splat."""
-    return Packer(cloud, options.order).arrangement, 16 + 72 / CHUNK_ROWS + 3 * min(
-        coeffs_in(cloud), 15
-    )
+def write(cloud: Cloud, destination: Location, order: str | None = None) -> Job[Written]:
+    packer = Packer(cloud, order)
+    rows, chunk_bytes = packer.rows, 4 * packer.chunk_floats
 
+    def plan(setting: Setting) -> Plan[Written]:
+        header = compressed_header(
+            rows.count, packer.coeffs, comments_for(cloud), packer.chunk_floats
+        )
+        vertices_at = len(header) + chunk_bytes * ceil_div(rows.count, CHUNK_ROWS)
+        sh_at = vertices_at + 16 * rows.count
+        packing = packer.plan()
+        widths = [chunk_bytes / CHUNK_ROWS, 16, 3 * packer.coeffs][: 3 if packer.coeffs else 2]
+        writes = [int(len(span) * width) for span in packing.stages()[-1].tasks for width in widths]
+        file = filling(destination, sh_at + 3 * packer.coeffs * rows.count, writes, setting)
 
-def outline(cloud: xr.Dataset, options: Options) -> Outline:
-    original = Packer(cloud, options.order).original
-    return Outline("Copying", len(original.ranges())) if original else Outline("Encoding")
+        def run(workspace: Workspace) -> Written:
+            def fill(file: Assembler) -> None:
+                file.write(0, header)
+                place = partial(_place, file, len(header), vertices_at, sh_at)
+                # Elsewhere each write is a file or a request of its own.
+                packing.run(workspace, place, by_window=file.in_place)
 
+            warn_of_lost_comments(cloud)
+            file.run(workspace, fill)
+            return rows.written()
 
-def write(cloud: xr.Dataset, destination: Location, options: Options) -> Written:
-    packer = Packer(cloud, options.order)
-    arrangement, comments = packer.arrangement, comments_for(cloud)
-    with surveyed_job(cloud, arrangement, destination, options, comments) as job:
-        warn_of_extras(cloud)
-        count = arrangement.count
-        header = compressed_header(count, packer.coeffs, comments, packer.chunk_floats)
-        vertices_at = len(header) + 4 * packer.chunk_floats * ceil_div(count, CHUNK_ROWS)
-        sh_at = vertices_at + 16 * count
-        size = sh_at + 3 * packer.coeffs * count
-        job.need_space(output=size, scratch=arrangement.scratch_bytes)
-        file = job.file(size)
-        file.write(0, header)
-        place = partial(_place, file, len(header), vertices_at, sh_at)
-        # Elsewhere each write is a file or a request of its own.
-        packer.run(job, place, by_window=file.in_place)
-        return committed(job, arrangement)
+        return Plan([packing, file], run)
+
+    return rows.job(destination, plan)
 
 
 def _place(

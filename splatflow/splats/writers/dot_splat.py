@@ -1,52 +1,57 @@
 """Write a `.splat` file."""
 
-import xarray as xr
-
 from splatflow.core.errors import warn
 from splatflow.core.written import Written
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.workspace.joining import joining
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.dot_splat import RECORD, encode_splat
 from splatflow.formats.splat_values import Clamped
-from splatflow.splats.schema import coeffs_in
+from splatflow.splats.cloud import Cloud
+from splatflow.splats.edits.transforms import with_coeffs
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Rows
 from splatflow.splats.writers import lossy
-from splatflow.splats.writers.common import Options, Outline, surveyed_job, warn_of_extras
+from splatflow.splats.writers.labels import warn_of_lost_attributes
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Span
+from splatflow.storage.requests import requests_to_write
 
 
-def estimate(cloud: xr.Dataset, options: Options) -> tuple[Arrangement, float]:
-    """Return the arrangement, and the output's bytes a splat."""
-    sink = lossy.sliced_sink(cloud.drop_vars("sh_rest", errors="ignore"), 2 * RECORD.itemsize)
-    return Arrangement(cloud, options.order or "keep", sink), RECORD.itemsize
+def write(cloud: Cloud, destination: Location, order: str = "keep") -> Job[Written]:
+    sink = lossy.sliced_sink(with_coeffs(cloud, 0), 2 * RECORD.itemsize)
+    rows = Arrangement(cloud, order, sink)
+
+    def plan(setting: Setting) -> Plan[Written]:
+        size, spans = rows.count * RECORD.itemsize, rows.spans()
+        writes = sum(requests_to_write(setting.scratch, len(at) * RECORD.itemsize) for at in spans)
+        encoding = rows.ranges("Encoding", scratch_bytes=size, requests=writes)
+        file = joining(destination, size, len(spans), setting)
+
+        def run(workspace: Workspace) -> Written:
+            warn_of_lost_attributes(cloud, ".splat")
+            if cloud.coeffs:
+                warn(
+                    "Dropped the higher harmonics, which .splat cannot hold. SPZ and SOG keep them."
+                )
+            folder = workspace.folder("encoded")
+            pieces, tallies = zip(*encoding.run(workspace, _encode, folder), strict=True)
+            written = lossy.written(rows, tallies, ".splat")
+            file.run(workspace, [Span(folder / name, 0, size) for name, size in pieces if size])
+            return written
+
+        return Plan([encoding, file], run)
+
+    return rows.job(destination, plan)
 
 
-def outline(cloud: xr.Dataset, options: Options) -> Outline:
-    size = cloud.sizes["splat"] * RECORD.itemsize
-    return Outline("Encoding", later={"Joining": 1}, scratch_bytes=size)
-
-
-def write(cloud: xr.Dataset, destination: Location, options: Options) -> Written:
-    arrangement, _ = estimate(cloud, options)
-    with surveyed_job(cloud, arrangement, destination, options) as job:
-        warn_of_extras(cloud)
-        lossy.warn_of_lost_attributes(cloud, ".splat")
-        if coeffs_in(cloud):
-            warn("Dropped the higher harmonics, which .splat cannot hold. SPZ and SOG keep them.")
-        size = arrangement.count * RECORD.itemsize
-        job.need_space(output=size, scratch=size + arrangement.scratch_bytes)
-        spans, tallies = zip(*arrangement.run("Encoding", _encode, job.scratch), strict=True)
-        lossy.valid_count(tallies)
-        job.concatenate([Span(job.scratch / name, 0, size) for name, size in spans if size])
-        return lossy.finished(job, arrangement, tallies, ".splat")
-
-
-def _encode(rows: Rows, scratch: Location) -> tuple[tuple[str, int], lossy.Tally]:
+def _encode(rows: Rows, folder: Location) -> tuple[tuple[str, int], lossy.Tally]:
     pieces, clamped = [], Clamped()
     for block in lossy.valid_slices(rows):
         records, more = encode_splat(block)
         pieces.append(records.view("u1"))
         clamped += more
-    name = f"encoded/{rows.start}"
-    size = (scratch / name).write(*pieces)
+    name = str(rows.start)
+    size = (folder / name).write(*pieces)
     return (name, size), lossy.Tally(size // RECORD.itemsize, dict(clamped))

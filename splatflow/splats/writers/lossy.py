@@ -4,13 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import xarray as xr
-
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.written import Written
-from splatflow.engine.workspace.workspace import Job
 from splatflow.formats.splat_values import Block, Clamped
-from splatflow.splats.schema import origin_of, splat_variables
+from splatflow.splats.cloud import Cloud
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, Rows
 from splatflow.splats.validity import valid_rows
@@ -29,9 +26,9 @@ class Tally:
     """The largest magnitude of a coordinate."""
 
 
-def sliced_sink(cloud: xr.Dataset, row_bytes: int) -> Sink:
-    """Return the sink of a task that encodes `valid_slices` to `row_bytes` a splat."""
-    layout = Lossless.of(cloud, splat_variables(cloud))
+def sliced_sink(cloud: Cloud, row_bytes: int) -> Sink:
+    """Return the sink of a task that encodes `valid_slices` to `row_bytes` per splat."""
+    layout = Lossless.of(cloud.columns, cloud.variables)
     return Sink(layout, row_bytes=row_bytes, fixed_bytes=_SLICE_ROWS * 20 * layout.words)
 
 
@@ -54,35 +51,12 @@ def valid_count(tallies: Sequence[Tally]) -> int:
     return count
 
 
-def finished(
-    job: Job,
-    arrangement: Arrangement,
-    tallies: Sequence[Tally],
-    format_name: str,
-    obsolete: Sequence[str] = (),
-) -> Written:
-    """Say what the format could not hold, and commit."""
-    count, dropped = valid_count(tallies), dict(arrangement.dropped)
-    if invalid := arrangement.count - count:
+def written(rows: Arrangement, tallies: Sequence[Tally], format_name: str) -> Written:
+    """Say what the format could not hold, and return the writer's result."""
+    if invalid := rows.count - (count := valid_count(tallies)):
         warn(f"Dropped {invalid:,} invalid splats, which {format_name} cannot hold.")
-        dropped["invalid"] = dropped.get("invalid", 0) + invalid
     clamped: Clamped = sum((Counter(tally.clamped) for tally in tallies), Counter())
     if clamped:
         causes = "; ".join(f"{splats:,} with {what}" for what, splats in sorted(clamped.items()))
         warn(f"Splats were clamped to what {format_name} holds: {causes}. A .ply holds any value.")
-    size = job.commit(obsolete=obsolete)
-    return Written(path=str(job.destination), count=count, bytes=size, dropped=dropped)
-
-
-def warn_of_lost_attributes(cloud: xr.Dataset, format_name: str, modes: Sequence[str] = ()) -> None:
-    """For a format with no place for an origin or a CRS, nor for a render mode but `modes`."""
-    origin, crs, mode = origin_of(cloud), cloud.attrs.get("crs"), cloud.attrs.get("render_mode")
-    lost = []
-    if origin is not None and any(origin):
-        lost.append(f"the origin {origin}, to which the positions are still relative")
-    if crs is not None:
-        lost.append(f"the CRS {crs!s:.60}")
-    if mode is not None and mode not in modes:
-        lost.append(f"the render mode {mode!s:.20}")
-    if lost:
-        warn(f"{format_name} has no place for {', nor for '.join(lost)}. SOG and PLY have.")
+    return rows.written(count)

@@ -2,39 +2,41 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xarray as xr
 
 from splatflow.core.errors import warn
 from splatflow.core.sizes import ceil_div
 from splatflow.engine.calls import Call
-from splatflow.engine.dask_arrays import inputs_of
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Stage
 from splatflow.engine.resources import Resources
-from splatflow.engine.runner import Runner
-from splatflow.engine.workspace.folders import TemporaryScratch
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply import compressed_encode
 from splatflow.formats.ply.compressed import CHUNK_ROWS, MOST_COEFFS
 from splatflow.formats.ply.compressed import Packed as Packed
 from splatflow.formats.splat_values import Array, Block
-from splatflow.splats.blocks import source_if_unedited
-from splatflow.splats.schema import checked, coeffs_in, splat_variables
+from splatflow.splats.cloud import WINDOW_ROWS, Cloud
+from splatflow.splats.datasets import from_dataset
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Rows
-from splatflow.splats.sort.sizing import WINDOW_ROWS
 from splatflow.splats.sources.ply.compressed import CompressedFile
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 Receiver = Callable[[int, Packed], Any]
 
 
 def pack(
-    cloud: xr.Dataset, *, order: str | None = None, resources: Resources | None = None
+    cloud: "xr.Dataset", *, order: str | None = None, resources: Resources | None = None
 ) -> Packed:
     """Return the tables that `write_cloud` would put in a compressed PLY, with no file written.
 
-    The tables come back whole, 16 to 61 bytes a splat, on top of the memory budget.
+    The tables come back whole, 16 to 61 bytes per splat, on top of the memory budget.
 
     Args:
         order: "tight" (the default), "morton" or "keep".
@@ -43,18 +45,9 @@ def pack(
     >>> packed.chunks.shape[1], packed.vertices.shape[1]
     (18, 4)
     """
-    cloud = checked(cloud)
-    packer = Packer(cloud, order)
-    with (
-        Runner(resources, inputs=inputs_of(cloud)) as runner,
-        TemporaryScratch(resources) as scratch,
-    ):
-        if runner.cluster and packer.arrangement.sorts:
-            runner.cluster.check_shared(
-                [scratch.folder], "Give a scratch that every worker reaches."
-            )
-        packer.arrangement.survey(runner, scratch.folder)
-        pieces = packer.run(runner, _unchanged)
+    packer = Packer(from_dataset(cloud), order)
+    plan = partial(packer.rows.plan, then=lambda _: packer.plan())
+    pieces = Job(plan, inputs=packer.rows.cloud.inputs).run(resources)
     return Packed(
         np.concatenate([piece.chunks for piece in pieces]),
         np.concatenate([piece.vertices for piece in pieces]),
@@ -71,36 +64,54 @@ class Prepacked:
         compressed_encode.prepack(block, rows, records, slots)
 
 
-class Packer:
-    """Makes a checked cloud's tables, a range at a time."""
+def _unchanged(start: int, tables: Packed) -> Packed:
+    return tables
 
-    def __init__(self, cloud: xr.Dataset, order: str | None) -> None:
-        self.coeffs = min(coeffs_in(cloud), MOST_COEFFS)
-        self._drops_a_band = coeffs_in(cloud) > MOST_COEFFS
-        variables = splat_variables(cloud)
+
+class Packer:
+    """Makes a cloud's tables, a range at a time."""
+
+    def __init__(self, cloud: Cloud, order: str | None) -> None:
+        self.coeffs = min(cloud.coeffs, MOST_COEFFS)
         # A compressed file sits exactly on its chunks' grids, so any new chunks would add error.
-        file = source_if_unedited(cloud, CompressedFile, variables)
-        passes = file and file.coeffs == self.coeffs and "keep" not in cloud.variables
-        self.original = file if passes and order in (None, "keep") else None
-        self.chunk_floats = len(self.original.chunks.columns) if self.original else 18
-        layout = Prepacked(tuple(variables), compressed_encode.record_words(self.coeffs))
+        file = cloud.details(CompressedFile, cloud.variables)
+        passes = file and file.coeffs == self.coeffs and not cloud.filters
+        self._original = file if passes and order in (None, "keep") else None
+        self.chunk_floats = len(self._original.chunks.columns) if self._original else 18
+        layout = Prepacked(tuple(cloud.variables), compressed_encode.record_words(self.coeffs))
         # The tables are held twice on their way to object storage.
         sink = Sink(layout, CHUNK_ROWS, row_bytes=2 * (17 + 3 * self.coeffs))
-        order = "keep" if self.original else "tight" if order is None else order
-        self.arrangement = Arrangement(cloud, order, sink)
+        order = "keep" if self._original else "tight" if order is None else order
+        self.rows = Arrangement(cloud, order, sink)
 
-    def run(self, runner: Runner, receive: Receiver, by_window: bool = False) -> list[Any]:
-        """Return `receive(first_row, tables)` for each range, called in its task.
+    def plan(self) -> Plan[list[Any]]:
+        """`run(workspace, receive)` returns `receive(first_row, tables)` for each range.
 
-        With `by_window` a range is handed over in parts, which stay in cache and reuse memory.
+        That is called in the range's task. With `by_window` a range is handed over in parts, which
+        stay in cache and reuse memory.
         """
-        if file := self.original:
-            return runner.run(
-                "Copying", [Call(_copy, file, *rows, receive) for rows in file.ranges()]
-            )
-        if self._drops_a_band:
+        if not (file := self._original):
+            encoding = self.rows.ranges("Encoding")
+            return Plan([encoding], partial(self._encode, encoding))
+        ranges = file.ranges()
+        task_bytes = len(ranges[0]) * self.rows.sink.row_bytes
+        stage = Stage("Copying", ranges, task_bytes, requests=len(ranges) * file.requests)
+
+        def copy(workspace: Workspace, receive: Receiver = _unchanged, **_: bool) -> list[Any]:
+            return workspace.run(stage, lambda rows: Call(_copy, file, rows, receive))
+
+        return Plan([stage], copy)
+
+    def _encode(
+        self,
+        encoding: Plan[list[Any]],
+        workspace: Workspace,
+        receive: Receiver = _unchanged,
+        by_window: bool = False,
+    ) -> list[Any]:
+        if self.coeffs < self.rows.cloud.coeffs:
             warn("Dropped the fourth band of harmonics: a compressed PLY stops at degree 3.")
-        results = self.arrangement.run("Encoding", _encode, self.coeffs, receive, by_window)
+        results = encoding.run(workspace, _encode, self.coeffs, receive, by_window)
         if lost := sum(count for count, _ in results):
             warn(
                 f"{lost:,} of the splats have a position that is not finite. They were kept, with "
@@ -121,9 +132,5 @@ def _encode(rows: Rows, coeffs: int, receive: Receiver, by_window: bool) -> tupl
     return lost, received
 
 
-def _copy(file: CompressedFile, start: int, stop: int, receive: Receiver) -> Any:
-    return receive(start, file.tables(start, stop))
-
-
-def _unchanged(start: int, tables: Packed) -> Packed:
-    return tables
+def _copy(file: CompressedFile, rows: range, receive: Receiver) -> Any:
+    return receive(rows.start, file.tables(rows.start, rows.stop))

@@ -1,120 +1,115 @@
 """Write one SOG, zipped or as a folder. Images and codebooks span the cloud, so it is one task."""
 
-from dataclasses import replace
+from typing import NamedTuple
 
-import xarray as xr
-
-from splatflow.core.errors import SplatflowError, warn
+from splatflow.core.errors import warn
 from splatflow.core.written import Written
-from splatflow.engine.workspace.workspace import Job
-from splatflow.formats.sog import encode as sog_encode
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.sog.archive import zip_files
 from splatflow.formats.sog.decode import META_NAME, MODELS, USUAL_FILES
-from splatflow.splats.schema import coeffs_in, splat_variables
-from splatflow.splats.sort import sizing as plan
+from splatflow.formats.sog.encode import (
+    MAX_COEFFS,
+    MAX_PALETTE,
+    check_count,
+    check_version,
+    displaced_share,
+    encode_bytes,
+    encode_sog,
+)
+from splatflow.formats.splat_values import Block
+from splatflow.splats.cloud import Cloud, splat_bytes
+from splatflow.splats.edits.transforms import with_coeffs
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, Rows
 from splatflow.splats.writers import lossy
-from splatflow.splats.writers.common import (
-    Options,
-    Outline,
-    comments_for,
-    surveyed_job,
-    warn_of_extras,
-)
+from splatflow.splats.writers.labels import comments_for, warn_of_lost_comments
 from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_write
 
 _NOTICEABLE_SHARE = 0.05
 
 
-def estimate(cloud: xr.Dataset, options: Options) -> tuple[Arrangement, float]:
-    """Return the arrangement, and the output's usual bytes a splat."""
-    coeffs = _coeffs(cloud, options)
-    if coeffs < coeffs_in(cloud):
-        cloud = cloud.isel(coeff=slice(coeffs))
-    layout = Lossless.of(cloud, splat_variables(cloud))
-    palette = min(1, sog_encode.MAX_PALETTE / max(1, cloud.sizes["splat"]))
-    size = 13.5 + (2 + 3 * coeffs * palette) * (coeffs > 0)
-    return Arrangement(cloud, options.order or "morton", Sink(layout)), size
+def write(
+    cloud: Cloud, destination: Location, order: str = "morton", sog_version: int = 2
+) -> Job[Written]:
+    style, zipped = SogStyle.of(cloud, sog_version), destination.name.lower() != META_NAME
+    held = with_coeffs(cloud, style.coeffs)
+    rows = Arrangement(held, order, Sink(Lossless.of(held.columns, held.variables)))
 
+    def plan(setting: Setting) -> Plan[Written]:
+        count, coeffs = rows.count, style.coeffs
+        if rows.is_counted:
+            check_count(count)
+        size = int(count * 13.5) + (2 * count + 3 * coeffs * min(count, MAX_PALETTE)) * (coeffs > 0)
+        files = 1 if zipped else style.files
+        encoding = rows.ranges(
+            "Encoding",
+            # Beside the records: the block made of them, and the encoder's own needs.
+            whole_bytes=count * splat_bytes(coeffs) + encode_bytes(count, coeffs),
+            requests=files * requests_to_write(destination, size // files),
+            purpose=f"one SOG file of {count:,} splats",
+            advice="Or write streamed SOG (lod-meta.json) or SPZ, which are made in pieces.",
+        )
 
-def outline(cloud: xr.Dataset, options: Options) -> Outline:
-    arrangement, _ = estimate(cloud, options)
-    # Filters may keep few enough. Until they have run, only the least that it takes is known.
-    count = 1 if "keep" in cloud.variables else arrangement.count
-    sog_encode.check_count(count)
-    peak = _task_bytes(arrangement, count, _coeffs(cloud, options))
-    return Outline("Encoding", tasks=1, task_bytes=peak)
+        def run(workspace: Workspace) -> Written:
+            style.warn_of_losses(cloud)
+            staged = workspace.staged(destination)
+            ((tally, displaced),) = encoding.run(workspace, _encode, style, staged, zipped)
+            if displaced > _NOTICEABLE_SHARE:
+                warn(
+                    f"SOG has 16 bits per axis, which moves {displaced:.0%} of these splats by "
+                    "more than their own size. Crop far splats, or write .compressed.ply or "
+                    "streamed SOG."
+                )
+            return lossy.written(rows, [tally], "SOG")
 
+        return Plan([encoding], run, output_bytes=size, files=files)
 
-def write(cloud: xr.Dataset, destination: Location, options: Options) -> Written:
-    arrangement, row_bytes = estimate(cloud, options)
-    version, zipped = _version(options), destination.name.lower() != META_NAME
-    coeffs = _coeffs(cloud, options)
-    model = MODELS.get(str(cloud.attrs.get("render_mode")))
-    comments = comments_for(cloud)
     images = () if zipped else USUAL_FILES
-    with surveyed_job(cloud, arrangement, destination, options, (version, comments), images) as job:
-        sog_encode.check_count(arrangement.count)
-        _plan_one_task(job, arrangement, coeffs)
-        job.need_space(
-            output=int(1.5 * row_bytes * arrangement.count), scratch=arrangement.scratch_bytes
+    return rows.job(destination, plan, companions=images, obsolete=lambda: images)
+
+
+class SogStyle(NamedTuple):
+    """What all the SOG files of one cloud have in common."""
+
+    version: int
+    coeffs: int
+    model: str | None
+    comments: tuple[str, ...]
+
+    @classmethod
+    def of(cls, cloud: Cloud, version: int) -> "SogStyle":
+        check_version(version)
+        model = MODELS.get(str(cloud.attrs.get("render_mode")))
+        return cls(
+            version, min(cloud.coeffs, MAX_COEFFS[version]), model, tuple(comments_for(cloud))
         )
-        warn_of_extras(cloud)
-        if coeffs < coeffs_in(cloud):
+
+    @property
+    def files(self) -> int:
+        return 1 + sum(self.coeffs > 0 or not name.startswith("shN") for name in USUAL_FILES)
+
+    def warn_of_losses(self, cloud: Cloud) -> None:
+        warn_of_lost_comments(cloud)
+        if self.coeffs < cloud.coeffs:
             warn("Dropped the fourth band of harmonics, which needs --sog-version 3.")
-        settings = version, model, comments, job.staged, zipped
-        ((tally, displaced),) = arrangement.run(
-            "Encoding", _encode, *settings, ranges=[(0, arrangement.count)]
-        )
-        if displaced > _NOTICEABLE_SHARE:
-            warn(
-                f"SOG has 16 bits an axis, which moves {displaced:.0%} of these splats by more "
-                "than their own size. Crop far splats, or write .compressed.ply or streamed SOG."
-            )
-        return lossy.finished(job, arrangement, [tally], "SOG", obsolete=images)
 
-
-def _version(options: Options) -> int:
-    return 2 if options.sog_version is None else options.sog_version
-
-
-def _coeffs(cloud: xr.Dataset, options: Options) -> int:
-    sog_encode.check_version(version := _version(options))
-    return min(coeffs_in(cloud), sog_encode.MAX_COEFFS[version])
-
-
-def _task_bytes(arrangement: Arrangement, count: int, coeffs: int) -> int:
-    """The records, the block made of them, and the encoder's own needs."""
-    work = replace(arrangement.work(remote=False), rows=count)
-    encoding = count * work.record_bytes + sog_encode.encode_bytes(count, coeffs)
-    return plan.range_bytes(work, count, plan.WINDOW_ROWS) + encoding
-
-
-def _plan_one_task(job: Job, arrangement: Arrangement, coeffs: int) -> None:
-    """Refuse before the sort if the kept splats do not fit, and leave room for them if they do."""
-    count = arrangement.count
-    peak = _task_bytes(arrangement, count, coeffs)
-    try:
-        job.budget.require(peak, f"one SOG file of {count:,} splats")
-    except SplatflowError as error:
-        raise SplatflowError(
-            f"{error} Or write streamed SOG (lod-meta.json) or SPZ, which are made in pieces."
-        ) from None
-    # With this, the sort keeps its runs in memory only if they fit beside the task.
-    arrangement.plan = replace(arrangement.plan, write_bytes=peak)
+    def encode(self, block: Block) -> dict[str, bytes]:
+        return encode_sog(block, version=self.version, model=self.model, comments=self.comments)
 
 
 def _encode(
-    rows: Rows, version: int, model: str | None, comments: list[str], target: Location, zipped: bool
+    rows: Rows, style: SogStyle, target: Location, zipped: bool
 ) -> tuple[lossy.Tally, float]:
     block = lossy.only_valid(rows.block())
     tally = lossy.Tally(len(block["position"]))
     lossy.valid_count([tally])
-    files = sog_encode.encode_sog(block, version=version, model=model, comments=comments)
+    files = style.encode(block)
     if zipped:
         target.write(zip_files(files))
     else:
         for name, data in files.items():
             (target if name == META_NAME else target.parent / name).write(data)
-    return tally, sog_encode.displaced_share(block)
+    return tally, displaced_share(block)

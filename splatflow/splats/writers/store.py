@@ -1,97 +1,129 @@
 """Write our store: every value as it is, in shards that each know their bounds."""
 
 import re
+from dataclasses import replace
+from itertools import chain
+from typing import Any
 
 import numpy as np
-import xarray as xr
 
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.core.sizes import ceil_div
+from splatflow.core.sizes import cut
 from splatflow.core.written import Written
-from splatflow.engine.workspace.overwrite import MANIFEST, STORE_INDEX
+from splatflow.engine.columns import Source
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
-from splatflow.splats.schema import extra_variables, origin_of, splat_variables
+from splatflow.splats.cloud import (
+    DIMS,
+    Cloud,
+    MortonCounts,
+    StoredOrder,
+    never_read,
+    rows_per_block,
+)
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, Rows
-from splatflow.splats.sort.sizing import ZARR_CHUNK_ROWS, rows_per_block
+from splatflow.splats.sort.sizing import ZARR_CHUNK_ROWS
 from splatflow.splats.sources.store import KIND
-from splatflow.splats.writers.common import Options, Outline, committed, surveyed_job
 from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_read, requests_to_write
 from splatflow.storage.shards import ArraySpec
 from splatflow.storage.store import finish_store, write_shard
+from splatflow.storage.store_names import MANIFEST, STORE_INDEX
 
 _SAFE_NAME = re.compile(r"(?!__)\w[\w .+-]{0,127}")
 _ORIGIN = ArraySpec("origin", ("axis",), (3,), "float64", (3,), (3,))
 
 
-def estimate(cloud: xr.Dataset, options: Options) -> tuple[Arrangement, float]:
-    """Return the arrangement, and the most bytes a splat that the output takes."""
-    for name in extra_variables(cloud):
-        if not _SAFE_NAME.fullmatch(name) or name in (MANIFEST, STORE_INDEX.partition("/")[0]):
-            raise SplatflowError(f"A store cannot hold a variable named {name!r}. Rename it.")
-        if (
-            cloud[name].dtype.kind not in "biuf"
-            or cloud[name].dtype.itemsize > 8
-            or 0 in cloud[name].shape[1:]
-        ):
-            raise SplatflowError(
-                f"A store holds booleans and numbers, but {name!r} is {cloud[name].dtype} of shape "
-                f"{cloud[name].shape}. Convert it or drop it."
-            )
-    layout = Lossless.of(cloud, splat_variables(cloud) + extra_variables(cloud))
+def write(cloud: Cloud, destination: Location, order: str = "morton") -> Job[Written]:
+    _check_extras(cloud)
+    layout = Lossless.of(cloud.columns, cloud.variables + cloud.extras)
     shard_rows = rows_per_block(4 * layout.words)
     widest = max(column.size for column in layout.columns.values())
     # One variable of one shard at a time: its values, its compressed chunks, and those joined.
-    sink = Sink(layout, shard_rows, fixed_bytes=3 * widest * min(shard_rows, cloud.sizes["splat"]))
-    return Arrangement(cloud, options.order or "morton", sink), 4 * layout.words
+    sink = Sink(layout, shard_rows, fixed_bytes=3 * widest * min(shard_rows, cloud.count))
+    rows = Arrangement(cloud, order, sink)
 
-
-def outline(cloud: xr.Dataset, options: Options) -> Outline:
-    sink = estimate(cloud, options)[0].sink
-    shards = ceil_div(cloud.sizes["splat"], sink.granule)
-    return Outline("Writing", files=(shards + 1) * len(sink.layout.variables) + 2)
-
-
-def write(cloud: xr.Dataset, destination: Location, options: Options) -> Written:
-    arrangement, row_bytes = estimate(cloud, options)
-    layout = arrangement.sink.layout
-    assert isinstance(layout, Lossless)
-    with surveyed_job(cloud, arrangement, destination, options) as job:
-        if lost := [
-            str(name) for name in cloud.data_vars if name not in (*layout.columns, "keep", "origin")
-        ]:
-            warn(f"Left out {', '.join(lost)}: a store holds only variables over 'splat'.")
-        job.need_space(output=arrangement.count * int(row_bytes), scratch=arrangement.scratch_bytes)
+    def plan(setting: Setting) -> Plan[Written]:
         specs = [
             ArraySpec(
                 name,
-                tuple(map(str, cloud[name].dims)),
-                (arrangement.count, *column.shape),
+                tuple(map(str, cloud.columns[name].dims)),
+                (rows.count, *column.shape),
                 column.dtype,
-                (arrangement.sink.granule, *column.shape),
+                (shard_rows, *column.shape),
                 (ZARR_CHUNK_ROWS, *column.shape),
-                attrs=dict(cloud[name].attrs),
+                attrs=dict(cloud.columns[name].attrs),
             )
             for name, column in layout.columns.items()
         ]
-        shards = [
-            shard
-            for part in arrangement.run("Writing", _write_shards, job.staged, specs)
-            for shard in part
-        ]
-        checksums = {
-            spec.name: [sums[index] for sums, _ in shards] for index, spec in enumerate(specs)
+        sizes = [n * c.size for n in cut(rows.count, shard_rows) for c in layout.columns.values()]
+        requests = sum(requests_to_write(destination, size) for size in sizes)
+        writing, metadata = rows.ranges("Writing", requests=requests), len(specs) + 2
+        metadata += 2 * (cloud.origin is not None)
+
+        def run(workspace: Workspace) -> Written:
+            others = cloud.base.dataset.data_vars if cloud.base else ()
+            if lost := [
+                str(n) for n in others if n not in (*DIMS, *cloud.extras, "keep", "origin")
+            ]:
+                warn(f"Left out {', '.join(lost)}: a store holds only variables over 'splat'.")
+            root = workspace.staged(destination)
+            shards = writing.run(workspace, _write_shards, root, specs)
+            _finish(root, rows, specs, list(chain.from_iterable(shards)))
+            return rows.written()
+
+        requests = metadata * requests_to_write(destination)
+        return Plan(
+            [writing], run, output_bytes=sum(sizes), files=len(sizes) + metadata, requests=requests
+        )
+
+    def expected(_: Location) -> Cloud:
+        morton = MortonCounts(rows.count, rows.count) if order == "morton" else None
+        like = cloud.stand_in(cut(rows.count, shard_rows))
+        columns = {
+            name: Source(
+                like.columns[name].name,
+                like.rows,
+                never_read,
+                dtype=column.dtype,
+                shape=column.shape,
+                dims=column.dims,
+                variable=name,
+                requests=requests_to_read(destination),
+                details=StoredOrder(morton),
+            )
+            for name, column in like.columns.items()
         }
-        attrs = {name: value for name, value in cloud.attrs.items() if name != "coordinates"}
-        if (origin := origin_of(cloud)) is not None:
-            specs.append(_ORIGIN)
-            checksums["origin"] = [write_shard(job.staged, _ORIGIN, (0,), np.array(origin))]
-            attrs["coordinates"] = "origin"  # How xarray knows it for a coordinate.
-        details = {"order": arrangement.order, "bounds": [bounds for _, bounds in shards]}
-        if arrangement.morton:
-            details |= arrangement.morton._asdict()
-        finish_store(job.staged, KIND, specs, checksums, attrs=attrs, details=details)
-        return committed(job, arrangement)
+        return replace(like, columns=columns)
+
+    return rows.job(destination, plan, expected=expected)
+
+
+def _check_extras(cloud: Cloud) -> None:
+    for name in cloud.extras:
+        column = cloud.columns[name]
+        if not _SAFE_NAME.fullmatch(name) or name in (MANIFEST, STORE_INDEX.partition("/")[0]):
+            raise SplatflowError(f"A store cannot hold a variable named {name!r}. Rename it.")
+        if column.dtype.kind not in "biuf" or column.dtype.itemsize > 8 or 0 in column.shape:
+            raise SplatflowError(
+                f"A store holds booleans and numbers, but {name!r} is {column.dtype} of shape "
+                f"{(cloud.count, *column.shape)}. Convert it or drop it."
+            )
+
+
+def _finish(root: Location, rows: Arrangement, specs: list[ArraySpec], shards: list[Any]) -> None:
+    checksums = {spec.name: [sums[at] for sums, _ in shards] for at, spec in enumerate(specs)}
+    attrs = {name: value for name, value in rows.cloud.attrs.items() if name != "coordinates"}
+    if (origin := rows.cloud.origin) is not None:
+        specs = [*specs, _ORIGIN]
+        checksums["origin"] = [write_shard(root, _ORIGIN, (0,), np.array(origin))]
+        attrs["coordinates"] = "origin"  # How xarray knows it for a coordinate.
+    details = {"order": rows.order, "bounds": [bounds for _, bounds in shards]}
+    details |= rows.morton._asdict() if rows.morton else {}
+    finish_store(root, KIND, specs, checksums, attrs=attrs, details=details)
 
 
 def _write_shards(

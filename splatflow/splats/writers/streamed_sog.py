@@ -1,29 +1,32 @@
 """Write streamed SOG: merge each window into levels, encode runs of leaves, then join the tree."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
-import xarray as xr
 
 from splatflow.core import progress
-from splatflow.core.errors import SplatflowError, warn
+from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import ceil_div
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.overwrite import is_ours
-from splatflow.formats.sog.decode import META_NAME, MODELS, USUAL_FILES
+from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.sog.decode import META_NAME
 from splatflow.formats.sog.encode import (
-    MAX_COEFFS,
-    check_version,
     encode_bytes,
-    encode_sog,
     position_error,
 )
 from splatflow.formats.sog.streamed import LeafRows, LodMeta, Node, dump_lod_meta
 from splatflow.formats.splat_values import Array
 from splatflow.lod.names import AUDIT_FILES
-from splatflow.lod.rules import rules_asked_by
+from splatflow.lod.rules import LodRules, rules_asked_by
+from splatflow.splats.cloud import WINDOW_ROWS, Cloud
+from splatflow.splats.edits.transforms import with_coeffs
 from splatflow.splats.levels.leaves import (
     DEFAULT_RATIO,
     WindowLeaves,
@@ -34,17 +37,12 @@ from splatflow.splats.levels.leaves import (
 )
 from splatflow.splats.levels.tree import LEAF_ROWS, join_leaves, short_box
 from splatflow.splats.levels.windows import RecordSpan, merging_sink, read_pieces
-from splatflow.splats.schema import coeffs_in
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless
-from splatflow.splats.writers.common import (
-    Options,
-    Outline,
-    comments_for,
-    surveyed_job,
-    warn_of_extras,
-)
+from splatflow.splats.writers import lossy
+from splatflow.splats.writers.sog import SogStyle
 from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_read, requests_to_write
 
 FILE_ROWS = 1 << 18
 
@@ -55,99 +53,94 @@ _AUDITED = "0_0/.audited"  # Says that the audit files beside the scene are of t
 
 
 @dataclass(frozen=True)
-class _Style:
-    layout: Lossless
-    version: int
-    model: str | None
-    comments: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class _File:
     folder: str
     level: int
     leaves: Array
 
 
-def estimate(cloud: xr.Dataset, options: Options) -> tuple[Arrangement, float]:
-    """Return the arrangement, and about how many bytes the output takes for each source splat."""
-    check_version(version := _version(options))
-    check_levels(options.levels, _ratio(options))
-    rules_asked_by(options.statistics)
-    if coeffs_in(cloud) > MAX_COEFFS[version]:
-        cloud = cloud.isel(coeff=slice(MAX_COEFFS[version]))
-    levels = level_count(max(1, cloud.sizes["splat"]), options.levels, _ratio(options))
-    copies = _all_levels(levels, _ratio(options))
-    arrangement = Arrangement(cloud, "morton", merging_sink(cloud, copies))
-    return arrangement, copies * (15 + coeffs_in(cloud) * 2 / 3)
+def write(
+    cloud: Cloud,
+    destination: Location,
+    sog_version: int = 2,
+    levels: int | None = None,
+    level_ratio: float = DEFAULT_RATIO,
+    statistics: bool | LodRules = False,
+) -> Job[Written]:
+    style, rules = SogStyle.of(cloud, sog_version), rules_asked_by(statistics)
+    check_levels(levels, level_ratio)
+    held = with_coeffs(cloud, style.coeffs)
+    layout = Lossless.of(held.columns, held.variables)
 
+    def shares(splats: int) -> list[float]:
+        return [level_ratio**level for level in range(level_count(splats, levels, level_ratio))]
 
-def outline(cloud: xr.Dataset, options: Options) -> Outline:
-    return _outline(estimate(cloud, options)[0], coeffs_in(cloud), options)
+    rows = Arrangement(held, "morton", merging_sink(held, sum(shares(max(1, cloud.count)))))
 
-
-def _outline(arrangement: Arrangement, coeffs: int, options: Options) -> Outline:
-    splats, ratio = arrangement.count, _ratio(options)
-    record_bytes, coeffs = (
-        4 * arrangement.sink.layout.words,
-        min(coeffs, MAX_COEFFS[_version(options)]),
-    )
-    levels = level_count(splats, options.levels, ratio)
-    folders = sum(ceil_div(round(splats * ratio**level), FILE_ROWS) for level in range(levels))
-    images = sum(coeffs > 0 or not name.startswith("shN") for name in USUAL_FILES)
-    longest = min(splats, FILE_ROWS + LEAF_ROWS)
-    held = longest * record_bytes
-    return Outline(
-        "Merging",
-        later={"Encoding": folders},
-        task_bytes=held + max(2 * held, encode_bytes(longest, coeffs)),
-        scratch_bytes=int(splats * _all_levels(levels, ratio) * record_bytes),
-        files=1 + folders * (1 + images) + len(AUDIT_FILES) * bool(options.statistics),
-    )
-
-
-def write(cloud: xr.Dataset, destination: Location, options: Options) -> Written:
-    arrangement, row_bytes = estimate(cloud, options)
-    layout = arrangement.sink.layout
-    assert isinstance(layout, Lossless)
-    model = MODELS.get(str(cloud.attrs.get("render_mode")))
-    style = _Style(layout, _version(options), model, tuple(comments_for(cloud)))
-    ratio, coeffs = _ratio(options), min(coeffs_in(cloud), MAX_COEFFS[style.version])
-    settings = options.levels, ratio, style.version, model, style.comments, options.statistics
-    companions = ["0_0", *(AUDIT_FILES if options.statistics else ())]
-    with surveyed_job(cloud, arrangement, destination, options, repr(settings), companions) as job:
-        levels = level_count(arrangement.count, options.levels, ratio)
-        needs = _outline(arrangement, coeffs, options)
-        job.budget.require(needs.task_bytes, "encoding a file of streamed SOG")
-        job.need_space(
-            output=int(arrangement.count * row_bytes),
-            scratch=arrangement.scratch_bytes + needs.scratch_bytes,
+    def plan(setting: Setting) -> Plan[Written]:
+        counts = [round(rows.count * share) for share in shares(rows.count)]
+        windows, record_bytes = ceil_div(rows.count, WINDOW_ROWS), 4 * layout.words
+        writes = windows * requests_to_write(setting.scratch, sum(counts) * record_bytes // windows)
+        merging = rows.ranges("Merging", scratch_bytes=sum(counts) * record_bytes, requests=writes)
+        folders = sum(ceil_div(count, FILE_ROWS) for count in counts)
+        longest, files = min(rows.count, FILE_ROWS + LEAF_ROWS), folders * style.files
+        block = longest * record_bytes
+        encoding = Stage(
+            "Encoding",
+            range(folders),
+            block + max(2 * block, encode_bytes(longest, style.coeffs)),
+            requests=((windows - 1) * len(counts) + folders) * requests_to_read(setting.scratch)
+            + files * requests_to_write(destination),
+            purpose="encoding a file of streamed SOG",
         )
-        warn_of_extras(cloud)
-        if coeffs < coeffs_in(cloud):
-            warn("Dropped the fourth band of harmonics, which needs --sog-version 3.")
+        audits = [_auditing(destination, rules, folders, style.files, setting)] if rules else []
 
-        folder = job.scratch / "levels"
-        ranges = arrangement.run("Merging", build_levels, levels, ratio, folder)
-        leaves = _Leaves([window for windows in ranges for window in windows], folder)
-        count, dropped = int(leaves.counts[0].sum()), dict(arrangement.dropped)
-        if invalid := arrangement.count - count:
-            warn(f"Dropped {invalid:,} invalid splats, which SOG cannot hold.")
-            dropped["invalid"] = dropped.get("invalid", 0) + invalid
-            level_count(count, options.levels, ratio)
+        def run(workspace: Workspace) -> Written:
+            style.warn_of_losses(cloud)
+            folder, root = workspace.folder("levels"), workspace.staged(destination)
+            ranges = merging.run(workspace, build_levels, len(counts), level_ratio, folder)
+            rows.discard_runs()
+            leaves = _Leaves([window for windows in ranges for window in windows], folder)
+            written = lossy.written(rows, [lossy.Tally(int(leaves.counts[0].sum()))], "SOG")
+            level_count(written.count, levels, level_ratio)
+            files = leaves.files()
+            errors = workspace.run(
+                replace(encoding, tasks=files),
+                lambda file: Call(
+                    _encode, leaves.pieces(file), layout, root.parent / file.folder, style
+                ),
+            )
+            names = tuple(f"{file.folder}/{META_NAME}" for file in files)
+            tree = join_leaves(leaves.nodes(files, errors))
+            root.write(
+                dump_lod_meta(LodMeta(len(counts), names, tree, None, style.model, style.comments))
+            )
+            for audit in audits:
+                progress.note(audit.run(workspace).text())
+            return written
 
-        files = leaves.files()
-        calls = [Call(_encode, leaves.pieces(f), job.staging / f.folder, style) for f in files]
-        errors = job.run("Encoding", calls, task_bytes=needs.task_bytes)
-        names = tuple(f"{file.folder}/{META_NAME}" for file in files)
-        tree = join_leaves(leaves.nodes(files, errors))
-        job.staged.write(dump_lod_meta(LodMeta(levels, names, tree, None, model, style.comments)))
-        if rules := rules_asked_by(options.statistics):
-            from splatflow.lod.audit import audit_beside
+        return Plan(
+            [merging, encoding, *audits],
+            run,
+            output_bytes=int(sum(counts) * (15 + style.coeffs * 2 / 3)),
+            files=files + 1,
+            folders=folders,
+            requests=requests_to_write(destination),
+        )
 
-            progress.note(audit_beside(job, rules, _AUDITED).text())
-        size = job.commit(obsolete=_earlier_entries(job.destination))
-    return Written(path=str(job.destination), count=count, bytes=size, dropped=dropped)
+    companions = ["0_0", *(AUDIT_FILES if rules else ())]
+    return rows.job(
+        destination, plan, companions=companions, obsolete=partial(_earlier_entries, destination)
+    )
+
+
+def _auditing(
+    destination: Location, rules: LodRules, folders: int, files: int, setting: Setting
+) -> Plan[Any]:
+    from splatflow.lod.audit import auditing
+
+    # It reads a folder's description and three images, and asks the size of every image.
+    return auditing(destination, rules, _AUDITED, folders, folders * (3 + files), setting)
 
 
 class _Leaves:
@@ -209,11 +202,10 @@ class _Leaves:
         return [Node(*box, lods=runs) for box, runs in zip(boxes, lods, strict=True)]
 
 
-def _encode(pieces: list[RecordSpan], folder: Location, style: _Style) -> Array:
+def _encode(pieces: list[RecordSpan], layout: Lossless, folder: Location, style: SogStyle) -> Array:
     """Write one SOG folder, and return the farthest that it moves a splat along each axis."""
-    block = read_pieces(pieces, style.layout)
-    files = encode_sog(block, version=style.version, model=style.model, comments=style.comments)
-    for name, content in files.items():
+    block = read_pieces(pieces, layout)
+    for name, content in style.encode(block).items():
         (folder / name).write(content)
     return position_error(block["position"])
 
@@ -224,15 +216,3 @@ def _earlier_entries(destination: Location) -> list[str]:
     folders = [name for name in beside.names() if _FOLDER.fullmatch(name)]
     audit = AUDIT_FILES if (beside / _AUDITED).exists() else ()
     return [*(name for name in folders if is_ours(beside / name)), *audit]
-
-
-def _all_levels(levels: int, ratio: float) -> float:
-    return sum(ratio**level for level in range(levels))
-
-
-def _version(options: Options) -> int:
-    return 2 if options.sog_version is None else options.sog_version
-
-
-def _ratio(options: Options) -> float:
-    return DEFAULT_RATIO if options.level_ratio is None else options.level_ratio

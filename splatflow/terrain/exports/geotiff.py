@@ -3,20 +3,25 @@
 import json
 import os
 import tempfile
+from itertools import product
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from splatflow.core.errors import SplatflowError, require
-from splatflow.core.sizes import MB, ceil_div
+from splatflow.core.sizes import MB, batches, ceil_div
+from splatflow.core.written import Written
 from splatflow.engine.calls import Call
-from splatflow.engine.workspace.workspace import Job
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_write
 from splatflow.terrain.earth import parse_crs
-from splatflow.terrain.exports.export import Export
-from splatflow.terrain.field import Placement, height_type, placement_of
-from splatflow.terrain.heights import Heights, Terrain
+from splatflow.terrain.exports.job import exporting
+from splatflow.terrain.field import Placement, crs_of, placement_of
+from splatflow.terrain.heights import Heights, Raster, Terrain
 from splatflow.terrain.noise.world import recipe_of
 
 TILE_SIDE = 512
@@ -27,27 +32,40 @@ GDAL_BYTES = 130 * MB  # the library, its cache and the buffers in which it make
 THREAD_BYTES = 40 * MB
 
 
-class GeoTiffExport(Export):
-    def __init__(self, field: xr.DataArray, destination: Location) -> None:
-        super().__init__(destination)
-        require("rasterio", "geotiff", "Writing a GeoTIFF")
-        self.field, self.placement = field, placement_of(field)
-        size = field.size * height_type(field).itemsize
-        self.stages = {"Encoding": 1}
-        self.task_bytes = GDAL_BYTES + THREAD_BYTES
-        self.output_bytes = size * 4 // 3
-        # A plain copy for GDAL to read, and the overviews that it makes beside it.
-        self.scratch_bytes = size * 4 // 3 + (0 if destination.is_local else self.output_bytes)
+def write(field: xr.DataArray, destination: Location) -> Job[Written]:
+    require("rasterio", "geotiff", "Writing a GeoTIFF")
+    if crs := crs_of(field):
+        parse_crs(crs)
+    # GDAL encodes in one task, so the heights are computed ahead of it, in parallel.
+    raster, placement = Raster(field, always_staged=True), placement_of(field)
+    (rows, columns), size = field.shape, field.size * raster.dtype.itemsize * 4 // 3
 
-    def write(self, job: Job, terrain: Terrain) -> None:
-        recipe = recipe_of(self.field.attrs)
-        tags = {"splatflow_recipe": json.dumps(recipe)} if recipe else {}
-        spare = (job.budget.most_bytes - GDAL_BYTES) // THREAD_BYTES
-        threads = 1 if job.cluster else max(1, min(job.budget.slots, spare))
-        rows, columns = self.field.shape
-        profile = {"width": columns, "height": rows, "dtype": height_type(self.field).name}
-        arguments = terrain.heights, profile, self.placement, tags, threads, job.scratch, job.staged
-        job.run("Encoding", [Call(_encode, *arguments)], task_bytes=self.task_bytes)
+    def plan(setting: Setting) -> Plan[None]:
+        budget = setting.budget
+        spare = (budget.most_bytes - GDAL_BYTES) // THREAD_BYTES
+        threads = 1 if setting.on_cluster else max(1, min(budget.slots, spare))
+        windows = product(batches(rows, TILE_SIDE), batches(columns, COLUMNS_PER_READ))
+        stage = Stage(
+            "Encoding",
+            [None],
+            GDAL_BYTES + threads * THREAD_BYTES,
+            # A plain copy for GDAL to read, and the overviews that it makes beside it.
+            scratch_bytes=size * (1 if destination.is_local else 2),
+            requests=raster.requests(setting, windows) + requests_to_write(destination, size // 2),
+            purpose=f"writing {destination}",
+        )
+
+        def run(workspace: Workspace, terrain: Terrain) -> None:
+            recipe = recipe_of(field.attrs)
+            tags = {"splatflow_recipe": json.dumps(recipe)} if recipe else {}
+            profile = {"width": columns, "height": rows, "dtype": raster.dtype.name}
+            places = workspace.folder("gdal"), workspace.staged(destination)
+            call = Call(_encode, terrain.heights, profile, placement, tags, threads, *places)
+            workspace.run(stage, lambda _: call)
+
+        return Plan([stage], run, output_bytes=size, files=1)
+
+    return exporting(raster, destination, plan)
 
 
 def _encode(

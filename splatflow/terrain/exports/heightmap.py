@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -14,139 +15,192 @@ from numpy.typing import NDArray
 
 from splatflow.core import arguments
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.core.sizes import MB, ceil_div
+from splatflow.core.sizes import MB
+from splatflow.core.written import Written
 from splatflow.engine.calls import Call
-from splatflow.engine.workspace.workspace import Job
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.workspace.joining import filling, joining
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats import png16
 from splatflow.storage.location import Location
-from splatflow.storage.pieces import Assembler, Piece, Span
-from splatflow.terrain.exports.export import Export
+from splatflow.storage.pieces import Assembler, Span
+from splatflow.storage.requests import requests_to_write
+from splatflow.terrain.exports.job import exporting
 from splatflow.terrain.exports.sixteen_bits import TOP_VALUE, Coding, coding_for
 from splatflow.terrain.field import describe_place
-from splatflow.terrain.heights import Heights, Terrain
+from splatflow.terrain.heights import Heights, Raster, Terrain
 from splatflow.terrain.noise.world import recipe_of
 
 BAND_SAMPLES = 2**21
 BAND_BYTES_PER_SAMPLE = 20  # the heights, their float64 copy and the 16-bit values
 SMALL_FILE_BYTES = 4096
+PNG_SHARE = 0.6  # of the raw size, as usual for terrain
 MAX_TILE_SIZE = 16385
 MAX_TILES = 2**18
 MAX_DESCRIPTION_BYTES = 64 * MB
 
 
-class HeightmapExport(Export):
+def write(field: xr.DataArray, destination: Location, tile_size: int | None = None) -> Job[Written]:
     """With tiles, the JSON file is the job's destination: it lists them, and appears last."""
+    raster, description = Raster(field), destination.parent / f"{destination.name}.json"
+    tiles = {} if tile_size is None else _tiles(field, destination, tile_size)
 
-    def __init__(self, field: xr.DataArray, destination: Location, tile_size: int | None) -> None:
-        self.field, self.image = field, destination
-        self.description = destination.parent / f"{destination.name}.json"
-        self.stem, self.suffix = os.path.splitext(destination.name)
-        self.is_png = self.suffix.lower() == ".png"
-        rows, columns = field.shape
-        self.tile_size: int | None = None
+    def plan(setting: Setting) -> Plan[None]:
         if tile_size is None:
-            super().__init__(destination)
-            self.companions = [self.description.name]
-            self.stages = {"Writing": ceil_div(rows, _band_rows(columns))}
-            self.task_bytes = min(_band_rows(columns), rows) * columns * BAND_BYTES_PER_SAMPLE
-            self.output_bytes = 2 * field.size + rows + SMALL_FILE_BYTES
-            self.scratch_bytes = self.output_bytes if self.is_png else 0
-            return
-        super().__init__(self.description)
-        side = self.tile_size = arguments.whole_number("tile_size", tile_size, 2, MAX_TILE_SIZE)
-        down, across = (max(ceil_div(count - 1, side - 1), 1) for count in field.shape)
-        if down * across > MAX_TILES:
-            raise SplatflowError(
-                f"{destination} would take {down * across:,} tiles of {side:,} samples, and the "
-                f"limit is {MAX_TILES:,}. Use a larger tile size, or write a window."
-            )
-        self.tiles = {
-            f"{self.stem}_x{j}_y{i}{self.suffix}": (i * (side - 1), j * (side - 1))
-            for i, j in product(range(down), range(across))
-        }
-        self.companions = list(self.tiles)
-        self.files = len(self.tiles)
-        self.stages = {"Writing": self.files}
-        self.output_bytes = (2 * side**2 + side + SMALL_FILE_BYTES) * len(self.tiles)
-        held = 2 * side**2 * (1 if destination.is_local else 2)
-        self.task_bytes = held + min(side**2, BAND_SAMPLES) * BAND_BYTES_PER_SAMPLE
-
-    def write(self, job: Job, terrain: Terrain) -> None:
-        coding = coding_for(terrain, str(self.image))
-        if self.tile_size:
-            self._write_tiles(job, terrain.heights, coding, self.tile_size)
+            images = _single(raster, destination, setting)
         else:
-            self._write_single(job, terrain.heights, coding)
-        text = json.dumps(self._describe(coding), indent=1) + "\n"
-        (job.staging / self.description.name).write(text.encode())
+            images = _tiled(raster, destination, tiles, int(tile_size), setting)
 
-    def _write_single(self, job: Job, heights: Heights, coding: Coding) -> None:
-        rows, columns = self.field.shape
-        bands = [(heights, coding, band, columns) for band in _bands(range(rows), columns)]
-        if not self.is_png:
-            file = job.file(2 * rows * columns)
-            calls = [Call(_write_raw_band, *band, file) for band in bands]
-            job.run("Writing", calls, task_bytes=self.task_bytes)
-            return
-        files = [job.scratch / "bands" / str(number) for number in range(len(bands))]
-        calls = [
-            Call(_write_png_band, *band, file) for band, file in zip(bands, files, strict=True)
-        ]
-        sizes, checksums = zip(*job.run("Writing", calls, task_bytes=self.task_bytes), strict=True)
-        spans: list[Piece] = [Span(file, 0, size) for file, size in zip(files, sizes, strict=True)]
-        job.concatenate([png16.head(columns, rows), *spans, png16.tail(checksums)])
-
-    def _write_tiles(self, job: Job, heights: Heights, coding: Coding, side: int) -> None:
-        rows, columns = self.field.shape
-        top, left = list(self.tiles.values())[-1]
-        if (top + side, left + side) != (rows, columns):
-            warn(
-                f"{self.image}: {columns:,}x{rows:,} samples do not fill whole tiles of {side:,}, "
-                f"so the last ones repeat the terrain's edge. A size of {left + side}x{top + side} "
-                "would fill them."
-            )
-        calls = []
-        for name, (top, left) in self.tiles.items():
-            window = range(top, min(top + side, rows)), range(left, min(left + side, columns))
-            target = job.staging / name
-            calls.append(Call(_write_tile, heights, coding, *window, side, self.is_png, target))
-        job.run("Writing", calls, task_bytes=self.task_bytes)
-
-    def _describe(self, coding: Coding) -> dict[str, Any]:
-        rows, columns = self.field.shape
-        described: dict[str, Any] = {
-            "format": "png" if self.is_png else "raw uint16 little-endian",
-            "width": columns,
-            "height": rows,
-            "offset": coding.offset,
-            "scale": coding.scale,
-            "exact": coding.exact,
-            "min_height": coding.offset,
-            "max_height": coding.offset + TOP_VALUE * coding.scale,
-            **describe_place(self.field),
-            "recipe": recipe_of(self.field.attrs),
-        }
-        if described["spacing"] is None:
-            warn(f"{self.description} gives no spacing, since the coordinates are not even.")
-        if self.tile_size:
-            described["tile_size"] = self.tile_size
-            described["tiles"] = [
-                {"file": name, "row": top, "column": left}
-                for name, (top, left) in self.tiles.items()
-            ]
-        return described
-
-    def obsolete(self) -> list[str]:
-        """Return the images that the earlier JSON file scaled, since the new one will not."""
-        pattern = re.compile(rf"{re.escape(self.stem)}_x\d+_y\d+{re.escape(self.suffix)}")
-        with suppress(ValueError, LookupError, TypeError, RecursionError):
-            earlier = json.loads(self.description.read(0, MAX_DESCRIPTION_BYTES))
-            if "tiles" in earlier:
-                return [
-                    tile["file"] for tile in earlier["tiles"] if pattern.fullmatch(tile["file"])
+        def run(workspace: Workspace, terrain: Terrain) -> None:
+            coding = coding_for(terrain, str(destination))
+            images.run(workspace, terrain.heights, coding)
+            described = _describe(field, destination, coding)
+            if described["spacing"] is None:
+                warn(f"{description} gives no spacing, since the coordinates are not even.")
+            if tile_size is not None:
+                described["tile_size"] = int(tile_size)
+                described["tiles"] = [
+                    {"file": name, "row": rows.start, "column": columns.start}
+                    for name, (rows, columns) in tiles.items()
                 ]
-            return [self.image.name] if "min_height" in earlier else []
-        return []
+            workspace.staged(description).write((json.dumps(described, indent=1) + "\n").encode())
+
+        return Plan(
+            [images],
+            run,
+            output_bytes=SMALL_FILE_BYTES,
+            files=1,
+            requests=requests_to_write(destination),
+        )
+
+    last, companions = (description, list(tiles)) if tiles else (destination, [description.name])
+    obsolete = partial(_earlier_images, destination, description)
+    return exporting(raster, last, plan, companions=companions, obsolete=obsolete)
+
+
+def _is_png(image: Location) -> bool:
+    return image.name.lower().endswith(".png")
+
+
+def _single(raster: Raster, image: Location, setting: Setting) -> Plan[None]:
+    rows, columns = raster.field.shape
+    bands, is_png = list(_bands(range(rows), columns)), _is_png(image)
+    requests = raster.requests(setting, ((band, range(columns)) for band in bands))
+    stage = Stage(
+        "Writing",
+        bands,
+        len(bands[0]) * columns * BAND_BYTES_PER_SAMPLE,
+        scratch_bytes=is_png * 2 * rows * columns,
+        requests=requests + is_png * len(bands) * requests_to_write(setting.scratch),
+        purpose=f"writing {image}",
+    )
+    if is_png:
+        file = joining(image, int(PNG_SHARE * 2 * rows * columns), len(bands), setting)
+    else:
+        file = filling(
+            image, 2 * rows * columns, [2 * len(band) * columns for band in bands], setting
+        )
+
+    def run_raw(workspace: Workspace, heights: Heights, coding: Coding) -> None:
+        def fill(raw: Assembler) -> None:
+            workspace.run(stage, partial(Call, _write_raw_band, heights, coding, columns, raw))
+
+        file.run(workspace, fill)
+
+    def run_png(workspace: Workspace, heights: Heights, coding: Coding) -> None:
+        folder = workspace.folder("bands")
+        written = workspace.run(
+            stage, partial(Call, _write_png_band, heights, coding, columns, folder)
+        )
+        sizes, checksums = zip(*written, strict=True)
+        spans = [Span(folder / str(at.start), 0, n) for at, n in zip(bands, sizes, strict=True)]
+        file.run(workspace, [png16.head(columns, rows), *spans, png16.tail(checksums)])
+
+    # Room is asked for an image that does not compress at all.
+    spare = 2 * rows * columns + rows - file.total("output_bytes")
+    return Plan([stage, file], run_png if is_png else run_raw, output_bytes=spare)
+
+
+def _tiles(field: xr.DataArray, image: Location, tile_size: int) -> dict[str, tuple[range, range]]:
+    """Return each tile's name, and the samples of the field that it holds."""
+    side = arguments.whole_number("tile_size", tile_size, 2, MAX_TILE_SIZE)
+    down, across = (range(0, max(count - 1, 1), side - 1) for count in field.shape)
+    if len(down) * len(across) > MAX_TILES:
+        raise SplatflowError(
+            f"{image} would take {len(down) * len(across):,} tiles of {side:,} samples, and the "
+            f"limit is {MAX_TILES:,}. Use a larger tile size, or write a window."
+        )
+    (stem, suffix), (rows, columns) = os.path.splitext(image.name), map(range, field.shape)
+    return {
+        f"{stem}_x{j}_y{i}{suffix}": (rows[top : top + side], columns[left : left + side])
+        for (i, top), (j, left) in product(enumerate(down), enumerate(across))
+    }
+
+
+def _tiled(
+    raster: Raster,
+    image: Location,
+    tiles: dict[str, tuple[range, range]],
+    side: int,
+    setting: Setting,
+) -> Plan[None]:
+    size, (rows, columns) = 2 * side**2, raster.field.shape
+    windows = ((band, across) for down, across in tiles.values() for band in _bands(down, side))
+    written = int(size * (PNG_SHARE if _is_png(image) else 1))
+    stage = Stage(
+        "Writing",
+        list(tiles),
+        size * (1 if image.is_local else 2) + min(side**2, BAND_SAMPLES) * BAND_BYTES_PER_SAMPLE,
+        requests=raster.requests(setting, windows) + len(tiles) * requests_to_write(image, written),
+        purpose=f"writing {image}",
+    )
+
+    def run(workspace: Workspace, heights: Heights, coding: Coding) -> None:
+        bottom, right = (at.start + side for at in list(tiles.values())[-1])
+        if (bottom, right) != (rows, columns):
+            warn(
+                f"{image}: {columns:,}x{rows:,} samples do not fill whole tiles of {side:,}, so "
+                f"the last ones repeat the terrain's edge. A size of {right}x{bottom} would fill "
+                "them."
+            )
+
+        def call_for(name: str) -> Call:
+            target = workspace.staged(image.parent / name)
+            return Call(_write_tile, heights, coding, *tiles[name], side, _is_png(image), target)
+
+        workspace.run(stage, call_for)
+
+    return Plan(
+        [stage], run, output_bytes=(size + side + SMALL_FILE_BYTES) * len(tiles), files=len(tiles)
+    )
+
+
+def _describe(field: xr.DataArray, image: Location, coding: Coding) -> dict[str, Any]:
+    return {
+        "format": "png" if _is_png(image) else "raw uint16 little-endian",
+        "width": field.shape[1],
+        "height": field.shape[0],
+        "offset": coding.offset,
+        "scale": coding.scale,
+        "exact": coding.exact,
+        "min_height": coding.offset,
+        "max_height": coding.offset + TOP_VALUE * coding.scale,
+        **describe_place(field),
+        "recipe": recipe_of(field.attrs),
+    }
+
+
+def _earlier_images(image: Location, description: Location) -> list[str]:
+    """Return the images that the earlier JSON file scaled, since the new one will not."""
+    stem, suffix = map(re.escape, os.path.splitext(image.name))
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        earlier = json.loads(description.read(0, MAX_DESCRIPTION_BYTES))
+        if "tiles" in earlier:
+            names = (tile["file"] for tile in earlier["tiles"])
+            return [name for name in names if re.fullmatch(rf"{stem}_x\d+_y\d+{suffix}", name)]
+        return [image.name] if "min_height" in earlier else []
+    return []
 
 
 def _band_rows(columns: int) -> int:
@@ -159,16 +213,16 @@ def _bands(rows: range, columns: int) -> Iterator[range]:
 
 
 def _write_raw_band(
-    heights: Heights, coding: Coding, rows: range, columns: int, file: Assembler
+    heights: Heights, coding: Coding, columns: int, file: Assembler, rows: range
 ) -> None:
     file.write(2 * rows.start * columns, coding.values(heights.read(rows, range(columns))))
 
 
 def _write_png_band(
-    heights: Heights, coding: Coding, rows: range, columns: int, file: Location
+    heights: Heights, coding: Coding, columns: int, folder: Location, rows: range
 ) -> tuple[int, tuple[int, int]]:
     chunk, checksum = png16.band(coding.values(heights.read(rows, range(columns))))
-    return file.write(chunk), checksum
+    return (folder / str(rows.start)).write(chunk), checksum
 
 
 def _write_tile(

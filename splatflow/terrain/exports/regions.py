@@ -73,8 +73,19 @@ def write_leaves(storey: Storey, region: Tile, listing: Location) -> tuple[Any, 
     return listing.write(text), *measures.under(storey.pyramid, region)
 
 
-def write_parents(storey: Storey, region: Tile, measures: Measures) -> None:
+def write_parents(storey: Storey, measures: Measures, region: Tile) -> None:
     _write_meshes(_Window(storey, region), measures)
+
+
+def windows_read(pyramid: Pyramid, level: int) -> Iterator[tuple[range, range]]:
+    """Yield about what the regions of the lowest storey, which are tiles of `level`, read."""
+    margin, (rows, columns) = 2 << level, (range(cells + 1) for cells in pyramid.cells)
+    for region in pyramid.tiles(level):
+        top, bottom, left, right = pyramid.corners(region)
+        yield (
+            rows[max(top - margin, 0) : bottom + margin + 1],
+            columns[max(left - margin, 0) : right + margin + 1],
+        )
 
 
 def tile_json(

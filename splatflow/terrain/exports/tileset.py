@@ -2,135 +2,183 @@
 
 import json
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from splatflow.core import arguments
+from splatflow.core import arguments, progress
 from splatflow.core.errors import SplatflowError
-from splatflow.core.sizes import MB
+from splatflow.core.sizes import MB, batches
+from splatflow.core.written import Written
 from splatflow.engine.calls import Call
-from splatflow.engine.workspace.workspace import Job
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.workspace.joining import joining
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.lod.names import AUDIT_FILES
-from splatflow.lod.rules import LodRules
+from splatflow.lod.rules import LodRules, rules_asked_by
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Piece, Span
+from splatflow.storage.requests import requests_to_write
 from splatflow.terrain.earth import tangent_plane
 from splatflow.terrain.exports import regions
-from splatflow.terrain.exports.export import Export
+from splatflow.terrain.exports.job import exporting
 from splatflow.terrain.exports.pyramid import Measures, Pyramid, Tile
 from splatflow.terrain.exports.regions import Storey
 from splatflow.terrain.field import Axis, placement_of
-from splatflow.terrain.heights import Heights, Parcels, Terrain
+from splatflow.terrain.heights import Heights, Parcels, Raster, Terrain
 from splatflow.terrain.noise.world import recipe_of
-
-if TYPE_CHECKING:
-    from splatflow.lod.audit import Audit
 
 DEFAULT_TILE_SIZE, LEAST_TILE_SIZE, MOST_TILE_SIZE = 129, 17, 257
 REGION_CELLS = 1024
 MOST_LEVELS_PER_STOREY = 4
+JSON_BYTES_PER_TILE = 210
 AUDITED = "tiles/.audited"  # says that the audit files beside the tileset are of this tileset
 
 
-class TilesetExport(Export):
-    def __init__(
-        self,
-        field: xr.DataArray,
-        destination: Location,
-        tile_size: int | None,
-        rules: LodRules | None,
-    ) -> None:
-        super().__init__(destination)
-        rows, columns = field.shape
-        if min(rows, columns) < 2:
-            raise SplatflowError(
-                f"{destination} needs at least 2x2 samples to make a mesh, not {columns}x{rows}."
-            )
-        size = DEFAULT_TILE_SIZE if tile_size is None else tile_size
-        cells = (
-            arguments.whole_number("A tileset's tile_size", size, LEAST_TILE_SIZE, MOST_TILE_SIZE)
-            - 1
+def write(
+    field: xr.DataArray,
+    destination: Location,
+    tile_size: int = DEFAULT_TILE_SIZE,
+    statistics: bool | LodRules = False,
+) -> Job[Written]:
+    (rows, columns), rules = field.shape, rules_asked_by(statistics)
+    if min(rows, columns) < 2:
+        raise SplatflowError(
+            f"{destination} needs at least 2x2 samples to make a mesh, not {columns}x{rows}."
         )
-        self.field, self.rules = field, rules
-        self.audit: Audit | None = None
-        x, y, self.to_earth = _frame(field)
-        self.pyramid = pyramid = Pyramid((rows - 1, columns - 1), cells, x, y)
-        levels = min((REGION_CELLS // cells).bit_length(), MOST_LEVELS_PER_STOREY)
-        self.storeys = [
-            (base, min(base + levels - 1, pyramid.top))
-            for base in range(0, pyramid.top + 1, levels)
-        ]
-        tasks = [math.prod(pyramid.grid(top)) for _, top in self.storeys]
-        self.stages = {"Meshing": tasks[0]} | ({"Coarsening": sum(tasks[1:])} if tasks[1:] else {})
-        self.files = sum(math.prod(pyramid.grid(level)) for level in range(pyramid.top + 1))
-        self.companions = ["tiles", *(AUDIT_FILES if rules else ())]
-        side = (cells << levels) * 3 // 4 + 64  # a region that a sliver has joined
-        self.task_bytes = 16 * min(side, rows) * min(side, columns) + 16 * MB
-        self.output_bytes = sum(_level_bytes(pyramid, level) for level in range(pyramid.top + 1))
-        self.scratch_bytes = 10 * field.size // 4**levels + 400 * math.prod(pyramid.grid(0))
+    size = arguments.whole_number(
+        "A tileset's tile_size", tile_size, LEAST_TILE_SIZE, MOST_TILE_SIZE
+    )
+    x, y, to_earth = _frame(field)
+    raster, pyramid = Raster(field), Pyramid((rows - 1, columns - 1), size - 1, x, y)
 
-    def write(self, job: Job, terrain: Terrain) -> None:
-        pyramid = self.pyramid
-        storey = self._storey(job, terrain.heights, *self.storeys[0])
-        listings = {
-            region: job.scratch / "listings" / f"{region.i}-{region.j}"
-            for region in pyramid.tiles(storey.top)
-        }
-        calls = [Call(regions.write_leaves, storey, *pair) for pair in listings.items()]
-        results = job.run("Meshing", calls, task_bytes=self.task_bytes)
-        sizes, deviations, low, high = zip(*results, strict=True)
-        grid = pyramid.grid(storey.top)
-        measures = Measures(
-            Tile(storey.top, 0, 0),
-            np.transpose(deviations).reshape(-1, *grid),
-            np.reshape(low, grid),
-            np.reshape(high, grid),
+    def plan(setting: Setting) -> Plan[None]:
+        meshing, levels = _meshing(raster, pyramid, destination, setting), range(pyramid.top + 1)
+        tiles = sum(math.prod(pyramid.grid(level)) for level in levels)
+        file = joining(
+            destination, JSON_BYTES_PER_TILE * tiles, len(meshing.stages()[0].tasks), setting
         )
-        for base, top in self.storeys[1:]:
-            assert storey.following
-            storey = self._storey(job, storey.following, base, top)
-            tiles = pyramid.tiles(storey.top)
-            calls = [Call(regions.write_parents, storey, tile, measures) for tile in tiles]
-            job.run("Coarsening", calls, task_bytes=self.task_bytes, version=str(storey.base))
-        spans = {tile: Span(listings[tile], 0, n) for tile, n in zip(listings, sizes, strict=True)}
-        self._write_json(job, measures, spans)
-        if self.rules:
-            from splatflow.lod.audit import audit_beside
+        audits = [_auditing(destination, rules, tiles, setting)] if rules else []
 
-            self.audit = audit_beside(job, self.rules, AUDITED)
+        def run(workspace: Workspace, terrain: Terrain) -> None:
+            measures, spans = meshing.run(workspace, terrain.heights)
+            file.run(workspace, _json(field, pyramid, to_earth, measures, spans))
+            for audit in audits:
+                progress.show(audit.run(workspace).text())
 
-    def _storey(self, job: Job, heights: Heights, base: int, top: int) -> Storey:
-        pyramid, following = self.pyramid, None
+        meshes = sum(_level_bytes(pyramid, level) for level in levels)
+        requests = tiles * requests_to_write(destination)
+        return Plan(
+            [meshing, file, *audits],
+            run,
+            output_bytes=meshes,
+            files=tiles,
+            folders=1,
+            requests=requests,
+        )
+
+    def obsolete() -> Sequence[str]:
+        return AUDIT_FILES if (destination.parent / AUDITED).exists() else ()
+
+    companions = ["tiles", *(AUDIT_FILES if rules else ())]
+    return exporting(raster, destination, plan, companions=companions, obsolete=obsolete)
+
+
+def _meshing(
+    raster: Raster, pyramid: Pyramid, destination: Location, setting: Setting
+) -> Plan[tuple[Measures, dict[Tile, Span]]]:
+    """Plan a stage for each storey. Its result is the measures, and each region's JSON."""
+    levels = min((REGION_CELLS // pyramid.tile_cells).bit_length(), MOST_LEVELS_PER_STOREY)
+    storeys = [(at.start, at.stop - 1) for at in batches(pyramid.top + 1, levels)]
+    side = (pyramid.tile_cells << levels) * 3 // 4 + 64  # a region that a sliver has joined
+    task_bytes = 16 * math.prod(min(side, samples) for samples in raster.field.shape) + 16 * MB
+    first, *later = (
+        Stage(
+            "Coarsening" if base else "Meshing",
+            range(math.prod(pyramid.grid(top))),
+            task_bytes,
+            purpose=f"writing {destination}",
+        )
+        for base, top in storeys
+    )
+
+    def storey(workspace: Workspace, heights: Heights, base: int, top: int) -> Storey:
+        following = None
         if top < pyramid.top:
             rows, columns = (
                 regions.following_edges(n, pyramid.tile_cells, top) for n in pyramid.cells
             )
-            following = Parcels(
-                job.scratch / f"level-{top + 1}", rows, columns, np.dtype(np.float64)
-            )
-        return Storey(pyramid, base, top, heights, following, job.staging)
+            following = Parcels(workspace.folder("vertices"), rows, columns, np.dtype(np.float64))
+        return Storey(pyramid, base, top, heights, following, workspace.staged(destination).parent)
 
-    def _write_json(self, job: Job, measures: Measures, spans: dict[Tile, Span]) -> None:
-        pyramid, root = self.pyramid, Tile(self.pyramid.top, 0, 0)
-        facts = measures.facts(pyramid, root)
-        sides = abs(pyramid.y.step) * pyramid.cells[0], abs(pyramid.x.step) * pyramid.cells[1]
-        recipe = recipe_of(self.field.attrs)
-        opening: dict[str, Any] = {
-            "asset": {"version": "1.1"} | ({"extras": {"recipe": recipe}} if recipe else {}),
-            # What leaving out the whole terrain would cost.
-            "geometricError": max(*sides, facts.high - facts.low, 2 * facts.error),
-            "root": {"refine": "REPLACE"} | ({"transform": self.to_earth} if self.to_earth else {}),
+    def run(workspace: Workspace, heights: Heights) -> tuple[Measures, dict[Tile, Span]]:
+        below, folder = storey(workspace, heights, *storeys[0]), workspace.folder("listings")
+        listings = {
+            region: folder / f"{region.i}-{region.j}" for region in pyramid.tiles(below.top)
         }
-        first, *rest = regions.tile_json(pyramid, measures, root, spans.get)
-        # The root's own members follow those above, in place of its opening brace.
-        first = first[1:] if isinstance(first, bytes) else Span(first.location, 1, first.size - 1)
-        pieces: list[Piece] = [json.dumps(opening).encode()[:-2] + b",\n", first, *rest, b"}\n"]
-        job.concatenate(pieces)
+        results = workspace.run(
+            replace(
+                first, tasks=[Call(regions.write_leaves, below, *at) for at in listings.items()]
+            )
+        )
+        sizes, deviations, low, high = zip(*results, strict=True)
+        grid = pyramid.grid(below.top)
+        measures = Measures(
+            Tile(below.top, 0, 0),
+            np.transpose(deviations).reshape(-1, *grid),
+            np.reshape(low, grid),
+            np.reshape(high, grid),
+        )
+        for stage, (base, top) in zip(later, storeys[1:], strict=True):
+            assert below.following
+            below = storey(workspace, below.following, base, top)
+            workspace.run(
+                replace(stage, tasks=pyramid.tiles(top)),
+                partial(Call, regions.write_parents, below, measures),
+            )
+        return measures, {
+            at: Span(listings[at], 0, n) for at, n in zip(listings, sizes, strict=True)
+        }
 
-    def obsolete(self) -> list[str]:
-        return [*AUDIT_FILES] if (self.destination.parent / AUDITED).exists() else []
+    # A region writes its listing and its coarsest vertices, which the storey above reads once.
+    requests = len(first.tasks) * (1 + 2 * bool(later)) * requests_to_write(setting.scratch)
+    requests += raster.requests(setting, regions.windows_read(pyramid, storeys[0][1]))
+    scratch_bytes = 10 * raster.field.size // 4**levels + 400 * math.prod(pyramid.grid(0))
+    return Plan([first, *later], run, scratch_bytes=scratch_bytes, requests=requests)
+
+
+def _auditing(destination: Location, rules: LodRules, tiles: int, setting: Setting) -> Plan[Any]:
+    from splatflow.lod.audit import auditing
+    from splatflow.lod.measure.survey import mesh_batches
+
+    return auditing(destination, rules, AUDITED, len(mesh_batches(tiles)), tiles, setting)
+
+
+def _json(
+    field: xr.DataArray,
+    pyramid: Pyramid,
+    to_earth: list[float] | None,
+    measures: Measures,
+    spans: dict[Tile, Span],
+) -> list[Piece]:
+    root, recipe = Tile(pyramid.top, 0, 0), recipe_of(field.attrs)
+    facts = measures.facts(pyramid, root)
+    sides = abs(pyramid.y.step) * pyramid.cells[0], abs(pyramid.x.step) * pyramid.cells[1]
+    opening: dict[str, Any] = {
+        "asset": {"version": "1.1"} | ({"extras": {"recipe": recipe}} if recipe else {}),
+        # What leaving out the whole terrain would cost.
+        "geometricError": max(*sides, facts.high - facts.low, 2 * facts.error),
+        "root": {"refine": "REPLACE"} | ({"transform": to_earth} if to_earth else {}),
+    }
+    first, *rest = regions.tile_json(pyramid, measures, root, spans.get)
+    # The root's own members follow those above, in place of its opening brace.
+    first = first[1:] if isinstance(first, bytes) else Span(first.location, 1, first.size - 1)
+    return [json.dumps(opening).encode()[:-2] + b",\n", first, *rest, b"}\n"]
 
 
 def _frame(field: xr.DataArray) -> tuple[Axis, Axis, list[float] | None]:

@@ -1,6 +1,5 @@
 """OpenSimplex noise as a lazy grid."""
 
-from collections.abc import Callable
 from functools import partial
 
 import dask.array as da
@@ -10,9 +9,8 @@ from dask.base import tokenize
 from numpy.typing import ArrayLike
 
 from splatflow.core.errors import SplatflowError
-from splatflow.engine.dask_arrays import lazy_array
 from splatflow.terrain.noise import opensimplex
-from splatflow.terrain.noise.opensimplex import Doubles, Integers
+from splatflow.terrain.noise.opensimplex import Doubles
 from splatflow.terrain.noise.options import block_shape, seed_number
 
 BLOCK_SAMPLES = 2**20
@@ -48,21 +46,16 @@ def noise(
     table = opensimplex.permutation(seed_number(seed))
     sizes = tuple(values.size for values in axes.values())
     block = _block_shape(sizes) if chunks is None else block_shape(chunks, len(axes))
-    data = lazy_array(
-        f"noise-{tokenize(table, axes, block)}",
-        partial(_block_sampler, table, list(axes.values()), block),
-        da.core.normalize_chunks(block, sizes),
-        np.float64,
+    indexed = [(da.from_array(axes[dim], side), dim) for dim, side in zip(axes, block, strict=True)]
+    data = da.blockwise(
+        *(partial(opensimplex.sample, table), "".join(axes)),
+        *(item for pair in reversed(indexed) for item in pair),
+        name=f"noise-{tokenize(table, axes, block)}",
+        meta=np.empty((0,) * len(axes)),
+        align_arrays=False,
     )
     attrs = {"seed": int(seed)}
     return xr.DataArray(data, dims=tuple(axes), coords=axes, name="noise", attrs=attrs)
-
-
-def _block_sampler(
-    table: Integers, axes: list[Doubles], block: tuple[int, ...], index: tuple[int, ...]
-) -> Callable[[], Doubles]:
-    pieces = [axis[at * side :][:side] for axis, side, at in zip(axes, block, index, strict=True)]
-    return partial(opensimplex.sample, table, *reversed(pieces))
 
 
 def _coordinates(name: str, values: ArrayLike) -> Doubles:

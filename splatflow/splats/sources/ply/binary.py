@@ -7,20 +7,24 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import ceil_div
 from splatflow.engine.calls import Call
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Stage
 from splatflow.formats.ply.dialect import Dialect
 from splatflow.formats.ply.header import Element, Header
 from splatflow.formats.ply.rows import RowFormat
 from splatflow.formats.splat_values import Array
-from splatflow.splats.sources.opening import Opening
+from splatflow.splats.sources.found import Found
 from splatflow.splats.sources.ply.body import PIECE_BYTES, Body, Extent, plain_extent, unread_body
 from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_read
 
 # No scan comes near this, so such a count is damage and not a download that broke off.
 _ABSURD_COUNT = 10**12
 
 
-class _Piece(NamedTuple):
+class _Stretch(NamedTuple):
     offset: int
     size: int
     rows: int
@@ -45,37 +49,38 @@ def cut_short(location: Location, count: int, holds: str, aside: str = "") -> Sp
 
 
 def binary_body(
-    location: Location,
-    header: Header,
-    vertex: Element,
-    dialect: Dialect,
-    size: int,
-    opening: Opening,
-) -> Body:
+    found: Found, header: Header, vertex: Element, dialect: Dialect
+) -> Body | Job[Body]:
+    location, size = found.location, found.stat.size
     unread = check_size(location, header, vertex, size)
     dtypes = [header.byte_order + prop.type for prop in vertex.properties if not prop.length_type]
     format = RowFormat.of(dtypes, dialect.properties)
-    offset = header.offset_of(vertex)
-    if vertex.has_lists or any(each.has_lists and each.count for each in header.before(vertex)):
-        if size <= PIECE_BYTES:
-            pieces = _locate(location, header, vertex, size)
-        else:
-            call = Call(_locate, location, header, vertex, size)
-            results = opening.run("Indexing", [call], 2 * PIECE_BYTES)
-            if not opening.works:
-                return unread_body(format, vertex.count)
-            pieces = results[0]
-        if vertex.has_lists:
-            from splatflow.formats.ply.lists import steps_of
 
-            steps = steps_of(vertex, header.byte_order)
-            reads = [Extent(at.rows, partial(_read_listed, location, steps, at)) for at in pieces]
-            return Body(format, reads)
-        offset = pieces[0].offset
-    return Body(format, [plain_extent(location, offset, vertex.count, format.size)], unread)
+    def body_at(pieces: Sequence[_Stretch]) -> Body:
+        if not vertex.has_lists:
+            extent = plain_extent(location, pieces[0].offset, vertex.count, format.size)
+            return Body(format, [extent], location, unread)
+        from splatflow.formats.ply.lists import steps_of
+
+        steps = steps_of(vertex, header.byte_order)
+        reads = [Extent(at.rows, partial(_read_listed, location, steps, at)) for at in pieces]
+        return Body(format, reads, location)
+
+    if not any(each.has_lists and each.count for each in (*header.before(vertex), vertex)):
+        return body_at([_Stretch(header.offset_of(vertex), size, vertex.count)])
+    if size <= PIECE_BYTES:
+        return body_at(_locate(location, header, vertex, size))
+    reads = ceil_div(size, PIECE_BYTES) * requests_to_read(location)
+    call = Call(_locate, location, header, vertex, size)
+    stage = Stage("Indexing", [call], 2 * PIECE_BYTES, requests=reads)
+    return Job(
+        lambda _: Plan([stage], lambda workspace: body_at(workspace.run(stage)[0])),
+        identity=found.token,
+        expected=lambda _: unread_body(format, vertex.count, location),
+    )
 
 
-def _locate(location: Location, header: Header, vertex: Element, size: int) -> Sequence[_Piece]:
+def _locate(location: Location, header: Header, vertex: Element, size: int) -> Sequence[_Stretch]:
     """Walk the elements up to the end of the vertices, and return the pieces that hold those."""
     from splatflow.formats.ply.lists import measure, steps_of
 
@@ -101,12 +106,12 @@ def _locate(location: Location, header: Header, vertex: Element, size: int) -> S
             if not rows:
                 held = element.count - left if element is vertex else 0
                 raise cut_short(location, vertex.count, f"{held:,}")
-            pieces.append(_Piece(offset, used, rows))
+            pieces.append(_Stretch(offset, used, rows))
             offset, left = offset + used, left - rows
     return pieces
 
 
-def _read_listed(location: Location, steps: Array, piece: _Piece, start: int, stop: int) -> Array:
+def _read_listed(location: Location, steps: Array, piece: _Stretch, start: int, stop: int) -> Array:
     from splatflow.formats.ply.lists import without_lists
 
     rows = without_lists(_read(location, piece.offset, piece.size), steps, stop)

@@ -37,17 +37,20 @@ def plain_extent(location: Location, offset: int, rows: int, row_bytes: int) -> 
     return Extent(rows, partial(_read_plain, location, offset, row_bytes))
 
 
-def unread_body(format: RowFormat, count: int, first_rows: Array | None = None) -> "Body":
-    """Return what stands for the vertices in a dry run, where finding them would be work."""
-    extent = plain_extent(Location("unstaged://"), 0, count, format.size)
+def unread_body(
+    format: RowFormat, count: int, place: Location, first_rows: Array | None = None
+) -> "Body":
+    """Return what stands for the vertices in a plan, where finding them would be work."""
     at_hand = np.empty((0, format.size), np.uint8) if first_rows is None else first_rows
-    return Body(format, [extent], at_hand=at_hand)
+    return Body(format, [plain_extent(place, 0, count, format.size)], place, at_hand=at_hand)
 
 
 @dataclass(frozen=True)
 class Body:
     format: RowFormat
     extents: Sequence[Extent]
+    place: Location
+    """The file, or the scratch into which it was parsed."""
     unread: int = 0
     """Bytes or lines that follow all that the header declares."""
     at_hand: Array | None = None
@@ -73,7 +76,7 @@ class Body:
         """Return about `rows` rows in float64, from places spread evenly from first to last."""
         if (at_hand := self.at_hand) is not None:
             extent = Extent(len(at_hand), lambda start, stop: at_hand[start:stop])
-            return Body(self.format, [extent]).sample(rows, places)
+            return Body(self.format, [extent], self.place).sample(rows, places)
         length = max(1, rows // places)
         if self.count <= rows:
             spans = self.spans(0, self.count)

@@ -4,19 +4,23 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import xarray as xr
-from dask.tokenize import tokenize
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.sizes import ceil_div
-from splatflow.formats.ply import compressed as compressed_ply
+from splatflow.core.sizes import batches, ceil_div
 from splatflow.formats.ply.comments import parse_comments
-from splatflow.formats.ply.compressed import CHUNK_PROPERTIES, CHUNK_ROWS, VERTEX_PROPERTIES, Packed
+from splatflow.formats.ply.compressed import (
+    CHUNK_PROPERTIES,
+    CHUNK_ROWS,
+    VERTEX_PROPERTIES,
+    Packed,
+    decode,
+)
 from splatflow.formats.ply.header import Element, Header
 from splatflow.formats.splat_values import Array, Block
-from splatflow.splats.blocks import cloud_from_parts
-from splatflow.splats.sort.sizing import rows_per_block
-from splatflow.storage.location import Location, Stat
+from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
+from splatflow.splats.sources.found import Found
+from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_read
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,11 @@ class CompressedFile:
     def coeffs(self) -> int:
         return len(self.sh.columns) // 3 if self.sh else 0
 
+    @property
+    def requests(self) -> int:
+        """To remote storage, per block."""
+        return (2 + bool(self.sh)) * requests_to_read(self.location)
+
     def tables(self, start: int, stop: int) -> Packed:
         """Read the rows from `start`, which begins a chunk."""
         return Packed(
@@ -55,11 +64,10 @@ class CompressedFile:
         )
 
     def block(self, start: int, stop: int) -> Block:
-        return compressed_ply.decode(self.tables(start, stop))
+        return decode(self.tables(start, stop))
 
-    def ranges(self) -> list[tuple[int, int]]:
-        step = rows_per_block(56 + 12 * self.coeffs)
-        return [(start, min(start + step, self.count)) for start in range(0, self.count, step)]
+    def ranges(self) -> list[range]:
+        return batches(self.count, rows_per_block(splat_bytes(self.coeffs)))
 
 
 def is_compressed(header: Header) -> bool:
@@ -67,7 +75,8 @@ def is_compressed(header: Header) -> bool:
     return vertex is not None and "packed_position" in vertex.names
 
 
-def open_compressed_ply(location: Location, header: Header, found: Stat) -> xr.Dataset:
+def open_compressed_ply(found: Found, header: Header) -> Cloud:
+    location = found.location
     chunk, vertex, sh = (header.element(name) for name in ("chunk", "vertex", "sh"))
     assert vertex is not None
     damaged = f"{location} is a damaged compressed PLY"
@@ -104,9 +113,7 @@ def open_compressed_ply(location: Location, header: Header, found: Stat) -> xr.D
         table(vertex, "u4", VERTEX_PROPERTIES),
         table(sh, "u1", tuple(f"f_rest_{i}" for i in range(len(sh.names)))) if sh else None,
     )
-    parts = [(stop - start, partial(file.block, start, stop)) for start, stop in file.ranges()]
+    parts = [(len(rows), partial(file.block, rows.start, rows.stop)) for rows in file.ranges()]
     origin, attrs = parse_comments(header.comments)
-    token = tokenize(location.url, found.version)
-    return cloud_from_parts(
-        token, parts, file.coeffs, inputs=[location], source=file, origin=origin, attrs=attrs
-    )
+    source = {"inputs": [location], "requests": file.requests, "details": file}
+    return Cloud.of(found.token, parts, file.coeffs, origin, attrs, **source)

@@ -1,14 +1,16 @@
 """Open a PLY file of any kind, as its content decides."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import xarray as xr
-from dask.tokenize import tokenize
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.sizes import MIB
+from splatflow.core.sizes import MIB, batches, ceil_div
+from splatflow.engine.columns import Part
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting
 from splatflow.formats.ply.comments import Origin, parse_comments, unreadable_georeferencing
 from splatflow.formats.ply.dialect import Dialect, dialect_of, listed
 from splatflow.formats.ply.header import (
@@ -20,15 +22,15 @@ from splatflow.formats.ply.header import (
 )
 from splatflow.formats.ply.rows import RowFormat
 from splatflow.formats.splat_values import Block
+from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
 from splatflow.splats.frames import HOLDS_A_MILLIMETRE, origin_for
-from splatflow.splats.parts import Parts
-from splatflow.splats.sort.sizing import rows_per_block
-from splatflow.splats.sources.opening import EmptyError, Opening
+from splatflow.splats.sources.found import Found
 from splatflow.splats.sources.ply.binary import binary_body, check_size
-from splatflow.splats.sources.ply.body import NO_SHIFT, Body, ExtentRows, read_columns
+from splatflow.splats.sources.ply.body import NO_SHIFT, PIECE_BYTES, Body, ExtentRows, read_columns
 from splatflow.splats.sources.ply.compressed import is_compressed, open_compressed_ply
 from splatflow.splats.sources.ply.text import text_body
-from splatflow.storage.location import Location, Stat
+from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_read
 
 _SAMPLE_ROWS, _SAMPLE_PLACES = 512, 8
 _OPACITY_SAMPLE_BYTES, _OPACITY_SAMPLE_PLACES = 8 * MIB, 32
@@ -38,55 +40,70 @@ _LINEAR_SYMPTOMS = {
 }
 
 
-def open_ply(location: Location, found: Stat, start: bytes, opening: Opening) -> xr.Dataset | Parts:
-    """`start` is the file's first bytes."""
-    if not has_whole_header(start):
-        start = location.read(0, LONGEST_HEADER)
+def open_ply(found: Found) -> Cloud | Job[Cloud]:
+    location = found.location
+    start = found.start if has_whole_header(found.start) else location.read(0, LONGEST_HEADER)
     header = parse_header(start, str(location))
-    vertex = _vertex_of(header, location)
+    vertex = _vertex_of(header, found)
     _refuse_text_mode_copy(location, header, start)
     if unclear := unreadable_georeferencing(header.comments):
-        opening.note(location, f"ignored the comment {listed(unclear)}, which is not understood")
+        found.note(f"ignored the comment {listed(unclear)}, which is not understood")
     if is_compressed(header):
-        unread = check_size(location, header, vertex, found.size) if header.byte_order != "=" else 0
-        cloud = open_compressed_ply(location, header, found)
-        _note_ignored(location, header, ("chunk", "vertex", "sh"), (), unread, opening)
+        is_binary = header.byte_order != "="
+        unread = check_size(location, header, vertex, found.stat.size) if is_binary else 0
+        cloud = open_compressed_ply(found, header)
+        _note_ignored(found, header, ("chunk", "vertex", "sh"), (), unread)
         return cloud
-
     dialect = dialect_of(header, vertex, str(location))
-    find = text_body if header.byte_order == "=" else binary_body
-    body = find(location, header, vertex, dialect, found.size, opening)
-    _note_ignored(location, header, ("vertex",), dialect.ignored, body.unread, opening)
-    shift = _inspect(location, body, dialect, _first_rows(start, header, body), opening)
+    body = (text_body if header.byte_order == "=" else binary_body)(found, header, vertex, dialect)
+    cloud_of = partial(_cloud, replace(found, start=start), header, dialect)
+    if isinstance(body, Body):
+        return cloud_of(body)
+
+    def plan(setting: Setting) -> Plan[Cloud]:
+        finding = body.plan(setting)
+        return Plan([finding], lambda space: cloud_of(finding.run(space), space.folders))
+
+    return Job(plan, identity=found.token, expected=lambda at: cloud_of(body.expected(at)))
+
+
+def _cloud(
+    found: Found, header: Header, dialect: Dialect, body: Body, keeps: object = None
+) -> Cloud:
+    _note_ignored(found, header, ("vertex",), dialect.ignored, body.unread)
+    shift = _inspect(found, body, dialect, _first_rows(found.start, header, body))
     origin, attrs = parse_comments(header.comments)
     if any(shift):
         x, y, z = np.add(origin or NO_SHIFT, shift).tolist()
         origin = x, y, z
     if dialect.flat:
         attrs["render_mode"] = "2dgs"
-    step, parts = rows_per_block(56 + 12 * dialect.coeffs), []
-    for first in range(0, body.count, step):
-        rows = min(step, body.count - first)
-        spans = body.spans(first, first + rows)
-        parts.append((rows, partial(_read, dialect, body.format, spans, shift)))
-    token = tokenize(location.url, found.version)
-    return Parts(token, parts, dialect.coeffs, [location], opening.scratch, origin, attrs)
+    parts: list[Part] = [
+        (len(rows), partial(_read, dialect, body.format, body.spans(rows.start, rows.stop), shift))
+        for rows in batches(body.count, rows_per_block(splat_bytes(dialect.coeffs)))
+    ]
+    size = body.count * body.format.size // len(parts)
+    reads = requests_to_read(body.place, size)
+    reads *= 1 if body.format.is_native else ceil_div(size, PIECE_BYTES)
+    inputs = list(dict.fromkeys([found.location, body.place]))
+    source = {"inputs": inputs, "requests": reads, "keeps": keeps}
+    return Cloud.of(found.token, parts, dialect.coeffs, origin, attrs, **source)
 
 
 def _read(dialect: Dialect, format: RowFormat, spans: Sequence[ExtentRows], shift: Origin) -> Block:
     return dialect.interpret(read_columns(format, spans, shift))
 
 
-def _vertex_of(header: Header, location: Location) -> Element:
+def _vertex_of(header: Header, found: Found) -> Element:
     vertex = header.element("vertex")
     others = [element.name for element in header.elements if element.count]
     if vertex is None and others:
         raise SplatflowError(
-            f"{location} is a PLY with no 'vertex' element, only {listed(others)}. "
+            f"{found.location} is a PLY with no 'vertex' element, only {listed(others)}. "
             "Export it as a standard 3DGS PLY."
         )
     if vertex is None or not vertex.count:
-        raise EmptyError(f"{location} is empty: it holds no splats.")
+        raise found.empty()
     return vertex
 
 
@@ -111,9 +128,7 @@ def _first_rows(start: bytes, header: Header, body: Body) -> Block | None:
     return body.format.views(rows.reshape(count, -1))
 
 
-def _inspect(
-    location: Location, body: Body, dialect: Dialect, first_rows: Block | None, opening: Opening
-) -> Origin:
+def _inspect(found: Found, body: Body, dialect: Dialect, first_rows: Block | None) -> Origin:
     """Warn of what a sample shows, and return what to subtract from the positions."""
     if dialect.linear_opacity:
         rows = max(1, _OPACITY_SAMPLE_BYTES // body.format.size)
@@ -121,19 +136,18 @@ def _inspect(
         clamped = round(np.count_nonzero(opacity > 1) * body.count / max(1, len(opacity)))
         if clamped or len(opacity) < body.count:
             what = "clamped to 1 any opacity_linear above it"
-            opening.note(location, what, clamped, exact=len(opacity) == body.count)
+            found.note(what, clamped, exact=len(opacity) == body.count)
     if first_rows is not None and dialect.rules_out_linear(first_rows):
         return NO_SHIFT
     sample = body.sample(_SAMPLE_ROWS, _SAMPLE_PLACES)
     if columns := dialect.looks_linear(sample):
         symptoms = "; its ".join(_LINEAR_SYMPTOMS[column] for column in columns)
-        opening.note(location, f"its {symptoms}. Check the exporter's settings")
+        found.note(f"its {symptoms}. Check the exporter's settings")
     if not body.format.has_wide_positions:
         return NO_SHIFT
     shift, reach = origin_for(sample["position"])
     if reach >= HOLDS_A_MILLIMETRE:
-        opening.note(
-            location,
+        found.note(
             f"its splats lie over {HOLDS_A_MILLIMETRE:,} from their middle, where float32 no "
             "longer holds a millimetre. To avoid that, export smaller tiles",
         )
@@ -141,12 +155,11 @@ def _inspect(
 
 
 def _note_ignored(
-    location: Location,
+    found: Found,
     header: Header,
     read: Sequence[str],
     properties: Sequence[str],
     unread: int,
-    opening: Opening,
 ) -> None:
     elements = [e.name for e in header.elements if e.count and e.name.lower() not in read]
     ignored = []
@@ -157,10 +170,9 @@ def _note_ignored(
     if header.has_obj_info:
         ignored.append("its obj_info")
     if ignored:
-        opening.note(location, f"ignored {'; '.join(ignored)}")
+        found.note(f"ignored {'; '.join(ignored)}")
     # Some writers end a binary file with a line break.
     if unread > (0 if header.byte_order == "=" else 2):
-        opening.note(
-            location,
+        found.note(
             "ignored data past the end that its header declares. Its count may be wrong",
         )

@@ -4,22 +4,26 @@ The text is cut into pieces of a fixed size, and a line belongs to the piece in 
 One pass counts each piece's lines, which tells the next which of them are vertices.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.engine.calls import Call
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply.dialect import Dialect
 from splatflow.formats.ply.header import Element, Header
 from splatflow.formats.ply.rows import RowFormat
 from splatflow.formats.ply.text import count_lines, line_start, parse_rows
 from splatflow.formats.splat_values import Array
-from splatflow.splats.sources.opening import Opening
+from splatflow.splats.sources.found import Found
 from splatflow.splats.sources.ply.binary import cut_short
 from splatflow.splats.sources.ply.body import PIECE_BYTES, Body, Extent, plain_extent, unread_body
 from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_read, requests_to_write
 
 LONGEST_LINE = 65_536
 
@@ -76,52 +80,64 @@ class _Text:
         return b"" if start is None else data[start:stop]
 
 
-def text_body(
-    location: Location,
-    header: Header,
-    vertex: Element,
-    dialect: Dialect,
-    size: int,
-    opening: Opening,
-) -> Body:
+def text_body(found: Found, header: Header, vertex: Element, dialect: Dialect) -> Body | Job[Body]:
+    location, size = found.location, found.stat.size
     kept = [index for indices in dialect.properties.values() for index in indices]
     text = _Text(location, header.size, size, vertex, tuple(kept))
     places = {name: [*map(kept.index, indices)] for name, indices in dialect.properties.items()}
-    format = RowFormat.of(text.dtypes, places)
+    format, before = RowFormat.of(text.dtypes, places), _lines_of(header.before(vertex))
 
-    # Or a dry run would plan blocks for any count that the header likes.
-    if vertex.count * len(vertex.properties) > size and not opening.works:
+    def body_of(counts: list[int]) -> Body:
+        """Return the vertices, given the lines in each piece."""
+        if (unread := sum(counts) - _lines_of(header.elements)) < 0:
+            held = max(0, sum(counts) - before)
+            holds = f"{held:,}" if held < vertex.count else "too few other lines"
+            raise cut_short(location, vertex.count, holds)
+        extents, line = [], -before
+        for piece, count in zip(text.pieces, counts, strict=True):
+            first, last = max(line, 0), min(line + count, vertex.count)
+            if first < last:
+                extents.append(Extent(last - first, partial(text.rows, piece, first - line, first)))
+            line += count
+        return Body(format, extents, location, unread)
+
+    if len(text.pieces) <= 1:
+        body = body_of([text.lines(piece) for piece in text.pieces])
+        # Parsed now too, so that damage is found when the file is opened, as in a large one.
+        return replace(body, at_hand=body.extents[0].read(0, vertex.count))
+    # Or blocks would be planned for any count that the header likes.
+    if vertex.count * len(vertex.properties) > size:
         raise cut_short(location, vertex.count, f"only {size:,} bytes")
-    large, before = len(text.pieces) > 1, _lines_of(header.before(vertex))
-    if large:
-        calls = [Call(text.lines, piece) for piece in text.pieces]
-        counts = opening.run("Indexing", calls, _TASK_BYTES)
-        if not opening.works:
-            opening.folder(location, vertex.count * format.size)
-            opening.run("Parsing", calls, _TASK_BYTES)
-            return unread_body(format, vertex.count, text.first_rows(before))
-    else:
-        counts = [text.lines(piece) for piece in text.pieces]
-    if (unread := sum(counts) - _lines_of(header.elements)) < 0:
-        held = max(0, sum(counts) - before)
-        raise cut_short(
-            location, vertex.count, f"{held:,}" if held < vertex.count else "too few other lines"
+
+    def plan(setting: Setting) -> Plan[Body]:
+        reads, writes = requests_to_read(location), requests_to_write(setting.scratch)
+        indexing = Stage("Indexing", text.pieces, _TASK_BYTES, requests=reads * len(text.pieces))
+        parsing = replace(
+            indexing,
+            name="Parsing",
+            scratch_bytes=vertex.count * format.size,
+            requests=(reads + writes) * len(text.pieces),
         )
 
-    extents, line = [], -before
-    for piece, count in zip(text.pieces, counts, strict=True):
-        first, last = max(line, 0), min(line + count, vertex.count)
-        if first < last:
-            extents.append(Extent(last - first, partial(text.rows, piece, first - line, first)))
-        line += count
-    if not large:
-        # Parsed now too, so that damage is found when the file is opened, as in a large one.
-        return Body(format, extents, unread, extents[0].read(0, vertex.count))
-    folder = opening.folder(location, vertex.count * format.size)
-    staged = [(extent, folder / str(number)) for number, extent in enumerate(extents)]
-    opening.run("Parsing", [Call(_stage, *pair) for pair in staged], _TASK_BYTES)
-    extents = [plain_extent(file, 0, extent.rows, format.size) for extent, file in staged]
-    return Body(format, extents, unread)
+        def run(workspace: Workspace) -> Body:
+            body, folder = (
+                body_of(workspace.run(indexing, partial(Call, text.lines))),
+                workspace.folder("parsed"),
+            )
+            staged = [(extent, folder / str(number)) for number, extent in enumerate(body.extents)]
+            workspace.run(replace(parsing, tasks=staged), lambda task: Call(_stage, *task))
+            extents = [plain_extent(file, 0, extent.rows, format.size) for extent, file in staged]
+            return replace(body, extents=extents, place=workspace.scratch)
+
+        return Plan([indexing, parsing], run)
+
+    return Job(
+        plan,
+        identity=found.token,
+        expected=lambda scratch: unread_body(
+            format, vertex.count, scratch, text.first_rows(before)
+        ),
+    )
 
 
 def _lines_of(elements: list[Element]) -> int:

@@ -1,0 +1,171 @@
+"""The records that declare a step or a format once.
+
+Flags, pipeline keys, dispatch and suggestions are derived from tables of them. A record names its
+function and does not import it, so that `--help` and a conversion load only what they use.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from importlib import import_module
+from typing import Any, Literal, TypeVar
+
+from splatflow.core.errors import SplatflowError, suggest
+
+Kind = Literal["cloud", "terrain"]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def load(function: str) -> Callable[..., Any]:
+    """Import "module:name", where a leading dot stands for this package.
+
+    A function that is public for xarray comes back in its plain form, which takes a `Cloud`.
+    """
+    module, _, name = function.partition(":")
+    found: Callable[..., Any] = inspect.unwrap(getattr(import_module(module, "splatflow"), name))
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    """A flag, and the keyword argument that it gives."""
+
+    name: str
+    help: str
+    parse: Callable[[str], Any] | None = None
+    """Reads the flag's value. None makes it a switch."""
+    metavar: str | None = None
+    _: KW_ONLY
+    choices: Sequence[Any] | None = None
+    flag: str = ""
+    """By default the name, with dashes."""
+    type: Any = None
+    """What Python and pipeline files give, if not what `parse` returns."""
+    expand: Callable[[Any], dict[str, Any]] | None = None
+    """Turns the value into a step's arguments, if it is not simply the one of this name."""
+    repeats: bool = False
+    """Whether the flag may be given many times, each for a step of its own."""
+    once: bool = False
+    """Whether to refuse a second, which would look as if it followed the first."""
+    modifies: Sequence[str] = ()
+    """The flags of which it needs one. Without any, it asks for its step by itself."""
+
+    @property
+    def spelling(self) -> str:
+        return self.flag or f"--{self.name.replace('_', '-')}"
+
+    @property
+    def parameter(self) -> inspect.Parameter:
+        given = self.type or self.parse or bool
+        default, hint = (None, given | None) if self.parse else (False, given)  # type: ignore[operator]
+        kind = inspect.Parameter.KEYWORD_ONLY
+        return inspect.Parameter(self.name, kind, default=default, annotation=hint)
+
+
+@dataclass(frozen=True)
+class Output:
+    """A format that can be written. `function(value, destination, **options)` returns a `Job`."""
+
+    name: str
+    """A file's whole name, or its ending if this begins with a dot."""
+    function: str
+    options: Sequence[Option] = ()
+    readers: Sequence[str] = ("open_cloud",)
+    """The steps that can open it again."""
+
+    def fits(self, file: str) -> bool:
+        name = file.lower()
+        return name == self.name or (self.name[0] == "." and name.endswith(self.name))
+
+
+@dataclass(frozen=True)
+class Input:
+    """A format that can be read. `function(file, **options)` returns a `Cloud`, or its `Job`."""
+
+    title: str
+    function: str
+    names: tuple[str, ...]
+    """Its usual endings, and the whole name of the file that stands for a folder of it."""
+    recognises: Callable[[str, bytes], bool] | None = None
+    """Judges a file by its name in lower case and its first bytes. By default `names` decide."""
+    options: Sequence[Option] = ()
+
+
+@dataclass(frozen=True)
+class Step:
+    """A function that pipeline files can call, with the flags that ask for it, if any.
+
+    Its signature gives its keys, their types and their defaults. It returns a lazy value, or a
+    `Job` if it has work to do.
+    """
+
+    name: str
+    function: str
+    flags: Sequence[Option] = ()
+    _: KW_ONLY
+    takes: Kind | None = "cloud"
+    """What its first argument is, if that is another step's result."""
+    gives: Kind | None = "cloud"
+    """None for an output."""
+    keeps_positions: bool = False
+    """Whether it moves and drops no splat, so that a sort can be shared through it."""
+    formats: Sequence[Input] | Sequence[Output] = ()
+    """Those among which it chooses, whose options it takes too."""
+    writes: Sequence[str] = ()
+    """The files that it puts in its destination, if that is a folder. The first appears last."""
+
+
+def options_of(formats: Sequence[Input] | Sequence[Output]) -> list[Option]:
+    return list({option.name: option for format in formats for option in format.options}.values())
+
+
+def given(options: Mapping[str, Any], known: Sequence[Option]) -> dict[str, Any]:
+    """Return the options that are not at their defaults, or refuse an unknown one."""
+    defaults = {option.name: option.parameter.default for option in known}
+    for name in options.keys() - defaults.keys():
+        raise SplatflowError(f"There is no option {name!r}. {suggest(name, defaults)}")
+    return {
+        name: value
+        for name, value in options.items()
+        if value is not None and (defaults[name] is None or value)
+    }
+
+
+def output_for(
+    formats: Sequence[Output], file: str, shown: object, options: Mapping[str, Any]
+) -> tuple[Output, dict[str, Any]]:
+    """Return the format that a file's name picks and its options, or refuse either."""
+    fitting = [format for format in formats if format.fits(file)]
+    if not fitting:
+        names = ", ".join(format.name for format in formats)
+        raise SplatflowError(f"The name {shown} does not tell a format. End it in one of: {names}.")
+    chosen = max(fitting, key=lambda format: len(format.name))
+    options = given(options, options_of(formats))
+    for name in options:
+        takers = [f for f in formats if any(option.name == name for option in f.options)]
+        if chosen not in takers:
+            names = ", ".join(format.name for format in takers)
+            raise SplatflowError(f"The option {name} does not apply to {shown}, only to {names}.")
+    return chosen, options
+
+
+def signature_with(
+    function: Callable[..., Any], formats: Sequence[Input] | Sequence[Output]
+) -> inspect.Signature:
+    """Return a function's signature, with the formats' options in place of `**options`."""
+    signature = inspect.signature(function)
+    own = {p.name: p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD}
+    added = [option.parameter for option in options_of(formats) if option.name not in own]
+    return signature.replace(parameters=[*own.values(), *added])
+
+
+def taking_options_of(
+    formats: Sequence[Input] | Sequence[Output],
+) -> Callable[[Function], Function]:
+    """Show the formats' options in the signature of a public function."""
+
+    def declare(function: Function) -> Function:
+        function.__signature__ = signature_with(function, formats)  # type: ignore[attr-defined]
+        return function
+
+    return declare

@@ -1,0 +1,60 @@
+"""What a writer or a staging step returns: work that is checked, and ready to plan or to run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Generic
+
+from splatflow.core.written import Written
+from splatflow.engine.plan import Plan, Result, Setting
+from splatflow.engine.resources import Resources
+from splatflow.engine.workspace.delivery import Delivery
+from splatflow.engine.workspace.upkeep import with_upkeep
+from splatflow.engine.workspace.workspace import Workspace, scratch_for
+from splatflow.storage.location import Location
+
+
+@dataclass(frozen=True)
+class Job(Generic[Result]):
+    """Making one computes nothing. Its plan stages files, so another job's plan can hold it."""
+
+    plan: Callable[[Setting], Plan[Result]]
+    _: KW_ONLY
+    identity: object = None
+    """All that decides the result. With None nothing resumes, and scratch ends with the run."""
+    inputs: Sequence[Location] = ()
+    """Files that every worker must see, and that the output must not replace."""
+    destination: Location | None = None
+    companions: Sequence[str] = ()
+    """Names that are written beside the destination, to refuse them early."""
+    obsolete: Callable[[], Sequence[str]] = tuple
+    """Lists what belongs to an earlier output at the destination, and goes with it."""
+    expected: Callable[[Location], Any] = lambda scratch: None
+    """Gives a stand-in for the result, or for the output as it opens again, to plan later steps."""
+    sorts: bool = False
+    """Whether it puts whole splats in Morton order, which a pipeline may do once for several."""
+
+    def planned(self, setting: Setting) -> Plan[Result]:
+        """Return the plan that `run` would execute, with the workspace's own part."""
+        scratch = scratch_for(setting.resources, self.destination, setting.on_cluster)
+        setting = replace(setting, scratch=scratch)
+        names, journaled = 1 + len(self.companions), self.identity is not None
+        return with_upkeep(self.plan(setting), setting, self.destination, names, journaled)
+
+    def run(self, resources: Resources | None = None, overwrite: bool = False) -> Result:
+        output = (
+            Delivery(self.destination, overwrite, self.companions) if self.destination else None
+        )
+        with Workspace(
+            resources, identity=self.identity, inputs=self.inputs, output=output
+        ) as workspace:
+            result = workspace.execute(self.plan(workspace.setting))
+            if output:
+                size = workspace.commit(self.obsolete())
+                if isinstance(result, Written):
+                    return replace(result, path=str(output.destination), bytes=size)
+            return result
+
+
+def finished(value: "Result | Job[Result]", resources: Resources | None = None) -> Result:
+    """Return what a step gave, once any work that it has is done."""
+    return value.run(resources) if isinstance(value, Job) else value

@@ -1,0 +1,51 @@
+"""Hand a graph of ours to dask, and take one from it."""
+
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import dask.threaded
+from dask.task_spec import DataNode, List, Task, TaskRef
+
+from splatflow.engine.calls import Graph, Node
+
+
+def dask_graph(graph: Graph, around: Callable[[Callable[[], Any]], Any] | None = None) -> Graph:
+    """Return the graph as dask's tasks. Each runs as `around(run_the_task)`, if that is given."""
+
+    def task(key: Hashable, node: Node) -> Any:
+        needs = list(node.dependencies)
+        # Bound ahead, so that dask does not search the arguments for keys and collections.
+        return Task(key, _Bound(key, node, needs, around), List(*map(TaskRef, needs)))
+
+    return {key: n if isinstance(n, DataNode) else task(key, n) for key, n in graph.items()}
+
+
+def run_in_threads(
+    graph: Graph, keys: list[Hashable], advance: Callable[[], object], threads: int
+) -> list[Any]:
+    wanted = set(keys)
+    callbacks = [(None, None, None, lambda key, *_: key in wanted and advance(), None)]
+    # Leaving the block waits for running tasks, so that none writes after a clean-up.
+    with ThreadPoolExecutor(threads, "splatflow") as pool:
+        return list(dask.threaded.get(dask_graph(graph), keys, pool=pool, callbacks=callbacks))
+
+
+@dataclass(frozen=True, repr=False, eq=False)  # A worker logs the repr of a task that fails.
+class _Bound:
+    key: Hashable
+    node: Node
+    needs: list[Hashable]
+    around: Callable[[Callable[[], Any]], Any] | None
+
+    def __dask_tokenize__(self) -> Hashable:
+        # A key already names its work. Left to itself, dask would hash every block's recipe
+        # while the workers stand idle.
+        return "splatflow", self.key
+
+    def __call__(self, values: list[Any]) -> Any:
+        def run() -> Any:
+            return self.node(dict(zip(self.needs, values, strict=True)))
+
+        return self.around(run) if self.around else run()

@@ -1,0 +1,185 @@
+"""Every splat format and edit. A new one is a module, and an entry here.
+
+The command line imports this to build its flags, so it imports nothing heavy.
+"""
+
+import re
+from functools import partial
+from typing import Any
+
+from splatflow.core.errors import SplatflowError
+from splatflow.core.records import Input, Option, Output, Step
+from splatflow.formats import sniff
+from splatflow.lod.rules import AUDIT
+
+_TARGET = re.compile(r"([0-9]{1,18}|[0-9]{1,3}(?:[,_][0-9]{3}){1,5})|([0-9]+\.?[0-9]*|\.[0-9]+) ?%")
+
+
+def parse_target(text: str) -> dict[str, Any]:
+    """Turn "50000" or "25%" into `decimate`'s `count` or `fraction`."""
+    if not (match := _TARGET.fullmatch(text.strip())):
+        raise SplatflowError(
+            f"Cannot decimate to {text!r:.40}. Give a count above 0, such as 50000, or a "
+            "percentage, such as 25%."
+        )
+    if match[1]:
+        return {"count": int(re.sub("[,_]", "", match[1]))}
+    return {"fraction": float(match[2]) / 100}
+
+
+def numbers(name: str, form: str, help: str, **more: Any) -> Option:
+    """Return an option that takes the numbers of `form`, with commas between."""
+    return Option(name, help, partial(_numbers, form), form, **more)
+
+
+def _numbers(form: str, text: str) -> Any:
+    count = form.count(",") + 1
+    try:
+        values = tuple(map(float, text.split(",")))
+    except ValueError:
+        values = ()
+    if len(values) != count:
+        wanted = f"{count} numbers with commas between, {form}" if count > 1 else "one number"
+        raise SplatflowError(f"{text!r:.80} is not {wanted}")
+    return values if count > 1 else values[0]
+
+
+LEVEL = Option("level", "level to read from a streamed SOG (default: 0, the finest)", int, "N")
+
+# The first that recognises a file opens it.
+INPUTS = [
+    Input("PLY", ".splats.sources.ply.open:open_ply", (".ply",), sniff.is_ply),
+    Input(
+        "streamed SOG",
+        ".splats.sources.sog:open_streamed",
+        ("lod-meta.json",),
+        sniff.is_streamed_sog,
+        [LEVEL],
+    ),
+    Input("SPZ", ".splats.sources.spz:open_spz", (".spz",), sniff.is_spz),
+    Input("SOG", ".splats.sources.sog:open_sog", (".sog", "meta.json"), sniff.is_sog),
+    Input(".splat (by that ending)", ".splats.sources.dot_splat:open_dot_splat", (".splat",)),
+]
+
+ORDER = Option(
+    "order",
+    "order of the splats (default: tight for .compressed.ply, morton for .zarr and SOG, keep for "
+    "the others)",
+    str,
+    choices=("tight", "morton", "keep"),
+)
+SPZ_VERSION = Option("spz_version", "(default: 4)", int, choices=(3, 4))
+SOG_VERSION = Option("sog_version", "(default: 2)", int, choices=(2, 3))
+LEVELS = Option("levels", "levels of a streamed SOG (default: enough for its size)", int, "N")
+RATIO = Option(
+    "level_ratio", "share of splats that each coarser level keeps (default: 0.5)", float, "R"
+)
+
+OUTPUTS = [
+    Output(".compressed.ply", ".splats.writers.compressed_ply:write", [ORDER]),
+    Output(".ply", ".splats.writers.standard_ply:write", [ORDER]),
+    Output(".zarr", ".splats.writers.store:write", [ORDER]),
+    Output(".splat", ".splats.writers.dot_splat:write", [ORDER]),
+    Output(".spz", ".splats.writers.spz:write", [ORDER, SPZ_VERSION]),
+    Output(".sog", ".splats.writers.sog:write", [ORDER, SOG_VERSION]),
+    Output("meta.json", ".splats.writers.sog:write", [ORDER, SOG_VERSION]),
+    Output(
+        "lod-meta.json",
+        ".splats.writers.streamed_sog:write",
+        [SOG_VERSION, LEVELS, RATIO, AUDIT],
+        ("open_cloud", "lod_stats"),
+    ),
+]
+
+_CROP = [
+    numbers(
+        "crop_box",
+        "X0,Y0,Z0,X1,Y1,Z1",
+        "keep what is between the lowest corner and the highest, in the input's world "
+        "coordinates; -inf and inf leave a side open",
+        expand=lambda given: {"box": (given[:3], given[3:])},
+        repeats=True,
+    ),
+    numbers(
+        "crop_sphere",
+        "X,Y,Z,RADIUS",
+        "keep what is in the sphere",
+        expand=lambda given: {"sphere": (given[:3], given[3])},
+        repeats=True,
+    ),
+    Option(
+        "outside",
+        "keep what is outside every crop instead",
+        flag="--crop-outside",
+        modifies=("--crop-box", "--crop-sphere"),
+    ),
+]
+_WHERE = Option(
+    "condition",
+    "keep what meets a condition on opacity, scale, red, green, blue, x, y and z, such as "
+    "'opacity > 0.05 and scale < 2'",
+    str,
+    "CONDITION",
+    flag="--where",
+    repeats=True,
+)
+_INVALID = Option(
+    "drop_invalid", "drop splats with a NaN, a zero quaternion or a meaningless infinity"
+)
+_FLOATERS = [
+    Option("drop_floaters", "drop isolated splats"),
+    Option(
+        "strength",
+        "above 1 drops more floaters, and below 1 fewer (default: 1)",
+        float,
+        "S",
+        flag="--floater-strength",
+        modifies=("--drop-floaters",),
+    ),
+]
+_DEGREE = Option(
+    "degree",
+    "drop the bands of harmonics above this degree, from 0 to 4",
+    int,
+    "N",
+    flag="--sh-degree",
+    choices=range(5),
+)
+_TRANSFORM = [
+    numbers("scale", "FACTOR", "scale about the cloud's origin", once=True),
+    numbers(
+        "rotate",
+        "X,Y,Z",
+        "rotate about the origin, by degrees about the fixed x, y and z axes in turn",
+        once=True,
+    ),
+    numbers("translate", "X,Y,Z", "shift; past 8192 it moves the origin instead", once=True),
+    Option("keep_origin", "add even such a shift to the positions", modifies=("--translate",)),
+]
+_DECIMATE = Option(
+    "decimate",
+    "merge similar splats until this many, or this share of them, remain",
+    str,
+    "N|P%",
+    expand=parse_target,
+)
+
+# In the order in which `convert` applies them.
+EDITS = [
+    Step("crop", ".splats.edits.filters:crop", _CROP),
+    Step("keep_where", ".splats.edits.filters:keep_where", [_WHERE]),
+    Step("drop_invalid", ".splats.edits.filters:drop_invalid", [_INVALID]),
+    Step("drop_floaters", ".splats.edits.floaters:floaters_job", _FLOATERS),
+    Step(
+        "limit_sh_degree",
+        ".splats.edits.transforms:limit_sh_degree",
+        [_DEGREE],
+        keeps_positions=True,
+    ),
+    Step("transform", ".splats.edits.transforms:transform", _TRANSFORM),
+    Step("decimate", ".splats.levels.decimation:decimation_job", [_DECIMATE]),
+]
+
+OPEN = Step("open_cloud", ".splats.sources.open:opened", takes=None, formats=INPUTS)
+MERGE = Step("merge_clouds", ".splats.merge:merged")
+WRITE = Step("write_cloud", ".splats.writers.write:cloud_job", gives=None, formats=OUTPUTS)

@@ -1,0 +1,128 @@
+"""The name of a file or folder, and the wording of failures there.
+
+No message holds a URL's password or query.
+"""
+
+import errno
+import os
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+from urllib.parse import quote, unquote, urlsplit
+
+from splatflow.core.errors import SplatflowError
+
+PathLike = str | os.PathLike[str]
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)
+_KEYS_IN_BUCKET_URL = re.compile(r"(s3a?|gs|gcs)://([^/]*[:@]|.*\?.*=)", re.IGNORECASE)
+
+
+class MissingError(SplatflowError):
+    """A file that should be there is not."""
+
+
+class Stat(NamedTuple):
+    size: int
+    modified: float
+    is_folder: bool
+    version: str = ""
+    """Changes when the content does."""
+
+
+def redact(text: str) -> str:
+    """Remove passwords and signed queries from any URLs in `text`."""
+    return _QUERY.sub(r"\1", _PASSWORD.sub("", text)) if "://" in text else text
+
+
+def explain(error: OSError, action: str) -> SplatflowError:
+    """Word a failure of storage. `action` reads like "write city.ply"."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        cause = "the disk is full. Free some space, or put the output or --scratch on another disk"
+    elif error.errno == errno.EFBIG:
+        cause = "the file is too large for this disk or for the limit on file sizes"
+    else:
+        cause = redact(error.strerror or str(error) or type(error).__name__).rstrip(".")
+    kind = MissingError if isinstance(error, FileNotFoundError) else SplatflowError
+    return kind(f"Cannot {action}: {cause}.")
+
+
+@dataclass(frozen=True, repr=False)
+class Address:
+    """An absolute path or a URL. It pickles, so tasks can take it to a worker."""
+
+    url: str
+    label: str = field(default="", compare=False)
+    """The name that the user gave, for messages."""
+    leaves_host: bool = field(default=True, compare=False)
+    """Whether an HTTP redirect may lead to another host."""
+
+    @classmethod
+    def of(cls, path: "PathLike | Self") -> Self:
+        if isinstance(path, cls):
+            return path
+        text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+        if not isinstance(text, str) or not text or "\0" in text:
+            raise SplatflowError(f"Expected a path or a URL, not {path!r:.80}.")
+        if text.startswith("file://"):
+            from urllib.request import url2pathname  # Slow to import.
+
+            text = url2pathname(urlsplit(text).path)
+        if _KEYS_IN_BUCKET_URL.match(text):
+            raise SplatflowError(
+                "A bucket's URL cannot hold keys or a query. Give keys and the endpoint in the "
+                "environment: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
+            )
+        if _URL.match(text):
+            return cls(text if "?" in text else text.rstrip("/"))
+        return cls(os.path.abspath(os.path.expanduser(text)), os.path.normpath(text))
+
+    def __str__(self) -> str:
+        return self.label or redact(self.url.partition("?")[0] if self.is_http else self.url)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+    @property
+    def protocol(self) -> str:
+        """The URL's scheme, or "" for a local path."""
+        return self.url.partition("://")[0].lower() if _URL.match(self.url) else ""
+
+    @property
+    def is_local(self) -> bool:
+        return not self.protocol
+
+    @property
+    def is_http(self) -> bool:
+        return self.protocol in ("http", "https")
+
+    @property
+    def is_s3(self) -> bool:
+        return self.protocol in ("s3", "s3a")
+
+    @property
+    def name(self) -> str:
+        if self.is_http:
+            return unquote(urlsplit(self.url).path.rpartition("/")[2])
+        return os.path.basename(self.url)
+
+    @property
+    def parent(self) -> Self:
+        if self.is_local:
+            label = self.label and os.path.normpath(os.path.join(self.label, os.pardir))
+            return type(self)(os.path.dirname(self.url), label)
+        path, mark, query = self.url.partition("?") if self.is_http else (self.url, "", "")
+        above = path.rpartition("/")[0] if path.count("/") > 2 else path
+        return type(self)(above + mark + query, leaves_host=self.leaves_host)
+
+    def __truediv__(self, name: str) -> Self:
+        """Append a relative path. Names from a file must first be checked for ".."."""
+        if self.is_local:
+            label = self.label and os.path.normpath(os.path.join(self.label, name))
+            return type(self)(os.path.normpath(os.path.join(self.url, name)), label)
+        if self.is_http:
+            path, mark, query = self.url.partition("?")
+            return type(self)(f"{path}/{quote(name)}{mark}{query}", leaves_host=self.leaves_host)
+        return type(self)(f"{self.url}/{name}")

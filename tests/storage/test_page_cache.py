@@ -1,0 +1,65 @@
+"""What the system's cache is asked to load and to drop."""
+
+import os
+import threading
+
+import numpy as np
+import pytest
+
+from splatflow.engine.workspace.joining import filling
+from splatflow.storage.location import Location
+from splatflow.storage.page_cache import read_ahead
+from tests.support.jobs import writing
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(os, "posix_fadvise"), reason="the system takes no such advice"
+)
+
+
+@pytest.mark.parametrize(("share_of_memory", "is_dropped"), [(0.01, False), (0.9, True)])
+def test_what_is_dropped(share_of_memory, is_dropped, tmp_path, monkeypatch):
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    (sparse := tmp_path / "scan").write_bytes(b"12345678")
+    os.truncate(sparse, int(share_of_memory * memory))
+    advice, block = [], np.empty(2**21, np.uint8)
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, *given: advice.append(given))
+    Location.of(sparse).read_into(block, 5)
+    assert bytes(block[:4]) == b"678\0"
+    assert advice == [(5, 2**21, os.POSIX_FADV_DONTNEED)] * is_dropped
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_an_earlier_output_is_dropped_and_stays_whole(replaces, tmp_path, monkeypatch):
+    output, dropped, advise = tmp_path / "out.bin", [], os.posix_fadvise
+    if replaces:
+        output.write_bytes(b"earlier")
+
+    def recorded(descriptor, *advice):
+        dropped.append((os.pread(descriptor, 99, 0), *advice))
+        advise(descriptor, *advice)
+
+    monkeypatch.setattr(os, "posix_fadvise", recorded)
+    with writing(output, None, overwrite=True, identity=1) as job:
+        file = filling(job.output.destination, 3, [3], job.setting)
+        file.run(job, lambda assembler: assembler.write(0, b"new"))
+        assert dropped == [(b"earlier", 0, 0, os.POSIX_FADV_DONTNEED)] * replaces
+        assert output.read_bytes() == b"earlier" if replaces else not output.exists()
+        job.commit()
+    assert output.read_bytes() == b"new"
+
+
+def test_only_a_file_that_can_stay_is_read_ahead(tmp_path, monkeypatch):
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for name, size in (("small", 3_000_001), ("huge", memory)):
+        (tmp_path / name).touch()
+        os.truncate(tmp_path / name, size)
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "folder").mkdir()
+    loaded, send, before = [], os.sendfile, set(threading.enumerate())
+    monkeypatch.setattr(os, "sendfile", lambda *given: loaded.append(send(*given)))
+    for name in ("small", "huge", "pipe", "folder", "missing", "nul\0"):
+        read_ahead(str(tmp_path / name))
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
+        assert not thread.is_alive()
+    assert loaded == [3_000_001]

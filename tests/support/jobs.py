@@ -1,0 +1,23 @@
+"""Workspaces and stages, as a test of the engine needs them."""
+
+from splatflow.engine.plan import Stage
+from splatflow.engine.workspace.delivery import Delivery
+from splatflow.engine.workspace.workspace import Workspace
+
+
+def writing(destination, resources=None, *, overwrite=False, identity=1, inputs=(), companions=()):
+    output = Delivery(destination, overwrite, companions)
+    return Workspace(resources, identity=identity, inputs=inputs, output=output)
+
+
+def staged(workspace):
+    return workspace.staged(workspace.output.destination)
+
+
+def run_stage(runner, name, calls, task_bytes=0):
+    return runner.run(Stage(name, calls, task_bytes))
+
+
+def planned(job, resources=None):
+    with Workspace(resources) as workspace:
+        return job.planned(workspace.setting)
