@@ -93,11 +93,10 @@ def side_by_side(commands, repeats=3):
 
 
 def report(what, value, *, at_least=None, at_most=None, detail=""):
-    verdict = ""
-    if at_least is not None:
-        verdict = f"[at least {at_least}: {'met' if value >= at_least else 'MISSED'}]"
-    elif at_most is not None:
-        verdict = f"[at most {at_most}: {'met' if value <= at_most else 'MISSED'}]"
+    limits = {"at least": at_least, "at most": at_most}
+    wanted = ", ".join(f"{words} {limit}" for words, limit in limits.items() if limit is not None)
+    met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
+    verdict = f"[{wanted}: {'met' if met else 'MISSED'}]" if wanted else ""
     print(f"{what}: {value:.4g} {verdict} {detail}".rstrip(), flush=True)
 
 

@@ -4,6 +4,7 @@ Hand dask a plain function that calls the kernel, since a pickled kernel loses i
 Keep a kernel's callees in its own file, since the cache misses edits to any other.
 """
 
+import gc
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -11,6 +12,7 @@ import numba
 from numba.core import event
 
 from splatflow.core import progress
+from splatflow.core.heap import release_freed_memory
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,12 +41,19 @@ def _compiled(function: Function) -> Function:
 
 class _CompileNotice(event.Listener):  # type: ignore[misc]
     def on_start(self, started: Any) -> None:
-        # This hears the user's functions too, and a generated one may have no module.
-        if str(started.data["dispatcher"].py_func.__module__).startswith("splatflow."):
+        if _is_ours(started):
             progress.note_once("Compiling kernels for this machine; later runs skip this.")
 
     def on_end(self, ended: Any) -> None:
-        pass
+        # The compiler's garbage is tens of MB per kernel, which no plan has counted.
+        if _is_ours(ended) and ended.data["dispatcher"].targetoptions.get("nogil"):
+            gc.collect()
+            release_freed_memory()
+
+
+def _is_ours(heard: Any) -> bool:
+    # The user's functions are heard too, and a generated one may have no module.
+    return str(heard.data["dispatcher"].py_func.__module__).startswith("splatflow.")
 
 
 event.register("numba:compile", _CompileNotice())

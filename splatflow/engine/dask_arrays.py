@@ -96,7 +96,8 @@ def _converted(column: Column, operands: list[Any]) -> Any:
         (0, *sides),
         *(item for pair in indexed for item in pair),
         new_axes=sides,
-        name=column.name,
+        # Not `name`, which under query planning hides a change in the operands.
+        token=column.name.partition("-")[0],
         meta=np.empty((0,) * (1 + len(sides)), column.dtype),
         align_arrays=False,
     )

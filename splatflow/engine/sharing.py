@@ -216,16 +216,14 @@ def _shared_steps(
             if len(owners[need]) <= _MOST_REPEATS:
                 owners[need] = owners[need] | own if owners[need] else own
 
+    # The blocks that each step is the first to combine, to cut a reduction where they are enough.
     reads: dict[Hashable, tuple[Hashable, ...]] = {}
     for key in order:
-        if key not in shared and key not in sent:
-            needs = graph[key].dependencies
-            found = {
-                read for need in needs for read in reads.get(need, [need] * (need not in graph))
-            }
+        if key not in shared and not isinstance(graph[key], DataNode):
+            found = {read for need in graph[key].dependencies for read in reads.get(need, ())}
             if len(found) < _READS_PER_TASK:
-                reads[key] = tuple(found) if needs else (key,)
-            elif not _count_blocks(owners[key]):
+                reads[key] = tuple(found) or (key,)
+            elif internals.is_reducing(key) or not _count_blocks(owners[key]):
                 shared.add(key)
     kept = {}
     for key in filter(shared.__contains__, order):

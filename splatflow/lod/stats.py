@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from numbers import Integral
+from operator import itemgetter
 from typing import Any
 
 import dask.array as da
@@ -78,9 +79,12 @@ def lod_stats(
     tiles = {
         name: da.from_array(np.ascontiguousarray(column), chunks=rows.chunks, name=False)
         for name, column in declared_columns(hierarchy).items()
-    } | measured_columns(hierarchy.kind, rows)
+    } | measured_columns(hierarchy.kind, _fields(rows))
     stats = xr.Dataset(
-        {name: ("level", column) for name, column in level_columns(hierarchy.kind, levels).items()}
+        {
+            name: ("level", column)
+            for name, column in level_columns(hierarchy.kind, _fields(levels)).items()
+        }
         | {f"tile_{name}": (("tile", "axis")[: c.ndim], c) for name, c in tiles.items()},
         coords={"level": np.arange(hierarchy.levels)},
         attrs={"source": hierarchy.name, "format": hierarchy.kind},
@@ -99,8 +103,19 @@ def _by_groups(
     """Map each block of objects to one of `sizes` rows, by default as long as it was."""
     chunks = {0: tuple(sizes)} if sizes else None
     return da.blockwise(
-        function, (0,), items, (0,), adjust_chunks=chunks, name=name, meta=np.empty(0, dtype)
+        function, (0,), items, (0,), adjust_chunks=chunks, token=name, meta=np.empty(0, dtype)
     )
+
+
+def _fields(rows: Any) -> dict[str, Any]:
+    """Not `rows[name]`, which dask's query planning lacks."""
+    columns = {}
+    for name, (kind, _) in rows.dtype.fields.items():
+        sides, meta = dict(enumerate(kind.shape, 1)), np.empty((0, *kind.shape), kind.base)
+        columns[name] = da.blockwise(
+            itemgetter(name), (0, *sides), rows, (0,), new_axes=sides, meta=meta
+        )
+    return columns
 
 
 def _measured(batch: Any) -> Any:

@@ -164,7 +164,7 @@ def quantize(
     def lazily(array: Any, no_data: Sequence[float] = ()) -> Any:
         _check_numbers(array.dtype)
         meta = np.empty((0,) * array.ndim, domain.dtype)
-        return da.map_blocks(block, array, no_data=no_data, meta=meta, token="quantize")
+        return da.map_blocks(block, array, no_data=no_data, meta=meta)
 
     if isinstance(values, xr.DataArray):
         source = values if values.chunks is not None else values.chunk(_blocks(values))

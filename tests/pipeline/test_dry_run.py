@@ -174,7 +174,16 @@ def assert_as_planned(text, run, s3, *flags):
     assert status == 0, log
     assert tasks_planned(plan) == tasks_run(log)
     seen = len(s3.server.proxy.requests)
-    print("REQ", __import__("os").environ["PYTEST_CURRENT_TEST"].split("::")[1][7:-7].replace(" ","").replace("takes_the_planned_tasks_and_requests",""), int(figure(plan, r"about (\S+) storage")), seen)
+    print(
+        "REQ",
+        __import__("os")
+        .environ["PYTEST_CURRENT_TEST"]
+        .split("::")[1][7:-7]
+        .replace(" ", "")
+        .replace("takes_the_planned_tasks_and_requests", ""),
+        int(figure(plan, r"about (\S+) storage")),
+        seen,
+    )
     assert int(figure(plan, r"about (\S+) storage")) == pytest.approx(seen, rel=0.05)
 
 

@@ -41,13 +41,16 @@ class DaskCluster:
     def workers(self):
         return sorted(self.client.nthreads())
 
-    def add_workers(self, count=1, *, threads=1, memory="2GB", nanny=False, preload=None):
+    def add_workers(
+        self, count=1, *, threads=1, memory="2GB", nanny=False, preload=None, resources=None
+    ):
         """Start workers, wait until they have joined, and return their processes."""
         wanted = len(self.workers()) + count
         flags = ["--nthreads", threads, "--memory-limit", memory]
         flags += [
             "--nanny" if nanny else "--no-nanny",
             *(["--preload", preload] if preload else []),
+            *(["--resources", resources] if resources else []),
         ]
         processes = [self._start("worker", self.address, *flags) for _ in range(count)]
         self.wait_for_workers(wanted)

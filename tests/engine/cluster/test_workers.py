@@ -3,9 +3,11 @@
 import socket
 import socketserver
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
+import dask
 import distributed
+import numpy as np
 import pytest
 
 import splatflow
@@ -164,3 +166,28 @@ def test_no_splat_data_passes_through_the_client(jobs, cluster, cli, tmp_path):
     assert outcome.status == 0, outcome.err
     # The grid's sample of positions comes back, and its size does not grow with the cloud.
     assert 0 < sum(carried) < jobs.scan.stat().st_size / 10
+
+
+@pytest.mark.parametrize("annotated", ["a step", "a shared step", "the call"])
+def test_annotations_choose_the_worker(annotated, jobs, cluster, tmp_path):
+    def only_with_a_gpu(block):
+        assert distributed.get_worker().state.total_resources == {"GPU": 1}
+        return block
+
+    def asking(here):
+        return dask.annotate(resources={"GPU": 1}) if here else nullcontext()
+
+    cloud = splatflow.open_cloud(jobs.scan).chunk(splat=10_000)
+    with asking(annotated != "the call"):
+        colour = cloud.sh_dc.data.map_blocks(only_with_a_gpu, meta=np.empty((0, 0), "f4"))
+    if annotated == "a shared step":
+        colour = cloud.sh_dc.data + 0 * colour.max()
+    cloud["sh_dc"].data = colour
+    resources = splatflow.Resources(scheduler=cluster.address)
+    with_a_gpu = cluster.add_workers(resources="GPU=1")
+    try:
+        with asking(annotated == "the call"):
+            splatflow.write_cloud(cloud, tmp_path / "scan.compressed.ply", resources=resources)
+    finally:
+        cluster.remove_workers(with_a_gpu)
+    assert contents(tmp_path) == jobs.expected("compressed")
