@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from splatflow.cli import edits, inputs, options
 from splatflow.core.records import options_of, output_for
-from splatflow.engine.resources import Resources
+from splatflow.core.resources import Resources
 from splatflow.splats.catalog import OUTPUTS
 from splatflow.storage.page_cache import read_ahead
 
@@ -40,10 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
     from splatflow.storage.location import Location
 
     resources, output = options.resources_from(arguments), Location.of(arguments.output)
-    settings, steps = (
-        options.options_from(arguments, options_of(OUTPUTS)),
-        edits.edits_from(arguments),
-    )
+    settings = options.options_from(arguments, options_of(OUTPUTS))
+    steps = edits.edits_from(arguments)
     # All is checked before the inputs are opened and edited, which can be work in itself.
     output_for(OUTPUTS, output.name, output, settings)
     with warnings.catch_warnings(action="ignore"):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from splatflow.cli import options
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import options_of
-from splatflow.engine.resources import Resources
+from splatflow.core.resources import Resources
 from splatflow.splats.catalog import INPUTS
 
 if TYPE_CHECKING:

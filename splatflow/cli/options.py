@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from splatflow.core import progress
 from splatflow.core.records import Option
+from splatflow.core.resources import Resources
 from splatflow.core.sizes import format_size, parse_size
 from splatflow.core.written import Written
-from splatflow.engine.resources import Resources
 
 Value = TypeVar("Value")
 

@@ -4,6 +4,8 @@ import argparse
 import re
 
 from splatflow.cli import inputs, options
+from splatflow.core.errors import SplatflowError
+from splatflow.storage.location import Location
 
 _VIEW = ("up", "azimuth", "elevation")
 
@@ -46,9 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from splatflow.splats.render.preview import check_destination, preview_cloud
+    from splatflow.splats.render.preview import preview_cloud
 
-    check_destination(arguments.output)
+    if not (target := Location.of(arguments.output)).name.lower().endswith(".png"):
+        raise SplatflowError(f"A preview is a PNG, so {target} must end in .png.")
     resources = options.resources_from(arguments)
     shared = {"size": arguments.size, "resources": resources, "overwrite": arguments.overwrite}
     view = {name: value for name in _VIEW if (value := getattr(arguments, name)) is not None}

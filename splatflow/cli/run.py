@@ -8,11 +8,10 @@ from splatflow.cli import options
 from splatflow.cli.lod_stats import report_audit
 from splatflow.core import progress
 from splatflow.core.written import Written
-from splatflow.engine.resources import Resources
+from splatflow.storage.location import Location
 
 if TYPE_CHECKING:
-    from splatflow.pipeline.steps import Pipeline
-    from splatflow.storage.location import Location
+    from splatflow.pipeline.planning import PipelinePlan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,14 +42,31 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.connect and not arguments.dry_run:
         arguments.parser.error("--connect goes with --dry-run")
 
-    from splatflow.storage.location import Location
+    from splatflow.pipeline.batch import read_batch
+    from splatflow.pipeline.describe import describe
+    from splatflow.pipeline.planning import plan_pipeline
+    from splatflow.pipeline.steps import pipeline_of_batch, read_pipeline
 
     file = Location.of(arguments.file)
-    findings = _run_batch(file, arguments) if _is_batch(file) else _run_pipeline(file, arguments)
-    return int(arguments.strict and findings > 0)
+    if not _is_batch(file):
+        pipeline = read_pipeline(file)
+    elif (batch := read_batch(file)).rules:
+        pipeline = pipeline_of_batch(file, batch)
+    else:
+        progress.say(f"{file} has no AssetStats command, so there is nothing to do.")
+        return 0
+    resources = pipeline.resources
+    if arguments.scheduler == "":
+        arguments.scheduler, resources = None, dataclasses.replace(resources, scheduler=None)
+    flags = {name: getattr(arguments, name) for name in ("overwrite", "dry_run", "connect")}
+    plan = plan_pipeline(pipeline, options.resources_from(arguments, resources), **flags)
+    if arguments.dry_run:
+        print(describe(plan, connected=arguments.connect), flush=True)
+        return 0
+    return int(_findings_of_run(plan, arguments.overwrite) > 0 and arguments.strict)
 
 
-def _is_batch(file: "Location") -> bool:
+def _is_batch(file: Location) -> bool:
     from splatflow.formats.sniff import looks_like_object
 
     if file.name.lower().endswith(".toml") or file.existing().is_folder:
@@ -58,57 +74,10 @@ def _is_batch(file: "Location") -> bool:
     return file.name.lower().endswith(".json") or looks_like_object(file.read(0, 4096))
 
 
-def _resources(arguments: argparse.Namespace, base: Resources) -> Resources:
-    if arguments.scheduler == "":
-        arguments.scheduler, base = None, dataclasses.replace(base, scheduler=None)
-    return options.resources_from(arguments, base)
-
-
-def _run_batch(file: "Location", arguments: argparse.Namespace) -> int:
-    from splatflow.pipeline.batch import read_batch
-
-    batch = read_batch(file)
-    if batch.rules is None:
-        progress.say(f"{file} has no AssetStats command, so there is nothing to do.")
-        return 0
-    if arguments.dry_run:
-        from splatflow.pipeline.steps import pipeline_of_batch
-
-        return _print_plan(pipeline_of_batch(file, batch), arguments)
-    from splatflow.lod.audit import audit_job
-
-    job = audit_job(batch.source, batch.destination, rules=batch.rules)
-    audit = job.run(_resources(arguments, Resources()), arguments.overwrite)
-    report_audit(audit, batch.destination)
-    return len(audit.findings)
-
-
-def _print_plan(pipeline: "Pipeline", arguments: argparse.Namespace) -> int:
-    from splatflow.pipeline.describe import describe
-    from splatflow.pipeline.planning import plan_pipeline
-
-    plan = plan_pipeline(
-        pipeline,
-        _resources(arguments, pipeline.resources),
-        overwrite=arguments.overwrite,
-        dry_run=True,
-        connect=arguments.connect,
-    )
-    print(describe(plan, connected=arguments.connect), flush=True)
-    return 0
-
-
-def _run_pipeline(file: "Location", arguments: argparse.Namespace) -> int:
+def _findings_of_run(plan: "PipelinePlan", overwrite: bool) -> int:
     from splatflow.pipeline.execution import running
-    from splatflow.pipeline.planning import plan_pipeline
-    from splatflow.pipeline.steps import read_pipeline
 
-    pipeline = read_pipeline(file)
-    if arguments.dry_run:
-        return _print_plan(pipeline, arguments)
-    resources = _resources(arguments, pipeline.resources)
-    plan = plan_pipeline(pipeline, resources, overwrite=arguments.overwrite)
-    with running(plan, overwrite=arguments.overwrite) as outputs:
+    with running(plan, overwrite=overwrite) as outputs:
         for step in (plan.steps[place] for place in plan.finished):
             if not step.is_added:
                 progress.note(f"[{step.title}] was finished by an earlier run.")

@@ -34,12 +34,13 @@ def number_between(name: str, value: object, least: float, most: float) -> float
     return real
 
 
-def whole_number(name: str, value: object, least: int, most: int) -> int:
+def whole_number(name: str, value: object, least: int, most: float = math.inf) -> int:
     value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise SplatflowError(f"{name} must be a whole number, not {value!r:.60}.")
     if not least <= int(value) <= most:
-        raise SplatflowError(f"{name} must be from {least:,} to {most:,}, not {int(value):,}.")
+        wanted = f"from {least:,} to {most:,}" if most < math.inf else f"at least {least:,}"
+        raise SplatflowError(f"{name} must be {wanted}, not {int(value):,}.")
     return int(value)
 
 

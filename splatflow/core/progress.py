@@ -77,23 +77,16 @@ def stage(name: str, total: int, done: int = 0) -> Iterator[Callable[[], object]
         ) as bar:
             yield bar.update
     else:
-        log = _LogLines(name, total, done)
-        yield log.advance
-        log.finish()
-
-
-class _LogLines:
-    def __init__(self, name: str, total: int, done: int) -> None:
-        self.name, self.total, self.done = name, total, done
-        self.started = self.last_line = time.monotonic()
+        started = said = time.monotonic()
         kept = f", {done:,} done by an earlier run" if done else ""
         say(f"{name}: {total:,} task{'s' if total != 1 else ''}{kept}")
 
-    def advance(self) -> None:
-        self.done += 1
-        if time.monotonic() - self.last_line >= SECONDS_BETWEEN_LOG_LINES:
-            self.last_line = time.monotonic()
-            say(f"{self.name}: {self.done:,} of {self.total:,} ({self.done / self.total:.0%})")
+        def advance() -> None:
+            nonlocal done, said
+            done += 1
+            if time.monotonic() - said >= SECONDS_BETWEEN_LOG_LINES:
+                said = time.monotonic()
+                say(f"{name}: {done:,} of {total:,} ({done / total:.0%})")
 
-    def finish(self) -> None:
-        say(f"{self.name}: done in {time.monotonic() - self.started:.1f} s")
+        yield advance
+        say(f"{name}: done in {time.monotonic() - started:.1f} s")

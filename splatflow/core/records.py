@@ -6,6 +6,7 @@ function and does not import it, so that `--help` and a conversion load only wha
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from importlib import import_module
 from typing import Any, Literal, TypeVar
@@ -60,6 +61,20 @@ class Option:
         default, hint = (None, given | None) if self.parse else (False, given)  # type: ignore[operator]
         kind = inspect.Parameter.KEYWORD_ONLY
         return inspect.Parameter(self.name, kind, default=default, annotation=hint)
+
+
+def numbers(name: str, form: str, help: str, kind: type = float, **more: Any) -> Option:
+    """Return an option that takes the numbers of `form`, with commas between."""
+
+    def parse(text: str) -> Any:
+        count, noun = form.count(",") + 1, "whole number" if kind is int else "number"
+        with suppress(ValueError):
+            if len(values := tuple(map(kind, text.split(",")))) == count:
+                return values if count > 1 else values[0]
+        wanted = f"{count} {noun}s with commas between, {form}" if count > 1 else f"one {noun}"
+        raise SplatflowError(f"{text!r:.80} is not {wanted}")
+
+    return Option(name, help, parse, form, **more)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,10 @@
-"""Byte sizes as people type and read them. MB is 10^6 bytes and MiB is 2^20."""
+"""Sizes as people type and read them, and cutting work by size. MB is 10^6 bytes, MiB 2^20."""
 
+import math
 import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from splatflow.core.errors import SplatflowError
 
@@ -23,11 +27,8 @@ def parse_size(text: str) -> int:
 def format_size(size: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= scale * 0.9995:
-            return (
-                f"{size / scale:.3g} {unit}"
-                if size < 999 * scale
-                else f"{size / scale:,.0f} {unit}"
-            )
+            digits = ".3g" if size < 999 * scale else ",.0f"
+            return f"{size / scale:{digits}} {unit}"
     return f"{size:.0f} bytes"
 
 
@@ -43,6 +44,26 @@ def cut(total: int, step: int) -> tuple[int, ...]:
     """Return lengths of `step` that add up to `total`, but for a shorter last one."""
     whole, rest = divmod(total, step)
     return (step,) * whole + (rest,) * (rest > 0 or not whole)
+
+
+def packed(
+    sizes: Sequence[int], most: int, among: Iterable[int] | None = None, cap: float = math.inf
+) -> list[list[int]]:
+    """Group indices of `sizes` in order: up to `cap` with a total up to `most`, or else one."""
+    groups: list[list[int]] = [[]]
+    total = 0
+    for index in range(len(sizes)) if among is None else among:
+        if total and sizes[index] and (total + sizes[index] > most or len(groups[-1]) >= cap):
+            groups.append([])
+            total = 0
+        groups[-1].append(index)
+        total += sizes[index]
+    return groups
+
+
+def touched(edges: Any, span: range) -> range:
+    """Return the intervals between ascending `edges` that a span has a part in."""
+    return range(bisect_right(edges, span.start) - 1, bisect_left(edges, span.stop))
 
 
 def batches(count: int, step: int) -> list[range]:

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.resources import Resources
 from splatflow.core.sizes import MB, format_size, round_up
-from splatflow.engine.resources import Resources
 
 # The interpreter, our dependencies and loaded kernels. Constants and not measurements, so that the
 # same command plans the same way twice and can resume.
@@ -79,13 +79,13 @@ class Budget:
         task_bytes = min(share, LARGEST_TASK_BYTES)
         return cls(sum(usable), task_bytes, min(rooms), min(workers)[0], WORKER_BYTES, sharers)
 
-    def require(self, task_bytes: int, purpose: str) -> int:
+    def require(self, task_bytes: int, purpose: str, advice: str = "") -> int:
         """Return the bytes to plan tasks for, at least `task_bytes`, or refuse the work."""
         if task_bytes > self.most_bytes:
+            limit = "--memory" + " or the workers' limit" * (self.overhead == WORKER_BYTES)
             raise SplatflowError(
                 f"The memory budget of {format_size(self.memory)} is too small: {purpose} needs "
-                f"at least {self.needed_for(task_bytes) // MB}MB. Raise --memory"
-                + (" or the workers' limit." if self.overhead == WORKER_BYTES else ".")
+                f"at least {self.needed_for(task_bytes) // MB}MB. Raise {limit}. {advice}".rstrip()
             )
         return max(task_bytes, self.task_bytes)
 

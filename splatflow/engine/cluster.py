@@ -14,13 +14,13 @@ import dask
 
 from splatflow.core import progress
 from splatflow.core.errors import ClusterLostError, SplatflowError, require
+from splatflow.core.resources import Resources
 from splatflow.core.version import __version__
 from splatflow.engine import gate
 from splatflow.engine.budget import Budget
 from splatflow.engine.calls import Graph
 from splatflow.engine.dask_internals import busy_keys, worker_limits
 from splatflow.engine.gate import RESUME, SharedPath, Terms
-from splatflow.engine.resources import Resources
 from splatflow.engine.scheduling import dask_graph
 from splatflow.storage.address import redact
 from splatflow.storage.location import Location

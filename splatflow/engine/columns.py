@@ -62,6 +62,8 @@ class Source(Column):
     inputs: Sequence[Location] = ()
     requests: float = 0
     """To remote storage, per block."""
+    read_bytes: int = 0
+    """What reading holds for each row, where a block has more variables than a job may want."""
     details: object = None
     """What a writer can use of an unedited source."""
     keeps: object = None
@@ -103,8 +105,8 @@ def mapped(
     function: Callable[..., Any], operands: Sequence[Column], dtype: Any, **more: Any
 ) -> Column:
     """Return `function(*blocks)` for each block. It must pickle, which is how it is named."""
-    title = getattr(getattr(function, "func", function), "__name__", "edit").strip("_")
-    name = f"{title}-{token(function, [operand.name for operand in operands])}"
+    title = more.get("variable") or getattr(getattr(function, "func", function), "__name__", "edit")
+    name = f"{title.strip('_')}-{token(function, [operand.name for operand in operands])}"
     kind = np.dtype(dtype)
     return Mapped(name, operands[0].rows, function, dtype=kind, operands=tuple(operands), **more)
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Generic
 
+from splatflow.core.resources import Resources
 from splatflow.core.written import Written
 from splatflow.engine.plan import Plan, Result, Setting
-from splatflow.engine.resources import Resources
 from splatflow.engine.workspace.delivery import Delivery
 from splatflow.engine.workspace.upkeep import with_upkeep
 from splatflow.engine.workspace.workspace import Workspace, scratch_for

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar
 
-from splatflow.core.errors import SplatflowError
+from splatflow.core.resources import Resources
 from splatflow.engine.budget import Budget
-from splatflow.engine.resources import Resources
 from splatflow.storage.location import Location
 
 Result = TypeVar("Result")
@@ -47,10 +46,7 @@ class Stage:
     """Another way out than a larger budget."""
 
     def check(self, budget: Budget) -> None:
-        try:
-            budget.require(self.task_bytes, self.purpose or self.name.lower())
-        except SplatflowError as error:
-            raise SplatflowError(f"{error} {self.advice}".rstrip()) from None
+        budget.require(self.task_bytes, self.purpose or f"the stage {self.name}", self.advice)
 
     def peak_bytes(self, setting: Setting) -> int:
         """Return the most data that the process holds, or each worker of a cluster."""

@@ -10,13 +10,14 @@ from splatflow.engine.plan import Plan, Setting
 class Reading:
     """Columns that are ours alone: each block is made from its own reads, and nothing else."""
 
-    block_bytes = 0
-    """What a user's steps hold to make one block."""
     held_bytes = 0
-    """What the client holds to know them."""
+    """What the client holds to know a user's steps."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
         self._columns = columns
+        reads = (max(source.rows) * source.read_bytes for source in sources_of(columns))
+        self.block_bytes = max(reads, default=0)
+        """What it takes to make one block."""
 
     def plan(self, setting: Setting, task_bytes: int) -> Plan[None]:
         """Return what must run before `stream`, in a job whose tasks hold `task_bytes` besides."""

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from splatflow.core import progress
 from splatflow.core.heap import release_freed_memory
+from splatflow.core.resources import Resources, checked_resources
 from splatflow.engine.budget import Budget
 from splatflow.engine.calls import Call, Graph, add_task
 from splatflow.engine.plan import Stage
-from splatflow.engine.resources import Resources, checked_resources
 from splatflow.storage.address import explain
 from splatflow.storage.location import Location
 

@@ -11,6 +11,7 @@ import pickle
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
@@ -64,7 +65,7 @@ class GraphReading(Reading):
         }
         self._kept: Values = {}
         self.held_bytes = _BYTES_PER_NODE * len(self._graph)
-        self.block_bytes = max(self._peak(key) for keys in self._blocks for key in keys)
+        self.block_bytes = max(self.block_bytes, *map(self._peak, chain(*self._blocks)))
 
     def plan(self, setting: Setting, task_bytes: int) -> Plan[None]:
         # A result is copied once on its way to scratch.

@@ -11,7 +11,14 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.lod.findings import findings_of
-from splatflow.lod.measure.survey import LEAST_ROOM, access_to, find_root, merged_levels, survey
+from splatflow.lod.measure.survey import (
+    LEAST_ROOM,
+    access_to,
+    find_root,
+    merged_levels,
+    mesh_batches,
+    survey,
+)
 from splatflow.lod.measure.tables import Tables, declared_columns, level_columns, measured_columns
 from splatflow.lod.names import AUDIT_FILES, REPORT_NAME, STATS_NAME
 from splatflow.lod.report.html import report_html
@@ -38,10 +45,8 @@ def audit_job(
     allow_local_files: bool = False,
 ) -> Job[Audit]:
     """Write both files into the folder `destination`, and leave what else it holds alone."""
-    access, folder = (
-        access_to(find_root(source), allow_hosts, allow_local_files),
-        Location.of(destination),
-    )
+    access = access_to(find_root(source), allow_hosts, allow_local_files)
+    folder = Location.of(destination)
     plan = partial(_plan, access, folder, rules_or_default(rules))
     return Job(
         plan, inputs=[access.root], destination=folder / STATS_NAME, companions=[REPORT_NAME]
@@ -49,11 +54,12 @@ def audit_job(
 
 
 def auditing(
-    root: Location, rules: LodRules, mark: str, tasks: int, reads: int, setting: Setting
+    root: Location, rules: LodRules, mark: str, tasks: int | None, reads: int, setting: Setting
 ) -> Plan[Audit]:
     """Plan the audit of what a builder will have staged, with both files beside its `root`.
 
     `mark` is a path inside the asset, which tells whoever replaces it that those files go too.
+    Without a number of `tasks`, it is a tileset, which takes one of the `reads` per tile.
     """
 
     def run(workspace: Workspace) -> Audit:
@@ -61,7 +67,9 @@ def auditing(
         workspace.staged(root.parent / mark).write("\n".join([*AUDIT_FILES, ""]).encode())
         return audit
 
-    stage = _measuring(range(tasks), 0, reads * requests_to_read(root))
+    stage = _measuring(
+        range(tasks) if tasks else mesh_batches(reads), 0, reads * requests_to_read(root)
+    )
     return Plan([stage], run, files=3, requests=4 * requests_to_write(root))
 
 

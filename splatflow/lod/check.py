@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
-from splatflow.engine.resources import Resources
+from splatflow.core.resources import Resources
 from splatflow.engine.runner import Runner
 from splatflow.lod.findings import Finding, findings_of
 from splatflow.lod.measure.tables import Tables

@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from numbers import Integral
 from operator import itemgetter
 from typing import Any
 
@@ -11,9 +10,9 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from splatflow.core.errors import SplatflowError
+from splatflow.core.arguments import whole_number
+from splatflow.core.resources import Resources
 from splatflow.core.sizes import batches
-from splatflow.engine.resources import Resources
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.lod.measure.figures import LEVEL_ROW, TILE_ROW
 from splatflow.lod.measure.survey import access_to, find_root, merged_levels, survey
@@ -53,10 +52,8 @@ def lod_stats(
     >>> int(stats.node_count[0]), bool(stats.triangle_count[1] > stats.triangle_count[0])
     (1, True)
     """
-    if tiles_per_task is not None and not (
-        isinstance(tiles_per_task, Integral) and tiles_per_task > 0
-    ):
-        raise SplatflowError(f"tiles_per_task must be 1 or more, not {tiles_per_task!r}.")
+    if tiles_per_task is not None:
+        whole_number("tiles_per_task", tiles_per_task, 1)
     root = find_root(source)
     access = access_to(root, allow_hosts, allow_local_files)
     with Workspace(resources, inputs=[access.root]) as workspace:

@@ -7,13 +7,14 @@ from typing import Any
 import psutil
 
 from splatflow.core.sizes import MB, format_size
+from splatflow.engine.budget import DATA_SHARE
 from splatflow.engine.plan import Plan, Setting
 from splatflow.pipeline.planning import PipelinePlan
 from splatflow.pipeline.steps import Table
 from splatflow.storage.address import redact
 
-# numba's own code, the kernels, and freed memory that the allocator keeps.
-_KERNEL_BYTES = 70 * MB
+# numba's own code and the kernels.
+_KERNEL_BYTES = 66 * MB
 
 
 def describe(plan: PipelinePlan, *, connected: bool) -> str:
@@ -95,10 +96,8 @@ def _figures(
     plan: PipelinePlan, plans: list[Plan[Any]], scratch: int, output: int, requests: int = 0
 ) -> str:
     data = max(stage.peak_bytes(plan.setting) for work in plans for stage in work.stages())
-    peak, requests = (
-        base_bytes(plan.setting) + data,
-        requests + sum(work.total("requests") for work in plans),
-    )
+    peak = base_bytes(plan.setting) + data / DATA_SHARE  # The rest is the allocator's.
+    requests += sum(work.total("requests") for work in plans)
     parts = [f"peak memory {format_size(peak)}{' per worker' * plan.setting.on_cluster}"]
     parts.append(f"scratch {format_size(scratch)}" if scratch else "no scratch")
     parts += [f"output {format_size(output)}"] if output else []

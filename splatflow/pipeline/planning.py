@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.resources import Resources
 from splatflow.core.sizes import MB
 from splatflow.core.tokens import digest
 from splatflow.engine.budget import Budget
 from splatflow.engine.plan import Plan, Setting
-from splatflow.engine.resources import Resources
 from splatflow.engine.workspace.delivery import Delivery
 from splatflow.engine.workspace.upkeep import REQUESTS_PER_CLAIM, requests_to_check
 from splatflow.engine.workspace.workspace import Workspace, scratch_for

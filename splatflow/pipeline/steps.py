@@ -7,7 +7,7 @@ from typing import Any
 
 from splatflow.core.errors import suggest
 from splatflow.core.records import Output, Step, load
-from splatflow.engine.resources import Resources
+from splatflow.core.resources import Resources
 from splatflow.pipeline import vocabulary
 from splatflow.pipeline.batch import Batch
 from splatflow.pipeline.document import Document, Place, read_text
@@ -128,7 +128,7 @@ def read_pipeline(file: Location) -> Pipeline:
 
 
 def pipeline_of_batch(file: Location, batch: Batch) -> Pipeline:
-    """Return the one step that a batch file comes to, so that it can be planned."""
+    """Return the one step that a batch file comes to."""
     options = {"source": batch.source, "destination": batch.destination, "rules": batch.rules}
     step = Table(("lod_stats", "AssetStats"), options)
     return Pipeline(Document(file, ""), Resources(), {step.place: step})

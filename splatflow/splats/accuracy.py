@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 
+from splatflow.core.resources import Resources
 from splatflow.core.summary import Summary
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting
-from splatflow.engine.resources import Resources
 from splatflow.formats.ply.compressed import decode
 from splatflow.formats.ply.compressed_encode import encode
 from splatflow.splats.cloud import Cloud

@@ -4,11 +4,10 @@ The command line imports this to build its flags, so it imports nothing heavy.
 """
 
 import re
-from functools import partial
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.records import Input, Option, Output, Step
+from splatflow.core.records import Input, Option, Output, Step, numbers
 from splatflow.formats import sniff
 from splatflow.lod.rules import AUDIT
 
@@ -25,23 +24,6 @@ def parse_target(text: str) -> dict[str, Any]:
     if match[1]:
         return {"count": int(re.sub("[,_]", "", match[1]))}
     return {"fraction": float(match[2]) / 100}
-
-
-def numbers(name: str, form: str, help: str, **more: Any) -> Option:
-    """Return an option that takes the numbers of `form`, with commas between."""
-    return Option(name, help, partial(_numbers, form), form, **more)
-
-
-def _numbers(form: str, text: str) -> Any:
-    count = form.count(",") + 1
-    try:
-        values = tuple(map(float, text.split(",")))
-    except ValueError:
-        values = ()
-    if len(values) != count:
-        wanted = f"{count} numbers with commas between, {form}" if count > 1 else "one number"
-        raise SplatflowError(f"{text!r:.80} is not {wanted}")
-    return values if count > 1 else values[0]
 
 
 LEVEL = Option("level", "level to read from a streamed SOG (default: 0, the finest)", int, "N")

@@ -15,7 +15,7 @@ import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import cut
-from splatflow.engine.columns import Column, Mapped, Part, Source, mapped, per_block, sources_of
+from splatflow.engine.columns import Column, Part, Source, mapped, per_block, sources_of
 from splatflow.formats.ply.comments import Origin
 from splatflow.formats.splat_values import Array, Block
 from splatflow.storage.location import Location
@@ -93,19 +93,13 @@ class Cloud:
         **source: Any,
     ) -> "Cloud":
         """Return a cloud whose every part reads a whole `Block`. `token` names its values."""
-        read, columns = Source.of(f"read-{token}", parts, **source), {}
+        read = Source.of(f"read-{token}", parts, read_bytes=2 * splat_bytes(coeffs), **source)
+        columns = {}
         for name, dims in DIMS.items():
             if name != "sh_rest" or coeffs:
                 shape = tuple(SIZES.get(dim, coeffs) for dim in dims[1:])
-                form: dict[str, Any] = {"dtype": np.dtype(np.float32), "shape": shape, "dims": dims}
-                columns[name] = Mapped(
-                    f"{name}-{token}",
-                    read.rows,
-                    itemgetter(name),
-                    operands=(read,),
-                    variable=name,
-                    **form,
-                )
+                form = {"shape": shape, "dims": dims, "variable": name}
+                columns[name] = mapped(itemgetter(name), [read], np.float32, **form)
         return cls(columns, origin, attrs or {})
 
     @classmethod
@@ -114,12 +108,20 @@ class Cloud:
         # One full window: no option is refused for this size that a larger cloud would allow.
         return replace(cls.of(uuid.uuid4().hex, [(WINDOW_ROWS, never_read)], 15), exact=False)
 
-    def stand_in(self, rows: Sequence[int] = (), **source: Any) -> "Cloud":
-        """Return a cloud like this one's kept splats, read anew, that serves only for plans."""
+    def stand_in(self, rows: Sequence[int] = (), apart: bool = False, **source: Any) -> "Cloud":
+        """Return a cloud like this one's kept splats, read anew, that serves only for plans.
+
+        With `apart` each variable is read by itself, as from a store.
+        """
         rows = rows or cut(self.count, rows_per_block(splat_bytes(self.coeffs)))
         parts = [(length, never_read) for length in rows]
         like = Cloud.of(uuid.uuid4().hex, parts, self.coeffs, self.origin, self.attrs, **source)
-        return replace(like, exact=self.is_counted)
+        own = {
+            name: Source.of(at.name, parts, dtype=at.dtype, shape=at.shape, variable=name, **source)
+            for name, at in like.columns.items()
+            if apart
+        }
+        return replace(like.with_columns(**own), exact=self.is_counted)
 
     @property
     def rows(self) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from splatflow.core.histogram import LogHistogram
 from splatflow.core.jit import kernel
-from splatflow.engine.resources import Resources
+from splatflow.core.resources import Resources
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block
 from splatflow.formats.strided import flat_rows

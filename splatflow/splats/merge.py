@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from splatflow.core.errors import SplatflowError, warn
+from splatflow.core.sizes import packed
 from splatflow.core.tokens import token
 from splatflow.engine.columns import Column, Source, filled, joined, mapped
 from splatflow.formats.ply.comments import Origin
@@ -133,16 +134,9 @@ def _joined_columns(clouds: Sequence[Cloud], shifts: Sequence[Origin]) -> Cloud:
 
 def _groups(rows: Sequence[Sequence[int]], row_bytes: int) -> Groups:
     """Pack short blocks together. None is split, since two blocks would then share a read."""
-    most, total = rows_per_block(row_bytes), 0
-    groups: Groups = [[]]
-    for which, lengths in enumerate(rows):
-        for block, length in enumerate(lengths):
-            if total and length and total + length > most:
-                groups.append([])
-                total = 0
-            groups[-1].append((which, block))
-            total += length
-    return groups
+    blocks = [(which, block) for which, own in enumerate(rows) for block in range(len(own))]
+    groups = packed([rows[which][block] for which, block in blocks], rows_per_block(row_bytes))
+    return [[blocks[at] for at in group] for group in groups]
 
 
 def _conformed(cloud: Cloud, shift: Origin, coeffs: int) -> dict[str, Column]:

@@ -30,6 +30,14 @@ def valid_rows(block: Block) -> Array:
     return valid
 
 
+def only_valid(block: Block) -> Block:
+    """Drop invalid splats in place, a variable at a time."""
+    if not (valid := valid_rows(block)).all():
+        for name, values in block.items():
+            block[name] = values[valid]
+    return block
+
+
 def valid_mask(cloud: Cloud) -> Column:
     return cloud.mapped(valid_rows, cloud.variables, bool)
 

@@ -1,12 +1,12 @@
 """Join pieces made by many tasks into one file."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import batches, touched
 from splatflow.storage.location import Location
 from splatflow.storage.requests import part_bytes
 
@@ -55,6 +55,11 @@ class Assembler:
         return spans
 
 
+def spilled(file: Location, *buffers: Any) -> Span:
+    """Write a file, and return all of it."""
+    return Span(file, 0, file.write(*buffers))
+
+
 def size_of(piece: Piece) -> int:
     return len(piece) if isinstance(piece, bytes) else piece.size
 
@@ -62,23 +67,17 @@ def size_of(piece: Piece) -> int:
 def recut(pieces: Sequence[Piece], step: int) -> list[list[Piece]]:
     """Cut a run of pieces into parts of `step` bytes, but for the last."""
     starts = [0, *accumulate(map(size_of, pieces))]
-    parts = []
-    for begin in range(0, starts[-1], step):
-        part: list[Piece] = []
-        index = bisect_right(starts, begin) - 1
-        while index < len(pieces) and starts[index] < begin + step:
-            piece = pieces[index]
-            low, high = (
-                max(begin - starts[index], 0),
-                min(begin + step - starts[index], size_of(piece)),
-            )
-            if isinstance(piece, bytes):
-                part.append(piece[low:high])
-            else:
-                part.append(Span(piece.location, piece.start + low, high - low))
-            index += 1
-        parts.append(part)
-    return parts
+
+    def within(index: int, span: range) -> Piece:
+        piece, first = pieces[index], starts[index]
+        low, high = max(span.start - first, 0), min(span.stop, starts[index + 1]) - first
+        if isinstance(piece, bytes):
+            return piece[low:high]
+        return Span(piece.location, piece.start + low, high - low)
+
+    return [
+        [within(at, span) for at in touched(starts, span)] for span in batches(starts[-1], step)
+    ]
 
 
 def joined(pieces: Sequence[Piece]) -> bytearray:

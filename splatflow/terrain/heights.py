@@ -5,12 +5,10 @@ computed once into scratch, whatever its chunks, and checked on the way.
 """
 
 import math
-from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, pairwise, product, starmap
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,7 +17,7 @@ from dask.base import tokenize
 from numpy.typing import NDArray
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.sizes import ceil_div, cut
+from splatflow.core.sizes import ceil_div, cut, packed, touched
 from splatflow.engine.blocks import reading_of
 from splatflow.engine.calls import Call
 from splatflow.engine.columns import Column, Source, sources_of
@@ -77,7 +75,7 @@ class Parcels:
 
     def read(self, rows: range, columns: range) -> NDArray[Any]:
         out = np.empty((len(rows), len(columns)), self.dtype)
-        for i, j in product(_touched(self.row_edges, rows), _touched(self.column_edges, columns)):
+        for i, j in product(touched(self.row_edges, rows), touched(self.column_edges, columns)):
             top, bottom = self.row_edges[i : i + 2]
             left, right = self.column_edges[j : j + 2]
             y0, y1 = max(top, rows.start), min(bottom, rows.stop)
@@ -96,14 +94,10 @@ class Parcels:
     def requests(self, rows: range, columns: range) -> int:
         """Return the reads that a window takes."""
         edges, strips = self.column_edges, 0
-        for left, right in (edges[j : j + 2] for j in _touched(edges, columns)):
+        for left, right in (edges[j : j + 2] for j in touched(edges, columns)):
             first = max(columns.start - left, 0) // STRIP_COLUMNS
             strips += ceil_div(min(right, columns.stop) - left, STRIP_COLUMNS) - first
-        return strips * len(_touched(self.row_edges, rows))
-
-
-def _touched(edges: Sequence[int], span: range) -> range:
-    return range(bisect_right(edges, span.start) - 1, bisect_left(edges, span.stop))
+        return strips * len(touched(self.row_edges, rows))
 
 
 class HeightSurvey(NamedTuple):
@@ -134,23 +128,18 @@ class Raster:
         sources = [] if self._window else sources_of([self._blocks])
         opened = field.encoding.get("source")
         self.files = [Location.of(opened)] if isinstance(opened, str) and opened else []
-        self.inputs = (
-            list(dict.fromkeys(at for each in sources for at in each.inputs)) or self.files
-        )
+        self.inputs = [*dict.fromkeys(at for each in sources for at in each.inputs)] or self.files
         row_chunks, column_chunks = self._chunks
-        self._across = _groups(column_chunks, PARCEL_SIDE)
-        width = max(sum(column_chunks[at.start : at.stop]) for at in self._across)
-        self._down = _groups(row_chunks, min(PARCEL_SIDE**2 // width, 4 * PARCEL_SIDE))
+        self._across = packed(column_chunks, PARCEL_SIDE)
+        width = max(sum(column_chunks[at] for at in group) for group in self._across)
+        self._down = packed(row_chunks, min(PARCEL_SIDE**2 // width, 4 * PARCEL_SIDE))
         self._starts = [[0, *accumulate(sizes)] for sizes in self._chunks]
 
     def requests(self, setting: Setting, windows: Iterable[tuple[range, range]]) -> int:
         """Return what reading these windows asks of remote storage."""
-        parcels = self._parcels(setting.scratch)
-        return (
-            sum(parcels.requests(*at) for at in windows)
-            if self._staged and not setting.scratch.is_local
-            else 0
-        )
+        if not self._staged or setting.scratch.is_local:
+            return 0
+        return sum(starmap(self._parcels(setting.scratch).requests, windows))
 
     def plan(self, setting: Setting) -> Plan[Terrain]:
         if self._window and not self._staged:
@@ -162,11 +151,8 @@ class Raster:
         heights, widths = (np.diff(at).tolist() for at in (layout.row_edges, layout.column_edges))
         own = 2 * max(heights) * max(widths) * self.dtype.itemsize
         upstream = UPSTREAM_BYTES_PER_SAMPLE * math.prod(map(max, self._chunks))
-        shapes = product(Counter(heights).items(), Counter(widths).items())
-        writes = sum(
-            m * n * requests_to_write(setting.scratch, h * w * self.dtype.itemsize)
-            for (h, m), (w, n) in shapes
-        )
+        sizes = (h * w * self.dtype.itemsize for h, w in product(heights, widths))
+        writes = sum(requests_to_write(setting.scratch, size) for size in sizes)
         stage = Stage(
             "Computing",
             range(len(heights) * len(widths)),
@@ -180,10 +166,8 @@ class Raster:
 
         def run(workspace: Workspace) -> Terrain:
             sharing.run(workspace)
-            parcels, claimed = (
-                self._parcels(workspace.folder("heights")),
-                claimed_domain(self.field.attrs),
-            )
+            parcels = self._parcels(workspace.folder("heights"))
+            claimed = claimed_domain(self.field.attrs)
             found = workspace.run(stage, partial(self._call, reading, parcels, claimed))
             low, high, whole, in_domain = zip(*found, strict=True)
             survey = HeightSurvey(min(low), max(high), all(whole), all(in_domain))
@@ -206,13 +190,12 @@ class Raster:
         if self._window:
             world, top, left = self._window
             return partial(Generated(world.recipe, top, left).read, rows, columns)
-        return partial(
-            np.asarray, self.field.variable[rows.start : rows.stop, columns.start : columns.stop]
-        )
+        block = self.field.variable[rows.start : rows.stop, columns.start : columns.stop]
+        return partial(np.asarray, block)
 
     def _parcels(self, folder: Location) -> Parcels:
         rows, columns = (
-            (*(starts[group.start] for group in groups), starts[-1])
+            (*(starts[group[0]] for group in groups), starts[-1])
             for starts, groups in zip(self._starts, (self._down, self._across), strict=True)
         )
         return Parcels(folder, rows, columns, self.dtype)
@@ -220,23 +203,11 @@ class Raster:
     def _call(self, reading: Reading, parcels: Parcels, domain: Domain | None, number: int) -> Call:
         index = divmod(number, len(self._across))
         down, across = self._down[index[0]], self._across[index[1]]
-        rows, columns = (
-            at[of.start : of.stop + 1] for at, of in zip(self._starts, (down, across), strict=True)
-        )
+        rows = self._starts[0][down[0] : down[-1] + 2]
+        columns = self._starts[1][across[0] : across[-1] + 2]
         blocks = reading.stream(0, [i * len(self._chunks[1]) + j for i, j in product(down, across)])
         no_data = no_data_values(self.field.attrs)
         return Call(_stage, parcels, index, rows, columns, domain, no_data, blocks=blocks)
-
-
-def _groups(sizes: Sequence[int], most: int) -> list[range]:
-    """Gather neighbouring chunks into runs of at most `most` samples, or else of one chunk."""
-    starts, held = [0], 0
-    for index, size in enumerate(sizes):
-        if held and size and held + size > most:
-            starts.append(index)
-            held = 0
-        held += size
-    return [range(start, stop) for start, stop in pairwise([*starts, len(sizes)])]
 
 
 def _stage(

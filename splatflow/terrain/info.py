@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from splatflow.engine.resources import Resources
+from splatflow.core.resources import Resources
 from splatflow.storage.address import PathLike
 from splatflow.terrain.field import describe_place
 from splatflow.terrain.noise.world import recipe_of

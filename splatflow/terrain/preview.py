@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from splatflow.core import arguments
 from splatflow.core.errors import SplatflowError
+from splatflow.core.resources import Resources
 from splatflow.core.sizes import MB
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Stage
-from splatflow.engine.resources import Resources
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
@@ -41,8 +41,6 @@ def preview_terrain(
     """Draw a shaded map, `size` pixels along its longer side, with a legend to its right."""
     size = arguments.whole_number("size", size, 16, 8192)
     target = Location.of(destination)
-    if not target.name.lower().endswith(".png"):
-        raise SplatflowError(f"A preview is a PNG, so {target} must end in .png.")
     store = open_terrain_store(path)
     field, spec = field_of(store), store.specs["height"]
     low, high = store.details["min"], store.details["max"]

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
-from splatflow.engine.resources import Resources
+from splatflow.core.resources import Resources
 from splatflow.engine.workspace import replace
 from splatflow.engine.workspace.claim import Claim, ClaimFile, listing_of, listings
 from splatflow.storage.location import Location

@@ -1,13 +1,14 @@
 """Plans that stage one file from the work of many tasks, in the way that its storage allows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from splatflow.core.sizes import ceil_div
 from splatflow.core.tokens import digest
 from splatflow.engine.calls import Call
-from splatflow.engine.plan import Plan, Result, Setting, Stage
+from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 from splatflow.storage.page_cache import release_replaced
@@ -18,26 +19,23 @@ from splatflow.storage.requests import PART_BYTES, part_bytes, requests_to_read,
 _REQUESTS_PER_JOIN = 3
 
 
-def writes_in_place(target: Location, setting: Setting) -> bool:
-    return target.is_local and setting.on_one_machine
-
-
 def filling(target: Location, size: int, writes: Sequence[int], setting: Setting) -> Plan[Any]:
     """Plan a file that tasks fill in any order, by writes of these sizes.
 
-    `run(workspace, fill)` returns `fill(assembler)`.
+    They do so inside `with run(workspace) as assembler`.
     """
-    in_place, join = writes_in_place(target, setting), joining(target, size, len(writes), setting)
+    in_place = target.is_local and setting.on_one_machine
+    join = joining(target, size, len(writes), setting)
 
-    def run(workspace: Workspace, fill: Callable[[Assembler], Result]) -> Result:
+    @contextmanager
+    def run(workspace: Workspace) -> Iterator[Assembler]:
         if in_place:
             release_replaced(target.url)
             workspace.staged(target).allocate(size)
-            return fill(Assembler(target.name, size, workspace.staged(target), in_place))
-        file = Assembler(target.name, size, workspace.folder("pieces"), in_place)
-        result = fill(file)
-        join.run(workspace, file.pieces())
-        return result
+        place = workspace.staged(target) if in_place else workspace.folder("pieces")
+        yield (file := Assembler(target.name, size, place, in_place))
+        if not in_place:
+            join.run(workspace, file.pieces())
 
     if in_place:
         return Plan([], run, output_bytes=size, files=1)

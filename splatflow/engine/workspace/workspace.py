@@ -17,11 +17,11 @@ import psutil
 
 from splatflow.core import progress
 from splatflow.core.errors import ClusterLostError, SplatflowError, warn
+from splatflow.core.resources import Resources
 from splatflow.core.sizes import format_size
 from splatflow.core.tokens import digest, token
 from splatflow.core.version import __version__
 from splatflow.engine.plan import Plan, Result, Setting
-from splatflow.engine.resources import Resources
 from splatflow.engine.runner import Runner
 from splatflow.engine.workspace import replace
 from splatflow.engine.workspace.claim import BusyError, spare

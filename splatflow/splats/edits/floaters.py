@@ -14,6 +14,7 @@ import numpy as np
 
 from splatflow.core.arguments import number
 from splatflow.core.histogram import LogHistogram
+from splatflow.core.resources import Resources
 from splatflow.core.sizes import batches, ceil_div
 from splatflow.core.tokens import token
 from splatflow.engine.budget import Budget
@@ -21,7 +22,6 @@ from splatflow.engine.calls import Call
 from splatflow.engine.columns import Source, mapped, per_block
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting, Stage
-from splatflow.engine.resources import Resources
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import gather

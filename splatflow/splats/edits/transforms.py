@@ -1,17 +1,15 @@
 """Lazy edits that change values: a similarity transform, and fewer bands of harmonics."""
 
 import math
-import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from splatflow.core.arguments import Triple, number, triple
-from splatflow.core.errors import SplatflowError, warn
+from splatflow.core.arguments import Triple, number, triple, whole_number
+from splatflow.core.errors import warn
 from splatflow.core.jit import kernel
 from splatflow.engine.columns import mapped
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block
@@ -22,34 +20,6 @@ from splatflow.splats.edits.harmonics import harmonics_matrix, rotated_harmonics
 
 # Past this, float32 rounds a position by half a millimetre or more.
 LONGEST_SHIFT = 8192.0
-
-
-class Similarity(NamedTuple):
-    scale: float
-    rotate: Triple
-    translate: Triple
-
-    @classmethod
-    def of(
-        cls, scale: Any = 1.0, rotate: Any = (0, 0, 0), translate: Any = (0, 0, 0)
-    ) -> "Similarity":
-        factor = number("scale", scale, positive=True)
-        return cls(factor, triple("rotate", rotate), triple("translate", translate))
-
-    def matrix(self) -> Array:
-        matrix = np.eye(3)
-        for axis, degrees in enumerate(self.rotate):
-            cos, sin = _cos_and_sin(degrees)
-            a, b = (axis + 1) % 3, (axis + 2) % 3
-            matrix[[a, b]] = cos * matrix[a] - sin * matrix[b], sin * matrix[a] + cos * matrix[b]
-        return matrix
-
-    def quaternion(self) -> Array:
-        """Return the rotation as w, x, y, z."""
-        (cx, sx), (cy, sy), (cz, sz) = (_cos_and_sin(degrees / 2) for degrees in self.rotate)
-        w, x = cx * cy * cz + sx * sy * sz, sx * cy * cz - cx * sy * sz
-        y, z = cx * sy * cz + sx * cy * sz, cx * cy * sz - sx * sy * cz
-        return np.array([w, x, y, z], np.float64)
 
 
 @on_datasets
@@ -76,20 +46,18 @@ def transform(
     >>> cloud = splatflow.open_cloud("scan.ply")
     >>> upright = splatflow.transform(cloud, scale=2, rotate=(180, 0, 0), translate=(0, 1.5, 0))
     """
-    similarity = Similarity.of(scale, rotate, translate)
-    matrix, shift = similarity.matrix(), np.array(similarity.translate)
+    scale, angles = number("scale", scale, positive=True), triple("rotate", rotate)
+    matrix, shift = _matrix(angles), np.array(triple("translate", translate))
     far = shift * (abs(shift) > LONGEST_SHIFT) * (not keep_origin)
-    turns = any(degrees % 360 for degrees in similarity.rotate)
+    turns = any(degrees % 360 for degrees in angles)
 
     edits: dict[str, Callable[[Block], Array]] = {}
-    if turns or similarity.scale != 1 or (shift != far).any():
-        edits["position"] = partial(
-            _moved, np.column_stack([similarity.scale * matrix, shift - far])
-        )
-    if similarity.scale != 1:
-        edits["log_scale"] = partial(_resized, math.log(similarity.scale))
+    if turns or scale != 1 or (shift != far).any():
+        edits["position"] = partial(_moved, np.column_stack([scale * matrix, shift - far]))
+    if scale != 1:
+        edits["log_scale"] = partial(_resized, math.log(scale))
     if turns:
-        edits["rotation"] = partial(_turned, similarity.quaternion())
+        edits["rotation"] = partial(_turned, _quaternion(angles))
     if turns and cloud.coeffs:
         degree = COEFFS_BY_DEGREE.index(cloud.coeffs)
         edits["sh_rest"] = partial(_relit, harmonics_matrix(matrix, degree))
@@ -116,15 +84,7 @@ def limit_sh_degree(cloud: Cloud, degree: int) -> Cloud:
     >>> "sh_rest" in splatflow.limit_sh_degree(splatflow.open_cloud("scan.ply"), 0)
     False
     """
-    if (
-        isinstance(degree, bool)
-        or not isinstance(degree, numbers.Integral)
-        or degree not in range(5)
-    ):
-        raise SplatflowError(
-            f"The degree of harmonics must be a whole number from 0 to 4, not {degree!r:.40}."
-        )
-    return with_coeffs(cloud, COEFFS_BY_DEGREE[degree])
+    return with_coeffs(cloud, COEFFS_BY_DEGREE[whole_number("The degree", degree, 0, 4)])
 
 
 def with_coeffs(cloud: Cloud, most: int) -> Cloud:
@@ -140,6 +100,23 @@ def with_coeffs(cloud: Cloud, most: int) -> Cloud:
                 itemgetter(kept), [column], column.dtype, attrs=column.attrs, **form
             )
     return replace(cloud, columns=columns)
+
+
+def _matrix(angles: Triple) -> Array:
+    matrix = np.eye(3)
+    for axis, degrees in enumerate(angles):
+        cos, sin = _cos_and_sin(degrees)
+        a, b = (axis + 1) % 3, (axis + 2) % 3
+        matrix[[a, b]] = cos * matrix[a] - sin * matrix[b], sin * matrix[a] + cos * matrix[b]
+    return matrix
+
+
+def _quaternion(angles: Triple) -> Array:
+    """Return the rotation as w, x, y, z."""
+    (cx, sx), (cy, sy), (cz, sz) = (_cos_and_sin(degrees / 2) for degrees in angles)
+    w, x = cx * cy * cz + sx * sy * sz, sx * cy * cz - cx * sy * sz
+    y, z = cx * sy * cz + sx * cy * sz, cx * cy * sz - sx * sy * cz
+    return np.array([w, x, y, z], np.float64)
 
 
 def _cos_and_sin(degrees: float) -> tuple[float, float]:

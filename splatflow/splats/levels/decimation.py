@@ -1,16 +1,16 @@
 """`decimate`: fewer splats that draw the same picture."""
 
-import numbers
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from splatflow.core.arguments import number, whole_number
 from splatflow.core.errors import SplatflowError, warn
+from splatflow.core.resources import Resources
 from splatflow.core.sizes import ceil_div, cut
 from splatflow.core.tokens import token
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting
-from splatflow.engine.resources import Resources
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud, rows_per_block, splat_bytes
 from splatflow.splats.datasets import from_dataset, to_dataset
@@ -61,8 +61,13 @@ def decimate(
 def decimation_job(
     cloud: Cloud, *, count: int | None = None, fraction: float | None = None
 ) -> Job[Cloud]:
-    check_target(count, fraction)
-    if count is not None and cloud.exact:
+    if (count is None) == (fraction is None):
+        raise SplatflowError("decimate needs either a count or a fraction, and not both.")
+    if count is None and not 0 < (share := number("The fraction", fraction, positive=True)) <= 1:
+        raise SplatflowError(
+            f"Cannot decimate to {100 * share:g}% of a cloud: the most is 100%, a fraction of 1."
+        )
+    if count is not None and whole_number("The count to decimate to", count, 1) and cloud.exact:
         target_count(cloud.count, count, None)
     valid = cloud.narrowed(valid_mask(cloud), _UNMERGEABLE)
     rows = Arrangement(
@@ -143,25 +148,6 @@ def _merged(
 
 def _windows_per_block(cloud: Cloud, window_rows: int) -> int:
     return max(1, rows_per_block(splat_bytes(cloud.coeffs)) // window_rows)
-
-
-def check_target(count: Any, fraction: Any) -> None:
-    """Refuse a target that no cloud could meet."""
-    if (count is None) == (fraction is None):
-        raise SplatflowError("decimate needs either a count or a fraction, and not both.")
-    if count is not None:
-        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
-            raise SplatflowError(
-                f"Cannot decimate to {count!r:.40} splats: the count must be a whole number, "
-                "and at least 1."
-            )
-    elif isinstance(fraction, bool) or not isinstance(fraction, numbers.Real):
-        raise SplatflowError(f"The fraction must be a number such as 0.25, not {fraction!r:.40}.")
-    elif not 0 < float(fraction) <= 1:
-        raise SplatflowError(
-            f"Cannot decimate to {100 * float(fraction):g}% of a cloud: the share must be above 0 "
-            "and at most 100% (a fraction of 1)."
-        )
 
 
 def target_count(total: int, count: int | None, fraction: float | None) -> int:

@@ -1,9 +1,7 @@
 """The levels of a streamed scene: how many there are, and each window's share of them."""
 
-import numbers
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +14,7 @@ from splatflow.splats.levels.pairing import choose_groups
 from splatflow.splats.levels.tree import LEAF_ROWS, cut_into_leaves
 from splatflow.splats.levels.windows import records_of
 from splatflow.splats.sort.records import Lossless, Rows
-from splatflow.splats.validity import valid_rows
+from splatflow.splats.validity import only_valid
 from splatflow.storage.location import Location
 
 DEFAULT_RATIO = 0.5
@@ -38,20 +36,6 @@ class WindowLeaves:
     """Splats, by level and leaf."""
     low: Array
     high: Array
-
-
-def check_levels(levels: Any, ratio: Any) -> None:
-    """Refuse options that no cloud could meet."""
-    is_whole = isinstance(levels, numbers.Integral) and not isinstance(levels, bool)
-    if levels is not None and not (is_whole and 1 <= levels <= MAX_LEVELS):
-        raise SplatflowError(
-            f"The number of levels must be a whole number from 1 to {MAX_LEVELS}, "
-            f"not {levels!r:.40}."
-        )
-    if not (isinstance(ratio, numbers.Real) and 0 < float(ratio) < 1):
-        raise SplatflowError(
-            f"The level ratio must be above 0 and below 1, such as 0.5, not {ratio!r:.40}."
-        )
 
 
 def level_count(splats: int, levels: int | None, ratio: float) -> int:
@@ -86,9 +70,7 @@ def build_levels(rows: Rows, levels: int, ratio: float, folder: Location) -> lis
     windows = []
     for start in range(0, len(rows), WINDOW_ROWS):
         block = rows.block(start, start + WINDOW_ROWS)
-        if not (valid := valid_rows(block)).all():
-            block = {name: values[valid] for name, values in block.items()}
-        if valid.any():
+        if len(only_valid(block)["position"]):
             index = (rows.start + start) // WINDOW_ROWS
             windows.append(_spill_window(block, levels, ratio, rows.layout, folder, index))
     return windows

@@ -2,20 +2,19 @@
 
 import io
 import math
-import numbers
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from splatflow.core.arguments import number
+from splatflow.core.arguments import number, whole_number
 from splatflow.core.errors import SplatflowError
+from splatflow.core.resources import Resources
 from splatflow.core.sizes import MB, ceil_div
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting, Stage
-from splatflow.engine.resources import Resources
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud
@@ -65,13 +64,10 @@ def preview_cloud(
         azimuth: Degrees that the eye is moved to the right, around the subject.
         elevation: Degrees that it is raised; 90 looks straight down.
     """
-    target = check_destination(destination)
-    if not isinstance(size, numbers.Integral) or not SMALLEST_SIZE <= size <= LARGEST_SIZE:
-        raise SplatflowError(
-            f"size must be a whole number from {SMALLEST_SIZE} to {LARGEST_SIZE}, not {size!r:.40}."
-        )
+    target = Location.of(destination)
+    size = whole_number("size", size, SMALLEST_SIZE, LARGEST_SIZE)
     up = checked_up(up) if up is not None else "z" if cloud.attrs.get("crs") else None
-    view = int(size), up, number("azimuth", azimuth), number("elevation", elevation)
+    view = size, up, number("azimuth", azimuth), number("elevation", elevation)
     glance = Scan(cloud, ["position", "log_scale", "opacity_logit"])
     scan = Scan(cloud, ["position", "log_scale", "rotation", "sh_dc", "opacity_logit"])
     step = ceil_div(scan.rows, _SAMPLED_SPLATS)
@@ -80,7 +76,7 @@ def preview_cloud(
         surveying = glance.plan("Surveying", _SURVEYS_PER_SLOT * setting.budget.slots, setting)
 
         def run(workspace: Workspace) -> Written:
-            glimpse = _checked(_joined(surveying.run(workspace, _glimpse, step)), cloud)
+            glimpse = _joined(surveying.run(workspace, _glimpse, step), cloud)
             brush = _brush(glimpse, step, Camera.framing(glimpse.extents(), *view))
             return workspace.execute(_drawing(scan, brush, target, setting))
 
@@ -111,13 +107,6 @@ def _drawing(scan: Scan, brush: Brush, target: Location, setting: Setting) -> Pl
     )
 
 
-def check_destination(destination: PathLike) -> Location:
-    target = Location.of(destination)
-    if not target.name.lower().endswith(".png"):
-        raise SplatflowError(f"A preview is a PNG, so {target} must end in .png.")
-    return target
-
-
 class _Glimpse(NamedTuple):
     """What the first pass learns."""
 
@@ -135,7 +124,9 @@ class _Glimpse(NamedTuple):
         return np.pad(self.landmarks.positions.astype(np.float64), [(0, 0), (0, 1)])
 
 
-def _checked(glimpse: _Glimpse, cloud: Cloud) -> _Glimpse:
+def _joined(parts: Sequence[_Glimpse], cloud: Cloud) -> _Glimpse:
+    kept, landmarks, samples = zip(*parts, strict=True)
+    glimpse = _Glimpse(sum(kept), Landmarks.merged(*landmarks), np.concatenate(samples))
     if not glimpse.kept:
         raise nothing_kept(cloud)
     if not len(glimpse.landmarks.hashes):
@@ -143,14 +134,6 @@ def _checked(glimpse: _Glimpse, cloud: Cloud) -> _Glimpse:
             f"There is nothing to draw: none of the {glimpse.kept:,} splats has a finite position."
         )
     return glimpse
-
-
-def _joined(parts: Sequence[_Glimpse]) -> _Glimpse:
-    landmarks = Landmarks.none()
-    for part in parts:
-        landmarks = landmarks.merged(part.landmarks)
-    sample = np.concatenate([part.sample for part in parts])
-    return _Glimpse(sum(part.kept for part in parts), landmarks, sample)
 
 
 def _glimpse(blocks: Iterator[Block], starts: Sequence[int], step: int) -> _Glimpse:
@@ -220,6 +203,5 @@ def _develop(files: Sequence[Location], brush: Brush, target: Location) -> None:
             file.read_into(strip, top * brush.samples * strip.strides[0])
             np.minimum(merged, strip, out=merged)
         pixels[:] = stipple.resolved(merged, brush.samples, BACKGROUND)
-    encoded = io.BytesIO()
-    Image.fromarray(picture).save(encoded, "PNG", compress_level=3)
+    Image.fromarray(picture).save(encoded := io.BytesIO(), "PNG", compress_level=3)
     target.write(encoded.getbuffer())

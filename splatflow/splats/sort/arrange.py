@@ -1,7 +1,8 @@
 """Put a cloud's kept splats in an order, and hand exact ranges of it to tasks."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, pairwise
@@ -9,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from splatflow.core.errors import SplatflowError, suggest
-from splatflow.core.sizes import batches, ceil_div
+from splatflow.core.arguments import choice
+from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import batches, ceil_div, packed, touched
 from splatflow.core.tokens import token
 from splatflow.core.written import Written
 from splatflow.engine.blocks import reading_of
@@ -19,12 +21,12 @@ from splatflow.engine.calls import BlockStream, Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Result, Setting, Stage
 from splatflow.engine.workspace.workspace import Workspace
-from splatflow.formats.splat_values import Array, Block
-from splatflow.formats.strided import counting
+from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud, MortonCounts
-from splatflow.splats.sort.exchange import Buckets, SortedRange, SpillRun, check_repeated, spill
+from splatflow.splats.sort.exchange import Buckets, SortedRange, SpillRun, spill
 from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE
-from splatflow.splats.sort.records import Layout, Order, Rows, kept_rows, positions_in
+from splatflow.splats.sort.ranges import RangeTask
+from splatflow.splats.sort.records import Layout
 from splatflow.splats.sort.sizing import (
     SAMPLES_PER_BUCKET,
     SortShape,
@@ -33,7 +35,6 @@ from splatflow.splats.sort.sizing import (
     range_bytes,
 )
 from splatflow.splats.sort.survey import CloudSurvey, survey_blocks
-from splatflow.splats.sort.tight import tighten
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
 
@@ -59,11 +60,6 @@ class Sink:
     """What it adds however long its range is."""
 
 
-def check_order(order: str) -> None:
-    if order not in ORDERS:
-        raise SplatflowError(f"There is no order {order!r}. {suggest(str(order), ORDERS)}")
-
-
 def _shared_out(count: int, budget: Budget, most: int) -> list[range]:
     return batches(count, min(ceil_div(count, _TASKS_PER_SLOT * budget.slots), most) or 1)
 
@@ -79,7 +75,7 @@ class Arrangement:
 
     def __init__(self, cloud: Cloud, order: str, sink: Sink, *, expects_drops: bool = True) -> None:
         """Without `expects_drops`, the filters are a precaution, and no reason to plan a sort."""
-        check_order(order)
+        choice("order", order, ORDERS)
         self.cloud, self.order, self.sink = cloud, order, sink
         self._live, skipped = cloud.live_blocks()
         self._starts = np.cumsum([0, *(cloud.rows[block] for block in self._live)])
@@ -135,21 +131,26 @@ class Arrangement:
         self._resize()
         groups = _shared_out(len(self._live), budget, _MOST_BLOCKS_PER_SURVEY) if is_needed else []
         requests = reading.requests(1, len(self._live)) if is_needed else 0
-        stage = self._reading_stage(
-            "Surveying", groups, block_bytes(self._shape), requests=requests
-        )
-        sharing = reading.plan(setting, self._sizes.read_bytes - block_bytes(self._shape))
+        peak = block_bytes(self._shape)
+        stage = self._reading_stage("Surveying", groups, peak, requests=requests)
+        sharing = reading.plan(setting, self._sizes.read_bytes - peak)
 
         def run(workspace: Workspace) -> Result:
             sharing.run(workspace)
             if is_needed:
-                self._take(CloudSurvey.joined(workspace.run(stage, self._survey_call)))
+                survey = CloudSurvey.joined(workspace.run(stage, self._survey_call))
+                if self._masks:
+                    self._count_kept(survey.kept)
+                if self.sorts:
+                    self._buckets = Buckets.of(survey)
             return workspace.execute(then(setting))
 
         return Plan([sharing, stage, replace(then(setting), provisional=not self.is_counted)], run)
 
-    def ranges(self, name: str, whole_bytes: int = 0, **figures: Any) -> Plan[list[Any]]:
-        """Plan any sort, and a stage with these `figures` and a task for each range of rows.
+    def ranges(
+        self, name: str, whole_bytes: int = 0, requests: int = 0, **more: Any
+    ) -> Plan[list[Any]]:
+        """Plan any sort, and a stage with `more` figures and a task for each range of rows.
 
         `run(workspace, function, *args)` returns `function(rows, *args)` for each. With
         `whole_bytes` there is one range, whose task holds that much more.
@@ -158,54 +159,33 @@ class Arrangement:
         ranges = self.spans(whole=whole_bytes > 0)
         shape = replace(self._shape, rows=self.count) if whole_bytes else self._shape
         peak = range_bytes(shape, len(ranges[0]), sizes.bucket_rows) + whole_bytes
-        requests = figures.pop("requests", 0)
         if not self.sorts:
             requests += self._reading.requests(0, sum(len(self._blocks_of(at)) for at in ranges))
-            stage = self._reading_stage(name, ranges, peak, requests=requests, **figures)
+            stage = self._reading_stage(name, ranges, peak, requests=requests, **more)
             return Plan([stage], partial(self._run, None, stage))
-        runs = list(_groups(np.diff(self._kept_before).tolist(), sizes.run_rows))
-        row_bytes, held = 4 * self.sink.layout.words, sizes.index_bytes
-        tasks = max(
-            setting.budget.slots * sizes.read_bytes, min(setting.budget.slots, len(ranges)) * peak
-        )
-        spills = (
-            setting.on_cluster
-            or self.count > _MOST_ROWS_HELD
-            or self.count * row_bytes + held + self._reading.held_bytes + tasks
-            > setting.budget.most_bytes
-        )
-        held += 0 if spills else self.count * row_bytes
-        sizes_of_runs = [
-            row_bytes * int(self._kept_before[run[-1] + 1] - self._kept_before[run[0]])
-            for run in runs
-        ]
-        sorting = self._reading_stage(
+        held = sizes.index_bytes + self._reading.held_bytes
+        records, slots = self.count * self._shape.record_bytes, setting.budget.slots
+        tasks = max(slots * sizes.read_bytes, min(slots, len(ranges)) * peak)
+        fits = records + held + tasks <= setting.budget.most_bytes and self.count <= _MOST_ROWS_HELD
+        spills = setting.on_cluster or not fits
+        # The cap on blocks keeps a sparse filter from putting all the reading in one task.
+        lengths, cap = np.diff(self._kept_before).tolist(), max(16, sizes.run_rows // WINDOW_ROWS)
+        runs = packed(lengths, sizes.run_rows, np.flatnonzero(lengths).tolist(), cap)
+        files = [self._shape.record_bytes * len(self._rows_of(run)) for run in runs if spills]
+        writes = sum(requests_to_write(scratch, size) for size in files)
+        requests += len(ranges) * sum(requests_to_read(scratch, n // len(ranges)) for n in files)
+        # A task writes several runs, since a short one costs a scheduler a third of its work.
+        groups = _shared_out(len(runs), setting.budget, _MOST_RUNS_PER_TASK)
+        sorting = Stage(
             "Sorting",
-            # A task writes several runs, since a short one costs a scheduler a third of its work.
-            [
-                runs[at.start : at.stop]
-                for at in _shared_out(len(runs), setting.budget, _MOST_RUNS_PER_TASK)
-            ],
-            sizes.read_bytes,
-            held,
-            scratch_bytes=spills * sum(sizes_of_runs),
-            requests=self._reading.requests(0, sum(map(len, runs)))
-            + spills * sum(requests_to_write(scratch, size) for size in sizes_of_runs),
+            [runs[at.start : at.stop] for at in groups],
+            self._with_upstream(sizes.read_bytes),
+            held_bytes=held + (0 if spills else records),
+            scratch_bytes=sum(files),
+            requests=self._reading.requests(0, sum(map(len, runs))) + writes,
             resumable=spills,
         )
-        requests += (
-            spills
-            * len(ranges)
-            * sum(requests_to_read(scratch, size // len(ranges)) for size in sizes_of_runs)
-        )
-        stage = Stage(
-            name,
-            ranges,
-            peak,
-            held_bytes=held + self._reading.held_bytes,
-            requests=requests,
-            **figures,
-        )
+        stage = Stage(name, ranges, peak, held_bytes=sorting.held_bytes, requests=requests, **more)
         return Plan([sorting, stage], partial(self._run, sorting, stage))
 
     def spans(self, *, whole: bool = False) -> list[range]:
@@ -236,29 +216,22 @@ class Arrangement:
             upstream_bytes=min(self._reading.block_bytes, budget.most_bytes // 2),
         )
 
-    def _reading_stage(
-        self, name: str, tasks: Sequence[Any], peak: int, held: int = 0, **figures: Any
-    ) -> Stage:
-        """Return a stage whose tasks make blocks, and so also hold what the user's steps do."""
-        reading, most = self._reading, self._setting.budget.most_bytes
-        peak = max(peak, min(peak + reading.block_bytes - self._shape.upstream_bytes, most))
-        return Stage(name, tasks, peak, held_bytes=held + reading.held_bytes, **figures)
+    def _with_upstream(self, peak: int) -> int:
+        """A task that makes blocks also holds what the user's steps do."""
+        extra = self._reading.block_bytes - self._shape.upstream_bytes
+        return max(peak, min(peak + extra, self._setting.budget.most_bytes))
+
+    def _reading_stage(self, name: str, tasks: Sequence[Any], peak: int, **more: Any) -> Stage:
+        held = self._reading.held_bytes
+        return Stage(name, tasks, self._with_upstream(peak), held_bytes=held, **more)
 
     def _stream(self, which: int, blocks: Iterable[int]) -> BlockStream:
         return self._reading.stream(which, [self._live[block] for block in blocks])
 
     def _survey_call(self, group: range) -> Call:
-        rate, starts = (
-            SAMPLES_PER_BUCKET / self._surveyed_sizes.bucket_rows,
-            self._starts[group].tolist(),
-        )
+        rate = SAMPLES_PER_BUCKET / self._surveyed_sizes.bucket_rows
+        starts = self._starts[group].tolist()
         return Call(survey_blocks, starts, list(self._masks), rate, blocks=self._stream(1, group))
-
-    def _take(self, survey: CloudSurvey) -> None:
-        if self._masks:
-            self._count_kept(survey.kept)
-        if self.sorts:
-            self._buckets = Buckets.of(survey)
 
     def _count_kept(self, kept: Array) -> None:
         left = [self.count, *kept.sum(axis=0).tolist()]
@@ -281,7 +254,10 @@ class Arrangement:
 
     def _blocks_of(self, rows: range) -> list[int]:
         kept = self._kept_before
-        return [at for at in range(*_span(kept, rows)) if kept[at] < kept[at + 1]]
+        return [at for at in touched(kept, rows) if kept[at] < kept[at + 1]]
+
+    def _rows_of(self, blocks: list[int]) -> range:
+        return range(self._kept_before[blocks[0]], self._kept_before[blocks[-1] + 1])
 
     def _run(
         self,
@@ -296,20 +272,16 @@ class Arrangement:
         cuts = self.morton if self.order == "tight" else None
 
         def call_for(rows: range) -> Call:
-            task = _RangeTask(rows.start, len(rows), self.sink.layout, cuts, function, args)
+            task = RangeTask(rows, self.sink.layout, cuts, function, args)
             if self._runs is None:
                 blocks = self._blocks_of(rows)
                 skip = rows.start - int(self._kept_before[blocks[0]])
                 return Call(task.from_blocks, skip, blocks=self._stream(0, blocks))
-            first, last = _span(self._bucket_starts, rows)
-            skip, offsets = (
-                rows.start - int(self._bucket_starts[first]),
-                self._offsets[:, first : last + 1],
-            )
-            return Call(
-                task.from_runs,
-                SortedRange(self._runs, offsets, skip, len(rows), self._buckets.grid),
-            )
+            buckets = touched(self._bucket_starts, rows)
+            skip = rows.start - int(self._bucket_starts[buckets.start])
+            offsets = self._offsets[:, buckets.start : buckets.stop + 1]
+            where = SortedRange(self._runs, offsets, skip, len(rows), self._buckets.grid)
+            return Call(task.from_runs, where)
 
         return workspace.run(stage, call_for)
 
@@ -320,14 +292,11 @@ class Arrangement:
             home = workspace.folder(f"runs-{token(self.identity)[:8]}")
         else:
             home = np.empty((self.count, layout.words), np.uint32)
-        numbers = {first: number for number, first in enumerate(firsts)}
 
         def run_of(blocks: list[int]) -> SpillRun:
-            start, stop = self._kept_before[[blocks[0], blocks[-1] + 1]].tolist()
-            place = (
-                home / str(numbers[blocks[0]]) if isinstance(home, Location) else home[start:stop]
-            )
-            return SpillRun(self._starts[blocks].tolist(), stop - start, place)
+            rows, name = self._rows_of(blocks), str(bisect_left(firsts, blocks[0]))
+            place = home / name if isinstance(home, Location) else home[rows.start : rows.stop]
+            return SpillRun(self._starts[blocks].tolist(), len(rows), place)
 
         def call_for(runs: list[list[int]]) -> Call:
             blocks = self._stream(0, chain.from_iterable(runs))
@@ -348,60 +317,3 @@ class Arrangement:
         return SplatflowError(
             f"The filters keep nothing: {causes}. Loosen them; `splatflow info` gives the bounds."
         )
-
-
-@dataclass(frozen=True)
-class _RangeTask:
-    start: int
-    count: int
-    layout: Layout
-    tight: MortonCounts | None
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-
-    def from_runs(self, where: SortedRange) -> Any:
-        return self._finish(*where.load(self.layout.words))
-
-    def from_blocks(self, blocks: Iterator[Block], skip: int) -> Any:
-        records, slots, done = (
-            np.empty((self.count, self.layout.words), np.uint32),
-            counting(self.count),
-            0,
-        )
-        for block in blocks:
-            rows = kept_rows(block)[skip : skip + self.count - done]
-            self.layout.pack(block, rows, records, slots[done : done + len(rows)])
-            skip, done = 0, done + len(rows)
-            del block
-        check_repeated(self.count, done)
-        return self._finish(records, Order(slots))
-
-    def _finish(self, records: Array, order: Order) -> Any:
-        if self.tight:
-            bulk, finite = (count - self.start for count in self.tight)
-            order = order.with_each_window(
-                lambda at, window: tighten(positions_in(records), window, bulk - at, finite - at)
-            )
-        return self.function(Rows(self.start, records, order, self.layout), *self.args)
-
-
-def _span(starts: Array, rows: range) -> tuple[int, int]:
-    """Return the slice of intervals, given by their `starts`, that the rows touch."""
-    return int(np.searchsorted(starts, rows.start, "right")) - 1, int(
-        np.searchsorted(starts, rows.stop)
-    )
-
-
-def _groups(sizes: Sequence[int], most: int) -> Iterator[list[int]]:
-    """Group the indices of the sizes that are not zero, in order, with totals up to `most`."""
-    group: list[int] = []
-    total = 0
-    for index, size in enumerate(sizes):
-        # The cap on blocks keeps a sparse filter from putting all the reading in one task.
-        if size and group and (total + size > most or len(group) >= max(16, most // WINDOW_ROWS)):
-            yield group
-            group, total = [], 0
-        if size:
-            group.append(index)
-            total += size
-    yield group

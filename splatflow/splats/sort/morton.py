@@ -48,9 +48,9 @@ class Landmarks(NamedTuple):
                 break
         return found
 
-    def merged(self, other: "Landmarks") -> "Landmarks":
-        hashes, first = np.unique(np.concatenate([self.hashes, other.hashes]), return_index=True)
-        positions = np.concatenate([self.positions, other.positions])
+    def merged(self, *others: "Landmarks") -> "Landmarks":
+        hashes, positions = map(np.concatenate, zip(self, *others, strict=True))
+        hashes, first = np.unique(hashes, return_index=True)
         return Landmarks(hashes[:LANDMARKS], positions.take(first[:LANDMARKS], axis=0))
 
     def grid(self) -> Array:

@@ -57,8 +57,6 @@ class SortSizes:
     run_rows: int
     read_bytes: int
     """Peak of a task that reads blocks."""
-    write_bytes: int
-    """Peak of a task that writes a range."""
     index_bytes: int
     """What the client holds to find each bucket in each run."""
 
@@ -130,6 +128,5 @@ def _fit(work: SortShape, room: int, slots: int, smallest: int) -> SortSizes:
         bucket_rows=bucket_rows,
         run_rows=run_rows,
         read_bytes=block_bytes(work) + (held if work.sorts else 0),
-        write_bytes=range_bytes(work, min(range_rows, work.rows), bucket_rows),
         index_bytes=8 * cells if work.sorts else 0,
     )

@@ -1,7 +1,7 @@
 """The first pass: count what is kept, and sample it for the grid and the buckets."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from splatflow.splats.sort.morton import Landmarks
 from splatflow.splats.sort.records import kept_rows
 
 
-@dataclass(frozen=True)
-class CloudSurvey:
+class CloudSurvey(NamedTuple):
     kept: Array
     """The count after each filter, a row a block."""
     landmarks: Landmarks
@@ -20,15 +19,8 @@ class CloudSurvey:
 
     @classmethod
     def joined(cls, surveys: Sequence["CloudSurvey"]) -> "CloudSurvey":
-        landmarks = surveys[0].landmarks
-        for survey in surveys[1:]:
-            landmarks = landmarks.merged(survey.landmarks)
-        return cls(
-            np.concatenate([survey.kept for survey in surveys]),
-            landmarks,
-            np.concatenate([survey.sample_rows for survey in surveys]),
-            np.concatenate([survey.sample_positions for survey in surveys]),
-        )
+        kept, landmarks, *samples = zip(*surveys, strict=True)
+        return cls(np.vstack(kept), Landmarks.merged(*landmarks), *map(np.concatenate, samples))
 
 
 def survey_blocks(

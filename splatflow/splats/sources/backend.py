@@ -11,7 +11,7 @@ import xarray as xr
 from xarray.backends import BackendEntrypoint
 
 if TYPE_CHECKING:
-    from splatflow.engine.resources import Resources
+    from splatflow.core.resources import Resources
 
 
 class SplatflowBackend(BackendEntrypoint):

@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from splatflow.core.arguments import whole_number
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import given, load, options_of, taking_options_of
+from splatflow.core.resources import Resources, checked_resources
 from splatflow.engine.job import Job, finished
 from splatflow.engine.plan import Plan, Setting
-from splatflow.engine.resources import Resources, checked_resources
 from splatflow.formats.sniff import describe_impostor, describe_unknown_splats, looks_like_object
 from splatflow.splats.catalog import INPUTS
 from splatflow.splats.cloud import Cloud
@@ -57,8 +57,7 @@ def open_cloud(
 def opened(paths: PathLike | Iterable[PathLike], **options: Any) -> Cloud | Job[Cloud]:
     """Return the cloud, or one job for all the inputs that must be unpacked first."""
     options = given(options, options_of(INPUTS))
-    if not isinstance(level := options.get("level", 0), Integral) or isinstance(level, bool):
-        raise SplatflowError(f"level must be a whole number, 0 for the finest, not {level!r:.40}.")
+    whole_number("level", options.get("level", 0), 0)
     locations, notes = expand(paths), Notes()
     inputs: list[Cloud | Job[Cloud]] = []
     names: list[str] = []

@@ -32,14 +32,12 @@ def write(cloud: Cloud, destination: Location, order: str | None = None) -> Job[
         file = filling(destination, sh_at + 3 * packer.coeffs * rows.count, writes, setting)
 
         def run(workspace: Workspace) -> Written:
-            def fill(file: Assembler) -> None:
-                file.write(0, header)
-                place = partial(_place, file, len(header), vertices_at, sh_at)
-                # Elsewhere each write is a file or a request of its own.
-                packing.run(workspace, place, by_window=file.in_place)
-
             warn_of_lost_comments(cloud)
-            file.run(workspace, fill)
+            with file.run(workspace) as parts:
+                parts.write(0, header)
+                place = partial(_place, parts, len(header), vertices_at, sh_at)
+                # Elsewhere each write is a file or a request of its own.
+                packing.run(workspace, place, by_window=parts.in_place)
             return rows.written()
 
         return Plan([packing, file], run)

@@ -1,16 +1,27 @@
 """What the writers of SPZ, `.splat` and SOG share: valid splats only, and saying what was lost."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, chain, pairwise
+
+import numpy as np
 
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.written import Written
-from splatflow.formats.splat_values import Block, Clamped
+from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.splat_values import Array, Block, Clamped
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, Rows
-from splatflow.splats.validity import valid_rows
+from splatflow.splats.validity import only_valid
+from splatflow.storage.location import Location
+from splatflow.storage.pieces import Span
+from splatflow.storage.requests import requests_to_write
+
+Encoder = Callable[[Block], tuple[list[Array], Clamped]]
+"""Turns valid splats into some rows of each of a format's tables."""
 
 _SLICE_ROWS = 8192
 """Few enough that an encoder's temporaries stay in the cache."""
@@ -27,22 +38,38 @@ class Tally:
 
 
 def sliced_sink(cloud: Cloud, row_bytes: int) -> Sink:
-    """Return the sink of a task that encodes `valid_slices` to `row_bytes` per splat."""
+    """Return the sink of a task that is an `encoding` to `row_bytes` per splat."""
     layout = Lossless.of(cloud.columns, cloud.variables)
     return Sink(layout, row_bytes=row_bytes, fixed_bytes=_SLICE_ROWS * 20 * layout.words)
 
 
-def only_valid(block: Block) -> Block:
-    """Drop invalid splats in place, a variable at a time."""
-    if not (valid := valid_rows(block)).all():
-        for name, values in block.items():
-            block[name] = values[valid]
-    return block
+def encoding(
+    rows: Arrangement, encode: Encoder, row_bytes: int, setting: Setting
+) -> Plan[tuple[list[list[Span]], Sequence[Tally]]]:
+    """Plan the tables of all valid splats, in scratch. Each comes back as a span per range."""
+    writes = sum(requests_to_write(setting.scratch, len(at) * row_bytes) for at in rows.spans())
+    stages = rows.ranges("Encoding", scratch_bytes=rows.count * row_bytes, requests=writes)
+
+    def run(workspace: Workspace) -> tuple[list[list[Span]], Sequence[Tally]]:
+        ranges = stages.run(workspace, _encode, encode, workspace.folder("encoded"))
+        spans, tallies = zip(*ranges, strict=True)
+        return [[at for at in table if at.size] for table in zip(*spans, strict=True)], tallies
+
+    return Plan([stages], run)
 
 
-def valid_slices(rows: Rows) -> Iterator[Block]:
+def _encode(rows: Rows, encode: Encoder, folder: Location) -> tuple[list[Span], Tally]:
+    slices, count, clamped, reach = [], 0, Clamped(), 0.0
     for start in range(0, len(rows), _SLICE_ROWS):
-        yield only_valid(rows.block(start, start + _SLICE_ROWS))
+        block = only_valid(rows.block(start, start + _SLICE_ROWS))
+        tables, more = encode(block)
+        slices.append(tables)
+        count, clamped = count + len(block["position"]), clamped + more
+        reach = max(reach, float(np.abs(block["position"]).max(initial=0)))
+    by_table, file = list(zip(*slices, strict=True)), folder / str(rows.start)
+    file.write(*chain(*by_table))
+    ends = accumulate((sum(piece.nbytes for piece in table) for table in by_table), initial=0)
+    return [Span(file, a, b - a) for a, b in pairwise(ends)], Tally(count, dict(clamped), reach)
 
 
 def valid_count(tallies: Sequence[Tally]) -> int:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from splatflow.core.errors import warn
+from splatflow.core.resources import Resources
 from splatflow.core.sizes import ceil_div
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Stage
-from splatflow.engine.resources import Resources
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply import compressed_encode
 from splatflow.formats.ply.compressed import CHUNK_ROWS, MOST_COEFFS

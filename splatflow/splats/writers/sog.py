@@ -23,6 +23,7 @@ from splatflow.splats.cloud import Cloud, splat_bytes
 from splatflow.splats.edits.transforms import with_coeffs
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, Rows
+from splatflow.splats.validity import only_valid
 from splatflow.splats.writers import lossy
 from splatflow.splats.writers.labels import comments_for, warn_of_lost_comments
 from splatflow.storage.location import Location
@@ -103,7 +104,7 @@ class SogStyle(NamedTuple):
 def _encode(
     rows: Rows, style: SogStyle, target: Location, zipped: bool
 ) -> tuple[lossy.Tally, float]:
-    block = lossy.only_valid(rows.block())
+    block = only_valid(rows.block())
     tally = lossy.Tally(len(block["position"]))
     lossy.valid_count([tally])
     files = style.encode(block)

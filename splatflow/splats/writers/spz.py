@@ -7,6 +7,7 @@ the plan.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -18,16 +19,15 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.joining import joining
 from splatflow.engine.workspace.workspace import Workspace
-from splatflow.formats.splat_values import Array, Clamped
+from splatflow.formats.splat_values import Array, Block, Clamped
 from splatflow.formats.spz import attributes, container
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.sort.arrange import Arrangement
-from splatflow.splats.sort.records import Rows
 from splatflow.splats.writers import lossy
 from splatflow.splats.writers.labels import warn_of_lost_attributes
 from splatflow.storage.location import Location
-from splatflow.storage.pieces import Piece, Span, joined, recut
-from splatflow.storage.requests import requests_to_read, requests_to_write
+from splatflow.storage.pieces import Piece, Span, joined, recut, spilled
+from splatflow.storage.requests import requests_to_read
 
 _FLOAT_POSITION_BYTES = 12
 _POSITION_ROWS = 1 << 18
@@ -38,7 +38,8 @@ def write(
 ) -> Job[Written]:
     if spz_version not in (3, 4):
         raise SplatflowError(f"SPZ version {spz_version!r} cannot be written. Choose 3 or 4.")
-    row_bytes, is_mip = sum(_scratch_widths(cloud.coeffs)), cloud.attrs.get("render_mode") == "mip"
+    row_bytes = _FLOAT_POSITION_BYTES + sum(attributes.row_widths(4, cloud.coeffs)[1:])
+    is_mip = cloud.attrs.get("render_mode") == "mip"
     rows = Arrangement(cloud, order, lossy.sliced_sink(cloud, 2 * row_bytes))
 
     def plan(setting: Setting) -> Plan[Written]:
@@ -48,21 +49,17 @@ def write(
                 "Write streamed SOG (lod-meta.json) or a .zarr store."
             )
         header = container.SpzHeader(int(spz_version), rows.count, cloud.coeffs, 0, is_mip)
-        spans = rows.spans()
-        writes = sum(requests_to_write(setting.scratch, len(at) * row_bytes) for at in spans)
-        encoding = rows.ranges("Encoding", scratch_bytes=rows.count * row_bytes, requests=writes)
+        encoding, ranges = lossy.encoding(rows, _encode, row_bytes, setting), len(rows.spans())
 
         def run(workspace: Workspace) -> Written:
             warn_of_lost_attributes(cloud, "SPZ", ["mip"])
-            folder = workspace.folder("encoded")
-            starts, tallies = zip(*encoding.run(workspace, _encode, folder), strict=True)
+            tables, tallies = encoding.run(workspace)
             written = lossy.written(rows, tallies, "SPZ")
             final = replace(header, count=written.count, fractional_bits=_bits(tallies))
-            packing = _packing(final, len(spans), destination, setting)
-            packing.run(workspace, _tables(folder, starts, tallies, cloud.coeffs))
+            _packing(final, ranges, destination, setting).run(workspace, tables)
             return written
 
-        return Plan([encoding, _packing(header, len(spans), destination, setting)], run)
+        return Plan([encoding, _packing(header, ranges, destination, setting)], run)
 
     return rows.job(destination, plan)
 
@@ -97,21 +94,9 @@ def _packing(
     return Plan([rounding, compressing, file], run)
 
 
-def _scratch_widths(coeffs: int) -> list[int]:
-    return [_FLOAT_POSITION_BYTES, *attributes.row_widths(4, coeffs)[1:]]
-
-
-def _encode(rows: Rows, scratch: Location) -> tuple[int, lossy.Tally]:
-    slices: list[list[Array]] = []
-    clamped, reach = Clamped(), 0.0
-    for block in lossy.valid_slices(rows):
-        tables, more = attributes.encode_attributes(block)
-        slices.append([block["position"], *tables])
-        clamped += more
-        reach = max(reach, float(np.abs(block["position"]).max(initial=0)))
-    by_table = (piece for table in zip(*slices, strict=True) for piece in table)
-    (scratch / str(rows.start)).write(*by_table)
-    return rows.start, lossy.Tally(sum(len(tables[0]) for tables in slices), dict(clamped), reach)
+def _encode(block: Block) -> tuple[list[Array], Clamped]:
+    tables, clamped = attributes.encode_attributes(block)
+    return [block["position"], *tables], clamped
 
 
 def _bits(tallies: Sequence[lossy.Tally]) -> int:
@@ -126,71 +111,44 @@ def _bits(tallies: Sequence[lossy.Tally]) -> int:
     return bits
 
 
-def _tables(
-    scratch: Location, starts: Sequence[int], tallies: Sequence[lossy.Tally], coeffs: int
-) -> list[list[Span]]:
-    """Return where each table's rows lie in the files of the ranges."""
-    widths = _scratch_widths(coeffs)
-    return [
-        [
-            Span(scratch / str(start), tally.count * sum(widths[:index]), tally.count * width)
-            for start, tally in zip(starts, tallies, strict=True)
-            if tally.count
-        ]
-        for index, width in enumerate(widths)
-    ]
-
-
 def _fixed_point(workspace: Workspace, stage: Stage, floats: list[Span], bits: int) -> list[Span]:
     parts, folder = recut(floats, _FLOAT_POSITION_BYTES * _POSITION_ROWS), workspace.folder("fixed")
-    files = [folder / str(index) for index in stage.tasks]
-    sizes = workspace.run(stage, lambda at: Call(_fix, parts[at], bits, files[at]))
-    return [Span(file, 0, size) for file, size in zip(files, sizes, strict=True)]
+    return workspace.run(stage, lambda at: Call(_fix, parts[at], bits, folder / str(at)))
 
 
-def _fix(pieces: list[Piece], bits: int, target: Location) -> int:
+def _fix(pieces: list[Piece], bits: int, target: Location) -> Span:
     position = np.frombuffer(joined(pieces), np.float32).reshape(-1, 3)
-    return target.write(attributes.encode_positions(position, bits))
+    return spilled(target, attributes.encode_positions(position, bits))
 
 
 def _zstd(
     workspace: Workspace, stage: Stage, header: container.SpzHeader, tables: list[list[Span]]
 ) -> list[Piece]:
     packed, harmonics = workspace.folder("packed"), len(tables) - 1 if header.coeffs else None
-    folders = [packed / str(index) for index in stage.tasks]
     streams = workspace.run(
-        stage, lambda at: Call(_zstd_table, tables[at], at == harmonics, folders[at])
+        stage, lambda at: Call(_zstd_table, tables[at], at == harmonics, packed / str(at))
     )
-    spans = [
-        Span(folder / str(index), 0, size)
-        for folder, sizes in zip(folders, streams, strict=True)
-        for index, size in enumerate(sizes)
-    ]
-    return [container.header_bytes(header, list(map(sum, streams))), *spans]
+    sizes = [sum(span.size for span in stream) for stream in streams]
+    return [container.header_bytes(header, sizes), *chain(*streams)]
 
 
-def _zstd_table(table: list[Span], harmonics: bool, folder: Location) -> list[int]:
+def _zstd_table(table: list[Span], harmonics: bool, folder: Location) -> list[Span]:
     pieces = (joined(part) for part in recut(table, container.PIECE_BYTES))
     packed = container.zstd_stream(pieces, sum(span.size for span in table), harmonics=harmonics)
-    return [(folder / str(index)).write(piece) for index, piece in enumerate(filter(None, packed))]
+    return [spilled(folder / str(at), piece) for at, piece in enumerate(filter(None, packed))]
 
 
 def _gzip(
     workspace: Workspace, stage: Stage, header: container.SpzHeader, tables: list[list[Span]]
 ) -> list[Piece]:
-    raw: list[Piece] = [
-        container.header_bytes(header),
-        *(span for table in tables for span in table),
-    ]
-    parts = recut(raw, container.PIECE_BYTES)
+    parts = recut([container.header_bytes(header), *chain(*tables)], container.PIECE_BYTES)
     folder = workspace.folder("packed")
-    files = [folder / str(index) for index in range(len(parts))]
-    calls = [Call(_deflate, part, file) for part, file in zip(parts, files, strict=True)]
-    sizes, notes = zip(*workspace.run(replace(stage, tasks=calls)), strict=True)
+    calls = [Call(_deflate, part, folder / str(at)) for at, part in enumerate(parts)]
+    spans, notes = zip(*workspace.run(replace(stage, tasks=calls)), strict=True)
     head, tail = container.gzip_frame(notes)
-    return [head, *(Span(file, 0, size) for file, size in zip(files, sizes, strict=True)), tail]
+    return [head, *spans, tail]
 
 
-def _deflate(pieces: list[Piece], target: Location) -> tuple[int, container.Deflated]:
+def _deflate(pieces: list[Piece], target: Location) -> tuple[Span, container.Deflated]:
     packed, note = container.deflate_piece(joined(pieces))
-    return target.write(packed), note
+    return spilled(target, packed), note

@@ -35,12 +35,10 @@ def write(cloud: Cloud, destination: Location, order: str = "keep") -> Job[Writt
         file = filling(destination, len(header) + 4 * words * rows.count, writes, setting)
 
         def run(workspace: Workspace) -> Written:
-            def fill(file: Assembler) -> None:
-                file.write(0, header)
-                writing.run(workspace, _write_rows, file, len(header))
-
             warn_of_lost_comments(cloud)
-            file.run(workspace, fill)
+            with file.run(workspace) as parts:
+                parts.write(0, header)
+                writing.run(workspace, _write_rows, parts, len(header))
             return rows.written()
 
         return Plan([writing, file], run)

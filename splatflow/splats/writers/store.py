@@ -1,7 +1,6 @@
 """Write our store: every value as it is, in shards that each know their bounds."""
 
 import re
-from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -10,7 +9,6 @@ import numpy as np
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.sizes import cut
 from splatflow.core.written import Written
-from splatflow.engine.columns import Source
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting
 from splatflow.engine.workspace.workspace import Workspace
@@ -20,7 +18,6 @@ from splatflow.splats.cloud import (
     Cloud,
     MortonCounts,
     StoredOrder,
-    never_read,
     rows_per_block,
 )
 from splatflow.splats.sort.arrange import Arrangement, Sink
@@ -66,9 +63,8 @@ def write(cloud: Cloud, destination: Location, order: str = "morton") -> Job[Wri
 
         def run(workspace: Workspace) -> Written:
             others = cloud.base.dataset.data_vars if cloud.base else ()
-            if lost := [
-                str(n) for n in others if n not in (*DIMS, *cloud.extras, "keep", "origin")
-            ]:
+            stored = (*DIMS, *cloud.extras, "keep", "origin")
+            if lost := [str(name) for name in others if name not in stored]:
                 warn(f"Left out {', '.join(lost)}: a store holds only variables over 'splat'.")
             root = workspace.staged(destination)
             shards = writing.run(workspace, _write_shards, root, specs)
@@ -82,22 +78,8 @@ def write(cloud: Cloud, destination: Location, order: str = "morton") -> Job[Wri
 
     def expected(_: Location) -> Cloud:
         morton = MortonCounts(rows.count, rows.count) if order == "morton" else None
-        like = cloud.stand_in(cut(rows.count, shard_rows))
-        columns = {
-            name: Source(
-                like.columns[name].name,
-                like.rows,
-                never_read,
-                dtype=column.dtype,
-                shape=column.shape,
-                dims=column.dims,
-                variable=name,
-                requests=requests_to_read(destination),
-                details=StoredOrder(morton),
-            )
-            for name, column in like.columns.items()
-        }
-        return replace(like, columns=columns)
+        stored = {"requests": requests_to_read(destination), "details": StoredOrder(morton)}
+        return cloud.stand_in(cut(rows.count, shard_rows), apart=True, **stored)
 
     return rows.job(destination, plan, expected=expected)
 
@@ -133,11 +115,9 @@ def _write_shards(
     assert isinstance(rows.layout, Lossless)
     shard_rows, shards = specs[0].shard[0], []
     for start in range(0, len(rows), shard_rows):
-        checksums = []
+        checksums, order = [], rows.order[start : start + shard_rows]
         for spec in specs:
-            values = rows.layout.unpack(
-                rows.records, rows.order[start : start + shard_rows], spec.name
-            )
+            values = rows.layout.unpack(rows.records, order, spec.name)
             index = ((rows.start + start) // shard_rows, *(0 for _ in spec.shape[1:]))
             checksums.append(write_shard(root, spec, index, values))
             if spec.name == "position":

@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from splatflow.core import progress
+from splatflow.core.arguments import number, whole_number
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import ceil_div
 from splatflow.core.written import Written
@@ -17,11 +17,8 @@ from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.overwrite import is_ours
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.sog.decode import META_NAME
-from splatflow.formats.sog.encode import (
-    encode_bytes,
-    position_error,
-)
-from splatflow.formats.sog.streamed import LeafRows, LodMeta, Node, dump_lod_meta
+from splatflow.formats.sog.encode import encode_bytes, position_error
+from splatflow.formats.sog.streamed import MAX_LEVELS, LeafRows, LodMeta, Node, dump_lod_meta
 from splatflow.formats.splat_values import Array
 from splatflow.lod.names import AUDIT_FILES
 from splatflow.lod.rules import LodRules, rules_asked_by
@@ -31,7 +28,6 @@ from splatflow.splats.levels.leaves import (
     DEFAULT_RATIO,
     WindowLeaves,
     build_levels,
-    check_levels,
     level_count,
     window_file,
 )
@@ -68,7 +64,10 @@ def write(
     statistics: bool | LodRules = False,
 ) -> Job[Written]:
     style, rules = SogStyle.of(cloud, sog_version), rules_asked_by(statistics)
-    check_levels(levels, level_ratio)
+    if levels is not None:
+        whole_number("The number of levels", levels, 1, MAX_LEVELS)
+    if not 0 < number("The level ratio", level_ratio) < 1:
+        raise SplatflowError(f"The level ratio must be above 0 and below 1, not {level_ratio}.")
     held = with_coeffs(cloud, style.coeffs)
     layout = Lossless.of(held.columns, held.variables)
 
@@ -93,28 +92,31 @@ def write(
             + files * requests_to_write(destination),
             purpose="encoding a file of streamed SOG",
         )
-        audits = [_auditing(destination, rules, folders, style.files, setting)] if rules else []
+        audits = []
+        if rules:
+            from splatflow.lod.audit import auditing
+
+            # It reads a folder's description and three images, and asks the size of every image.
+            reads = folders * (3 + style.files)
+            audits.append(auditing(destination, rules, _AUDITED, folders, reads, setting))
 
         def run(workspace: Workspace) -> Written:
             style.warn_of_losses(cloud)
             folder, root = workspace.folder("levels"), workspace.staged(destination)
             ranges = merging.run(workspace, build_levels, len(counts), level_ratio, folder)
             rows.discard_runs()
-            leaves = _Leaves([window for windows in ranges for window in windows], folder)
-            written = lossy.written(rows, [lossy.Tally(int(leaves.counts[0].sum()))], "SOG")
+            spilled = [window for windows in ranges for window in windows]
+            tallies = [lossy.Tally(int(window.counts[0].sum())) for window in spilled]
+            written, leaves = lossy.written(rows, tallies, "SOG"), _Leaves(spilled, folder)
             level_count(written.count, levels, level_ratio)
             files = leaves.files()
-            errors = workspace.run(
-                replace(encoding, tasks=files),
-                lambda file: Call(
-                    _encode, leaves.pieces(file), layout, root.parent / file.folder, style
-                ),
-            )
+            encode = partial(Call, _encode, layout, style)
+            calls = [encode(leaves.pieces(file), root.parent / file.folder) for file in files]
+            errors = workspace.run(replace(encoding, tasks=calls))
             names = tuple(f"{file.folder}/{META_NAME}" for file in files)
             tree = join_leaves(leaves.nodes(files, errors))
-            root.write(
-                dump_lod_meta(LodMeta(len(counts), names, tree, None, style.model, style.comments))
-            )
+            scene = LodMeta(len(counts), names, tree, None, style.model, style.comments)
+            root.write(dump_lod_meta(scene))
             for audit in audits:
                 progress.note(audit.run(workspace).text())
             return written
@@ -128,27 +130,14 @@ def write(
             requests=requests_to_write(destination),
         )
 
-    companions = ["0_0", *(AUDIT_FILES if rules else ())]
-    return rows.job(
-        destination, plan, companions=companions, obsolete=partial(_earlier_entries, destination)
-    )
-
-
-def _auditing(
-    destination: Location, rules: LodRules, folders: int, files: int, setting: Setting
-) -> Plan[Any]:
-    from splatflow.lod.audit import auditing
-
-    # It reads a folder's description and three images, and asks the size of every image.
-    return auditing(destination, rules, _AUDITED, folders, folders * (3 + files), setting)
+    companions, obsolete = ["0_0", *(AUDIT_FILES if rules else ())], partial(_earlier, destination)
+    return rows.job(destination, plan, companions=companions, obsolete=obsolete)
 
 
 class _Leaves:
     """Every window's leaves, in Morton order."""
 
     def __init__(self, windows: list[WindowLeaves], folder: Location) -> None:
-        if not windows:
-            raise SplatflowError("Every splat is invalid, so there is nothing to write.")
         self.counts = np.hstack([window.counts for window in windows])
         self._low = np.vstack([window.low for window in windows])
         self._high = np.vstack([window.high for window in windows])
@@ -190,19 +179,18 @@ class _Leaves:
         """Return the leaves, widened by how far each file's encoding may have moved a splat."""
         lods: list[dict[int, LeafRows]] = [{} for _ in self._low]
         slack = np.zeros_like(self._low)
-        for number, (file, error) in enumerate(zip(files, errors, strict=True)):
+        for index, (file, error) in enumerate(zip(files, errors, strict=True)):
             slack[file.leaves] = np.maximum(slack[file.leaves], error)
             offset = 0
             for leaf in file.leaves:
-                run = lods[leaf][file.level] = LeafRows(
-                    number, offset, int(self.counts[file.level, leaf])
-                )
-                offset += run.count
+                count = int(self.counts[file.level, leaf])
+                lods[leaf][file.level] = LeafRows(index, offset, count)
+                offset += count
         boxes = map(short_box, self._low - slack, self._high + slack)
         return [Node(*box, lods=runs) for box, runs in zip(boxes, lods, strict=True)]
 
 
-def _encode(pieces: list[RecordSpan], layout: Lossless, folder: Location, style: SogStyle) -> Array:
+def _encode(layout: Lossless, style: SogStyle, pieces: list[RecordSpan], folder: Location) -> Array:
     """Write one SOG folder, and return the farthest that it moves a splat along each axis."""
     block = read_pieces(pieces, layout)
     for name, content in style.encode(block).items():
@@ -210,7 +198,7 @@ def _encode(pieces: list[RecordSpan], layout: Lossless, folder: Location, style:
     return position_error(block["position"])
 
 
-def _earlier_entries(destination: Location) -> list[str]:
+def _earlier(destination: Location) -> list[str]:
     """Return what belongs to the scene that is being replaced, which may have had more files."""
     beside = destination.parent
     folders = [name for name in beside.names() if _FOLDER.fullmatch(name)]

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from splatflow.core.records import load, output_for, taking_options_of
+from splatflow.core.resources import Resources
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.engine.resources import Resources
 from splatflow.splats.catalog import OUTPUTS
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import from_dataset

@@ -30,6 +30,7 @@ COLUMNS_PER_READ = 2048
 CACHE_BYTES = 24 * MB
 GDAL_BYTES = 130 * MB  # the library, its cache and the buffers in which it makes overviews
 THREAD_BYTES = 40 * MB
+LEAST_BYTES = 40 * MB  # for a terrain too small to fill those
 
 
 def write(field: xr.DataArray, destination: Location) -> Job[Written]:
@@ -48,11 +49,10 @@ def write(field: xr.DataArray, destination: Location) -> Job[Written]:
         stage = Stage(
             "Encoding",
             [None],
-            GDAL_BYTES + threads * THREAD_BYTES,
+            min(GDAL_BYTES + threads * THREAD_BYTES, LEAST_BYTES + 12 * size),
             # A plain copy for GDAL to read, and the overviews that it makes beside it.
             scratch_bytes=size * (1 if destination.is_local else 2),
             requests=raster.requests(setting, windows) + requests_to_write(destination, size // 2),
-            purpose=f"writing {destination}",
         )
 
         def run(workspace: Workspace, terrain: Terrain) -> None:

@@ -24,7 +24,7 @@ from splatflow.engine.workspace.joining import filling, joining
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats import png16
 from splatflow.storage.location import Location
-from splatflow.storage.pieces import Assembler, Span
+from splatflow.storage.pieces import Assembler, Span, spilled
 from splatflow.storage.requests import requests_to_write
 from splatflow.terrain.exports.job import exporting
 from splatflow.terrain.exports.sixteen_bits import TOP_VALUE, Coding, coding_for
@@ -93,28 +93,21 @@ def _single(raster: Raster, image: Location, setting: Setting) -> Plan[None]:
         len(bands[0]) * columns * BAND_BYTES_PER_SAMPLE,
         scratch_bytes=is_png * 2 * rows * columns,
         requests=requests + is_png * len(bands) * requests_to_write(setting.scratch),
-        purpose=f"writing {image}",
     )
     if is_png:
-        file = joining(image, int(PNG_SHARE * 2 * rows * columns), len(bands), setting)
+        file: Plan[Any] = joining(image, int(PNG_SHARE * 2 * rows * columns), len(bands), setting)
     else:
         file = filling(
             image, 2 * rows * columns, [2 * len(band) * columns for band in bands], setting
         )
 
     def run_raw(workspace: Workspace, heights: Heights, coding: Coding) -> None:
-        def fill(raw: Assembler) -> None:
+        with file.run(workspace) as raw:
             workspace.run(stage, partial(Call, _write_raw_band, heights, coding, columns, raw))
 
-        file.run(workspace, fill)
-
     def run_png(workspace: Workspace, heights: Heights, coding: Coding) -> None:
-        folder = workspace.folder("bands")
-        written = workspace.run(
-            stage, partial(Call, _write_png_band, heights, coding, columns, folder)
-        )
-        sizes, checksums = zip(*written, strict=True)
-        spans = [Span(folder / str(at.start), 0, n) for at, n in zip(bands, sizes, strict=True)]
+        write = partial(Call, _write_png_band, heights, coding, columns, workspace.folder("bands"))
+        spans, checksums = zip(*workspace.run(stage, write), strict=True)
         file.run(workspace, [png16.head(columns, rows), *spans, png16.tail(checksums)])
 
     # Room is asked for an image that does not compress at all.
@@ -153,7 +146,6 @@ def _tiled(
         list(tiles),
         size * (1 if image.is_local else 2) + min(side**2, BAND_SAMPLES) * BAND_BYTES_PER_SAMPLE,
         requests=raster.requests(setting, windows) + len(tiles) * requests_to_write(image, written),
-        purpose=f"writing {image}",
     )
 
     def run(workspace: Workspace, heights: Heights, coding: Coding) -> None:
@@ -203,12 +195,8 @@ def _earlier_images(image: Location, description: Location) -> list[str]:
     return []
 
 
-def _band_rows(columns: int) -> int:
-    return max(BAND_SAMPLES // columns, 1)
-
-
 def _bands(rows: range, columns: int) -> Iterator[range]:
-    step = _band_rows(columns)
+    step = max(BAND_SAMPLES // columns, 1)
     return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
@@ -220,9 +208,9 @@ def _write_raw_band(
 
 def _write_png_band(
     heights: Heights, coding: Coding, columns: int, folder: Location, rows: range
-) -> tuple[int, tuple[int, int]]:
+) -> tuple[Span, tuple[int, int]]:
     chunk, checksum = png16.band(coding.values(heights.read(rows, range(columns))))
-    return (folder / str(rows.start)).write(chunk), checksum
+    return spilled(folder / str(rows.start), chunk), checksum
 
 
 def _write_tile(

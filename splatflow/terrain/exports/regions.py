@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from splatflow.core.errors import SplatflowError
 from splatflow.storage.location import Location
+from splatflow.storage.pieces import spilled
 from splatflow.terrain.exports import mesh
 from splatflow.terrain.exports.mesh import Doubles, Integers
 from splatflow.terrain.exports.pyramid import Measures, Pyramid, Tile, bounding_box, marks
@@ -64,13 +65,13 @@ class _Window:
 def write_leaves(storey: Storey, region: Tile, listing: Location) -> tuple[Any, ...]:
     """Write a region of the lowest storey, and its part of the tileset's JSON to `listing`.
 
-    Return that part's size, the deviations by level, and the lowest and highest sample.
+    Return that part, the deviations by level, and the lowest and highest sample.
     """
     window = _Window(storey, region)
     measures = _measure(window)
     _write_meshes(window, measures)
     text = b"".join(tile_json(storey.pyramid, measures, region, lambda _: None))
-    return listing.write(text), *measures.under(storey.pyramid, region)
+    return spilled(listing, text), *measures.under(storey.pyramid, region)
 
 
 def write_parents(storey: Storey, measures: Measures, region: Tile) -> None:

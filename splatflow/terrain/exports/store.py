@@ -49,16 +49,9 @@ def write(field: xr.DataArray, destination: Location) -> Job[Written]:
         shards, size = range(math.prod(spec.grid)), math.prod(shard) * itemsize
         # Heights compress to about 0.6 of their size.
         requests = len(shards) * requests_to_write(destination, size * 6 // 10)
-        requests += raster.requests(
-            setting, (shard_window(spec, at) for at in np.ndindex(spec.grid))
-        )
-        stage = Stage(
-            "Writing",
-            shards,
-            3 * size + math.prod(shard),
-            requests=requests,
-            purpose=f"writing {destination}",
-        )
+        windows = (shard_window(spec, index) for index in np.ndindex(spec.grid))
+        requests += raster.requests(setting, windows)
+        stage = Stage("Writing", shards, 3 * size + math.prod(shard), requests=requests)
         others = 3 + sum(1 + axis.grid[0] for axis, _ in axes.values())
         return Plan(
             [stage],
@@ -88,9 +81,8 @@ def write(field: xr.DataArray, destination: Location) -> Job[Written]:
         finish_store(root, KIND, specs, checksums, attrs=spec.attrs, details=details)
 
     def expected(_: Location) -> xr.DataArray:
-        return field.copy(
-            deep=False, data=lazy_heights(spec, uuid.uuid4().hex, lambda _: tuple, destination)
-        )
+        stand_in = lazy_heights(spec, uuid.uuid4().hex, lambda _: tuple, destination)
+        return field.copy(deep=False, data=stand_in)
 
     return exporting(raster, destination, plan, expected=expected)
 

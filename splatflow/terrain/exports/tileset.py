@@ -4,13 +4,13 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from splatflow.core import arguments, progress
+from splatflow.core import progress
+from splatflow.core.arguments import whole_number
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MB, batches
 from splatflow.core.written import Written
@@ -28,7 +28,7 @@ from splatflow.terrain.earth import tangent_plane
 from splatflow.terrain.exports import regions
 from splatflow.terrain.exports.job import exporting
 from splatflow.terrain.exports.pyramid import Measures, Pyramid, Tile
-from splatflow.terrain.exports.regions import Storey
+from splatflow.terrain.exports.regions import Storey, following_edges
 from splatflow.terrain.field import Axis, placement_of
 from splatflow.terrain.heights import Heights, Parcels, Raster, Terrain
 from splatflow.terrain.noise.world import recipe_of
@@ -51,19 +51,20 @@ def write(
         raise SplatflowError(
             f"{destination} needs at least 2x2 samples to make a mesh, not {columns}x{rows}."
         )
-    size = arguments.whole_number(
-        "A tileset's tile_size", tile_size, LEAST_TILE_SIZE, MOST_TILE_SIZE
-    )
+    size = whole_number("A tileset's tile_size", tile_size, LEAST_TILE_SIZE, MOST_TILE_SIZE)
     x, y, to_earth = _frame(field)
     raster, pyramid = Raster(field), Pyramid((rows - 1, columns - 1), size - 1, x, y)
 
     def plan(setting: Setting) -> Plan[None]:
         meshing, levels = _meshing(raster, pyramid, destination, setting), range(pyramid.top + 1)
         tiles = sum(math.prod(pyramid.grid(level)) for level in levels)
-        file = joining(
-            destination, JSON_BYTES_PER_TILE * tiles, len(meshing.stages()[0].tasks), setting
-        )
-        audits = [_auditing(destination, rules, tiles, setting)] if rules else []
+        listings = len(meshing.stages()[0].tasks)
+        file = joining(destination, JSON_BYTES_PER_TILE * tiles, listings, setting)
+        audits = []
+        if rules:
+            from splatflow.lod.audit import auditing
+
+            audits.append(auditing(destination, rules, AUDITED, None, tiles, setting))
 
         def run(workspace: Workspace, terrain: Terrain) -> None:
             measures, spans = meshing.run(workspace, terrain.heights)
@@ -98,35 +99,22 @@ def _meshing(
     side = (pyramid.tile_cells << levels) * 3 // 4 + 64  # a region that a sliver has joined
     task_bytes = 16 * math.prod(min(side, samples) for samples in raster.field.shape) + 16 * MB
     first, *later = (
-        Stage(
-            "Coarsening" if base else "Meshing",
-            range(math.prod(pyramid.grid(top))),
-            task_bytes,
-            purpose=f"writing {destination}",
-        )
+        Stage("Coarsening" if base else "Meshing", range(math.prod(pyramid.grid(top))), task_bytes)
         for base, top in storeys
     )
 
     def storey(workspace: Workspace, heights: Heights, base: int, top: int) -> Storey:
         following = None
         if top < pyramid.top:
-            rows, columns = (
-                regions.following_edges(n, pyramid.tile_cells, top) for n in pyramid.cells
-            )
+            rows, columns = (following_edges(n, pyramid.tile_cells, top) for n in pyramid.cells)
             following = Parcels(workspace.folder("vertices"), rows, columns, np.dtype(np.float64))
         return Storey(pyramid, base, top, heights, following, workspace.staged(destination).parent)
 
     def run(workspace: Workspace, heights: Heights) -> tuple[Measures, dict[Tile, Span]]:
         below, folder = storey(workspace, heights, *storeys[0]), workspace.folder("listings")
-        listings = {
-            region: folder / f"{region.i}-{region.j}" for region in pyramid.tiles(below.top)
-        }
-        results = workspace.run(
-            replace(
-                first, tasks=[Call(regions.write_leaves, below, *at) for at in listings.items()]
-            )
-        )
-        sizes, deviations, low, high = zip(*results, strict=True)
+        tiles = pyramid.tiles(below.top)
+        calls = [Call(regions.write_leaves, below, at, folder / f"{at.i}-{at.j}") for at in tiles]
+        spans, deviations, low, high = zip(*workspace.run(replace(first, tasks=calls)), strict=True)
         grid = pyramid.grid(below.top)
         measures = Measures(
             Tile(below.top, 0, 0),
@@ -137,26 +125,15 @@ def _meshing(
         for stage, (base, top) in zip(later, storeys[1:], strict=True):
             assert below.following
             below = storey(workspace, below.following, base, top)
-            workspace.run(
-                replace(stage, tasks=pyramid.tiles(top)),
-                partial(Call, regions.write_parents, below, measures),
-            )
-        return measures, {
-            at: Span(listings[at], 0, n) for at, n in zip(listings, sizes, strict=True)
-        }
+            calls = [Call(regions.write_parents, below, measures, at) for at in pyramid.tiles(top)]
+            workspace.run(replace(stage, tasks=calls))
+        return measures, dict(zip(tiles, spans, strict=True))
 
     # A region writes its listing and its coarsest vertices, which the storey above reads once.
     requests = len(first.tasks) * (1 + 2 * bool(later)) * requests_to_write(setting.scratch)
     requests += raster.requests(setting, regions.windows_read(pyramid, storeys[0][1]))
     scratch_bytes = 10 * raster.field.size // 4**levels + 400 * math.prod(pyramid.grid(0))
     return Plan([first, *later], run, scratch_bytes=scratch_bytes, requests=requests)
-
-
-def _auditing(destination: Location, rules: LodRules, tiles: int, setting: Setting) -> Plan[Any]:
-    from splatflow.lod.audit import auditing
-    from splatflow.lod.measure.survey import mesh_batches
-
-    return auditing(destination, rules, AUDITED, len(mesh_batches(tiles)), tiles, setting)
 
 
 def _json(

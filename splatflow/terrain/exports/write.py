@@ -8,9 +8,9 @@ import xarray as xr
 from splatflow.core import arguments
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import load, output_for, taking_options_of
+from splatflow.core.resources import Resources
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.engine.resources import Resources
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 from splatflow.terrain.catalog import OUTPUTS

@@ -6,7 +6,6 @@ import xarray as xr
 
 import splatflow as sf
 from splatflow.splats.catalog import parse_target
-from splatflow.splats.levels.decimation import check_target
 from tests.splats.levels.scenes import (
     block_of,
     cloud_of,
@@ -203,9 +202,9 @@ def test_scratch_lives_as_long_as_the_result(tmp_path):
         ({"count": 101}, "from 1 to 100"),
         ({"count": 60}, "from 1 to 50"),
         ({"fraction": 0}, "above 0"),
-        ({"fraction": 25}, "at most 100%"),
+        ({"fraction": 25}, "the most is 100%"),
         ({"fraction": float("nan")}, "above 0"),
-        ({"fraction": "25%"}, "must be a number"),
+        ({"fraction": "25%"}, "must be a finite number"),
         ({"fraction": 0.001}, "50 splats to 0"),
     ],
 )
@@ -220,8 +219,8 @@ def test_targets_as_text():
     assert parse_target("12.5%") == {"fraction": 0.125}
     assert parse_target("1,500,000") == parse_target("1500000") == {"count": 1_500_000}
     for text in ("", "0", "0%", "101%", "-5", "0.25", "1,5", "nan%", "9" * 5000):
-        with pytest.raises(sf.SplatflowError, match="Cannot decimate"):
-            check_target(**{"count": None, "fraction": None} | parse_target(text))
+        with pytest.raises(sf.SplatflowError, match="Cannot decimate|at least 1|above 0"):
+            sf.decimate(cloud_of(floor(10)), **parse_target(text))
 
 
 def test_the_command_decimates_after_the_other_edits(tmp_path, cli):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import splatflow as sf
 from splatflow.engine.budget import Budget, bounding_whole_process, free_memory
-from splatflow.splats.sort.sizing import SortShape, fit_sizes
+from splatflow.splats.sort.sizing import SortShape, fit_sizes, range_bytes
 
 WORK = st.builds(
     SortShape,
@@ -34,7 +34,10 @@ def test_a_plan_fits_its_budget_or_names_one_that_would(work, memory, workers):
     assert sizes.range_rows > 0
     assert sizes.range_rows % work.granule == 0
     assert sizes.run_rows % work.block_rows == 0
-    assert max(sizes.read_bytes, sizes.write_bytes) <= budget.most_bytes
+    assert sizes.read_bytes <= budget.most_bytes
+    assert (
+        range_bytes(work, min(sizes.range_rows, work.rows), sizes.bucket_rows) <= budget.most_bytes
+    )
 
 
 def test_a_command_counts_its_own_libraries():

@@ -1,6 +1,5 @@
 """The vertices of a PLY as fixed-size binary rows, from which any range can be read."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -9,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splatflow.core.sizes import MIB
+from splatflow.core.sizes import MIB, touched
 from splatflow.formats.ply.comments import Origin
 from splatflow.formats.ply.rows import RowFormat
 from splatflow.formats.splat_values import Array, Block
@@ -65,12 +64,9 @@ class Body:
         return self._starts[-1]
 
     def spans(self, start: int, stop: int) -> list[ExtentRows]:
-        spans, index = [], bisect_right(self._starts, start) - 1
-        while (first := self._starts[index]) < stop:
-            extent = self.extents[index]
-            spans.append(ExtentRows(extent, max(0, start - first), min(extent.rows, stop - first)))
-            index += 1
-        return spans
+        indices = touched(self._starts, range(start, stop))
+        found = ((self.extents[at], self._starts[at]) for at in indices)
+        return [ExtentRows(of, max(0, start - at), min(of.rows, stop - at)) for of, at in found]
 
     def sample(self, rows: int, places: int) -> Block:
         """Return about `rows` rows in float64, from places spread evenly from first to last."""

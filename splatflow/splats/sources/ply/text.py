@@ -120,10 +120,8 @@ def text_body(found: Found, header: Header, vertex: Element, dialect: Dialect) -
         )
 
         def run(workspace: Workspace) -> Body:
-            body, folder = (
-                body_of(workspace.run(indexing, partial(Call, text.lines))),
-                workspace.folder("parsed"),
-            )
+            body = body_of(workspace.run(indexing, partial(Call, text.lines)))
+            folder = workspace.folder("parsed")
             staged = [(extent, folder / str(number)) for number, extent in enumerate(body.extents)]
             workspace.run(replace(parsing, tasks=staged), lambda task: Call(_stage, *task))
             extents = [plain_extent(file, 0, extent.rows, format.size) for extent, file in staged]

@@ -1,10 +1,11 @@
 """What a run may use, as the user states it."""
 
 import math
-import numbers
 import os
 from dataclasses import dataclass
+from numbers import Real
 
+from splatflow.core.arguments import whole_number
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import parse_size
 
@@ -17,11 +18,11 @@ class Resources:
         memory: Bytes, or text such as ``"512MB"`` or ``"2GiB"``. It bounds the whole process for a
             command, what the call adds from Python, and each worker on a cluster. The default is
             half of what is free, container limits included, or each worker's own limit.
-        workers: Threads on this machine; by default one a core. Fewer run when the memory does not
-            stretch to all. A cluster uses the workers that it has.
+        workers: Threads on this machine; by default one per core. Fewer run when the memory does
+            not stretch to all. A cluster uses the workers that it has.
         scheduler: Address of a dask scheduler. An active ``distributed.Client`` is used without it.
-        scratch: Folder or URL for temporary files. By default they go beside a local output,
-            and otherwise in the system's temporary folder.
+        scratch: Folder or URL for temporary files. By default they go beside the output, if
+            that is local or a cluster writes it, and otherwise in the system's temporary folder.
 
     >>> Resources(memory="512MB", workers=2).memory
     512000000
@@ -35,23 +36,17 @@ class Resources:
     def __post_init__(self) -> None:
         if self.memory is not None:
             size = parse_size(self.memory) if isinstance(self.memory, str) else self.memory
-            if not _is_number(size) or not 1 <= size < math.inf:
+            if not isinstance(size, Real) or isinstance(size, bool) or not 1 <= size < math.inf:
                 raise SplatflowError(f"memory must be a size such as '2GB', not {self.memory!r}.")
-            object.__setattr__(self, "memory", int(size))
+            object.__setattr__(self, "memory", int(float(size)))
         if self.workers is not None:
-            if not _is_number(self.workers, numbers.Integral) or self.workers < 1:
-                raise SplatflowError(f"workers must be 1 or more, not {self.workers!r}.")
-            object.__setattr__(self, "workers", int(self.workers))
+            object.__setattr__(self, "workers", whole_number("workers", self.workers, 1))
         if self.scheduler is not None and not (isinstance(self.scheduler, str) and self.scheduler):
             raise SplatflowError(
                 f"scheduler must be an address such as 'tcp://host:8786', not {self.scheduler!r}."
             )
         if self.scratch is not None and not isinstance(self.scratch, str | os.PathLike):
             raise SplatflowError(f"scratch must be a folder or a URL, not {self.scratch!r}.")
-
-
-def _is_number(value: object, kind: type = numbers.Real) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
 
 
 def checked_resources(resources: object) -> Resources:

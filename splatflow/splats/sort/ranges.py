@@ -1,0 +1,45 @@
+"""The task that owns a range of the output: it loads those rows, and hands them to a writer."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from splatflow.formats.splat_values import Array, Block
+from splatflow.formats.strided import counting
+from splatflow.splats.cloud import MortonCounts
+from splatflow.splats.sort.exchange import SortedRange, check_repeated
+from splatflow.splats.sort.records import Layout, Order, Rows, kept_rows, positions_in
+from splatflow.splats.sort.tight import tighten
+
+
+@dataclass(frozen=True)
+class RangeTask:
+    rows: range
+    layout: Layout
+    tight: MortonCounts | None
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+    def from_runs(self, where: SortedRange) -> Any:
+        return self._finish(*where.load(self.layout.words))
+
+    def from_blocks(self, blocks: Iterator[Block], skip: int) -> Any:
+        count, done = len(self.rows), 0
+        records, slots = np.empty((count, self.layout.words), np.uint32), counting(count)
+        for block in blocks:
+            rows = kept_rows(block)[skip : skip + count - done]
+            self.layout.pack(block, rows, records, slots[done : done + len(rows)])
+            skip, done = 0, done + len(rows)
+            del block
+        check_repeated(count, done)
+        return self._finish(records, Order(slots))
+
+    def _finish(self, records: Array, order: Order) -> Any:
+        if self.tight:
+            bulk, finite = (count - self.rows.start for count in self.tight)
+            order = order.with_each_window(
+                lambda at, window: tighten(positions_in(records), window, bulk - at, finite - at)
+            )
+        return self.function(Rows(self.rows.start, records, order, self.layout), *self.args)
