@@ -1,7 +1,7 @@
 """JSON as editors save it: any usual encoding, comments, trailing commas and Windows paths."""
 
-import codecs
 import json
+import math
 import re
 from typing import Any
 
@@ -9,37 +9,37 @@ from splatflow.core.errors import SplatflowError
 from splatflow.formats.damage import Bytes, DamagedError, describe_unknown
 from splatflow.formats.sniff import looks_like_object
 
-# A string or block comment that never ends matches to the end, so the scan stays linear.
-_STRING = r'"(?:[^"\\\r\n]++|\\.)*+"?'
-_STRING_OR_COMMENT = re.compile(_STRING + r"|//[^\r\n]*|/\*(?s:.*?)(?:\*/|\Z)")
-_STRING_OR_LAST_COMMA = re.compile(_STRING + r"|,(?=\s*+[\]}])")
+# Given every code page, the detector takes a lone "ü" for another alphabet. Latin-1 has a letter
+# for each byte, so a model still opens when its materials are named in some other encoding.
+_ENCODINGS = [
+    "ascii",
+    "utf_8",
+    "cp1252",
+    "latin_1",
+    *(f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be")),
+]
+_PADDING = b"\0\x1a"
+# From the first backslash of a string to its end.
+_ESCAPED = re.compile(r'\\.(?:[^"\\\n]++|\\.)*+')
 _VALID_ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _SEPARATORS = str.maketrans({"\\": "/", "\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"})
+_PARSE_ERROR = re.compile(r"Parse error at offset (\d+): (.*?)\.?")
 
 
 def parse_object(data: Bytes) -> dict[str, Any]:
     text = decode_text(bytes(data))
     try:
         try:
+            # Unlike rapidjson, it takes 1e999 and lone surrogates, which are valid JSON.
             value = json.loads(text)
-        except json.JSONDecodeError:
+        except ValueError:
             if not looks_like_object(data):
                 raise DamagedError(describe_unknown(data, "is not JSON")) from None
-            text = _STRING_OR_COMMENT.sub(_repair, text)
-            value = json.loads(_STRING_OR_LAST_COMMA.sub(_repair, text))
-    except json.JSONDecodeError as error:
-        raise DamagedError(
-            f"is not valid JSON: {error.msg.removesuffix(' at')} at line {error.lineno}, "
-            f"column {error.colno}"
-        ) from None
+            value = _parse_edited(text)
     except RecursionError:
         raise SplatflowError(
             "its JSON is nested deeper than the parser's limit. Check that it is the right file."
         ) from None
-    except DamagedError:
-        raise
-    except ValueError as error:
-        raise DamagedError(f"is not valid JSON: {error!s:.80}") from None
     if not isinstance(value, dict):
         raise DamagedError("is JSON, but not a JSON object")
     return value
@@ -52,19 +52,39 @@ def with_slashes(path: str) -> str:
 
 def decode_text(data: bytes) -> str:
     """Return the text of a file in any encoding that editors save, without its padding."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:2]
+    from charset_normalizer import from_bytes
+
+    # Padding would count against the right encoding. But where the text holds zeros too, the
+    # first of those at its end may be part of a character.
+    bare = data.rstrip(_PADDING)
+    matches = from_bytes(
+        data if b"\0" in bare else bare,
+        steps=1,
+        threshold=math.inf,  # JSON is no prose: the best reading is wanted, however odd it looks.
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,
+    )
+    return str(matches[0]).rstrip(_PADDING.decode())
+
+
+def _parse_edited(text: str) -> Any:
+    import rapidjson
+
+    # rapidjson ends a comment only at LF.
+    source = _ESCAPED.sub(_keep_backslashes, re.sub(r"\r\n?", "\n", text)).encode()
     try:
-        text = data.decode(json.detect_encoding(data) if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return text.rstrip("\0\x1a")
+        mode = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
+        return rapidjson.loads(source, parse_mode=mode)
+    except ValueError as error:
+        cause = f"{error!s:.80}"
+        # Its position is only in the message, and counts bytes.
+        if found := _PARSE_ERROR.fullmatch(str(error)):
+            lines = source[: int(found[1])].decode(errors="ignore").split("\n")
+            cause = f"{found[2]} at line {len(lines)}, column {len(lines[-1]) + 1}"
+        raise DamagedError(f"is not valid JSON: {cause}") from None
 
 
-def _repair(match: re.Match[str]) -> str:
-    token = match.group()
-    if not token.startswith('"'):
-        # Blanks keep the lines and columns of later errors.
-        return re.sub(r"[^\n]", " ", token)
-    if "\\" in _VALID_ESCAPE.sub("", token):
-        return token.replace("\\", "\\\\")
-    return token
+def _keep_backslashes(match: re.Match[str]) -> str:
+    """One escape that JSON lacks shows that all the backslashes of a string separate folders."""
+    is_path = "\\" in _VALID_ESCAPE.sub("", match[0])
+    return match[0].replace("\\", "\\\\") if is_path else match[0]

@@ -124,8 +124,7 @@ def test_every_output_says_that_it_is_incomplete(tmp_path, cli):
     assert root["complete"] is False
     assert fine["triangleCount"] == 2
     assert sorted(root["missing"]) == [
-        "broken.json is not valid JSON: Expecting property name enclosed in double quotes at "
-        "line 1, column 11",
+        "broken.json is not valid JSON: Missing a name for object member at line 1, column 11",
         "gone.json does not exist",
         "odd.json has [1] as a box, which must be 12 finite numbers, in the tile root",
         "pipe.glb is a folder, a pipe or a device, and not a file",
