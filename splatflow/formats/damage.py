@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.sniff import describe_impostor
+from splatflow.formats.sniff import GZIP_MAGIC, ZIP_MAGIC, describe_impostor
 
 MAX_DECOMPRESSED_BYTES = 500_000_000
 _INFLATE_STEP = 4_000_000
@@ -87,7 +87,7 @@ def check_decompressed_size(size: int, codec: str) -> None:
 
 def inflated(data: bytes, claim: Callable[[int], None]) -> bytes:
     """Undo gzip, which tilesets use under any file name. Other data is returned as it is."""
-    if data[:2] != b"\x1f\x8b":
+    if data[:2] != GZIP_MAGIC:
         return data
     size, first = 0, b""
     for piece in _inflate_in_steps(data):
@@ -120,6 +120,6 @@ def describe_unknown(data: Bytes, verdict: str = "is in no format that can be me
     start = bytes(data[:1024])
     if impostor := describe_impostor(start):
         return impostor
-    if start.startswith((b"PK\x03\x04", b"SQLite format")):
+    if start.startswith((ZIP_MAGIC, b"SQLite format")):
         return "is an archive (unpack it first)"
     return f"{verdict} (it starts with {bytes(data[:8])!r})"

@@ -17,7 +17,7 @@ class Fields:
     def __init__(self, value: Any, name: str, path: str = "") -> None:
         self.name, self.path = name, path
         if not isinstance(value, dict):
-            raise self.damaged(f"{path.rstrip('.') or 'its top level'} must be a JSON object")
+            raise self.damaged(f"{path.rstrip('.')} must be a JSON object")
         self.raw: dict[str, Any] = value
 
     @classmethod

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, WebPImagePlugin
 
 from splatflow.core.errors import SplatflowError
+from splatflow.formats.sniff import describe_impostor
 from splatflow.formats.splat_values import Array
 
 MAX_SIDE = 16383
@@ -23,10 +24,8 @@ def decode_webp(data: bytes, name: str, *, max_pixels: int) -> Array:
                 rgba = image if image.mode == "RGBA" else image.convert("RGBA")
                 return np.frombuffer(rgba.tobytes(), np.uint8).reshape(height, width, 4)
     except (OSError, SyntaxError, EOFError, ValueError, Image.DecompressionBombError):
-        if data.startswith(b"version https://git-lfs"):
-            raise SplatflowError(
-                f"{name} is a Git LFS pointer, not the image. Run: git lfs pull"
-            ) from None
+        if impostor := describe_impostor(data):
+            raise SplatflowError(f"{name} {impostor}.") from None
         raise SplatflowError(
             f"{name} is cut short, damaged or not a WebP image ({len(data):,} bytes). "
             "Export or copy it again."

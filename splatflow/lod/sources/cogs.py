@@ -130,10 +130,7 @@ class AssetWalk:
                 entities = parse_object(data)["entities"]
             identity = identity_of(file.address)
             if identity in document.chain:
-                raise SplatflowError(
-                    f"{self.tiles.name} has a cycle: {document.name} refers to {name}, which lies "
-                    "above it in the tree. Remove that reference."
-                )
+                raise self.tiles.cycle(document.name, name)
             chain, repeated = (*document.chain, identity), self.tiles.seen_before(identity)
             inner = Document(file.address, name, chain=chain, repeated=repeated)
             with refusals_naming(self.tiles.name):

@@ -1,7 +1,6 @@
 """Follow the references in an asset, but only to where the user expects it to read."""
 
 import base64
-import binascii
 import os
 import posixpath
 import re
@@ -254,5 +253,5 @@ def _embedded(uri: str) -> bytes:
     try:
         data = unquote_to_bytes(body)
         return base64.b64decode(data + b"==") if header.endswith(";base64") else data
-    except (binascii.Error, UnicodeError):
+    except ValueError:
         raise DamagedError("is not valid base64") from None

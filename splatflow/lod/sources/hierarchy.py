@@ -101,6 +101,12 @@ class TileList:
         self._files.add(address)
         return seen
 
+    def cycle(self, referrer: str, name: str) -> SplatflowError:
+        return SplatflowError(
+            f"{self.name} has a cycle: {referrer} refers to {name}, which lies above it in the "
+            "tree. Remove that reference."
+        )
+
     def count_repeat(self) -> None:
         self._repeated += 1
         if self._repeated > MAX_REPEATED_TILES:

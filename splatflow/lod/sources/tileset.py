@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from splatflow.core.errors import SplatflowError
 from splatflow.formats.damage import MALFORMED, DamagedError, explained
 from splatflow.formats.gltf.geometry import column_major
 from splatflow.formats.lenient_json import parse_object
@@ -133,10 +132,7 @@ class TilesetWalk:
                 name = name_of(document.name, content.uri)
                 embedded = content.uri.startswith("data:")
                 if identity_of(address) in document.chain and not embedded:
-                    raise SplatflowError(
-                        f"{self.tiles.name} has a cycle: {document.name} refers to {name}, which "
-                        "lies above it in the tree. Remove that reference."
-                    )
+                    raise self.tiles.cycle(document.name, name)
                 repeated = self.tiles.seen_before(identity_of(address))
                 inner = document._replace(address=address, name=name, repeated=repeated)
                 self._guarded(partial(self._tileset, tileset, below, inner), inner, below)

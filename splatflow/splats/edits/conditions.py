@@ -24,17 +24,15 @@ _VARIABLES = {
     **dict.fromkeys(_CHANNELS, "sh_dc"),
     **dict.fromkeys(_AXES, "position"),
 }
-_OPERATORS: dict[str, Callable[..., Any]] = {
+_COMPARISONS: dict[str, Callable[..., Any]] = {
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,
     ">=": operator.ge,
     "==": operator.eq,
     "!=": operator.ne,
-    "and": operator.and_,
-    "or": operator.or_,
 }
-_COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+_OPERATORS = _COMPARISONS | {"and": operator.and_, "or": operator.or_}
 _SPELLINGS = {"&": "and", "&&": "and", "|": "or", "||": "or", "!": "not", "~": "not", "=": "=="}
 _NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf\b)")
 _TOKEN = re.compile(rf"{_NUMBER.pattern}|\w+|[<>=!]=|&&|\|\||\S")
@@ -75,8 +73,6 @@ class Condition:
 
 def parse_condition(text: str) -> Condition:
     """Parse text such as "opacity > 0.05 and not -1 < z < 1", or say what is wrong with it."""
-    if not isinstance(text, str):
-        raise SplatflowError(f"A condition is text such as 'opacity > 0.05', not {text!r:.60}.")
     if len(text) > LONGEST_TEXT:
         raise SplatflowError(
             f"The condition has {len(text):,} characters, and the most is {LONGEST_TEXT:,}."
