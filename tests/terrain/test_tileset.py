@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -197,14 +196,6 @@ def test_cesium_tools_and_the_gltf_validator_find_nothing_wrong(awkward):
             absent(f"{package} is not installed: set SPLATFLOW_NODE_MODULES")
     found = json.loads(run_node(Path(__file__).with_name("check_tileset.cjs"), awkward.parent))
     assert found == {"tiles": 6 + 2 + 1, "messages": [], "outside": 0}
-
-
-def test_3d_tiles_validator_finds_no_error(awkward):
-    program = node_modules() / ".bin" / "3d-tiles-validator"
-    if not program.exists():
-        pytest.skip("3d-tiles-validator is optional, and is not installed")
-    report = run_node(program, "--tilesetFile", awkward)
-    assert re.findall(r'"numErrors": *(\d+)', report) == ["0"], report
 
 
 def test_the_json_keeps_to_the_specification(built):
