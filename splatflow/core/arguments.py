@@ -44,9 +44,10 @@ def whole_number(name: str, value: object, least: int, most: float = math.inf) -
     return int(value)
 
 
-def choice(name: str, value: object, known: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in known:
-        raise SplatflowError(f"Unknown {name} {value!r:.60}. {suggest(str(value), known)}")
+def choice(name: str, value: Any, known: Collection[Any]) -> Any:
+    if not isinstance(value, str | numbers.Real) or value not in known:
+        advice = suggest(str(value), map(str, known))
+        raise SplatflowError(f"Unknown {name} {value!r:.60}. {advice}")
     return value
 
 

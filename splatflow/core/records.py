@@ -11,7 +11,8 @@ from dataclasses import KW_ONLY, dataclass
 from importlib import import_module
 from typing import Any, Literal, TypeVar
 
-from splatflow.core.errors import SplatflowError, suggest
+from splatflow.core.arguments import choice
+from splatflow.core.errors import SplatflowError
 
 Kind = Literal["cloud", "terrain"]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -135,15 +136,15 @@ def options_of(formats: Sequence[Input] | Sequence[Output]) -> list[Option]:
 
 
 def given(options: Mapping[str, Any], known: Sequence[Option]) -> dict[str, Any]:
-    """Return the options that are not at their defaults, or refuse an unknown one."""
+    """Return the options that are not at their defaults, or refuse an unknown name or choice."""
     defaults = {option.name: option.parameter.default for option in known}
-    for name in options.keys() - defaults.keys():
-        raise SplatflowError(f"There is no option {name!r}. {suggest(name, defaults)}")
-    return {
-        name: value
-        for name, value in options.items()
-        if value is not None and (defaults[name] is None or value)
-    }
+    for name in options:
+        choice("option", name, defaults)
+    found = {n: v for n, v in options.items() if v is not None and (defaults[n] is None or v)}
+    for option in known:
+        if option.choices and option.name in found:
+            choice(option.name, found[option.name], option.choices)
+    return found
 
 
 def output_for(

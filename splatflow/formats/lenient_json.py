@@ -27,15 +27,14 @@ _PARSE_ERROR = re.compile(r"Parse error at offset (\d+): (.*?)\.?")
 
 
 def parse_object(data: Bytes) -> dict[str, Any]:
-    text = decode_text(bytes(data))
     try:
         try:
             # Unlike rapidjson, it takes 1e999 and lone surrogates, which are valid JSON.
-            value = json.loads(text)
+            value = json.loads(bytes(data))
         except ValueError:
             if not looks_like_object(data):
                 raise DamagedError(describe_unknown(data, "is not JSON")) from None
-            value = _parse_edited(text)
+            value = _parse_edited(decode_text(bytes(data)))
     except RecursionError:
         raise SplatflowError(
             "its JSON is nested deeper than the parser's limit. Check that it is the right file."

@@ -37,6 +37,20 @@ def test_a_plain_conversion_imports_no_optional_package(tmp_path):
     assert not modules & {"distributed", "zarr", "s3fs", "aiohttp", "rasterio", "pydantic"}
 
 
+def test_commands_on_clouds_import_neither_xarray_nor_dask_arrays(tmp_path):
+    scan = save_ply(random_cloud(3000), tmp_path / "in.ply")
+    edits = ["--where", "x>0", "--drop-floaters", "--rotate", "10,0,0", "--decimate", "50%"]
+    for arguments in (
+        ("convert", scan, scan, tmp_path / "out.zarr", *edits),
+        ("convert", tmp_path / "out.zarr", tmp_path / "lod-meta.json", "--stats"),
+        ("info", tmp_path / "lod-meta.json"),
+        ("preview", scan, tmp_path / "out.png"),
+    ):
+        modules = imported_by(*arguments)
+        assert "numpy" in modules
+        assert not modules & {"xarray", "pandas", "dask.array"}
+
+
 def test_a_log_gets_plain_lines_and_a_closing_line(cli, tmp_path):
     scan = save_ply(random_cloud(1000), tmp_path / "a.ply")
     outcome = cli("convert", scan, tmp_path / "b.compressed.ply")

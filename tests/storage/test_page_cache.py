@@ -41,7 +41,8 @@ def test_an_earlier_output_is_dropped_and_stays_whole(replaces, tmp_path, monkey
     monkeypatch.setattr(os, "posix_fadvise", recorded)
     with writing(output, None, overwrite=True, identity=1) as job:
         file = filling(job.output.destination, 3, [3], job.setting)
-        file.run(job, lambda assembler: assembler.write(0, b"new"))
+        with file.run(job) as assembler:
+            assembler.write(0, b"new")
         assert dropped == [(b"earlier", 0, 0, os.POSIX_FADV_DONTNEED)] * replaces
         assert output.read_bytes() == b"earlier" if replaces else not output.exists()
         job.commit()

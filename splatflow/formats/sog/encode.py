@@ -29,7 +29,6 @@ from splatflow.formats.splat_values import (
     to_bytes,
 )
 
-VERSIONS = (2, 3)
 MAX_COEFFS = {2: 15, 3: 24}
 MAX_PALETTE = 65536
 FLAT_LOG_SCALE = -30.0
@@ -50,7 +49,6 @@ def encode_sog(
     in it, which makes the images smaller. Version 2 has no place for a fourth band.
     """
     count = len(block["position"])
-    check_version(version)
     check_count(count)
     _check_values(block)
     coeffs = min(coeffs_of(block), MAX_COEFFS[version])
@@ -127,11 +125,6 @@ def displaced_share(block: Block) -> float:
     found = from_log(low + (high - low) / 65535 * _position_steps(position, low, high))
     moved = np.linalg.norm(found - position, axis=1)
     return float(np.mean(np.log(moved + 1e-30) > block["log_scale"][sample].max(axis=1)))
-
-
-def check_version(version: int) -> None:
-    if version not in VERSIONS:
-        raise SplatflowError(f"SOG version {version!r} cannot be written. Choose 2 or 3.")
 
 
 def check_count(count: int) -> None:

@@ -13,7 +13,6 @@ from splatflow.formats.sog.encode import (
     MAX_COEFFS,
     MAX_PALETTE,
     check_count,
-    check_version,
     displaced_share,
     encode_bytes,
     encode_sog,
@@ -82,11 +81,9 @@ class SogStyle(NamedTuple):
 
     @classmethod
     def of(cls, cloud: Cloud, version: int) -> "SogStyle":
-        check_version(version)
         model = MODELS.get(str(cloud.attrs.get("render_mode")))
-        return cls(
-            version, min(cloud.coeffs, MAX_COEFFS[version]), model, tuple(comments_for(cloud))
-        )
+        coeffs = min(cloud.coeffs, MAX_COEFFS[version])
+        return cls(version, coeffs, model, tuple(comments_for(cloud)))
 
     @property
     def files(self) -> int:

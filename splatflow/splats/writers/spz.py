@@ -36,8 +36,6 @@ _POSITION_ROWS = 1 << 18
 def write(
     cloud: Cloud, destination: Location, order: str = "keep", spz_version: int = 4
 ) -> Job[Written]:
-    if spz_version not in (3, 4):
-        raise SplatflowError(f"SPZ version {spz_version!r} cannot be written. Choose 3 or 4.")
     row_bytes = _FLOAT_POSITION_BYTES + sum(attributes.row_widths(4, cloud.coeffs)[1:])
     is_mip = cloud.attrs.get("render_mode") == "mip"
     rows = Arrangement(cloud, order, lossy.sliced_sink(cloud, 2 * row_bytes))
