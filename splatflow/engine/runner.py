@@ -13,6 +13,7 @@ from splatflow.core.resources import Resources, checked_resources
 from splatflow.engine.budget import Budget
 from splatflow.engine.calls import Call, Graph, add_task
 from splatflow.engine.plan import Stage
+from splatflow.engine.scheduling import run_in_threads
 from splatflow.storage.address import explain
 from splatflow.storage.location import Location
 
@@ -125,17 +126,8 @@ class Runner:
         budget = self._actual_budget
         if stage.task_bytes > budget.task_bytes:
             release_freed_memory()
-        if len(graph) == 1 and not graph[keys[0]].dependencies:
-            # Nothing to schedule, and importing dask would be a tenth of a small conversion.
-            result = graph[keys[0]]({})
-            advance()
-            return [result]
-        from splatflow.engine.scheduling import run_in_threads
-
-        threads = min(
-            budget.at_once(task_bytes), budget.at_once(stage.task_bytes, stage.held_bytes)
-        )
-        return run_in_threads(graph, keys, advance, threads)
+        threads = budget.at_once(task_bytes), budget.at_once(stage.task_bytes, stage.held_bytes)
+        return run_in_threads(graph, keys, advance, min(threads))
 
 
 def _client_is_active() -> bool:

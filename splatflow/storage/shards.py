@@ -18,6 +18,10 @@ from splatflow.core.sizes import ceil_div, cut
 
 Index = tuple[int, ...]
 
+# In the main thread blosc would start threads, which store blocks in the order that they finish.
+# zarr makes the same setting.
+blosc.use_threads = False
+
 _ABSENT = 2**64 - 1
 _LEVELS = {"lz4": 5, "zstd": 1}
 
