@@ -98,7 +98,8 @@ def plans(folder, out):
                 against_plan(f"{scan.name} to {name}", text, name, memory, out)
     for side in (1025, 8193):
         for name in ("a.zarr", "a.tif", "a.png", "a.r16", "tileset.json"):
-            text = f'[heightfield.it]\nwidth = {side}\nheight = {side}\n[write_terrain.it]\nfield = "it"\n'
+            text = f"[heightfield.it]\nwidth = {side}\nheight = {side}\n"
+            text += '[write_terrain.it]\nfield = "it"\n'
             against_plan(f"{side}² to {name}", text, name, "512MB", out)
     (out / "written").rename(out / "tiles")
     against_plan("Its audit", '[lod_stats.it]\nsource = "tiles"\n', "audit", "512MB", out)

@@ -27,7 +27,7 @@ def add_resource_flags(parser: argparse.ArgumentParser, *, writes: bool = True) 
         "(default: half of what is free)",
     )
     group.add_argument(
-        "--workers", type=positive_integer, metavar="N", help="threads (default: one a core)"
+        "--workers", type=positive_integer, metavar="N", help="threads (default: one per core)"
     )
     group.add_argument("--scheduler", metavar="ADDRESS", help="run on this dask cluster")
     group.add_argument(

@@ -46,7 +46,8 @@ def whole_number(name: str, value: object, least: int, most: float = math.inf) -
 
 def choice(name: str, value: Any, known: Collection[Any]) -> Any:
     if not isinstance(value, str | numbers.Real) or value not in known:
-        advice = suggest(str(value), map(str, known))
+        # Text that spells a number is no near miss.
+        advice = suggest(str(value) * isinstance(next(iter(known)), str), map(str, known))
         raise SplatflowError(f"Unknown {name} {value!r:.60}. {advice}")
     return value
 

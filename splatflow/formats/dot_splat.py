@@ -1,4 +1,4 @@
-"""`.splat`: no header, and 32 bytes a splat."""
+"""`.splat`: no header, and 32 bytes per splat."""
 
 from collections import Counter
 

@@ -19,7 +19,7 @@ COMMAND = [sys.executable, "-m", "splatflow"]
 def imported_by(*arguments):
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    return set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))
+    return set(re.findall(r"\| +([\w.]+)$", done.stderr, re.MULTILINE))
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)

@@ -134,11 +134,10 @@ def test_a_terrace_on_a_contour_is_not_speckled(tmp_path):
     assert np.ptp(middle, axis=(0, 1)).max() <= 1
 
 
-def test_a_preview_refuses_what_it_cannot_draw(tmp_path):
+def test_a_preview_refuses_what_it_cannot_draw(tmp_path, cli):
     with pytest.raises(sf.SplatflowError, match="missing data"):
         picture_of(xr.DataArray([[0, -3e38]]), tmp_path, 64)
-    with pytest.raises(sf.SplatflowError, match=r"must end in \.png"):
-        preview_terrain(tmp_path / "land.zarr", tmp_path / "land.jpg")
+    assert "must end in .png" in cli("preview", tmp_path / "land.zarr", tmp_path / "land.jpg").err
 
 
 def test_hillshade_uses_the_real_cell_size():

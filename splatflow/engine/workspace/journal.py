@@ -29,7 +29,7 @@ class Journal:
 
 @dataclasses.dataclass(frozen=True)
 class StageJournal:
-    """One stage's results, a file a task, each written by its task as it ends."""
+    """One stage's results, a file per task, each written by its task as it ends."""
 
     folder: Location
     resumed: bool

@@ -30,8 +30,8 @@ class Packed:
     Attributes:
         chunks: float32, a row for each 256 splats: minimum and maximum of position, of log scale
             and of colour, 18 columns in all. An older file that passes through has the first 12.
-        vertices: uint32, a row a splat: packed position, rotation, scale and colour.
-        sh: uint8, a row a splat: all of red, then green, then blue. None without harmonics.
+        vertices: uint32, a row per splat: packed position, rotation, scale and colour.
+        sh: uint8, a row per splat: all of red, then green, then blue. None without harmonics.
     """
 
     chunks: Array

@@ -21,7 +21,7 @@ class ColumnRun(NamedTuple):
     dtype: str
 
     def view(self, rows: Array) -> Array:
-        """`rows` is uint8, a row a splat."""
+        """`rows` is uint8, a row per splat."""
         dtype = np.dtype(self.dtype)
         return rows[:, self.offset : self.offset + self.length * dtype.itemsize].view(dtype)
 

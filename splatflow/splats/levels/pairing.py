@@ -80,7 +80,7 @@ def _traits(block: Block, shapes: Table) -> tuple[Traits, tuple[float, float]]:
     traits = np.empty((len(shapes), _COLUMNS), np.float32)
     running = np.zeros((len(shapes) + 1, 5))
     reach = _fill_traits(position, block["sh_dc"], shapes, centre, unit, running, traits)
-    # Sixteen bits an axis cannot both span far floaters and resolve the bulk, so rounds take turns.
+    # 16 bits per axis cannot both span far floaters and resolve the bulk, so rounds take turns.
     # The fine grid wraps around, and ties on the wide one keep the order of the round before.
     wide = max(reach, 1.0) / (1 << 14)
     return traits, (wide, min(wide, max(step / unit, 1e-3) / 16))

@@ -119,7 +119,7 @@ class SortedRange:
     runs: Location | Array
     """Their folder, or all their records in turn."""
     offsets: Array
-    """A row a run: where each of the range's buckets starts in `runs`, and where the last ends."""
+    """Per run: where each of the range's buckets starts in `runs`, and where the last ends."""
     skip: int
     count: int
     grid: Array

@@ -1,6 +1,6 @@
 """The Morton order: its grid and its keys.
 
-A key is 21 bits an axis with x highest in each triple. The top bit marks an outlier, and the
+A key is 21 bits per axis with x highest in each triple. The top bit marks an outlier, and the
 largest key a position that is not finite. Ties go by source row.
 """
 

@@ -12,7 +12,7 @@ from splatflow.splats.sort.records import kept_rows
 
 class CloudSurvey(NamedTuple):
     kept: Array
-    """The count after each filter, a row a block."""
+    """The count after each filter, a row per block."""
     landmarks: Landmarks
     sample_rows: Array
     sample_positions: Array

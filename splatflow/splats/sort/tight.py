@@ -2,7 +2,7 @@
 
 A window is cut in two at a multiple of 256, and so is each part, until only chunks are left. Each
 cut takes the axis and the place that give the smallest quantization steps, which parts a floor from
-what stands on it where a median would not. The work is done on 64-bit items, 16 bits an axis and
+what stands on it where a median would not. The work is done on 64-bit items, 16 bits per axis and
 16 for the splat's place in the window, so that moving a splat is one store.
 """
 

@@ -1,1 +1,1 @@
-"""One reader a format. Each opens a location as a lazy cloud."""
+"""One reader per format. Each opens a location as a lazy cloud."""

@@ -24,7 +24,7 @@ def open_dot_splat(found: Found) -> Cloud:
     count, spare = divmod(found.stat.size, RECORD.itemsize)
     if spare:
         raise SplatflowError(
-            f"{location} is cut short: a .splat file has {RECORD.itemsize} bytes a splat, and it "
+            f"{location} is cut short: a .splat file has {RECORD.itemsize} bytes per splat, and it "
             f"ends {spare} bytes into splat {count + 1:,}. Export or copy it again."
         )
     spans = batches(count, rows_per_block(splat_bytes(0)))

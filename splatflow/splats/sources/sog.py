@@ -74,7 +74,7 @@ class _File:
         name = self.meta.images[image]
         most = self.meta.most_pixels(image)
         most = most if room is None else min(most, room // DECODE_BYTES_PER_PIXEL)
-        # Noise in all four channels takes a little over four bytes a pixel.
+        # Noise in all four channels takes a little over four bytes per pixel.
         limit = 5 * most
         if self.archive_size is not None:
             archive = SogArchive(as_file(self.location, self.archive_size), str(self.location))

@@ -1,1 +1,1 @@
-"""One writer a format. Each runs a job and commits its output."""
+"""One writer per format. Each runs a job and commits its output."""

@@ -3,11 +3,12 @@
 import re
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Real
 
 import numpy as np
 
 from splatflow.core import progress
-from splatflow.core.arguments import number, whole_number
+from splatflow.core.arguments import whole_number
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import ceil_div
 from splatflow.core.written import Written
@@ -42,7 +43,7 @@ from splatflow.storage.requests import requests_to_read, requests_to_write
 
 FILE_ROWS = 1 << 18
 
-# A file's positions share 16 bits an axis, so leaves this much wider than most get their own files.
+# A file's positions share 16 bits per axis, so leaves this much wider than most go apart.
 _STRAY_SIZE = 16
 _FOLDER = re.compile(r"[0-9]+_[0-9]+")
 _AUDITED = "0_0/.audited"  # Says that the audit files beside the scene are of this scene.
@@ -66,8 +67,8 @@ def write(
     style, rules = SogStyle.of(cloud, sog_version), rules_asked_by(statistics)
     if levels is not None:
         whole_number("The number of levels", levels, 1, MAX_LEVELS)
-    if not 0 < number("The level ratio", level_ratio) < 1:
-        raise SplatflowError(f"The level ratio must be above 0 and below 1, not {level_ratio}.")
+    if not (isinstance(level_ratio, Real) and 0 < level_ratio < 1):
+        raise SplatflowError(f"level_ratio must be above 0 and below 1, not {level_ratio!r:.40}.")
     held = with_coeffs(cloud, style.coeffs)
     layout = Lossless.of(held.columns, held.variables)
 

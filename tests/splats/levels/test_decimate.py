@@ -219,7 +219,7 @@ def test_targets_as_text():
     assert parse_target("12.5%") == {"fraction": 0.125}
     assert parse_target("1,500,000") == parse_target("1500000") == {"count": 1_500_000}
     for text in ("", "0", "0%", "101%", "-5", "0.25", "1,5", "nan%", "9" * 5000):
-        with pytest.raises(sf.SplatflowError, match="Cannot decimate|at least 1|above 0"):
+        with pytest.raises(sf.SplatflowError, match=r"Cannot decimate|at least 1|above 0"):
             sf.decimate(cloud_of(floor(10)), **parse_target(text))
 
 

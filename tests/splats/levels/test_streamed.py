@@ -178,7 +178,7 @@ def test_invalid_splats_are_dropped_and_counted(tmp_path):
         ({"levels": 7}, "50 splats can fill at most 6 levels"),
         ({"level_ratio": 1}, "below 1"),
         ({"level_ratio": float("nan")}, "below 1"),
-        ({"sog_version": 1}, "2 or 3"),
+        ({"sog_version": 1}, "Choose from: 2, 3"),
         ({"statistics": "yes"}, "LodRules"),
         ({"resources": sf.Resources(memory="5MB")}, "budget"),
     ],

@@ -136,7 +136,7 @@ def test_the_plant_is_green_above_its_pale_pot(real_data, draw):
 @pytest.mark.parametrize(
     ("cloud", "options", "cause"),
     [
-        (cloud_at(ball(9)), {"size": 10**5}, "from 16 to 8192"),
+        (cloud_at(ball(9)), {"size": 10**5}, "from 16 to 8,192"),
         (cloud_at(ball(9)), {"up": "w"}, "up must be one of"),
         (cloud_at(ball(9)), {"azimuth": np.nan}, "azimuth must be a finite number"),
         (cloud_at(ball(99)), {"size": 8192, "resources": sf.Resources(memory="99MB")}, "too small"),

@@ -343,7 +343,7 @@ def test_replacing_a_folder_takes_its_old_images_and_nothing_else(tmp_path):
 @pytest.mark.parametrize(("name", "option"), [("a.spz", "spz_version"), ("a.sog", "sog_version")])
 @pytest.mark.parametrize("version", [0, 1, "3"])
 def test_an_unknown_version_is_refused(tmp_path, name, option, version):
-    with pytest.raises(SplatflowError, match="cannot be written"):
+    with pytest.raises(SplatflowError, match=f"Unknown {option} .* Choose from"):
         sf.write_cloud(cloud_of(random_block(2)), tmp_path / name, **{option: version})
 
 

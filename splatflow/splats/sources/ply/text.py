@@ -27,7 +27,7 @@ from splatflow.storage.requests import requests_to_read, requests_to_write
 
 LONGEST_LINE = 65_536
 
-# At two bytes a value, the float64 table is four times the text; so is its copy of kept columns.
+# At two bytes per value, the float64 table is four times the text; so is its copy of kept columns.
 _TASK_BYTES = 14 * PIECE_BYTES
 _DRY_RUN_ROWS = 512
 
