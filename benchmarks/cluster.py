@@ -9,6 +9,7 @@ import shutil
 import statistics
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import harness
@@ -16,14 +17,12 @@ import psutil
 
 sys.path.insert(0, str(harness.ROOT))
 
-from splatflow.pipeline.costs import cost_of_writing
-from splatflow.splats.writers.common import Options
-
 import splatflow
 from splatflow.engine.budget import Budget
 from splatflow.engine.gate import usable_bytes
 from splatflow.engine.plan import Setting
-from splatflow.engine.reading import Reading
+from splatflow.splats.datasets import from_dataset
+from splatflow.splats.writers.write import cloud_job
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Span, concatenate
 from tests.support import s3
@@ -98,23 +97,30 @@ def large_plan(city, folder):
     (sparse := folder / "large.ply").write_bytes(header)
     os.truncate(sparse, len(header) + row_bytes * LARGE_SPLATS)
     started = time.perf_counter()
-    cost = planned(sparse, LARGE_WORKERS, LARGE_LIMIT)
+    plan = planned(sparse, LARGE_WORKERS, LARGE_LIMIT)
     seconds = time.perf_counter() - started
-    print(f"10^9 splats to a compressed PLY on S3, {LARGE_WORKERS} workers of 4 GB: {cost.stages}")
+    tasks = tasks_by_stage(plan)
+    print(f"10^9 splats to a compressed PLY on S3, {LARGE_WORKERS} workers of 4 GB: {dict(tasks)}")
     harness.report("  Seconds to plan", seconds, at_most=10)
-    harness.report("  Thousand tasks", cost.tasks / 1e3, at_most=200)
-    harness.report("  Million storage requests", cost.requests / 1e6, at_most=2)
-    harness.report("  Scratch, GB", cost.scratch_bytes / 1e9)
-    harness.report("  Output, GB", cost.output_bytes / 1e9)
-    return cost, seconds
+    harness.report("  Thousand tasks", tasks.total() / 1e3, at_most=200)
+    harness.report("  Million storage requests", plan.total("requests") / 1e6, at_most=2)
+    harness.report("  Scratch, GB", plan.total("scratch_bytes") / 1e9)
+    harness.report("  Output, GB", plan.total("output_bytes") / 1e9)
+    return plan, seconds
 
 
 def planned(scan, workers, limit):
+    """Plan as if the scan, scratch and output were on S3. Nothing is contacted."""
     budget = Budget.cluster([(usable_bytes(limit, 1, None), 1)] * workers)
-    setting = Setting(budget, on_cluster=True, is_spread=True)
-    output = Location("s3://bucket/out.compressed.ply")
-    reading = Reading(requests_per_block=1)
-    return cost_of_writing(splatflow.open_cloud(scan), output, Options(), setting, reading)
+    bucket = Location(f"s3://{s3.BUCKET}")
+    setting = Setting(splatflow.Resources(), budget, bucket, on_cluster=True, on_one_machine=False)
+    cloud = from_dataset(splatflow.open_cloud(scan))
+    remote = cloud.stand_in(cloud.rows, requests=1)
+    return cloud_job(remote, bucket / "out.compressed.ply").planned(setting)
+
+
+def tasks_by_stage(plan):
+    return Counter(stage.name for stage in plan.stages() for _ in stage.tasks)
 
 
 def estimate(city, folder, limit, large, planning_seconds):
@@ -139,20 +145,22 @@ def estimate(city, folder, limit, large, planning_seconds):
             requests, peak = len(server.proxy.requests), peak_mb(cluster)
 
     small = planned(city, 2, limit * 10**6)
-    print(f"The city with input, scratch and output on S3: {dict(small.stages)}")
+    tasks = tasks_by_stage(small)
+    per_task = scheduler / tasks.total()
+    print(f"The city with input, scratch and output on S3: {dict(tasks)}")
     harness.report("  Peak of a worker, MB", peak, at_most=limit)
-    harness.report("  Requests", requests, detail=f"(the plan said {small.requests:,})")
+    harness.report("  Requests", requests, detail=f"(the plan said {small.total('requests'):,})")
     harness.report("  Workers' processor time a splat, microseconds", workers / count * 1e6)
-    harness.report("  Scheduler's processor time a task, ms", scheduler / small.tasks * 1e3)
+    harness.report("  Scheduler's processor time a task, ms", per_task * 1e3)
 
     # The input is read twice; scratch is written and read; the output is sent once.
     moved = 2 * city.stat().st_size * LARGE_SPLATS / count
-    moved += 2 * large.scratch_bytes + large.output_bytes
+    moved += 2 * large.total("scratch_bytes") + large.total("output_bytes")
     parts = {
         "processor": workers / count * LARGE_SPLATS / LARGE_WORKERS,
         "transfers": moved / BYTES_PER_SECOND_PER_WORKER / LARGE_WORKERS,
-        "waiting on requests": large.requests * SECONDS_PER_REQUEST / LARGE_WORKERS,
-        "planning and scheduling": planning_seconds + scheduler / small.tasks * large.tasks,
+        "waiting on requests": large.total("requests") * SECONDS_PER_REQUEST / LARGE_WORKERS,
+        "planning and scheduling": planning_seconds + per_task * tasks_by_stage(large).total(),
     }
     detail = ", ".join(f"{name} {seconds:.0f}" for name, seconds in parts.items())
     harness.report("ESTIMATE for 10^9 splats, seconds", sum(parts.values()), detail=f"({detail})")

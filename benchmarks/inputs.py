@@ -13,10 +13,14 @@ ROWS_AT_ONCE = 100_000
 PLAN = """
 import sys
 import splatflow as sf
-from splatflow.engine.calls import Blocks
-from splatflow.splats.writers.packing import Packer
-cloud = sf.open_cloud(sys.argv[1])
-Blocks(Packer(cloud, None).arrangement._contents)[:]
+from splatflow.engine.budget import Budget
+from splatflow.engine.plan import Setting
+from splatflow.splats.datasets import from_dataset
+from splatflow.splats.writers.write import cloud_job
+from splatflow.storage.location import Location
+scan, folder, resources = sys.argv[1], Location.of(sys.argv[2]), sf.Resources(memory="4GB")
+job = cloud_job(from_dataset(sf.open_cloud(scan)), folder / "planned.compressed.ply")
+job.planned(Setting(resources, Budget.local(resources), folder))
 """
 
 
@@ -89,8 +93,8 @@ def main():
             report(f"{name}, peak MB", cost.peak_mb, at_most=BUDGET_MB)
 
         sparse = cut(rows[: 100 * TILES], work / "sparse", claimed=10**9 // TILES)
-        base = measure([sys.executable, "-c", PLAN, standard])
-        cost = measure([sys.executable, "-c", PLAN, sparse])
+        base = measure([sys.executable, "-c", PLAN, standard, work])
+        cost = measure([sys.executable, "-c", PLAN, sparse, work])
         what = f"Opening and planning 10^9 splats in {TILES:,} tiles, beyond one small file"
         report(f"{what}, processor seconds", cost.cpu_seconds - base.cpu_seconds)
         report(f"{what}, MB", cost.peak_mb - base.peak_mb)
