@@ -24,6 +24,7 @@ from harness import (
 import splatflow as sf
 
 PARTS = ("accuracy", "start", "memory", "speed", "huge")
+CAPTURES = REFERENCE / "data" / "splats"
 GSPLY = (
     "import gsply, sys; gsply.plywrite(sys.argv[2], gsply.plyread(sys.argv[1]), compressed=True)"
 )
@@ -35,7 +36,7 @@ def ours(source, output, *flags):
 
 def capture(folder, name):
     """Return a real capture as a standard PLY, converted by the peer."""
-    source = REFERENCE / "data" / "splats" / name
+    source = CAPTURES / name
     path = folder / f"{name.partition('.')[0].partition('/')[0]}.ply"
     if not path.exists():
         measure([*PEER, source, path])
@@ -78,19 +79,21 @@ def error_of(source, compressed):
 
 
 def start(folder, out, _):
-    convert = ours(capture(folder, "plant.splat"), out["ours"])
+    plant = CAPTURES / "plant.splat"
+    convert = ours(plant, out["ours"])
     commands = {
-        "convert": convert,
-        "imports": [sys.executable, "-c", "import dask.array, xarray, zarr, numba"],
+        "splatflow": convert,
+        "peer": [*PEER, plant, out["peer"]],
         "help": [*SPLATFLOW, "--help"],
     }
-    costs = side_by_side(commands, repeats=7)
-    took, imports = costs["convert"].seconds, costs["imports"].seconds
+    side_by_side(commands, repeats=1)  # Compiles the kernels, and fills the page cache.
+    costs = side_by_side(commands, repeats=11)
+    took, peer = costs["splatflow"].seconds, costs["peer"].seconds
     report(
-        "plant: seconds past the imports",
-        took - imports,
-        at_most=0.4,
-        detail=f"({took:.2f} s against {imports:.2f} s)",
+        f"{plant.name}, whole process: time over the peer's",
+        took / peer,
+        at_most=1.3,
+        detail=f"({took:.2f} s against {peer:.2f} s)",
     )
     report("--help, seconds", costs["help"].seconds, at_most=0.3)
     with TemporaryDirectory() as empty_cache:
