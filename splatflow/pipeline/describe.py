@@ -7,7 +7,6 @@ from typing import Any
 import psutil
 
 from splatflow.core.sizes import MB, format_size
-from splatflow.engine.budget import DATA_SHARE
 from splatflow.engine.plan import Plan, Setting
 from splatflow.pipeline.planning import PipelinePlan
 from splatflow.pipeline.steps import Table
@@ -96,7 +95,7 @@ def _figures(
     plan: PipelinePlan, plans: list[Plan[Any]], scratch: int, output: int, requests: int = 0
 ) -> str:
     data = max(stage.peak_bytes(plan.setting) for work in plans for stage in work.stages())
-    peak = base_bytes(plan.setting) + data / DATA_SHARE  # The rest is the allocator's.
+    peak = base_bytes(plan.setting) + data
     requests += sum(work.total("requests") for work in plans)
     parts = [f"peak memory {format_size(peak)}{' per worker' * plan.setting.on_cluster}"]
     parts.append(f"scratch {format_size(scratch)}" if scratch else "no scratch")

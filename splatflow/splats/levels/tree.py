@@ -19,18 +19,19 @@ _FREE_DEPTH = 32
 
 def cut_into_leaves(position: Array) -> list[int]:
     """Return the row that ends each leaf."""
-    points = np.asfortranarray(position, np.float64)
+    return _ends(np.asfortranarray(position, np.float64), 0, len(position), 0)
 
-    def ends(start: int, stop: int, depth: int) -> list[int]:
-        is_small = stop - start <= LEAF_ROWS
-        if stop - start < _TOO_FEW_TO_CUT or (is_small and depth >= _SMALL_CUT_DEPTH):
-            return [stop]
-        cut, size = _best_cut(points[start:stop], points[start:stop], depth)
-        if is_small and size > _WORTH_A_CUT:
-            return [stop]
-        return ends(start, start + cut, depth + 1) + ends(start + cut, stop, depth + 1)
 
-    return ends(0, len(points), 0)
+def _ends(points: Array, start: int, stop: int, depth: int) -> list[int]:
+    # Not a closure, whose cycle would keep each window's points until the collector runs.
+    is_small = stop - start <= LEAF_ROWS
+    if stop - start < _TOO_FEW_TO_CUT or (is_small and depth >= _SMALL_CUT_DEPTH):
+        return [stop]
+    cut, size = _best_cut(points[start:stop], points[start:stop], depth)
+    if is_small and size > _WORTH_A_CUT:
+        return [stop]
+    middle = start + cut
+    return _ends(points, start, middle, depth + 1) + _ends(points, middle, stop, depth + 1)
 
 
 def join_leaves(leaves: Sequence[Node]) -> Node:
