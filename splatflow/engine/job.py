@@ -48,6 +48,8 @@ class Job(Generic[Result]):
             resources, identity=self.identity, inputs=self.inputs, output=output
         ) as workspace:
             result = workspace.execute(self.plan(workspace.setting))
+            for source in self.inputs:  # Workers on other hosts have compared only its size.
+                source.check_unchanged()
             if output:
                 size = workspace.commit(self.obsolete())
                 if isinstance(result, Written):

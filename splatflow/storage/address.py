@@ -32,6 +32,12 @@ class Stat(NamedTuple):
     """Changes when the content does."""
 
 
+class Pin(NamedTuple):
+    stat: Stat
+    host: str
+    """Another host may hold a copy of a local file, which has a time of its own."""
+
+
 def redact(text: str) -> str:
     """Remove passwords and signed queries from any URLs in `text`."""
     return _QUERY.sub(r"\1", _PASSWORD.sub("", text)) if "://" in text else text
@@ -58,6 +64,8 @@ class Address:
     """The name that the user gave, for messages."""
     leaves_host: bool = field(default=True, compare=False)
     """Whether an HTTP redirect may lead to another host."""
+    pin: "Pin | None" = field(default=None, compare=False)
+    """What an input was when it was opened. Reading anything else there is an error."""
 
     @classmethod
     def of(cls, path: "PathLike | Self") -> Self:
@@ -81,6 +89,12 @@ class Address:
 
     def __str__(self) -> str:
         return self.label or redact(self.url.partition("?")[0] if self.is_http else self.url)
+
+    def changed(self) -> SplatflowError:
+        return SplatflowError(
+            f"{self} has changed since it was opened, and its old and new content cannot be mixed. "
+            "Run it again once the file is complete, or work on a copy."
+        )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"

@@ -6,14 +6,16 @@ Failures come out as `SplatflowError`.
 import os
 import re
 import shutil
+import socket
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from glob import glob
 from typing import IO, Any
 
 from splatflow.core.errors import SplatflowError
-from splatflow.storage.address import Address, MissingError, Stat, explain
+from splatflow.storage.address import Address, MissingError, Pin, Stat, explain
 from splatflow.storage.page_cache import release_if_huge
 from splatflow.storage.requests import part_bytes
 
@@ -42,6 +44,19 @@ class Location(Address):
             raise MissingError(f"{self} does not exist.")
         return found
 
+    def pinned(self, found: Stat | None = None) -> "Location":
+        """Return this file, to be read only while it stays as it was found."""
+        return replace(self, pin=Pin(found or self.existing(), socket.gethostname()))
+
+    def check_unchanged(self, descriptor: int | None = None) -> None:
+        """Refuse a pinned local file that is no longer the same. Remote ones tell at each read."""
+        if self.pin and self.is_local:
+            with suppress(FileNotFoundError):
+                now, (then, host) = os.stat(descriptor or self.url), self.pin
+                is_newer = now.st_mtime != then.modified and host == socket.gethostname()
+                if is_newer or now.st_size != then.size:
+                    raise self.changed()
+
     def check_bucket(self) -> None:
         """Refuse a bucket that does not exist, which some servers would create unasked."""
         with self._explained("reach"):
@@ -60,7 +75,9 @@ class Location(Address):
             with open(self.url, "rb") as file:
                 size = os.fstat(file.fileno()).st_size
                 file.seek(min(start, size))
-                return file.read(max(0, min(size if stop is None else stop, size) - start))
+                data = file.read(max(0, min(size if stop is None else stop, size) - start))
+                self.check_unchanged(file.fileno())
+                return data
 
     def read_into(self, buffer: Any, offset: int = 0) -> None:
         """Fill a contiguous buffer from `offset`."""
@@ -72,6 +89,7 @@ class Location(Address):
                     file.seek(offset)
                     while filled < len(view) and (count := file.readinto(view[filled:])):
                         filled += count
+                    self.check_unchanged(file.fileno())
                     release_if_huge(file.fileno(), offset, filled)
             else:
                 filled = _remote().read_into(self, view, offset)

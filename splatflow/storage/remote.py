@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
+from fsspec.asyn import sync
 from fsspec.core import strip_protocol
 
 from splatflow.storage import web
@@ -18,7 +19,7 @@ from splatflow.storage.connection import (
     stat_object,
 )
 from splatflow.storage.requests import LONGEST_READ, PART_BYTES, part_bytes
-from splatflow.storage.upload import Upload
+from splatflow.storage.upload import Upload, bucket_and_key
 
 
 def has_bucket(location: Address) -> bool:
@@ -44,11 +45,28 @@ def read(location: Address, start: int, stop: int | None) -> bytes | bytearray:
     # Always as a range: s3fs would ask for the size of a whole file first.
     span = {"start": start, "end": stop} if start or stop or location.is_s3 else {}
     try:
-        return bytes(retried(lambda: filesystem(location).cat_file(location.url, **span)))
+        if location.pin and location.is_s3:
+            return retried(partial(_read_pinned, location, location.pin.stat, start, stop))
+        data = bytes(retried(lambda: filesystem(location).cat_file(location.url, **span)))
     except RefusedError as error:
         if error.status == PAST_THE_END:
             return b""
         raise
+    if location.pin and stat_object(location).version != location.pin.stat.version:
+        raise location.changed()
+    return data
+
+
+def _read_pinned(location: Address, found: Stat, start: int, stop: int | None) -> bytes:
+    """Not `cat_file`, which hides the tag of the object that it read."""
+    system, span = filesystem(location), f"bytes={start}-{'' if stop is None else stop - 1}"
+    answer = system.call_s3("get_object", **bucket_and_key(location), Range=span, **system.req_kw)
+    try:
+        if not found.version.endswith(answer.get("ETag", "")):
+            raise location.changed()
+        return bytes(sync(system.loop, answer["Body"].read))
+    finally:
+        system.loop.call_soon_threadsafe(answer["Body"].close)
 
 
 def read_into(location: Address, view: memoryview, offset: int) -> int:

@@ -34,7 +34,7 @@ class Upload:
 
     @classmethod
     def _starting_with(cls, start: Address) -> list["Upload"]:
-        key, uploads = _address(start)["Key"], []
+        key, uploads = bucket_and_key(start)["Key"], []
         after: dict[str, str] = {}
         with suppress(SplatflowError):  # Listing is a permission of its own.
             while True:
@@ -84,13 +84,13 @@ def _stat(target: Address) -> Stat | None:
     return None
 
 
-def _address(target: Address) -> dict[str, str]:
+def bucket_and_key(target: Address) -> dict[str, str]:
     bucket, _, key = target.url.partition("://")[2].partition("/")
     return {"Bucket": bucket, "Key": key}
 
 
 def _call(target: Address, method: str, **arguments: Any) -> Any:
-    address = _address(target)
+    address = bucket_and_key(target)
     if "Prefix" in arguments:
         del address["Key"]
     system = filesystem(target)

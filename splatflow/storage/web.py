@@ -156,6 +156,7 @@ async def _answer(
         async with response:
             if response.status not in _REDIRECTS:
                 _check_status(response)
+                _check_unchanged(location, response)
                 yield response
                 return
             url = urljoin(url, response.headers.get("Location", ""))
@@ -174,6 +175,13 @@ def _check_status(response: Any) -> None:
         raise connection.RefusedError(reason, status)
     if status >= 300 and status != _PAST_THE_END:
         raise OSError(reason)
+
+
+def _check_unchanged(location: Address, response: Any) -> None:
+    if location.pin and response.status != _PAST_THE_END:
+        size = _size(response) or location.pin.stat.size
+        if f"{size}-{_stamp(response)}" != location.pin.stat.version:
+            raise location.changed()
 
 
 def _encoded(url: str) -> Any:

@@ -120,7 +120,8 @@ def _look(notes: Notes, location: Location) -> Found | Location:
         return inside
     stat = location.existing()
     if not stat.is_folder:
-        return Found(location, stat, location.read(0, min(FIRST_BYTES, stat.size)), notes)
+        file = location.pinned(stat)
+        return Found(file, stat, file.read(0, min(FIRST_BYTES, stat.size)), notes)
     entries = location.names()
     for name in _names(endings=False):
         if name in entries and not (location / name).existing().is_folder:
@@ -144,7 +145,7 @@ def _look_in_web_folder(notes: Notes, location: Location) -> Found | Location | 
     with suppress(SplatflowError):
         start = location.read(0, FIRST_BYTES)
         if start and not describe_impostor(start):
-            return Found(location, location.existing(), start, notes)
+            return Found(location.pinned(stat := location.existing()), stat, start, notes)
     for manifest in (*_names(endings=False), MANIFEST):
         with suppress(SplatflowError):
             if looks_like_object((location / manifest).read(0, FIRST_BYTES)):

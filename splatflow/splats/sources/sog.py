@@ -4,7 +4,7 @@ A WebP image can only be decoded whole. So a file of a single block is read when
 images of a larger one are staged now, as raw pixels that any range can be read from.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -39,7 +39,7 @@ from splatflow.splats.sources.staging import unpacking
 from splatflow.storage.address import Stat
 from splatflow.storage.location import Location
 from splatflow.storage.ranged_file import as_file
-from splatflow.storage.requests import requests_to_read, requests_to_write
+from splatflow.storage.requests import map_in_threads, requests_to_read, requests_to_write
 
 _PALETTE = "shN_centroids"
 _RENDER_MODES = {model: mode for mode, model in MODELS.items()}
@@ -54,21 +54,23 @@ class _File:
     meta: SogMeta
     archive_size: int | None
     version: str
+    images: Mapping[str, Location]
+    """Those that are not in an archive, by name."""
 
     @classmethod
     def of(cls, location: Location, found: Stat, start: bytes) -> "_File":
         if start.startswith(ZIP_MAGIC):
             meta = SogArchive(as_file(location, found.size), str(location)).meta()
-            return cls(location, meta, found.size, found.version)
+            return cls(location, meta, found.size, found.version, {})
         meta = parse_meta(start, str(location))
-        # Elsewhere each look costs a request, and a new export changes the codebooks anyway.
-        images = [location.parent / name for name in meta.images.values() if location.is_local]
-        return cls(location, meta, None, token(start, [at.existing().version for at in images]))
+        names = list(meta.images.values())
+        stats = map_in_threads(lambda name: (location.parent / name).existing(), names)
+        images = {n: (location.parent / n).pinned(at) for n, at in zip(names, stats, strict=True)}
+        return cls(location, meta, None, token(start, [at.version for at in stats]), images)
 
     @property
     def inputs(self) -> list[Location]:
-        beside = self.meta.images.values() if self.archive_size is None else ()
-        return [self.location, *(self.location.parent / name for name in beside)]
+        return [self.location, *self.images.values()]
 
     def pixels(self, image: str, room: int | None = None) -> Array:
         name = self.meta.images[image]
@@ -80,7 +82,7 @@ class _File:
             archive = SogArchive(as_file(self.location, self.archive_size), str(self.location))
             data = archive.read(name, limit)
         else:
-            data = (self.location.parent / name).read(0, limit)
+            data = self.images[name].read(0, limit)
         return decode_image(self.meta, image, data, max_pixels=most)
 
 
@@ -200,7 +202,7 @@ def _level_of(
     for run in runs:
         if run.file not in files:
             at = location.parent / scene.filenames[run.file]
-            found = at.existing()
+            at = at.pinned(found := at.existing())
             files[run.file] = _File.of(at, found, _json_or_start(at, found))
         if run.offset + run.count > (meta := files[run.file].meta).count:
             raise SplatflowError(
