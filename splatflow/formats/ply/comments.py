@@ -12,7 +12,15 @@ _ONE_OFFSET = re.compile(rf"offset[_ ]?([xyz])[\s=:]+{_NUMBER}", re.IGNORECASE)
 _OFFSETS = re.compile(
     rf"offset[\s=:(\[]+{_NUMBER}[\s,]+{_NUMBER}[\s,]+{_NUMBER}[\s)\]]*", re.IGNORECASE
 )
-_EPSG = re.compile(r"(?:(?:[cs]rs|epsg)[\s=:]+)?epsg[\s=:]+([0-9]{1,9})", re.IGNORECASE)
+_EPSG = re.compile(
+    r"(?:(?:[cs]rs|epsg)[\s=:]+)?epsg[\s=:]+([0-9]{1,9})(?:\s*\+\s*(?:epsg:)?([0-9]{1,9}))?",
+    re.IGNORECASE,
+)
+# One number or three with blanks between, so any comma is a decimal mark. "500,000" may not be.
+_COMMA_NUMBER = r"[-+]?(?![1-9]\d{0,2},\d{3}\b)\d+(?:,\d+)?"
+_DECIMAL_COMMAS = re.compile(
+    rf"offset(?:[_ ]?[xyz][\s=:]+|[\s=:]+(?:{_COMMA_NUMBER}\s+){{2}}){_COMMA_NUMBER}", re.IGNORECASE
+)
 _GEOREFERENCING = re.compile(r"(?:offset[_ ]?[xyz]?|epsg)[\s=:]+[-+.(\[\d]", re.IGNORECASE)
 _MODE = re.compile(r"SplatRenderMode[\s=:]+(mip|2dgs)", re.IGNORECASE)
 _POSTSHOT = re.compile(r"postshot\.anti_aliasing\s*=\s*1", re.IGNORECASE)
@@ -22,13 +30,14 @@ def parse_comments(comments: Iterable[str]) -> tuple[Origin | None, dict[str, An
     """Return the origin and the cloud's attributes: `crs`, `render_mode` and Postshot's flag."""
     offsets: dict[str, float] = {}
     attrs: dict[str, Any] = {}
-    for comment in comments:
+    for text in comments:
+        comment = text.replace(",", ".") if _DECIMAL_COMMAS.fullmatch(text) else text
         if match := _ONE_OFFSET.fullmatch(comment):
             offsets[match[1].lower()] = float(match[2])
         elif match := _OFFSETS.fullmatch(comment):
             offsets.update(zip("xyz", map(float, match.groups()), strict=True))
         elif (match := _EPSG.fullmatch(comment)) and int(match[1]):
-            attrs["crs"] = f"EPSG:{int(match[1])}"
+            attrs["crs"] = f"EPSG:{epsg_code(comment)}"
         elif match := _MODE.fullmatch(comment):
             attrs["render_mode"] = match[1].lower()
         elif _POSTSHOT.fullmatch(comment):
@@ -63,7 +72,9 @@ def format_comments(origin: Origin | None, attrs: Mapping[Any, Any]) -> list[str
     return comments
 
 
-def epsg_code(crs: object) -> int | None:
-    """Return the code of a CRS given as "EPSG:32651" or 32651, or None for any other form."""
+def epsg_code(crs: object) -> str | None:
+    """Return the code of "EPSG:32651", 32651, or "EPSG:32651+5773" with its heights; else None."""
     match = _EPSG.fullmatch(str(crs).strip()) or _EPSG.fullmatch(f"epsg {crs}")
-    return int(match[1]) if match else None
+    if not match or not int(match[1]):
+        return None
+    return "+".join(str(int(code)) for code in match.groups() if code)

@@ -20,6 +20,8 @@ def in_doubles(block, places):
         OFFSETS,
         [comment.replace(" ", "=") for comment in OFFSETS],
         [comment.replace(" ", " = ") for comment in OFFSETS],
+        [comment.replace(".", ",") for comment in OFFSETS],
+        ["Offset: 609424,34 5678598,16 264,02"],
         ["Offset: 609424.34 5678598.16 264.02"],
         ["offset (6.0942434e5, 5678598.16, +264.02)"],
     ],
@@ -36,11 +38,19 @@ def test_offset_comments(tmp_path, block, comments, after):
     np.testing.assert_array_equal(cloud.position, block["position"])
 
 
+@pytest.mark.parametrize("name", ["b.ply", "b.compressed.ply", "b.sog", "b.zarr"])
+@pytest.mark.parametrize("comment", ["epsg 32651+5773", "EPSG:32651 + EPSG:5773"])
+def test_a_system_of_heights_is_kept(tmp_path, block, comment, name):
+    cloud, said = opened(save(tmp_path / "a.ply", columns_of(block), comments=[comment]))
+    sf.write_cloud(cloud, tmp_path / name)
+    assert (sf.open_cloud(tmp_path / name).attrs["crs"], said) == ("EPSG:32651+5773", [])
+
+
 def test_epsg_zero_is_no_crs_and_a_garbled_offset_is_mentioned(tmp_path, block):
-    comments = ["epsg 0", "offsetx 609424,34", "offset by the scanner"]
+    comments = ["epsg 0", "offsetx 609,424", "offset by the scanner"]
     cloud, (said,) = opened(save(tmp_path / "a.ply", columns_of(block), comments=comments))
     assert (cloud.attrs, list(cloud.coords)) == ({}, [])
-    assert "comment offsetx 609424,34, which is not understood" in said
+    assert "comment offsetx 609,424, which is not understood" in said
 
 
 @pytest.mark.parametrize("body", [{}, {"byte_order": ">"}, {"text": True}])
