@@ -70,6 +70,6 @@ def run(arguments: argparse.Namespace) -> int:
 def report_audit(audit: "Audit", destination: str) -> None:
     from splatflow.storage.location import Location
 
-    print(audit.text(), flush=True)
+    progress.result(audit.text())
     folder = Location.of(destination)
     progress.note(f"Wrote {folder / STATS_NAME} and {folder / REPORT_NAME}")

@@ -39,6 +39,6 @@ def leave(status: int) -> NoReturn:
     """Exit without taking every imported module apart, which costs a third of a second."""
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, AttributeError):  # One that is closed is None.
             stream.flush()
     os._exit(status)

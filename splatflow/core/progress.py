@@ -4,10 +4,12 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 SECONDS_BETWEEN_LOG_LINES = 10.0
+# A pipe whose reader has gone, a terminal that was closed, or a full log must not stop the work.
+_UNHEARD = OSError, ValueError
 
 
 @dataclass
@@ -33,12 +35,19 @@ def shown(enabled: bool = True) -> Iterator[None]:
 
 def say(message: str) -> None:
     """Print a line on stderr without tearing a bar."""
-    if sys.stderr.isatty():
-        from tqdm import tqdm
+    with suppress(*_UNHEARD):
+        if _on_terminal():
+            from tqdm import tqdm
 
-        tqdm.write(message, file=sys.stderr)
-    else:
-        print(message, file=sys.stderr, flush=True)
+            tqdm.write(message, file=sys.stderr)
+        elif sys.stderr:
+            print(message, file=sys.stderr, flush=True)
+
+
+def result(text: str) -> None:
+    """Print on stdout what is also written to a file."""
+    with suppress(*_UNHEARD):
+        print(text, flush=True)
 
 
 def note(message: str) -> None:
@@ -50,7 +59,7 @@ def note(message: str) -> None:
 def show(text: str) -> None:
     """Print a result on stdout, if progress is shown."""
     if _display.enabled:
-        print(text, flush=True)
+        result(text)
 
 
 def note_once(message: str) -> None:
@@ -59,12 +68,16 @@ def note_once(message: str) -> None:
         note(message)
 
 
+def _on_terminal() -> bool:
+    return bool(sys.stderr) and not sys.stderr.closed and sys.stderr.isatty()
+
+
 @contextmanager
 def stage(name: str, total: int, done: int = 0) -> Iterator[Callable[[], object]]:
     """Yield a function to call as each of a stage's `total` tasks ends."""
     if not _display.enabled or not total:
         yield lambda: None
-    elif sys.stderr.isatty():
+    elif _on_terminal():
         from tqdm import tqdm
 
         layout = (

@@ -51,6 +51,23 @@ def test_commands_on_clouds_import_neither_xarray_nor_dask_arrays(tmp_path):
         assert not modules & {"xarray", "pandas", "dask.array"}
 
 
+@pytest.mark.parametrize("listener", ["pipe", "terminal", "none"])
+def test_a_job_finishes_when_nobody_listens(tmp_path, listener):
+    (tmp_path / "job.toml").write_text(
+        '[heightfield.a]\nwidth = 99\nheight = 99\n[write_terrain.a]\nfield = "a"\n'
+        'destination = "tileset.json"\nstatistics = true\n'
+        '[lod_stats.a]\nsource = "tileset.json"\ndestination = "audit"\n'
+        '[write_terrain.last]\nfield = "a"\ndestination = "last.png"'
+    )
+    theirs, ours = pty.openpty() if listener == "terminal" else os.pipe()
+    os.close(theirs)
+    closing = ["sh", "-c", 'exec "$@" >&- 2>&-', "sh"] * (listener == "none")
+    command = [*closing, *COMMAND, "run", tmp_path / "job.toml"]
+    assert subprocess.run(command, stdout=ours, stderr=ours, check=False).returncode == 0
+    os.close(ours)
+    assert Image.open(tmp_path / "last.png").size == (99, 99)
+
+
 def test_a_log_gets_plain_lines_and_a_closing_line(cli, tmp_path):
     scan = save_ply(random_cloud(1000), tmp_path / "a.ply")
     outcome = cli("convert", scan, tmp_path / "b.compressed.ply")
