@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+RESUME = "Finished work is kept: run the same command again to carry on."
 _PACKAGE = str(Path(__file__).parent.parent)
 
 
@@ -20,8 +21,8 @@ class SplatflowError(ValueError):
         return "\n".join(map(printable, super().__str__().split("\n")))
 
 
-class ClusterLostError(SplatflowError):
-    """The scheduler or every worker went away. Scratch is kept, so the job can carry on."""
+class ResumableError(SplatflowError):
+    """The cause lies outside the job, as with a lost cluster. Scratch is kept, so it can go on."""
 
 
 class SplatflowWarning(UserWarning):

@@ -13,14 +13,14 @@ from urllib.parse import urlsplit
 import dask
 
 from splatflow.core import progress
-from splatflow.core.errors import ClusterLostError, SplatflowError, require
+from splatflow.core.errors import RESUME, ResumableError, SplatflowError, require
 from splatflow.core.resources import Resources
 from splatflow.core.version import __version__
 from splatflow.engine import gate
 from splatflow.engine.budget import Budget
 from splatflow.engine.calls import Graph
 from splatflow.engine.dask_internals import busy_keys, worker_limits
-from splatflow.engine.gate import RESUME, SharedPath, Terms
+from splatflow.engine.gate import SharedPath, Terms
 from splatflow.engine.scheduling import dask_graph
 from splatflow.storage.address import redact
 from splatflow.storage.location import Location
@@ -171,7 +171,7 @@ class Cluster:
             if self._worker_count():
                 last_staffed = time.monotonic()
             elif time.monotonic() - last_staffed > REPLACEMENT_WORKER_SECONDS:
-                raise ClusterLostError(
+                raise ResumableError(
                     f"The cluster at {self._address} has had no workers for "
                     f"{REPLACEMENT_WORKER_SECONDS} s. {RESUME}"
                 )
@@ -185,7 +185,7 @@ class Cluster:
             raise
         except self._distributed.KilledWorker as error:
             self._blame_a_version()
-            raise ClusterLostError(
+            raise ResumableError(
                 f"{error.allowed_failures + 1} workers died while running the same task, perhaps "
                 f"for want of memory. {RESUME}"
             ) from None
@@ -195,7 +195,7 @@ class Cluster:
                     f"The data was persisted on a cluster, but the one at {self._address} does "
                     "not hold it. Persist it again there, or write it without persisting."
                 ) from None
-            raise ClusterLostError(
+            raise ResumableError(
                 f"The scheduler at {self._address} cancelled the run's tasks. {RESUME}"
             ) from None
         except Exception as error:
@@ -209,10 +209,10 @@ class Cluster:
     def _blame_a_version(self) -> None:
         try:
             self._checked_workers()
-        except ClusterLostError:
+        except ResumableError:
             raise
         except SplatflowError as error:
-            raise ClusterLostError(f"{error} {RESUME}") from None
+            raise ResumableError(f"{error} {RESUME}") from None
 
     def _checked_workers(self) -> list[tuple[int | None, int]]:
         """Return each worker's memory limit and threads."""
@@ -229,14 +229,14 @@ class Cluster:
             raise SplatflowError(f"{who} {has}. Install {__version__} there, as it is here.")
 
     def _worker_count(self) -> int:
-        """Raises `ClusterLostError` if the scheduler does not answer."""
+        """Raises `ResumableError` if the scheduler does not answer."""
         with suppress(OSError, RuntimeError, AttributeError, CancelledError):
             if self._client.status == "running":
                 return len(self._client.nthreads(callback_timeout=SILENCE_SECONDS))
         raise self._lost()
 
-    def _lost(self) -> ClusterLostError:
-        return ClusterLostError(f"Lost the scheduler at {self._address}. {RESUME}")
+    def _lost(self) -> ResumableError:
+        return ResumableError(f"Lost the scheduler at {self._address}. {RESUME}")
 
     def _stop(self, futures: list[Any], keys: set[Hashable]) -> None:
         """Cancel what has not begun and wait for what has, so that none writes after a clean-up."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from splatflow.core.errors import ClusterLostError, SplatflowError
+from splatflow.core.errors import RESUME, ResumableError, SplatflowError
 from splatflow.core.heap import reusing_freed_memory
 from splatflow.core.sizes import format_size
 from splatflow.core.version import __version__
@@ -22,8 +22,6 @@ from splatflow.storage.location import Location
 # A worker pauses at 80% of its limit.
 USABLE_SHARE_OF_LIMIT = 0.8
 UNLIMITED_BYTES_PER_THREAD = 10**9
-
-RESUME = "Finished work is kept: run the same command again to carry on."
 
 
 class SharedPath(NamedTuple):
@@ -90,7 +88,7 @@ def behind_gate(terms: Terms, run: Callable[[], Any]) -> Any:
                 f"{format_size(terms.least_bytes)}. Give it the memory that the others have."
             )
     except SplatflowError as error:
-        raise ClusterLostError(f"The worker at {worker.address} {error} {RESUME}") from None
+        raise ResumableError(f"The worker at {worker.address} {error} {RESUME}") from None
     with (
         reserved(worker.address, terms.task_bytes, room),
         reusing_freed_memory(has_nanny=bool(worker.nanny)),

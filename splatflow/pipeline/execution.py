@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from splatflow.core import progress
-from splatflow.core.errors import ClusterLostError, SplatflowError
+from splatflow.core.errors import ResumableError, SplatflowError
 from splatflow.core.written import Written
 from splatflow.engine.job import finished
 from splatflow.engine.workspace.folders import Folders, is_foreign
@@ -35,7 +35,7 @@ def running(
                 raise SplatflowError(f"{plan.stores} is another user's. Give another --scratch.")
             folders.claim(plan.stores, purpose)
         yield _Execution(plan, overwrite).outputs()
-    except ClusterLostError:
+    except ResumableError:
         folders.keep()
         record.keep()
         raise
@@ -72,7 +72,7 @@ class _Execution:
                 result = self._write(step) if step.is_output else self._evaluate(step)
             except SplatflowError as error:
                 where = f"{plan.document.file}:{plan.document.line_of(step.place_in_file)}"
-                kind = ClusterLostError if isinstance(error, ClusterLostError) else SplatflowError
+                kind = ResumableError if isinstance(error, ResumableError) else SplatflowError
                 raise kind(f"{where}: [{step.title}] {error}") from error
             if not step.is_output:
                 self._values[place] = result

@@ -10,7 +10,7 @@ import pytest
 import xarray as xr
 
 import splatflow as sf
-from splatflow.core.errors import ClusterLostError
+from splatflow.core.errors import ResumableError
 from splatflow.terrain import heights
 from splatflow.terrain.exports import heightmap, regions, store
 from splatflow.terrain.noise.recipe import Recipe
@@ -83,13 +83,13 @@ def test_a_lost_run_carries_on_without_redoing_its_tasks(name, module, task, tmp
 
     def fail_second(*arguments):
         if finished and lost:
-            raise ClusterLostError("lost")
+            raise ResumableError("lost")
         finished.append(real(*arguments))
         return finished[-1]
 
     sf.write_terrain(land(), tmp_path / "clean" / name)
     monkeypatch.setattr(module, task, fail_second)
-    with pytest.raises(ClusterLostError):
+    with pytest.raises(ResumableError):
         sf.write_terrain(land(), tmp_path / "out" / name, resources=sf.Resources(workers=1))
     assert not (tmp_path / "out" / name).exists()
     lost.clear()

@@ -5,24 +5,29 @@ into the run's folder beside the output first, and whoever claims that folder ne
 The entry that readers open goes first and comes last: while it is there, the output is whole.
 """
 
+import errno
 import json
 import os
+import stat
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from splatflow.core.errors import RESUME, ResumableError
 from splatflow.core.sizes import batches
 from splatflow.engine.calls import Call
 from splatflow.engine.plan import Stage
 from splatflow.engine.runner import Runner
 from splatflow.engine.workspace.overwrite import present
-from splatflow.storage.address import MissingError
+from splatflow.storage.address import MissingError, explain
 from splatflow.storage.location import Location
 from splatflow.storage.requests import map_in_threads
 from splatflow.storage.store_names import MANIFEST
 
 FILES_PER_COPY_TASK = 64
+PAUSES_WHILE_LOCKED = (0.05, 0.1, 0.25, 0.5, 1.0, 1.0)
 
 _PLAN, _ASIDE = "replacing.json", "replaced"
 
@@ -60,13 +65,15 @@ class Replacement(NamedTuple):
 def swap_in(home: Location, plan: Replacement) -> None:
     """Commit on a file system, by renaming. `home` is the run's folder beside the output."""
     folder, staging, aside = home.parent, _staging(home, plan), home / _ASIDE
+    for name in plan.staged:
+        _keep_mode((folder / name).url, (staging / name).url)
     plan.save(home)
     new, old = (staging / plan.last).url, (folder / plan.last).url
     if plan.entries != [plan.last] or os.path.isdir(new) or os.path.isdir(old):
         aside.make_folder()
         _move(folder, aside, plan.entries)
         _move(staging, folder, plan.entries[1:])
-    os.replace(new, old)
+    _rename(staging / plan.last, folder / plan.last, folder / plan.last)
 
 
 def copy_in(
@@ -133,7 +140,32 @@ def _move(source: Location, target: Location, names: Sequence[str]) -> None:
     """Rename those of `names` that `source` has and `target` lacks."""
     for name in names:
         if os.path.lexists((source / name).url) and not os.path.lexists((target / name).url):
-            os.rename((source / name).url, (target / name).url)
+            # The output's own folder holds the others, so its path is the shorter.
+            shown = min(source, target, key=lambda folder: len(folder.url)) / name
+            _rename(source / name, target / name, shown)
+
+
+def _rename(source: Location, target: Location, shown: Location) -> None:
+    """A virus scanner or an indexer holds a file for a moment, and a viewer for longer."""
+    for pause in (*PAUSES_WHILE_LOCKED, None):
+        try:
+            return os.replace(source.url, target.url)
+        except OSError as error:
+            if not isinstance(error, PermissionError) and error.errno != errno.EBUSY:
+                raise explain(error, f"replace {shown}") from None
+            if pause is None:
+                raise ResumableError(
+                    f"Cannot replace {shown}: {error.strerror}. Close any program that has it "
+                    f"open, and check its permissions. {RESUME}"
+                ) from None
+            time.sleep(pause)
+
+
+def _keep_mode(old: str, new: str) -> None:
+    with suppress(OSError):  # There is no earlier one, or the disk has no modes.
+        if os.path.isdir(old) == os.path.isdir(new):
+            # Without its owner's right to write, a folder could not be moved into place.
+            os.chmod(new, stat.S_IMODE(os.stat(old).st_mode) | stat.S_IRWXU * os.path.isdir(new))
 
 
 def _manifests(plan: Replacement) -> tuple[str, str]:

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from splatflow.core import progress
-from splatflow.core.errors import ClusterLostError, SplatflowError, warn
+from splatflow.core.errors import ResumableError, SplatflowError, warn
 from splatflow.core.resources import Resources
 from splatflow.core.sizes import format_size
 from splatflow.core.tokens import digest, token
@@ -215,7 +215,7 @@ class Workspace(Runner):
     def _release(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        output, lost = self.output, isinstance(error, ClusterLostError)
+        output, lost = self.output, isinstance(error, ResumableError)
         spare(self.inputs, lost)
         if self._identity and not output and error is None:
             return

@@ -1,6 +1,7 @@
 """After a failure the earlier output is intact, and nothing else is left."""
 
 import errno
+import itertools
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 from splatflow import Resources, SplatflowError
 from splatflow.engine.calls import Call
 from splatflow.engine.plan import Plan
+from splatflow.engine.workspace import replace
 from splatflow.storage.location import Location
 from tests.support.jobs import run_stage, staged, writing
 from tests.support.outputs import contents
@@ -46,6 +48,37 @@ def test_an_output_that_exists_needs_overwrite(name, tmp_path):
         next(p for p in (tmp_path / name, tmp_path / name / "inner") if p.is_file()).read_bytes()
         == b"new"
     )
+
+
+@pytest.mark.parametrize(("name", "mode"), [("out.bin", 0o600), ("out.d", 0o750)])
+def test_overwriting_keeps_the_mode(name, mode, tmp_path):
+    write(tmp_path / name, b"old")
+    (tmp_path / name).chmod(mode)
+    write(tmp_path / name, overwrite=True)
+    assert (tmp_path / name).stat().st_mode & 0o777 == mode
+
+
+@pytest.mark.parametrize("name", ["land.zarr", "land.tif", "land.png", "tileset.json"])
+def test_a_locked_output_is_named_and_the_work_is_kept(name, tmp_path, cli, monkeypatch):
+    def generate(folder, seed):
+        return cli(
+            "terrain", tmp_path / folder / name, "--size", 200, "--seed", seed, "--overwrite"
+        )
+
+    def held(source, target):
+        if str(tmp_path / "out" / name) in (source, target) and next(refusals, False):
+            raise PermissionError(errno.EACCES, "Access is denied", source)
+        rename(source, target)
+
+    generate("out", 1), generate("wanted", 2)
+    before, rename, refusals = contents(tmp_path / "out"), os.replace, itertools.repeat(True)
+    monkeypatch.setattr(replace, "PAUSES_WHILE_LOCKED", (0, 0))
+    monkeypatch.setattr(os, "replace", held)
+    assert f"Cannot replace {tmp_path / 'out' / name}: Access is denied" in generate("out", 2).err
+    assert before.items() < contents(tmp_path / "out").items()
+    refusals = iter([True, True])
+    assert "done by an earlier run" in generate("out", 2).err
+    assert contents(tmp_path / "out") == contents(tmp_path / "wanted")
 
 
 def test_an_output_that_appears_during_the_run_is_not_replaced(tmp_path):

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from splatflow import Resources, SplatflowError
-from splatflow.core.errors import ClusterLostError
+from splatflow.core.errors import ResumableError
 from splatflow.engine.calls import Call
 from splatflow.engine.workspace import claim as claim_module
 from splatflow.engine.workspace.claim import BusyError, Claim
@@ -185,8 +185,8 @@ def test_stashes_of_the_same_work_never_share_a_folder(tmp_path):
 @pytest.mark.parametrize(("identity", "runs"), [("a", ["a"]), ("b", ["a", "b"])])
 def test_a_stash_outlives_the_lost_cluster_of_a_later_run(identity, runs, tmp_path):
     stash = stashed(tmp_path, "a", ran := [])
-    with pytest.raises(ClusterLostError), Workspace(None, inputs=[stash.scratch]):
-        raise ClusterLostError("lost")
+    with pytest.raises(ResumableError), Workspace(None, inputs=[stash.scratch]):
+        raise ResumableError("lost")
     stash.folders.remove()
     stashed(tmp_path, identity, ran).folders.remove()
     assert (ran, os.listdir(tmp_path)) == (runs, [])
@@ -201,8 +201,8 @@ def lose_then_rerun(folder, between, identity=1):
             run_stage(job, "Writing", [Call(ran.append, 1)])
             raise error
 
-    with pytest.raises(ClusterLostError):
-        work(ClusterLostError("lost"))
+    with pytest.raises(ResumableError):
+        work(ResumableError("lost"))
     between()
     with pytest.raises(ZeroDivisionError):
         work(ZeroDivisionError)
