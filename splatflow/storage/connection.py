@@ -23,6 +23,7 @@ GIVE_UP_SECONDS = 15.0
 CONNECT_SECONDS = 10
 SILENCE_SECONDS = 20
 
+_TIME_KEYS = ("LastModified", "last_modified", "mtime", "updated", "created")
 _FINAL = (FileNotFoundError, FileExistsError, NotADirectoryError, SplatflowError)
 # S3 also answers 400 when a body was damaged on the way, or came too slowly.
 _WORTH_REPEATING = (400, 408, 409, 429)
@@ -100,7 +101,7 @@ def _reason(error: Exception) -> str:
 
 def stat_object(location: Address) -> Stat:
     info = retried(lambda: filesystem(location).info(location.url))
-    stamp = info.get("LastModified") or info.get("mtime") or info.get("created")
+    stamp = next(filter(None, map(info.get, _TIME_KEYS)), None)
     modified = stamp.timestamp() if isinstance(stamp, datetime) else 0.0
     version = f"{info['size']}-{info.get('ETag') or info.get('etag') or stamp}"
     return Stat(info["size"] or 0, modified, info["type"] == "directory", version)

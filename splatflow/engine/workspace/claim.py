@@ -1,10 +1,12 @@
 """One live owner for a scratch folder, and a way for the next run to take over when it dies.
 
 A run claims a folder by creating the next numbered claim file, which only one can do. A claim on
-this machine is live while its process is; a claim from another, while it is still refreshed.
+this machine is live while its process is. One from another is live until it is seen not to change,
+since its age rests on two clocks, or until it is older than any clock could be wrong.
 """
 
 import json
+import math
 import os
 import re
 import socket
@@ -26,9 +28,12 @@ from splatflow.storage.location import Location
 
 REFRESH_SECONDS = 10
 SILENT_SECONDS = 60
+KEPT_SECONDS = 7 * 24 * 3600
 
 _CLAIM = re.compile(r"claim-(\d+)\.json")
 _held: dict[str, "Claim"] = {}
+# When each process elsewhere was found silent, so that its other claims need no second wait.
+_silent: dict[object, float] = {}
 
 
 class BusyError(SplatflowError):
@@ -42,7 +47,7 @@ class ClaimFile(NamedTuple):
     """0 where there is no claim."""
     state: dict[str, Any]
     age: float
-    """Seconds since it was written."""
+    """Seconds since it was written, or 0 where the storage does not say."""
 
     @classmethod
     def newest(cls, folder: Location) -> "ClaimFile":
@@ -53,12 +58,17 @@ class ClaimFile(NamedTuple):
         file = _file(folder, number)
         with suppress(MissingError):
             if number:
-                age, text = time.time() - file.existing().modified, file.read()
+                modified, text = file.existing().modified, file.read()
+                age = time.time() - modified if modified else 0.0
                 with suppress(ValueError, TypeError):
                     # The end of a longer, earlier state may still follow.
                     return cls(number, dict(json.JSONDecoder().raw_decode(text.decode())[0]), age)
                 return cls(number, {}, age)
         return cls(0, {}, 0.0)
+
+    @property
+    def process(self) -> object:
+        return repr([self.state.get(key) for key in ("machine", "pid", "started")])
 
     @property
     def is_from_here(self) -> bool:
@@ -69,7 +79,8 @@ class ClaimFile(NamedTuple):
         if not self.number or self.state.get("pid", 0) is None:
             return False
         if not self.is_from_here:
-            return self.age < SILENT_SECONDS
+            is_silent = time.monotonic() < _silent.get(self.process, -math.inf) + SILENT_SECONDS
+            return self.age < KEPT_SECONDS and not is_silent
         if self.state["pid"] == os.getpid():
             return self.state["id"] in _held
         try:
@@ -176,6 +187,10 @@ class Claim:
             )
             time.sleep(REFRESH_SECONDS / 10)
             last = ClaimFile.newest(self.folder)
+        if last.is_live:
+            if last.state != first.state:
+                raise self._busy(last)
+            _silent[last.process] = time.monotonic()
         return last
 
     def _take(self) -> None:

@@ -13,11 +13,9 @@ from typing import Any
 from splatflow.core.errors import SplatflowError
 from splatflow.core.resources import Resources
 from splatflow.engine.workspace import replace
-from splatflow.engine.workspace.claim import Claim, ClaimFile, listing_of, listings
+from splatflow.engine.workspace.claim import KEPT_SECONDS, Claim, ClaimFile, listing_of, listings
 from splatflow.storage.location import Location
 from splatflow.storage.temporary import temporary_folder
-
-KEPT_SECONDS = 7 * 24 * 3600
 
 OUR_FOLDER = re.compile(r"splatflow-[0-9a-f]{16}|\.[^/\\]+\.splatflow")
 _ATTEMPT = re.compile(r"[0-9a-f]{8}")

@@ -99,14 +99,23 @@ def test_of_many_rivals_one_wins(tmp_path):
     won[0].remove()
 
 
-def test_another_machines_claim_is_watched(tmp_path, monkeypatch):
+@pytest.mark.parametrize("seeming_age", [0, 90, 86_400, "unknown"])
+def test_another_machines_claim_is_watched(tmp_path, monkeypatch, seeming_age):
     folder = tmp_path / NAME
-    claim_from_elsewhere(folder)
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "sleep", lambda _: claim_from_elsewhere(folder, refreshed=1))
-        with pytest.raises(BusyError, match="on node7"):
-            Claim(Location.of(folder), "working", resumable=True)
-    monkeypatch.setattr(time, "sleep", lambda _: age(folder, claim_module.SILENT_SECONDS + 1))
+
+    def refresh(_=None):
+        claim_from_elsewhere(folder, refreshed=time.time(), resumable=False, started=str(tmp_path))
+        when = 0 if seeming_age == "unknown" else time.time() - seeming_age
+        os.utime(folder / "claim-1.json", (when, when))
+
+    refresh()
+    sweep(Location.of(tmp_path))
+    assert os.listdir(folder) == ["claim-1.json"]
+    monkeypatch.setattr(time, "sleep", refresh)
+    with pytest.raises(BusyError, match="on node7"):
+        Claim(Location.of(folder), "working", resumable=True)
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    monkeypatch.setattr(claim_module, "SILENT_SECONDS", 0.2)
     Claim(Location.of(folder), "working", resumable=True).remove()
     assert not folder.exists()
 
