@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from fsspec.asyn import sync
 from fsspec.core import strip_protocol
 
+from splatflow.core.sizes import batches
 from splatflow.storage import web
 from splatflow.storage.address import Address, Stat
 from splatflow.storage.connection import (
@@ -18,8 +20,10 @@ from splatflow.storage.connection import (
     retried,
     stat_object,
 )
-from splatflow.storage.requests import LONGEST_READ, PART_BYTES, part_bytes
-from splatflow.storage.upload import Upload, bucket_and_key
+from splatflow.storage.requests import LONGEST_READ, PART_BYTES, map_in_threads, part_bytes
+from splatflow.storage.upload import Upload, bucket_and_key, content_type
+
+_KEYS_PER_DELETE = 1000
 
 
 def has_bucket(location: Address) -> bool:
@@ -88,6 +92,7 @@ def write(location: Address, views: Sequence[memoryview], exclusive: bool) -> No
     if location.is_http:
         raise PermissionError("HTTP is for inputs only")
     data, mode = b"".join(views), {"mode": "create"} if exclusive else {}
+    mode |= content_type(location) if location.is_s3 else {}
     try:
         retried(lambda: filesystem(location).pipe_file(location.url, data, **mode))
     except (FileExistsError, RefusedError) as error:
@@ -166,9 +171,21 @@ def remove(location: Address) -> None:
 
 def remove_files(location: Address, paths: Sequence[str]) -> None:
     system = filesystem(location)
-    # `rm` would read brackets in a name as a pattern.
-    odd = {path for path in paths if any(mark in path for mark in "*?[")}
-    for path in odd:
-        retried(partial(system.rm_file, path))
-    if plain := [path for path in paths if path not in odd]:
-        retried(lambda: system.rm(plain))
+    if not location.is_s3:
+        # Not `rm`, which would read brackets in a name as a pattern.
+        map_in_threads(lambda path: retried(partial(system.rm_file, path)), paths)
+        return
+    keys = [strip_protocol(path).partition("/")[2] for path in paths]
+    for at in batches(len(keys), _KEYS_PER_DELETE):
+        retried(partial(_delete, system, location, keys[at.start : at.stop]))
+
+
+def _delete(system: Any, location: Address, keys: list[str]) -> None:
+    """Not s3fs's `rm`, which hides the keys that the server refuses. `keys` is left with those."""
+    wanted = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
+    bucket = bucket_and_key(location)["Bucket"]
+    errors = system.call_s3("delete_objects", Bucket=bucket, Delete=wanted).get("Errors", [])
+    if refused := [error for error in errors if error.get("Code") != "NoSuchKey"]:
+        keys[:] = [error["Key"] for error in refused]
+        cause = refused[0].get("Code")
+        raise OSError(f"the server kept {len(keys):,} of its objects, such as {keys[0]} ({cause})")

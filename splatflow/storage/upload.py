@@ -8,6 +8,17 @@ from splatflow.core.errors import SplatflowError
 from splatflow.storage.address import Address, Stat, explain
 from splatflow.storage.connection import filesystem, retried, stat_object
 
+# So that a bucket can serve a scene. Not `mimetypes`, whose answers differ between machines.
+_CONTENT_TYPES = {
+    "glb": "model/gltf-binary",
+    "html": "text/html; charset=utf-8",
+    "json": "application/json",
+    "png": "image/png",
+    "tif": "image/tiff",
+    "tiff": "image/tiff",
+    "webp": "image/webp",
+}
+
 
 @dataclass(frozen=True)
 class Upload:
@@ -18,7 +29,8 @@ class Upload:
     def begin(cls, target: Address) -> "Upload":
         # A try whose answer was lost leaves an upload that nobody knows of.
         cls.abort_all(target)
-        return cls(target, _call(target, "create_multipart_upload")["UploadId"])
+        begun = _call(target, "create_multipart_upload", **content_type(target))
+        return cls(target, begun["UploadId"])
 
     @classmethod
     def open_ids(cls, target: Address) -> list[str]:
@@ -82,6 +94,11 @@ def _stat(target: Address) -> Stat | None:
     with suppress(OSError):
         return stat_object(target)
     return None
+
+
+def content_type(target: Address) -> dict[str, str]:
+    ending = target.name.lower().rpartition(".")[2]
+    return {"ContentType": _CONTENT_TYPES.get(ending, "application/octet-stream")}
 
 
 def bucket_and_key(target: Address) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """An HTTP proxy for one server on loopback, which logs requests and injects faults."""
 
 import http.client
+import re
 import threading
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -65,6 +66,7 @@ class Proxy(LoopbackServer):
     """Set `fault` to a function of a `Request` that returns None, "deny" or one of `FAULTS`.
 
     "error" answers 500, "deny" answers 403 and "drop" hangs up, all without asking the server.
+    "keep keys" answers a bulk delete with 200 and an error for each key.
     "lose answer" and "cut answer" let the server act first.
     """
 
@@ -90,6 +92,10 @@ class _Forwarder(QuietHandler):
         self.close_connection |= fault in ("drop", "lose answer", "cut answer")
         if fault in ("error", "deny"):
             self.answer(*((500, [], _ERROR) if fault == "error" else (403, [], _DENIED)))
+        elif fault == "keep keys":
+            keys = re.findall(rb"<Key>.*?</Key>", body)
+            errors = b"".join(b"<Error>%b<Code>AccessDenied</Code></Error>" % key for key in keys)
+            self.answer(200, [], b"<DeleteResult>%b</DeleteResult>" % errors)
         elif fault != "drop":
             # The Host header is signed, so it goes on as it came.
             with closing(http.client.HTTPConnection(HOST, proxy.upstream_port)) as upstream:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from splatflow.core.errors import SplatflowError
+from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.resources import Resources
 from splatflow.engine.workspace import replace
 from splatflow.engine.workspace.claim import KEPT_SECONDS, Claim, ClaimFile, listing_of, listings
@@ -63,8 +63,10 @@ class Folders:
 def _remove(claims: Sequence[Claim], made: Sequence[Location]) -> None:
     """Remove claimed folders, and those that were made to hold them if nothing else is there."""
     for claim in claims:
-        with suppress(SplatflowError):  # What cannot go now is left to a later sweep.
+        try:
             claim.remove()
+        except SplatflowError as error:
+            warn(f"Scratch is left in {claim.folder}, for a later run to remove. {error}")
     for folder in sorted(made, key=lambda folder: -len(folder.url)):
         with suppress(OSError):
             os.rmdir(folder.url)

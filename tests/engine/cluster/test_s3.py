@@ -21,7 +21,7 @@ from tests.support.jobs import staged, writing
 from tests.support.outputs import contents, contents_on_s3
 from tests.support.processes import HOST, free_ports
 from tests.support.proxy import FAULTS
-from tests.support.s3 import KEY, SECRET
+from tests.support.s3 import BUCKET, KEY, SECRET
 
 
 @pytest.fixture(autouse=True)
@@ -293,3 +293,39 @@ def test_keys_reach_no_claim_journal_or_log(jobs, s3, tmp_path):
     stored = b"".join([*map(s3.get, s3.names()), run.err.encode()])
     assert SECRET.encode() not in stored
     assert KEY.encode() not in stored
+
+
+@pytest.mark.parametrize("refusals", [2, 10**6])
+def test_keys_that_a_bulk_delete_leaves_are_retried_then_reported(refusals, s3, cli):
+    command = ["terrain", s3.url("tileset.json"), "--tile-size", 17, "--overwrite", "--size"]
+    assert cli(*command, 65).status == 0
+    left = iter(range(refusals, 0, -1))
+    s3.server.proxy.fault = lambda at: "?delete" in at.path and next(left, 0) and "keep keys"
+    outcome = cli(*command, 17)
+    if refusals == 2:
+        assert s3.names() == ["tiles/.splatflow", "tiles/0/0/0.glb", "tileset.json"]
+    else:
+        assert outcome.status == 1
+        assert "the server kept" in outcome.err
+
+
+def test_scratch_that_cannot_be_removed_is_reported(s3, cli):
+    s3.server.proxy.fault = lambda at: "?delete" in at.path and "keep keys"
+    outcome = cli("terrain", s3.url("land.tif"), "--size", 65)
+    assert outcome.status == 0
+    assert f"Scratch is left in {s3.url('.land.tif.splatflow')}" in outcome.err
+
+
+def test_a_bucket_can_serve_what_was_written(s3, cli):
+    assert cli("terrain", s3.url("tileset.json"), "--size", 65, "--stats").status == 0
+    Location.of(s3.url("large.png")).write(bytes(9 * MIB))
+    expected = {
+        "tileset.json": "application/json",
+        "tiles/0/0/0.glb": "model/gltf-binary",
+        "report.html": "text/html; charset=utf-8",
+        "large.png": "image/png",
+    }
+    for name, kind in expected.items():
+        assert (
+            s3.server.client.head_object(Bucket=BUCKET, Key=s3.prefix + name)["ContentType"] == kind
+        )
