@@ -77,7 +77,8 @@ class Address:
         if text.startswith("file://"):
             from urllib.request import url2pathname  # Slow to import.
 
-            text = url2pathname(urlsplit(text).path)
+            host, file = urlsplit(text)[1:3]
+            text = url2pathname(file if host in ("", "localhost") else f"//{host}{file}")
         if _KEYS_IN_BUCKET_URL.match(text):
             raise SplatflowError(
                 "A bucket's URL cannot hold keys or a query. Give keys and the endpoint in the "

@@ -11,7 +11,8 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from glob import glob
+from glob import escape, glob
+from pathlib import Path
 from typing import IO, Any
 
 from splatflow.core.errors import SplatflowError
@@ -188,7 +189,7 @@ class Location(Address):
             return [self]
         with self._explained("list"):
             if self.is_local:
-                found = glob(os.path.expanduser(self.label or self.url), recursive=True)
+                found = glob(_pattern(os.path.expanduser(self.label or self.url)), recursive=True)
             else:
                 found = _remote().glob(self)
         if not found:
@@ -236,6 +237,12 @@ class Location(Address):
             raise
         except OSError as error:
             raise explain(error, f"{verb} {self}") from None
+
+
+def _pattern(path: str) -> str:
+    """Take the folders that exist as they are spelt, brackets and all."""
+    folder = next((at for at in Path(path).parents if at.is_dir()), Path())
+    return os.path.join(escape(str(folder)), Path(path).relative_to(folder))
 
 
 def _as_bytes(buffer: Any) -> memoryview:

@@ -80,7 +80,9 @@ def storable_attrs(attrs: Mapping[Any, Any]) -> dict[str, Any]:
         # xarray would turn the value that `_FillValue` names into NaN.
         if name not in ("splatflow", "_FillValue"):
             try:
-                kept[str(name)] = json.loads(json.dumps(value, default=lambda item: item.tolist()))
+                text = json.dumps(value, default=lambda item: item.tolist())
+                # JSON has no NaN or infinity. zarr spells them as text too, in fill values.
+                kept[str(name)] = json.loads(text, parse_constant=str)
             except (AttributeError, TypeError, ValueError):
                 warn(f"The attribute {name!r} cannot be written as JSON and was left out.")
     return kept

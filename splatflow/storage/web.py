@@ -170,7 +170,8 @@ def _check_status(response: Any) -> None:
     if status in (404, 410):
         raise FileNotFoundError(reason)
     if status in (401, 403):
-        raise PermissionError(reason)
+        advice = "Check that the link is public and has not expired"
+        raise connection.RefusedError(f"access was denied ({reason}). {advice}", status)
     if status == 400 or (connection.is_refusal(status) and status != _PAST_THE_END):
         raise connection.RefusedError(reason, status)
     if status >= 300 and status != _PAST_THE_END:

@@ -149,7 +149,8 @@ def _rename(source: Location, target: Location, shown: Location) -> None:
     """A virus scanner or an indexer holds a file for a moment, and a viewer for longer."""
     for pause in (*PAUSES_WHILE_LOCKED, None):
         try:
-            return os.replace(source.url, target.url)
+            os.replace(source.url, target.url)
+            return
         except OSError as error:
             if not isinstance(error, PermissionError) and error.errno != errno.EBUSY:
                 raise explain(error, f"replace {shown}") from None

@@ -9,7 +9,7 @@ from operator import itemgetter
 import numpy as np
 
 from splatflow.core.arguments import Triple, number, triple, whole_number
-from splatflow.core.errors import warn
+from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.jit import kernel
 from splatflow.engine.columns import mapped
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block
@@ -20,6 +20,8 @@ from splatflow.splats.edits.harmonics import harmonics_matrix, rotated_harmonics
 
 # Past this, float32 rounds a position by half a millimetre or more.
 LONGEST_SHIFT = 8192.0
+# It leaves room in float32 for any coordinate on Earth.
+_LARGEST = 1e30
 
 
 @on_datasets
@@ -48,6 +50,11 @@ def transform(
     """
     scale, angles = number("scale", scale, positive=True), triple("rotate", rotate)
     matrix, shift = _matrix(angles), np.array(triple("translate", translate))
+    if not 1 / _LARGEST <= scale <= _LARGEST or abs(shift).max() > _LARGEST:
+        raise SplatflowError(
+            f"float32 positions cannot take a scale of {scale:g} and a shift of "
+            f"{abs(shift).max():g}. Keep both within {_LARGEST:g}, and the scale above its inverse."
+        )
     far = shift * (abs(shift) > LONGEST_SHIFT) * (not keep_origin)
     turns = any(degrees % 360 for degrees in angles)
 

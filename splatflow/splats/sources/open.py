@@ -161,6 +161,11 @@ def _open(found: Found | Location, options: dict[str, Any]) -> Cloud | Job[Cloud
         location, name = found.location, found.location.name.lower()
         if impostor := describe_impostor(found.start):
             raise SplatflowError(f"{location} {impostor}.")
+        if name.endswith(".lcc"):
+            raise SplatflowError(
+                f"{location} is an LCC scene, which splatflow does not read. Export it as PLY "
+                "from the program that made it."
+            )
         if name == MANIFEST:
             raise SplatflowError(
                 f"{location} is part of a store. Give its folder, {location.parent}."

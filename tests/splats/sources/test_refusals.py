@@ -146,3 +146,9 @@ def test_names_from_a_file_cannot_steer_a_terminal(tmp_path, block):
     path = save(tmp_path / "a.ply", columns_of(block))
     _, (said,) = opened(edit_header(path, lambda header: header.replace(b"nx", b"\x1b[2J{0}")))
     assert said.isprintable()
+
+
+def test_an_lcc_scene_is_named(tmp_path):
+    (tmp_path / "meta.lcc").write_text('{"version": "5.0", "totalSplats": 9}')
+    with pytest.raises(sf.SplatflowError, match=r"is an LCC scene.*Export it as PLY"):
+        sf.open_cloud(tmp_path / "meta.lcc")

@@ -114,3 +114,17 @@ def test_counts_past_2_to_the_24_and_offsets_past_2_to_the_31(tmp_path):
     packed = sf.pack(ends, order="keep")
     assert len(packed.vertices) == 2**24 + 259
     np.testing.assert_array_equal(packed.vertices[-3:], sf.pack(tail, order="keep").vertices)
+
+
+def test_a_manifest_is_json_whatever_the_attributes(tmp_path):
+    cloud = random_cloud(10).assign_attrs(loss=float("nan"), span=np.array([-np.inf, 2]))
+    sf.write_cloud(cloud, tmp_path / "a.zarr")
+    text = (tmp_path / "a.zarr/zarr.json").read_text()
+    attributes = json.loads(text, parse_constant=pytest.fail)["attributes"]
+    assert (attributes["loss"], attributes["span"]) == ("NaN", ["-Infinity", 2])
+
+
+@pytest.mark.parametrize("edit", [{"scale": 1e40}, {"scale": 1e-40}, {"translate": (0, 1e39, 0)}])
+def test_a_transform_past_float32_is_refused(edit):
+    with pytest.raises(sf.SplatflowError, match="float32 positions cannot take"):
+        sf.transform(random_cloud(10), **edit)
