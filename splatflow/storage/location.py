@@ -95,6 +95,8 @@ class Location(Address):
             else:
                 filled = _remote().read_into(self, view, offset)
         if filled < len(view):
+            if self.pin and offset + len(view) <= self.pin.stat.size:
+                raise self.changed()
             raise SplatflowError(
                 f"{self} is cut short: it ends before byte {offset + len(view):,}. "
                 "Was it changed during the run?"

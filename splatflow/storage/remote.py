@@ -175,7 +175,7 @@ def remove_files(location: Address, paths: Sequence[str]) -> None:
         # Not `rm`, which would read brackets in a name as a pattern.
         map_in_threads(lambda path: retried(partial(system.rm_file, path)), paths)
         return
-    keys = [strip_protocol(path).partition("/")[2] for path in paths]
+    keys = [system.split_path(path)[1] for path in paths]
     for at in batches(len(keys), _KEYS_PER_DELETE):
         retried(partial(_delete, system, location, keys[at.start : at.stop]))
 

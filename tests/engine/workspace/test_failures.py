@@ -211,7 +211,6 @@ def test_ctrl_c_between_the_renames_of_a_commit(step, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         rename(source, target)
 
-    monkeypatch.setattr(os, "rename", interrupted)
     monkeypatch.setattr(os, "replace", interrupted)
     with pytest.raises(KeyboardInterrupt):
         write(tmp_path / "out.d", tiles=["b"], overwrite=True)
