@@ -149,7 +149,9 @@ def test_sweeping_brings_back_an_output_that_was_set_aside(tmp_path, monkeypatch
 
     write(b"old")
     with monkeypatch.context() as killed:
-        killed.setattr(os, "replace", lambda old, new: old.endswith("output/out.d") or os.rename(old, new))
+        killed.setattr(
+            os, "replace", lambda old, new: old.endswith("output/out.d") or os.rename(old, new)
+        )
         killed.setattr(Folders, "remove", lambda _: None)
         write(b"new")
     assert not (tmp_path / "out.d").exists()
