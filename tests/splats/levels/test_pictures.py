@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 import splatflow as sf
 
 
@@ -17,6 +19,7 @@ def keep_finest_level(path):
     path.write_text(json.dumps(meta))
 
 
+@pytest.mark.slow
 def test_a_decimated_capture_streams_and_still_looks_like_its_source(tmp_path, real_data, engine):
     """The engine refines by one level every few frames, so on a slow machine the picture of the
     whole scene may be of any level. The finest is therefore drawn alone, where time plays no part.
