@@ -31,6 +31,8 @@ class Primitive(NamedTuple):
     triangles: int
     points: int
     placements: Array
+    declared: bool = False
+    """Whether `positions` are only the middles of the faces of a box that holds the points."""
 
 
 class Gltf:
@@ -47,6 +49,9 @@ class Gltf:
         if isinstance(self.json.get("nodes"), dict):
             _number_version_1(self.json)
         self.buffers = Buffers(self.json, body, around)
+        self.drawn: list[dict[str, Any]] = []
+        """The JSON of each primitive that `primitives` has met."""
+        self.draw_calls = self.splats = 0
 
     @property
     def centre(self) -> Array | None:
@@ -62,7 +67,12 @@ class Gltf:
             world = (placements[:, None] @ local).reshape(-1, 4, 4)
             for primitive in entry(self.json, "meshes", index)["primitives"]:
                 if "POSITION" in primitive["attributes"]:
-                    yield from self._primitive(primitive, world)
+                    self.drawn.append(primitive)
+                    self.draw_calls += len(matrices)
+                    holds_splats = _holds_splats(primitive)
+                    for piece in self._primitive(primitive, world):
+                        self.splats += piece.points * len(world) * holds_splats
+                        yield piece
 
     def _roots(self, part: int | None) -> list[Any]:
         if self.json.get("scenes"):
@@ -202,8 +212,14 @@ def _undecoded(accessor: dict[str, Any], mode: int, names: Any, placements: Arra
     if mode != POINTS:
         raise DamagedError(f"is compressed in a way that cannot be read ({', '.join(names):.80})")
     box = np.array([accessor["min"], accessor["max"]], np.float32).reshape(2, 3)
+    # Some point touches each face, but none need be near a corner.
+    middles = np.where(np.eye(3, dtype=bool), box[:, None], box.mean(axis=0)).reshape(6, 3)
     count = natural(accessor["count"], "an accessor's count")
-    return Primitive(box, np.arange(2), 0, count, placements)
+    return Primitive(middles, np.arange(6), 0, count, placements, declared=True)
+
+
+def _holds_splats(primitive: dict[str, Any]) -> bool:
+    return any("gaussian_splat" in name for name in primitive.get("extensions", ()))
 
 
 def _below(above: Array, node: dict[str, Any]) -> Array:
@@ -277,3 +293,6 @@ def _number_version_1(gltf: dict[str, Any]) -> None:
     renumber([primitive["attributes"] for primitive in primitives], "POSITION", "accessors")
     renumber(gltf["accessors"], "bufferView", "bufferViews")
     renumber(gltf["bufferViews"], "buffer", "buffers")
+    for image in gltf.get("images", {}).values():
+        if packed := image.get("extensions", {}).get("KHR_binary_glTF"):
+            image["bufferView"] = number["bufferViews"].get(packed.get("bufferView"))

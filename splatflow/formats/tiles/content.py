@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -37,24 +38,43 @@ TO_Z_UP = {
 # a number, any such text is at least this.
 _TEXT_AS_LENGTH = 0x22000000
 _INSTANCE_BYTES = 600
+_POINT_ATTRIBUTE_BYTES = {
+    "POSITION": 12, "POSITION_QUANTIZED": 6, "RGBA": 4, "RGB": 3, "RGB565": 2, "NORMAL": 12,
+    "NORMAL_OCT16P": 2, "BATCH_ID": 2,
+}  # fmt: skip
+
+
+@dataclass
+class Inventory:
+    """What reading a file has met besides its geometry."""
+
+    models: list[Gltf] = field(default_factory=list)
+    point_clouds: list[int] = field(default_factory=list)
+    """The bytes of attributes in each pnts, once decompressed."""
 
 
 def read_content(
-    data: Bytes, around: Surroundings, transform: Array, up_axis: str, part: int | None = None
+    data: Bytes,
+    around: Surroundings,
+    transform: Array,
+    up_axis: str,
+    part: int | None = None,
+    inventory: Inventory | None = None,
 ) -> Iterator[Primitive]:
     """Yield what a file draws under a tile's transform. Only `SplatflowError` comes out."""
+    met = inventory or Inventory()
     try:
-        yield from _content(data, around, transform[None], TO_Z_UP[up_axis], part, depth=0)
+        yield from _content(data, around, transform[None], TO_Z_UP[up_axis], met, part, depth=0)
     except MALFORMED as error:
         raise explained(error) from None
 
 
 def _content(
-    data: Bytes, around: Surroundings, tile: Array, up: Array, part: int | None, depth: int
+    data: Bytes, around: Surroundings, tile: Array, up: Array, met: Inventory, part: int | None, depth: int
 ) -> Iterator[Primitive]:
     magic = bytes(data[:4])
     if magic == b"glTF" or looks_like_object(data):
-        yield from _model(data, around, tile, up, part)
+        yield from _model(data, around, tile, up, met, part)
         return
     if magic not in MAGICS:
         raise DamagedError(describe_unknown(data))
@@ -65,27 +85,29 @@ def _content(
         )
     if magic == b"cmpt":
         for inner in _composite(data, depth):
-            yield from _content(inner, around, tile, up, None, depth + 1)
+            yield from _content(inner, around, tile, up, met, None, depth + 1)
     elif magic == b"b3dm":
         table = _FeatureTable(data, *_b3dm_header(data))
-        yield from _model(table.rest, around, tile @ table.centring(), up)
+        yield from _model(table.rest, around, tile @ table.centring(), up, met)
     elif magic == b"i3dm":
         *lengths, embedded = struct.unpack_from("<5I", data, 12)
         table = _FeatureTable(data[:length], 32, *lengths)
         model: Bytes = table.rest
         if not embedded:
             model, around = around.follow(bytes(model).decode().strip("\0 \r\n"))
-        yield from _model(model, around, tile @ _instances(table, around), up)
+        yield from _model(model, around, tile @ _instances(table, around), up, met)
     else:
-        yield from _points(
-            _FeatureTable(data, 28, *struct.unpack_from("<4I", data, 12)), around, tile
-        )
+        table = _FeatureTable(data, 28, *struct.unpack_from("<4I", data, 12))
+        yield from _points(table, around, tile)
+        sizes = (size for name, size in _POINT_ATTRIBUTE_BYTES.items() if name in table.json)
+        met.point_clouds.append(table.count("POINTS_LENGTH") * sum(sizes))
 
 
 def _model(
-    data: Bytes, around: Surroundings, placements: Array, up: Array, part: int | None = None
+    data: Bytes, around: Surroundings, placements: Array, up: Array, met: Inventory, part: int | None = None
 ) -> Iterator[Primitive]:
     gltf = Gltf(data, around)
+    met.models.append(gltf)
     centre = gltf.centre
     return gltf.primitives(placements @ (up if centre is None else _moved(centre) @ up), part)
 

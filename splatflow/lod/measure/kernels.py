@@ -10,11 +10,14 @@ from splatflow.core.jit import inline, kernel
 from splatflow.formats.gltf.buffers import Array
 from splatflow.formats.gltf.geometry import Primitive
 from splatflow.formats.tiles.content import EARTH_RADIUS, POLAR_RADIUS
-from splatflow.lod.sources.volumes import BOX, REGION, SPHERE
+from splatflow.lod.sources.volumes import BOX, FENCE_ANCESTOR, REGION, SPHERE
 
 # Places in the totals. The first three each hold a sum, a minimum and a maximum.
 AREA, MIN_EDGE, MAX_EDGE, DEGENERATE, LOW, HIGH, OUTSIDE = 0, 3, 6, 9, 10, 13, 16
-NO_TOTALS = np.array([0, np.inf, -np.inf] * 3 + [0] + [np.inf] * 3 + [-np.inf] * 3 + [0])
+# How far it leaves an ancestor's volume, and whose; then its box along the asset's axes.
+BEYOND, ANCESTOR, ALIGNED_LOW, ALIGNED_HIGH = 17, 18, 19, 22
+_NO_BOX = [np.inf] * 3 + [-np.inf] * 3
+NO_TOTALS = np.array([*[0, np.inf, -np.inf] * 3, 0, *_NO_BOX, 0, 0, -1, *_NO_BOX])
 
 FINE, NOT_FINITE = -1, -2
 
@@ -31,10 +34,13 @@ class Work(NamedTuple):
     """The row of the totals that it adds to."""
 
 
-def measure(queue: Sequence[Work], totals: Array) -> Array:
-    """Add to `totals`. Return for each `FINE`, `NOT_FINITE`, or an index that is out of range."""
+def measure(queue: Sequence[Work], totals: Array, axes: Array) -> Array:
+    """Add to `totals`. Return for each `FINE`, `NOT_FINITE`, or an index that is out of range.
+
+    `axes` has the three directions of the aligned box, or no rows to leave it out.
+    """
     primitives, fences, files = zip(*queue, strict=True)
-    positions, corners, triangles, _, placements = zip(*primitives, strict=True)
+    positions, corners, triangles, _, placements, _ = zip(*primitives, strict=True)
     lengths = np.array([list(map(len, part)) for part in (positions, corners, placements, fences)])
     ends = lengths.cumsum(axis=1)
     most_vertices = lengths[0].max()
@@ -48,6 +54,7 @@ def measure(queue: Sequence[Work], totals: Array) -> Array:
         np.empty(most_vertices, np.bool_),
         np.empty((most_vertices, 3)),
         np.empty((_LANE_ROWS, _LANES)),
+        np.ascontiguousarray(axes),
         totals,
         outcomes,
     )
@@ -69,6 +76,7 @@ def _measure(
     used: Array,
     world: Array,
     lanes: Array,
+    axes: Array,
     totals: Array,
     outcomes: Array,
 ) -> None:
@@ -84,7 +92,13 @@ def _measure(
             if outcomes[item] != FINE:
                 break
             for fence in range(plan[3, item], plan[7, item]):
-                sums[OUTSIDE] = _more(sums[OUTSIDE], _beyond(fences[fence], matrix, flags, world))
+                distance = _beyond(fences[fence], matrix, flags, world)
+                if fences[fence, FENCE_ANCESTOR] < 0:
+                    sums[OUTSIDE] = _more(sums[OUTSIDE], distance)
+                elif distance > sums[BEYOND]:
+                    sums[BEYOND], sums[ANCESTOR] = distance, fences[fence, FENCE_ANCESTOR]
+            if len(axes):
+                _align(axes, matrix, flags, world, sums)
             if plan[8, item]:
                 _add_triangles(drawn, plan[8, item], world, lanes, sums)
 
@@ -122,10 +136,30 @@ def _place(positions: Array, matrix: Array, used: Array, world: Array, totals: A
             world[vertex, 0], world[vertex, 1], world[vertex, 2] = x, y, z
             low_x, low_y, low_z = _less(low_x, x), _less(low_y, y), _less(low_z, z)
             high_x, high_y, high_z = _more(high_x, x), _more(high_y, y), _more(high_z, z)
-    _widen(totals, 0, low_x + matrix[0, 3], high_x + matrix[0, 3])
-    _widen(totals, 1, low_y + matrix[1, 3], high_y + matrix[1, 3])
-    _widen(totals, 2, low_z + matrix[2, 3], high_z + matrix[2, 3])
+    _widen(totals, LOW, low_x + matrix[0, 3], high_x + matrix[0, 3])
+    _widen(totals, LOW + 1, low_y + matrix[1, 3], high_y + matrix[1, 3])
+    _widen(totals, LOW + 2, low_z + matrix[2, 3], high_z + matrix[2, 3])
     return True
+
+
+@inline
+def _align(axes: Array, matrix: Array, used: Array, world: Array, totals: Array) -> None:
+    xx, xy, xz = axes[0, 0], axes[0, 1], axes[0, 2]
+    yx, yy, yz = axes[1, 0], axes[1, 1], axes[1, 2]
+    zx, zy, zz = axes[2, 0], axes[2, 1], axes[2, 2]
+    low_x = low_y = low_z = math.inf
+    high_x = high_y = high_z = -math.inf
+    for vertex in range(len(used)):
+        if used[vertex]:
+            a, b, c = world[vertex, 0], world[vertex, 1], world[vertex, 2]
+            x, y, z = xx * a + xy * b + xz * c, yx * a + yy * b + yz * c, zx * a + zy * b + zz * c
+            low_x, low_y, low_z = _less(low_x, x), _less(low_y, y), _less(low_z, z)
+            high_x, high_y, high_z = _more(high_x, x), _more(high_y, y), _more(high_z, z)
+    a, b, c = matrix[0, 3], matrix[1, 3], matrix[2, 3]
+    x, y, z = xx * a + xy * b + xz * c, yx * a + yy * b + yz * c, zx * a + zy * b + zz * c
+    _widen(totals, ALIGNED_LOW, low_x + x, high_x + x)
+    _widen(totals, ALIGNED_LOW + 1, low_y + y, high_y + y)
+    _widen(totals, ALIGNED_LOW + 2, low_z + z, high_z + z)
 
 
 @inline
@@ -233,6 +267,6 @@ def _more(a: float, b: float) -> float:
 
 
 @inline
-def _widen(totals: Array, axis: int, low: float, high: float) -> None:
-    totals[LOW + axis] = _less(totals[LOW + axis], low)
-    totals[HIGH + axis] = _more(totals[HIGH + axis], high)
+def _widen(totals: Array, place: int, low: float, high: float) -> None:
+    totals[place] = _less(totals[place], low)
+    totals[place + 3] = _more(totals[place + 3], high)

@@ -56,15 +56,20 @@ def measure_splats(tiles: Array, access: Access, allowance: Allowance) -> Array:
     name = name_of("", content.uri)
     try:
         with Ledger(allowance) as ledger, refusals_naming(name):
-            position, size, file_bytes = _decode(File(access, content.base, ledger), content, name)
+            file = File(access, content.base, ledger)
+            position, size, file_bytes, images = _decode(file, content, name)
             for row, tile in zip(rows, tiles, strict=True):
                 _measure_node(row, tile, position, size, file_bytes)
+            rows["file_count"][0] = 1 + images
+            # The images stay on the GPU as they are. The palette of harmonics has no row per splat.
+            rows["geometry_gpu_bytes"] = 4 * min(images, 6) * rows["splat_count"]
+            rows["aligned_low"], rows["aligned_high"] = rows["low"], rows["high"]
     except DamagedError as error:
         rows["problem"], rows["missing_count"] = printable(f"{name} {error}"), 1
     return rows
 
 
-def _decode(referrer: File, content: Content, name: str) -> tuple[Array, Array, int]:
+def _decode(referrer: File, content: Content, name: str) -> tuple[Array, Array, int, int]:
     data, file = referrer.open(content.uri)
     own_bytes = file.ledger.bytes_read
     with _as_damage():
@@ -77,7 +82,7 @@ def _decode(referrer: File, content: Content, name: str) -> tuple[Array, Array, 
         block = decode_sog(meta, images.__getitem__, ("position", "log_scale"))
     # The cap keeps a damaged codebook from overflowing the sums.
     size = np.exp(np.minimum(block["log_scale"].max(axis=1), 100), dtype=np.float64)
-    return block["position"], size, file_bytes
+    return block["position"], size, file_bytes, len(meta.files)
 
 
 def _measure_node(row: np.void, tile: np.void, position: Array, size: Array, whole: int) -> None:

@@ -1,6 +1,6 @@
 """Open an asset, and cut its tiles into batches, whose figures are merged by level."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -19,11 +19,13 @@ from splatflow.formats.sniff import looks_like_object
 from splatflow.formats.tiles.content import MAGICS
 from splatflow.lod.measure import streamed
 from splatflow.lod.measure.figures import PARTS, LevelTally, level_rows
-from splatflow.lod.measure.meshes import measure_meshes
+from splatflow.lod.measure.meshes import Context, measure_meshes
+from splatflow.lod.sources.boxes import asset_axes, oriented_boxes
 from splatflow.lod.sources.cogs import AssetWalk, cogsbin_refusal
 from splatflow.lod.sources.files import ANY_HOST, Access, File, refusals_naming
 from splatflow.lod.sources.hierarchy import BYTES_PER_TILE, Content, Hierarchy, Kind, Tile, TileList
 from splatflow.lod.sources.memory import Allowance, Ledger
+from splatflow.lod.sources.nesting import doubtful_ancestors
 from splatflow.lod.sources.tileset import PARSED_JSON_GROWTH, TilesetWalk
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
@@ -91,8 +93,20 @@ def survey(access: Access, setting: Setting, tiles_per_task: int | None = None) 
     else:
         spans = mesh_batches(len(tiles), tiles_per_task)
     measure = partial(_measure, hierarchy.kind, access, allowance)
-    work = [partial(measure, tiles[at.start : at.stop]) for at in spans]
+    with np.errstate(all="ignore"):
+        work = [partial(measure, *batch) for batch in _with_context(hierarchy, spans)]
     return AssetSurvey(hierarchy, work, list(map(len, spans)))
+
+
+def _with_context(hierarchy: Hierarchy, spans: list[range]) -> Iterator[tuple[Array, Context]]:
+    tiles, is_tileset = hierarchy.tiles, hierarchy.kind == "3D Tiles"
+    axes = asset_axes(oriented_boxes(tiles["volume"][:1])[0]) if is_tileset else np.eye(3)
+    rows, ancestors = doubtful_ancestors(tiles if is_tileset else tiles[:1]).T
+    for at in spans:
+        own = slice(*np.searchsorted(rows, [at.start, at.stop]))
+        above, which = np.unique(ancestors[own], return_inverse=True)
+        context = Context(axes, rows[own] - at.start, which, above, tiles["volume"][above])
+        yield tiles[at.start : at.stop], context
 
 
 def merged_levels(count: int, tallies: Sequence[Tallies]) -> Array:
@@ -122,7 +136,7 @@ def _walk(access: Access, room: int) -> Hierarchy:
                     raise DamagedError(describe_unknown(data))
             kind = _kind_of(document)
             if kind == "3D Tiles":
-                TilesetWalk(access, allowance, tiles).run(document, name)
+                TilesetWalk(access, allowance, tiles).run(document, name, ledger.bytes_read)
             elif kind == "Cogs asset":
                 AssetWalk(access, allowance, tiles).run(document, name)
             elif kind == "streamed SOG":
@@ -131,7 +145,10 @@ def _walk(access: Access, room: int) -> Hierarchy:
                 tiles.add(Tile(name, -1, 0, 0, contents=(Content(root.url, ""),)))
             if not tiles.count:
                 raise DamagedError("names no geometry")
-            return tiles.finish(kind, name)
+            hierarchy = tiles.finish(kind, name)
+            if kind in ("Cogs asset", "streamed SOG"):
+                hierarchy.tiles[["index_count", "index_bytes"]][0] = 1, ledger.bytes_read
+            return hierarchy
     except DamagedError as error:
         raise _unreadable(printable(f"{root} {error}")) from None
 
@@ -156,10 +173,12 @@ def _unreadable(problem: str) -> SplatflowError:
     )
 
 
-def _measure(kind: Kind, access: Access, allowance: Allowance, tiles: Array) -> Measured:
-    measure = streamed.measure_splats if kind == "streamed SOG" else measure_meshes
-    rows = measure(tiles, access, allowance)
-    if kind == "glTF" and rows["problem"][0]:
+def _measure(kind: Kind, access: Access, allowance: Allowance, tiles: Array, context: Context) -> Measured:
+    if kind == "streamed SOG":
+        rows = streamed.measure_splats(tiles, access, allowance)
+    else:
+        rows = measure_meshes(tiles, access, allowance, context)
+    if kind == "glTF" and rows["missing_count"][0]:
         raise _unreadable(rows["problem"][0])
     hidden = tiles["problem"] != ""
     rows["problem"][hidden], rows["missing_count"][hidden] = tiles["problem"][hidden], 1

@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.measure.figures import LEVEL_ROW, TILE_ROW
+from splatflow.lod.measure.figures import LEVEL_ROW, TILE_ROW, blank_rows
+from splatflow.lod.sources.boxes import oriented_boxes
 from splatflow.lod.sources.hierarchy import Hierarchy, Kind
+from splatflow.lod.sources.volumes import NO_VOLUME, REGION, in_world
 
 Columns = Mapping[str, Array]
+
+BOX_PARTS = ("centre", "x", "y", "z")
+_SHAPES = np.array(["", "box", "sphere", "region"], object)
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,19 @@ def declared_columns(hierarchy: Hierarchy) -> dict[str, Array]:
     """Return what the hierarchy's own files say of each tile."""
     tiles = hierarchy.tiles
     columns = {name: tiles[name] for name in ("name", "parent", "depth", "level", "content_count")}
+    columns |= {name: tiles[name] for name in ("index_count", "index_bytes")}
+    columns |= _volume_columns("volume", tiles["volume"])
     if hierarchy.kind == "3D Tiles":
         columns["external_count"] = tiles["externals"]
         columns["refine"] = np.array(["REPLACE", "ADD"], object)[tiles["adds"].astype(int)]
         columns["geometric_error"], columns["parent_error"] = tiles["near"], tiles["far"]
+        columns |= {name: tiles[name] for name in ("tileset_error", "error_absent", "implicit")}
+        of_contents = [each[0].volume if len(each) == 1 else None for each in tiles["contents"]]
+        for name, given in (("content", of_contents), ("request", tiles["request_volume"])):
+            if any(given):
+                volumes = np.array([volume or NO_VOLUME for volume in given], np.float64)
+                volumes = in_world(volumes, np.array(tiles["transform"].tolist()))
+                columns |= _volume_columns(f"{name}_volume", volumes)
     elif hierarchy.kind == "streamed SOG":
         columns["lod"] = tiles["near"].astype(np.int32)
     else:
@@ -58,7 +72,30 @@ def declared_columns(hierarchy: Hierarchy) -> dict[str, Array]:
     return columns
 
 
+def completed(kind: Kind, tiles: Columns) -> dict[str, Array]:
+    """Fill in the columns that statistics saved by an earlier version lack."""
+    count = len(tiles["parent"])
+    blank = measured_columns(kind, blank_rows(1))
+    blank |= _volume_columns("volume", np.array([NO_VOLUME]))
+    blank |= {name: np.zeros(1, int) for name in ("index_count", "index_bytes")}
+    blank |= {name: np.zeros(1, bool) for name in ("error_absent", "implicit")}
+    blank["tileset_error"] = np.full(1, np.nan)
+    columns = {name: np.broadcast_to(row, (count, *row.shape[1:])) for name, row in blank.items()}
+    return columns | {f"aligned_{side}": tiles[side] for side in ("low", "high")} | dict(tiles)
+
+
+def _volume_columns(name: str, volumes: Array) -> dict[str, Array]:
+    with np.errstate(all="ignore"):
+        boxes = oriented_boxes(volumes)
+    columns = {f"{name}_shape": _SHAPES[volumes[:, 0].astype(int)]}
+    columns |= {f"{name}_{part}": boxes[:, index] for index, part in enumerate(BOX_PARTS)}
+    if (regions := volumes[:, :1] == REGION).any():
+        columns[f"{name}_region_low"] = np.where(regions, volumes[:, [1, 2, 5]], np.nan)
+        columns[f"{name}_region_high"] = np.where(regions, volumes[:, [3, 4, 6]], np.nan)
+    return columns
+
+
 def _applies(column: str, kind: Kind) -> bool:
     if kind == "streamed SOG":
-        return "triangle" not in column and column != "point_count"
-    return "splat" not in column
+        return not any(word in column for word in ("triangle", "texture", "point", "primitive"))
+    return "splat_size" not in column

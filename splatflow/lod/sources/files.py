@@ -1,13 +1,15 @@
 """Follow the references in an asset, but only to where the user expects it to read."""
 
 import base64
+import functools
+import hashlib
 import os
 import posixpath
 import re
 import stat
 import sys
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from urllib.parse import unquote, unquote_to_bytes, urljoin, urlsplit
@@ -15,6 +17,7 @@ from urllib.parse import unquote, unquote_to_bytes, urljoin, urlsplit
 from splatflow.core.errors import UNPRINTABLE, SplatflowError, printable
 from splatflow.formats.damage import MALFORMED, DamagedError, explained, inflated
 from splatflow.formats.lenient_json import with_slashes
+from splatflow.formats.sniff import GZIP_MAGIC
 from splatflow.lod.sources.memory import Ledger
 from splatflow.storage.address import MissingError, redact
 from splatflow.storage.location import Location
@@ -25,6 +28,7 @@ ANY_HOST = "*"
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(?=/)")
 _QUERY = re.compile(r"[?#].*", re.DOTALL)
 _FIRST_REQUEST_BYTES = 4_000_000
+_PEEKED_BYTES = 2**16
 # Opening a pipe would otherwise block until something writes to it.
 _READ_WITHOUT_WAITING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
@@ -63,6 +67,16 @@ class Access:
             for other in dict.fromkeys((*forms, uri)):
                 if other != path:
                     yield _beside(referrer, other)
+
+    def key_of(self, address: str) -> str:
+        """Return text that tells one file from another, and holds no token or password."""
+        if Location(address).is_local:
+            address, home = os.path.realpath(address), os.path.realpath(self.root.url)
+            return address.removeprefix(os.path.join(os.path.dirname(home), ""))
+        path, _, query = address.partition("?")
+        home, _, inherited = self.root.url.partition("?")
+        mark = f"?{hashlib.sha256(query.encode()).hexdigest()[:12]}" * (query != inherited)
+        return redact(path.removeprefix(home.rpartition("/")[0] + "/")) + mark
 
     def _remote(self, referrer: Location, uri: str) -> Location:
         if _SCHEME.match(uri):
@@ -113,6 +127,7 @@ class File:
             for place in places:
                 if (data := self._read(place)) is not None:
                     self.ledger.bytes_read += len(data)
+                    self.ledger.files_read += 1
                     return self._unpacked(data), File(self.access, place.url, self.ledger)
         except MALFORMED as error:
             raise explained(error) from None
@@ -132,6 +147,37 @@ class File:
                 if found := place.stat():
                     return found.size
         raise DamagedError(f"needs {name_of('', uri)}, which does not exist")
+
+    def peek(self, uri: str) -> tuple[str, int, int, Callable[[int, int], bytes]]:
+        """Return a file's address, its size, its size as stored, and a reader of short spans."""
+        try:
+            for place in self.access.candidates(self.address, uri):
+                with self._as_damage(place):
+                    found = place.stat()
+                if found:
+                    break
+            else:
+                raise DamagedError("does not exist")
+        except MALFORMED as error:
+            raise explained(error) from None
+        if found.is_folder or (place.is_local and not os.path.isfile(place.url)):
+            raise DamagedError("is a folder, a pipe or a device, and not a file")
+        size = found.size
+
+        @functools.lru_cache(2)
+        def block(start: int) -> bytes:
+            with self._as_damage(place):
+                return place.read(start, min(_PEEKED_BYTES, size - start))
+
+        def read(offset: int, length: int) -> bytes:
+            first = offset - offset % _PEEKED_BYTES
+            starts = range(first, min(offset + length, size), _PEEKED_BYTES)
+            return b"".join(map(block, starts))[offset - first : offset - first + length]
+
+        if read(0, 2) != GZIP_MAGIC:
+            return place.url, size, size, read
+        data, _ = self.open(uri)
+        return place.url, len(data), size, lambda offset, length: data[offset : offset + length]
 
     def _read(self, place: Location) -> bytes | None:
         if place.is_local:

@@ -50,6 +50,15 @@ class Tile(NamedTuple):
     externals: int = 0
     problem: str = ""
     """Why what lies below this tile is unknown."""
+    tileset_error: float = math.nan
+    """For the root of a tileset file, that file's own error: infinite if it gives none."""
+    index_count: int = 0
+    """The tileset and subtree files that a viewer must fetch to learn of it."""
+    index_bytes: int = 0
+    error_absent: bool = False
+    implicit: bool = False
+    request_volume: Volume | None = None
+    """In the tile's own space."""
 
 
 _ROW = np.dtype(
@@ -57,6 +66,8 @@ _ROW = np.dtype(
         ("name", "O"), ("parent", "i8"), ("depth", "i4"), ("level", "i4"), ("near", "f8"),
         ("far", "f8"), ("volume", "f8", 13), ("contents", "O"), ("transform", "O"),
         ("up_axis", "U1"), ("adds", "?"), ("externals", "i4"), ("problem", "O"),
+        ("tileset_error", "f8"), ("index_count", "i4"), ("index_bytes", "i8"),
+        ("error_absent", "?"), ("implicit", "?"), ("request_volume", "O"),
         ("content_count", "i4"), ("node_size", "f8"),
     ]
 )  # fmt: skip

@@ -11,10 +11,11 @@ from splatflow.formats.tiles.subtree import Subtree
 from splatflow.lod.sources.files import Access, File, name_of, refusals_naming
 from splatflow.lod.sources.hierarchy import MAX_DEPTH, Content, TileList
 from splatflow.lod.sources.memory import Allowance, Ledger
-from splatflow.lod.sources.placement import Above, Document, place
+from splatflow.lod.sources.placement import Above, Document, Own, place
 from splatflow.lod.sources.volumes import REGION, Volume, parse_volume, subdivided
 
 _AXES = {"QUADTREE": 2, "OCTREE": 3}
+_IMPLICIT = Own(implicit=True)
 
 Cell = tuple[int, ...]
 
@@ -32,6 +33,8 @@ class _Fetched(NamedTuple):
     subtree: Subtree
     overrides: dict[str, Array]
     address: str
+    files: int
+    size: int
 
 
 class Implicit:
@@ -70,9 +73,11 @@ class Implicit:
                 tileset = File(access, self.document.address, ledger)
                 data, file = tileset.open(uri)
                 subtree = Subtree(data, file, 2**self.axes, self.subtree_levels)
+                fetched = ledger.files_read, ledger.bytes_read
                 if isinstance(self._schema, str) and "tileMetadata" in subtree.json:
                     self._schema = parse_object(tileset.follow(self._schema)[0])
-                return _Fetched(subtree, subtree.overrides(self._schema or {}), file.address)
+                overrides = subtree.overrides(self._schema or {})
+                return _Fetched(subtree, overrides, file.address, *fetched)
         except DamagedError as error:
             return error
 
@@ -93,14 +98,18 @@ class Implicit:
         return name_of(self.document.name, _filled(self.template, branch.level, branch.cell))
 
     def _tiles(self, branch: Branch, fetched: _Fetched, tiles: TileList) -> Iterator[Branch]:
-        subtree, overrides, address = fetched
+        subtree, overrides, address, files, size = fetched
         branches, height = 2**self.axes, max(0, self.levels - branch.level)
         goes_on = height > self.subtree_levels
         room = (branches ** min(height, self.subtree_levels) - 1) // (branches - 1)
         tiles.expect(min(subtree.tiles.count, room) + goes_on * subtree.children.count)
         document = self.document._replace(repeated=tiles.seen_before(address))
         ranks = subtree.tiles.ranks() if overrides else ()
-        stack = [(0, 0, branch.cell, branch.above)] if height else []
+        own = branch.above.own
+        own = own._replace(
+            index_count=own.index_count + files, index_bytes=own.index_bytes + size, implicit=True
+        )
+        stack = [(0, 0, branch.cell, branch.above._replace(own=own))] if height else []
         while stack:
             step, morton, cell, above = stack.pop()
             level = branch.level + step
@@ -119,7 +128,8 @@ class Implicit:
                     if index in available
                 )
                 path = "/".join(map(str, (level, *cell)))
-                below = place(tiles, document, path, above._replace(error=error), volume, contents)
+                above = above._replace(error=error, own=_IMPLICIT if step else own)
+                below = place(tiles, document, path, above, volume, contents)
                 if step + 1 < height:
                     stack += [
                         (step + 1, morton * branches + child, _child_cell(cell, child), below)

@@ -32,7 +32,7 @@ class Ledger:
         self._allowance = allowance
         self.kept = 0
         self._is_large, self._turn = False, ExitStack()
-        self.bytes_read = 0
+        self.bytes_read = self.files_read = 0
 
     def __enter__(self) -> Self:
         return self

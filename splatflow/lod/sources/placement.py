@@ -27,6 +27,17 @@ class Document(NamedTuple):
     repeated: bool = False
 
 
+class Own(NamedTuple):
+    """The last fields of a `Tile`, which its children do not inherit."""
+
+    tileset_error: float = math.nan
+    index_count: int = 0
+    index_bytes: int = 0
+    error_absent: bool = False
+    implicit: bool = False
+    request_volume: Volume | None = None
+
+
 class Above(NamedTuple):
     parent: int = -1
     depth: int = 0
@@ -38,6 +49,7 @@ class Above(NamedTuple):
     adds: bool = False
     error: float = 0.0
     """Unscaled, as the file gives it."""
+    own: Own = Own()
 
     def add_problem(self, tiles: TileList, name: str, error: DamagedError) -> None:
         """Stand in for the tiles that a damaged file hides."""
@@ -56,12 +68,12 @@ def place(
     externals: int = 0,
 ) -> Above:
     """Add a tile, and return what its children inherit."""
-    parent, depth, level, far, transform, scale, adds, error = above
+    parent, depth, level, far, transform, scale, adds, error, own = above
     near = math.inf if error >= ALWAYS_REFINE else error * scale
     name = name_of(document.name, contents[0].uri) if contents else f"{document.name}#{path}"
     tile = Tile(
         name, parent, depth, level, near, far, volume, contents, transform, document.up_axis, adds,
-        externals,
+        externals, "", own.tileset_error * (scale or 1), *own[1:],
     )  # fmt: skip
     row = tiles.add(tile, document.repeated)
     if contents and near < math.inf:

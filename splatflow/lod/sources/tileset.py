@@ -18,7 +18,7 @@ from splatflow.lod.sources.files import Access, File, name_of, refusals_naming, 
 from splatflow.lod.sources.hierarchy import Content, TileList
 from splatflow.lod.sources.implicit import Branch, Implicit
 from splatflow.lod.sources.memory import Allowance, Ledger
-from splatflow.lod.sources.placement import Above, Document, place
+from splatflow.lod.sources.placement import Above, Document, Own, place
 from splatflow.lod.sources.volumes import finite_numbers, parse_volume
 from splatflow.storage.location import Location
 from splatflow.storage.requests import REQUESTS_AT_ONCE, map_in_threads
@@ -45,8 +45,8 @@ class TilesetWalk:
         self.access, self.allowance, self.tiles = access, allowance, tiles
         self._waiting: deque[_Reference | Branch] = deque()
 
-    def run(self, tileset: dict[str, Any], name: str) -> None:
-        self._tileset(tileset, Above(), Document(self.access.root.url, name))
+    def run(self, tileset: dict[str, Any], name: str, size: int = 0) -> None:
+        self._tileset(tileset, size, Above(), Document(self.access.root.url, name))
         at_once = 1 if self.access.root.is_local else REQUESTS_AT_ONCE
         while self._waiting:
             self.tiles.expect(len(self._waiting))
@@ -65,8 +65,8 @@ class TilesetWalk:
             for content in _contents(item.tile, item.document)
         ]
 
-    def _external(self, content: Content, document: Document) -> tuple[Any, str] | None:
-        """Return a tileset and its address. Whatever else it is, measuring will report."""
+    def _external(self, content: Content, document: Document) -> tuple[Any, int, str] | None:
+        """Return a tileset, its size and its address. Whatever else it is, measuring will report."""
         name = name_of(document.name, content.uri)
         try:
             with Ledger(self.allowance) as ledger, refusals_naming(name):
@@ -77,9 +77,9 @@ class TilesetWalk:
                 parsed = parse_object(data)
         except DamagedError:
             return None
-        return (parsed, file.address) if "root" in parsed else None
+        return (parsed, ledger.bytes_read, file.address) if "root" in parsed else None
 
-    def _tileset(self, tileset: dict[str, Any], above: Above, document: Document) -> None:
+    def _tileset(self, tileset: dict[str, Any], size: int, above: Above, document: Document) -> None:
         up_axis = str(tileset.get("asset", {}).get("gltfUpAxis", document.up_axis)).upper()
         if up_axis not in TO_Z_UP:
             raise DamagedError(f"has {up_axis!r:.20} as gltfUpAxis, which must be X, Y or Z")
@@ -89,7 +89,8 @@ class TilesetWalk:
             schema=metadata.get("schema") or metadata.get("schemaUri") or document.schema,
             chain=(*document.chain, identity_of(document.address)),
         )
-        above = above._replace(error=_error(tileset, above.error))
+        own = Own(_error(tileset, math.inf), index_count=int(size > 0), index_bytes=size)
+        above = above._replace(error=_error(tileset, above.error), own=own)
         self._descend([(tileset["root"], above, "root")], document)
 
     def _descend(self, stack: list[tuple[Any, Above, str]], document: Document) -> None:
@@ -128,14 +129,14 @@ class TilesetWalk:
         below = place(self.tiles, document, path, above, volume, geometry, externals=count)
         for content, external in pairs:
             if external is not None:
-                tileset, address = external
+                tileset, size, address = external
                 name = name_of(document.name, content.uri)
                 embedded = content.uri.startswith("data:")
                 if identity_of(address) in document.chain and not embedded:
                     raise self.tiles.cycle(document.name, name)
                 repeated = self.tiles.seen_before(identity_of(address))
                 inner = document._replace(address=address, name=name, repeated=repeated)
-                self._guarded(partial(self._tileset, tileset, below, inner), inner, below)
+                self._guarded(partial(self._tileset, tileset, size, below, inner), inner, below)
         self._guarded(
             lambda: self._descend(list(_children(tile, below, path)), document), document, below
         )
@@ -189,6 +190,10 @@ def _entered(tile: dict[str, Any], above: Above) -> Above:
         finite_numbers(transform.ravel().tolist(), 16, "the product of its transforms")
         scale = float(np.linalg.norm(transform[:3, :3], axis=0).max())
         above = above._replace(transform=transform, scale=scale)
+    absent, request = tile.get("geometricError") is None, tile.get("viewerRequestVolume")
+    if absent or request:
+        volume = parse_volume(request) if request else None
+        above = above._replace(own=above.own._replace(error_absent=absent, request_volume=volume))
     adds = str(tile["refine"]).upper() == "ADD" if "refine" in tile else above.adds
     return above._replace(adds=adds, error=_error(tile, above.error))
 

@@ -17,7 +17,7 @@ Volume = tuple[float, ...]
 
 UNKNOWN, BOX, SPHERE, REGION = 0, 1, 2, 3
 NO_VOLUME: Volume = (UNKNOWN,) + (0.0,) * 12
-FENCE_WIDTH = 16
+FENCE_WIDTH, FENCE_ANCESTOR = 17, 16
 
 _KINDS = {"box": (BOX, 12), "region": (REGION, 6), "sphere": (SPHERE, 4)}
 _ECCENTRICITY_SQUARED = 1 - (POLAR_RADIUS / EARTH_RADIUS) ** 2
@@ -60,7 +60,7 @@ def subdivided(root: Volume, level: int, cell: Sequence[int]) -> Volume:
                 numbers[1 + component] += half * shift
                 numbers[4 + 3 * axis + component] = half * share
     elif root[0] == REGION:
-        extents = (_longitude_span(root[1], root[3]), root[4] - root[2], root[6] - root[5])
+        extents = (longitude_span(root[1], root[3]), root[4] - root[2], root[6] - root[5])
         for (low, high), extent, index in zip(
             ((1, 3), (2, 4), (5, 6)), extents, cell, strict=False
         ):
@@ -90,21 +90,22 @@ def longest_sides(world: Array) -> Array:
     widest, middle = np.clip(0, south, north), (south + north) / 2
     parallel = (EARTH_RADIUS / _squash(widest) + top) * np.cos(widest)
     meridian = EARTH_RADIUS * (1 - _ECCENTRICITY_SQUARED) / _squash(middle) ** 3 + top
-    width = 2 * parallel * np.sin(np.minimum(_longitude_span(west, east), np.pi) / 2)
+    width = 2 * parallel * np.sin(np.minimum(longitude_span(west, east), np.pi) / 2)
     region = np.max([width, 2 * meridian * np.sin((north - south) / 2), top - bottom], axis=0)
     kinds = [kind == BOX, kind == SPHERE, kind == REGION]
     return np.asarray(np.select(kinds, [box, 2 * world[:, 4], region], np.nan))
 
 
 def fences(world: Array) -> Array:
-    """Return (n, 16) rows for the kernel, each led by its kind.
+    """Return (n, 17) rows for the kernel, each led by its kind.
 
     A box has its centre, three unit face normals and three half extents. A sphere has its centre
     and radius. A region has the cosine and sine of its middle longitude, of half its width, of its
-    south and of its north, and then its two heights.
+    south and of its north, and then its two heights. Last comes the row of the ancestor whose
+    volume it is, or -1.
     """
     rows = np.zeros((len(world), FENCE_WIDTH))
-    rows[:, :5] = world[:, :5]
+    rows[:, :5], rows[:, FENCE_ANCESTOR] = world[:, :5], -1
     boxes, regions = world[:, 0] == BOX, world[:, 0] == REGION
     if boxes.any():
         # Axes may be skewed, or zero for a flat tile: a sliver of thickness makes them invertible.
@@ -113,17 +114,17 @@ def fences(world: Array) -> Array:
         normals = (left / lengths[:, None, :]) @ right
         halves = 1 / np.linalg.norm(normals, axis=2)
         rows[boxes, 4:13] = (normals * halves[:, :, None]).reshape(-1, 9)
-        rows[boxes, 13:] = halves
+        rows[boxes, 13:16] = halves
     if regions.any():
         west, south, east, north = world[regions, 1:5].T
-        half = _longitude_span(west, east) / 2
+        half = longitude_span(west, east) / 2
         angles = np.stack([west + half, half, south, north], axis=1)
         rows[regions, 1:9:2], rows[regions, 2:9:2] = np.cos(angles), np.sin(angles)
         rows[regions, 9:11] = world[regions, 5:7]
     return rows
 
 
-def _longitude_span(west: Any, east: Any) -> Any:
+def longitude_span(west: Any, east: Any) -> Any:
     return east - west + 2 * math.pi * (east < west)
 
 
