@@ -9,6 +9,7 @@ from typing import Any
 from splatflow.core.errors import SplatflowError
 
 MB = 10**6
+MOST_UNPACKED_RATIO = 200
 MIB = 2**20
 
 _SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -68,3 +69,8 @@ def touched(edges: Any, span: range) -> range:
 
 def batches(count: int, step: int) -> list[range]:
     return [range(at, min(at + step, count)) for at in range(0, count, step)]
+
+
+def most_unpacked(size: int) -> int:
+    """Return the most that a compressed file may grow to. Real scans grow less than 10 times."""
+    return max(256_000_000, MOST_UNPACKED_RATIO * size)

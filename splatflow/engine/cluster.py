@@ -88,8 +88,8 @@ class Cluster:
         """
         named = dict(zip(locations, names or locations, strict=True))
         samples = list({at.parent: at for at in locations}.values())[:MOST_FOLDERS_CHECKED]
-        # A web server may show a store's files but not its folder.
-        samples = [at for at in samples if not at.is_http or _is_served(at)]
+        # A web server, or a bucket that denies listing, shows a store's files and not its folder.
+        samples = [at for at in samples if at.is_local or _is_served(at)]
         paths = {
             at: _shared_path(at, name, advice)
             for at, name in named.items()

@@ -47,7 +47,11 @@ def is_spz(name: str, start: bytes) -> bool:
 
 
 def is_sog(name: str, start: bytes) -> bool:
-    return _is_json(name, start) or start.startswith(ZIP_MAGIC)
+    return _is_json(name, start)
+
+
+def is_zip(name: str, start: bytes) -> bool:
+    return start.startswith(ZIP_MAGIC)
 
 
 def is_streamed_sog(name: str, start: bytes) -> bool:

@@ -53,3 +53,12 @@ def rows_outside(values: Array, low: float, high: float) -> int:
     outside = np.flatnonzero((flat < low) | (flat > high))
     rows = outside[np.isfinite(flat[outside])] // max(1, flat.size // max(1, len(values)))
     return int(np.count_nonzero(np.diff(rows, prepend=-1)))
+
+
+def with_padded_harmonics(block: Block, coeffs: int) -> Block:
+    """Return the block with this many higher harmonics per channel, where it has fewer."""
+    if (own := coeffs_of(block)) == coeffs:
+        return block
+    wider = np.zeros((len(block["position"]), 3, coeffs), np.float32)
+    wider[:, :, :own] = block.get("sh_rest", 0)
+    return block | {"sh_rest": wider}

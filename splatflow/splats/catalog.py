@@ -40,6 +40,8 @@ INPUTS = [
     ),
     Input("SPZ", ".splats.sources.spz:open_spz", (".spz",), sniff.is_spz),
     Input("SOG", ".splats.sources.sog:open_sog", (".sog", "meta.json"), sniff.is_sog),
+    Input("a zip of SOG or of one PLY", ".splats.sources.zipped:open_zip", (), sniff.is_zip),
+    Input(".ksplat", ".splats.sources.ksplat:open_ksplat", (".ksplat",)),
     Input(".splat (by that ending)", ".splats.sources.dot_splat:open_dot_splat", (".splat",)),
 ]
 
@@ -50,7 +52,11 @@ ORDER = Option(
     str,
     choices=("tight", "morton", "keep"),
 )
-SPZ_VERSION = Option("spz_version", "(default: 4)", int, choices=(3, 4))
+SPZ_VERSION = Option("spz_version", "(default: 4)", int, choices=(2, 3, 4))
+EXTRAS = Option(
+    "extra_properties", "give a .ply the extra variables, which strict importers refuse"
+)
+TWO_SCALES = Option("two_scales", "leave the third scale out of a .ply, as 2DGS trainers expect")
 SOG_VERSION = Option("sog_version", "(default: 2)", int, choices=(2, 3))
 LEVELS = Option("levels", "levels of a streamed SOG (default: enough for its size)", int, "N")
 RATIO = Option(
@@ -59,7 +65,7 @@ RATIO = Option(
 
 OUTPUTS = [
     Output(".compressed.ply", ".splats.writers.compressed_ply:write", [ORDER]),
-    Output(".ply", ".splats.writers.standard_ply:write", [ORDER]),
+    Output(".ply", ".splats.writers.standard_ply:write", [ORDER, EXTRAS, TWO_SCALES]),
     Output(".zarr", ".splats.writers.store:write", [ORDER]),
     Output(".splat", ".splats.writers.dot_splat:write", [ORDER]),
     Output(".spz", ".splats.writers.spz:write", [ORDER, SPZ_VERSION]),
@@ -98,7 +104,8 @@ _CROP = [
 ]
 _WHERE = Option(
     "condition",
-    "keep what meets a condition on opacity, scale, red, green, blue, x, y and z, such as "
+    "keep what meets a condition on opacity, scale, red, green, blue, x, y, z or extra "
+    "variables, such as "
     "'opacity > 0.05 and scale < 2'",
     str,
     "CONDITION",

@@ -15,7 +15,7 @@ import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import cut
-from splatflow.engine.columns import Column, Part, Source, mapped, per_block, sources_of
+from splatflow.engine.columns import Column, Part, Source, filled, mapped, per_block, sources_of
 from splatflow.formats.ply.comments import Origin
 from splatflow.formats.splat_values import Array, Block
 from splatflow.storage.location import Location
@@ -32,6 +32,7 @@ DIMS = {
 }
 SIZES = {"axis": 3, "quat": 4, "channel": 3}
 WINDOW_ROWS = 65_536
+_MADE_UP = "splatflow: made up"
 
 
 def rows_per_block(row_bytes: int) -> int:
@@ -106,7 +107,13 @@ class Cloud:
     def made_up(cls) -> "Cloud":
         """Return a stand-in for a cloud of which nothing is known, to check options on."""
         # One full window: no option is refused for this size that a larger cloud would allow.
-        return replace(cls.of(uuid.uuid4().hex, [(WINDOW_ROWS, never_read)], 15), exact=False)
+        parts = [(WINDOW_ROWS, never_read)]
+        return replace(cls.of(uuid.uuid4().hex, parts, 15, None, {_MADE_UP: True}), exact=False)
+
+    @property
+    def is_made_up(self) -> bool:
+        """Whether a check that depends on its CRS or its extra variables must wait."""
+        return _MADE_UP in self.attrs
 
     def stand_in(self, rows: Sequence[int] = (), apart: bool = False, **source: Any) -> "Cloud":
         """Return a cloud like this one's kept splats, read anew, that serves only for plans.
@@ -116,11 +123,14 @@ class Cloud:
         rows = rows or cut(self.count, rows_per_block(splat_bytes(self.coeffs)))
         parts = [(length, never_read) for length in rows]
         like = Cloud.of(uuid.uuid4().hex, parts, self.coeffs, self.origin, self.attrs, **source)
-        own = {
+        own: dict[str, Column] = {
             name: Source.of(at.name, parts, dtype=at.dtype, shape=at.shape, variable=name, **source)
             for name, at in like.columns.items()
             if apart
         }
+        for name in self.extras:
+            at = self.columns[name]
+            own[name] = replace(filled(like.rows, 0, at.dtype, at.shape), dims=at.dims)
         return replace(like.with_columns(**own), exact=self.is_counted)
 
     @property

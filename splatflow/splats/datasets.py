@@ -112,7 +112,9 @@ def to_dataset(cloud: Cloud) -> "xr.Dataset":
         variables["keep"] = xr.Variable("splat", arrays[-1], encoding={"filters": history})
     gone = columns.keys() - cloud.columns.keys()
     dataset = dataset.drop_vars(gone, errors="ignore").assign(variables)
-    if cloud.origin != _origin(dataset):
+    if cloud.origin is None:
+        dataset = dataset.drop_vars("origin", errors="ignore")
+    elif cloud.origin != _origin(dataset):
         dataset = dataset.assign_coords(origin=("axis", np.array(cloud.origin, np.float64)))
     dataset.attrs = dict(cloud.attrs)
     if cloud.dropped:

@@ -1,4 +1,4 @@
-"""Choose the origin that positions are relative to, and the attributes that merged clouds share."""
+"""A cloud's frame: its origin, which way is up, and the attributes that merged clouds share."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,14 +6,28 @@ from typing import Any
 import numpy as np
 
 from splatflow.core.errors import SplatflowError, warn
+from splatflow.core.globe import east_north_up
+from splatflow.formats.axes import AXES, direction_of
 from splatflow.formats.ply.comments import Origin, epsg_code
 from splatflow.formats.splat_values import Array
+from splatflow.splats.cloud import Cloud
 
 NEEDS_AN_ORIGIN = 8_192
 HOLDS_A_MILLIMETRE = 16_384
 """Up to here, neighbouring float32 values are under 0.001 apart."""
 
+GEOCENTRIC = "4978"
+
 _NEARBY = 4_096
+
+
+def up_direction(cloud: Cloud) -> Array | None:
+    """Return the unit vector that points up, if the cloud knows it. A CRS outranks `up`."""
+    crs, up = cloud.attrs.get("crs"), str(cloud.attrs.get("up"))
+    # No map has an origin so far from its plane.
+    if crs and cloud.origin and (epsg_code(crs) == GEOCENTRIC or abs(cloud.origin[2]) > 100_000):
+        return east_north_up(np.array(cloud.origin))[:, 2]
+    return direction_of("z" if crs else up) if crs or up in AXES else None
 
 
 def origin_for(sample: Array) -> tuple[Origin, float]:
@@ -81,6 +95,11 @@ def common_attrs(attrs: Sequence[Mapping[Any, Any]], names: Sequence[str]) -> di
     merged = without_conflicts(attrs)
     if systems:
         merged["crs"] = next(iter(systems.values()))[0]
+    if len(ups := dict.fromkeys(str(own["up"]) for own in attrs if "up" in own)) > 1:
+        warn(
+            f"The clouds have different up axes ({', '.join(ups)}), so some will lie on their "
+            "side in the merge. Turn them with --rotate first."
+        )
     modes = dict.fromkeys(str(own.get("render_mode") or "default") for own in attrs)
     if len(modes) > 1:
         warn(

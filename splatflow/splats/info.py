@@ -35,7 +35,7 @@ def describe_cloud(cloud: Cloud, *, resources: Resources | None = None) -> dict[
         reading = scan.plan("Reading", _TASKS_PER_SLOT * workspace.budget.slots, workspace.setting)
         tally = sum(reading.run(workspace, _tally), _Tally())
     origin, placed = cloud.origin, len(tally.landmarks.hashes) > 0
-    labels = {name: cloud.attrs.get(name) for name in ("crs", "render_mode")}
+    labels = {name: cloud.attrs.get(name) for name in ("crs", "up", "render_mode")}
     return {
         "kind": "cloud",
         "count": tally.count,

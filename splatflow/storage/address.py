@@ -6,7 +6,7 @@ No message holds a URL's password or query.
 import errno
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 from urllib.parse import quote, unquote, urlsplit
 
@@ -24,12 +24,18 @@ class MissingError(SplatflowError):
     """A file that should be there is not."""
 
 
+class DeniedError(SplatflowError):
+    """Access was denied. Where listing is, a missing file is too."""
+
+
 class Stat(NamedTuple):
     size: int
     modified: float
     is_folder: bool
     version: str = ""
     """Changes when the content does."""
+    moved_to: str = ""
+    """The URL to which a web server redirected."""
 
 
 class Pin(NamedTuple):
@@ -43,6 +49,10 @@ def redact(text: str) -> str:
     return _QUERY.sub(r"\1", _PASSWORD.sub("", text)) if "://" in text else text
 
 
+def host_of(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2].lower()
+
+
 def explain(error: OSError, action: str) -> SplatflowError:
     """Word a failure of storage. `action` reads like "write city.ply"."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -51,7 +61,8 @@ def explain(error: OSError, action: str) -> SplatflowError:
         cause = "the file is too large for this disk or for the limit on file sizes"
     else:
         cause = redact(error.strerror or str(error) or type(error).__name__).rstrip(".")
-    kind = MissingError if isinstance(error, FileNotFoundError) else SplatflowError
+    kinds = {FileNotFoundError: MissingError, PermissionError: DeniedError}
+    kind = kinds.get(type(error), SplatflowError)
     return kind(f"Cannot {action}: {cause}.")
 
 
@@ -66,6 +77,10 @@ class Address:
     """Whether an HTTP redirect may lead to another host."""
     pin: "Pin | None" = field(default=None, compare=False)
     """What an input was when it was opened. Reading anything else there is an error."""
+    gets_headers: bool = field(default=True, compare=False)
+    """False on a host that a redirect led to, since the user's headers may hold a token."""
+    if_missing: str = field(default="", compare=False)
+    """Says why a file here may be gone."""
 
     @classmethod
     def of(cls, path: "PathLike | Self") -> Self:
@@ -121,23 +136,31 @@ class Address:
     def name(self) -> str:
         if self.is_http:
             return unquote(urlsplit(self.url).path.rpartition("/")[2])
-        return os.path.basename(self.url)
+        return os.path.basename(self.url) if self.is_local else self.url.rpartition("/")[2]
 
     @property
     def parent(self) -> Self:
         if self.is_local:
             label = self.label and os.path.normpath(os.path.join(self.label, os.pardir))
-            return type(self)(os.path.dirname(self.url), label)
+            return self._at(os.path.dirname(self.url), label)
         path, mark, query = self.url.partition("?") if self.is_http else (self.url, "", "")
         above = path.rpartition("/")[0] if path.count("/") > 2 else path
-        return type(self)(above + mark + query, leaves_host=self.leaves_host)
+        return self._at(above + mark + query)
 
     def __truediv__(self, name: str) -> Self:
         """Append a relative path. Names from a file must first be checked for ".."."""
         if self.is_local:
             label = self.label and os.path.normpath(os.path.join(self.label, name))
-            return type(self)(os.path.normpath(os.path.join(self.url, name)), label)
+            return self._at(os.path.normpath(os.path.join(self.url, name)), label)
         if self.is_http:
             path, mark, query = self.url.partition("?")
-            return type(self)(f"{path}/{quote(name)}{mark}{query}", leaves_host=self.leaves_host)
-        return type(self)(f"{self.url}/{name}")
+            return self._at(f"{path}/{quote(name)}{mark}{query}")
+        return self._at(f"{self.url}/{name}")
+
+    def redirected(self, url: str) -> Self:
+        """Return the address to which a server sent a request for this one."""
+        stays = self.gets_headers and host_of(url) == host_of(self.url)
+        return replace(self._at(url), gets_headers=stays)
+
+    def _at(self, url: str, label: str = "") -> Self:
+        return type(self)(url, label, self.leaves_host, None, self.gets_headers, self.if_missing)

@@ -4,6 +4,7 @@ Keys and endpoints come from where fsspec and its back ends look for them, on ea
 they never enter a task, a plan or a manifest.
 """
 
+import os
 import random
 import time
 from collections.abc import Callable
@@ -44,7 +45,8 @@ def filesystem(location: Address) -> Any:
         require("s3fs", "s3", "An s3:// URL")
         limits = {"connect_timeout": CONNECT_SECONDS, "read_timeout": SILENCE_SECONDS}
         configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, **limits, **configured}
+        ours = {"retries": {"total_max_attempts": 1}, **limits, **_no_checksums()}
+        options["config_kwargs"] = ours | configured
     elif location.is_http:
         require("aiohttp", "http", "An HTTP URL")
     try:
@@ -55,6 +57,23 @@ def filesystem(location: Address) -> Any:
         # Ours is the one layer of retries, so that a dead endpoint fails in a known time.
         system.retries = 1
     return system
+
+
+def _no_checksums() -> dict[str, str]:
+    """Many stores refuse the checksums that botocore adds by default. TLS or a signature serves."""
+    from botocore.config import Config
+
+    names = {"request_checksum_calculation", "response_checksum_validation"}
+    unset = (name for name in names if f"AWS_{name.upper()}" not in os.environ)
+    return {name: "when_required" for name in sorted(unset) if name in Config.OPTION_DEFAULTS}
+
+
+def status_of(error: Exception) -> int:
+    """Return the HTTP status behind an error of s3fs, or 0."""
+    answer = getattr(error.__cause__, "response", None)
+    return (
+        answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) if type(answer) is dict else 0
+    )
 
 
 def retried(request: Callable[[], Result]) -> Result:
@@ -86,11 +105,10 @@ def _raise_if_final(error: Exception) -> None:
         raise PermissionError(
             "no keys were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         ) from None
-    answer = getattr(error.__cause__, "response", None)
-    status = (
-        answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) if type(answer) is dict else 0
-    )
-    if is_refusal(status) or kind in ("ParamValidationError", "ProfileNotFound"):
+    if is_refusal(status := status_of(error)) or kind in (
+        "ParamValidationError",
+        "ProfileNotFound",
+    ):
         raise RefusedError(_reason(error), status) from None
 
 

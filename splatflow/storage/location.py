@@ -42,12 +42,22 @@ class Location(Address):
         found = self.stat()
         if found is None:
             self.check_bucket()
-            raise MissingError(f"{self} does not exist.")
+            raise MissingError(f"{self} does not exist. {self.if_missing}".strip())
         return found
 
     def pinned(self, found: Stat | None = None) -> "Location":
         """Return this file, to be read only while it stays as it was found."""
         return replace(self, pin=Pin(found or self.existing(), socket.gethostname()))
+
+    def beside(self, found: Stat, name: str) -> "Location":
+        """Return the file that this one refers to by a relative name.
+
+        After a redirect that is beside the new address, unless the server signs each file's link.
+        """
+        with suppress(SplatflowError):
+            if found.moved_to and (moved := self.redirected(found.moved_to).parent / name).exists():
+                return moved
+        return self.parent / name
 
     def check_unchanged(self, descriptor: int | None = None) -> None:
         """Refuse a pinned local file that is no longer the same. Remote ones tell at each read."""
@@ -180,10 +190,10 @@ class Location(Address):
 
     def total_bytes(self) -> int:
         """Return the size of a file or of all in a folder, or 0 where that cannot be told."""
-        found = self.stat()
-        if found is None or (found.is_folder and self.is_http):
-            return 0
-        return sum(self.files().values()) if found.is_folder else found.size
+        with suppress(SplatflowError):
+            if (found := self.stat()) and not (found.is_folder and self.is_http):
+                return sum(self.files().values()) if found.is_folder else found.size
+        return 0
 
     def matches(self) -> list["Location"]:
         """Expand a glob, in sorted order. A name that exists is never taken for a pattern."""
@@ -238,6 +248,8 @@ class Location(Address):
         except passing:
             raise
         except OSError as error:
+            if self.if_missing and verb == "read" and isinstance(error, FileNotFoundError):
+                raise MissingError(f"{self} is gone. {self.if_missing}") from None
             raise explain(error, f"{verb} {self}") from None
 
 

@@ -19,6 +19,7 @@ from splatflow.storage.connection import (
     filesystem,
     retried,
     stat_object,
+    status_of,
 )
 from splatflow.storage.requests import LONGEST_READ, PART_BYTES, map_in_threads, part_bytes
 from splatflow.storage.upload import Upload, bucket_and_key, content_type
@@ -184,7 +185,14 @@ def _delete(system: Any, location: Address, keys: list[str]) -> None:
     """Not s3fs's `rm`, which hides the keys that the server refuses. `keys` is left with those."""
     wanted = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
     bucket = bucket_and_key(location)["Bucket"]
-    errors = system.call_s3("delete_objects", Bucket=bucket, Delete=wanted).get("Errors", [])
+    try:
+        errors = system.call_s3("delete_objects", Bucket=bucket, Delete=wanted).get("Errors", [])
+    except OSError as error:
+        if status_of(error) not in (400, NOT_IMPLEMENTED):
+            raise
+        # This request needs a checksum, and some stores know only one that botocore has dropped.
+        map_in_threads(lambda key: system.call_s3("delete_object", Bucket=bucket, Key=key), keys)
+        return
     if refused := [error for error in errors if error.get("Code") != "NoSuchKey"]:
         keys[:] = [error["Key"] for error in refused]
         cause = refused[0].get("Code")

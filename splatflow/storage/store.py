@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.tokens import token
-from splatflow.storage.address import MissingError
+from splatflow.storage.address import DeniedError, MissingError
 from splatflow.storage.location import Location
 from splatflow.storage.shards import ArraySpec, Index, checksum, decode_shard, encode_shard
 from splatflow.storage.store_names import MANIFEST, STORE_INDEX
@@ -139,7 +139,10 @@ class Store:
     def check_complete(self) -> None:
         """Refuse a store with a lost shard, by listing it. Damage shows when a shard is read."""
         for name, spec in self.specs.items() if not self.root.is_http else ():
-            present = {f"{name}/{entry}" for entry in (self.root / name).names()}
+            try:
+                present = {f"{name}/{entry}" for entry in (self.root / name).names()}
+            except DeniedError:
+                return
             for index in np.ndindex(spec.grid):
                 if spec.key(index) not in present:
                     self.shard(name, index)()
@@ -162,6 +165,9 @@ def open_store(root: Location, kind: str | None = None) -> Store:
             f"{root} is an unfinished store: it has no {MANIFEST}, which is written last. "
             "Write or copy it again."
         ) from None
+    if root.is_http:
+        manifest = root / MANIFEST
+        root = manifest.beside(manifest.existing(), STORE_INDEX).parent.parent
     try:
         store = _parse(root, manifest_text)
     except SplatflowError:

@@ -12,13 +12,14 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
 from urllib.parse import quote, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import fsspec.asyn
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.sizes import MIB
+from splatflow.core.sizes import MIB, MOST_UNPACKED_RATIO, most_unpacked
 from splatflow.storage import connection
-from splatflow.storage.address import Address, Stat, explain
+from splatflow.storage.address import Address, Stat, explain, host_of
 from splatflow.storage.temporary import temporary_folder
 
 MOST_REDIRECTS = 10
@@ -32,8 +33,8 @@ _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
 
 
 def stat(location: Address) -> Stat:
-    size, version = _request(location, _describe)
-    return Stat(size, 0.0, False, version)
+    found: Stat = _request(location, _describe)
+    return found
 
 
 def read(location: Address, start: int, stop: int | None) -> bytes | bytearray:
@@ -80,17 +81,20 @@ def _request(location: Address, handler: Any, *args: Any) -> Any:
     )
 
 
-async def _describe(system: Any, location: Address) -> tuple[int, str]:
+async def _describe(system: Any, location: Address) -> Stat:
     # Not HEAD, for which a signed URL is not signed.
     async with _answer(system, location, 0, 1) as response:
-        size = _size(response)
+        size = stated = _size(response)
         if response.status != _WHOLE:
             await response.read()  # So that the connection can be used again.
-        elif size is None:
-            size = sum([len(part) async for part in response.content.iter_chunked(MIB)])
+        elif size is None or _is_packed(response):
+            size = sum([len(part) async for part in _content(location, response)])
         if size is None:
             raise SplatflowError(f"The server of {location} does not tell its size. Download it.")
-        return size, f"{size}-{_stamp(response)}"
+        moved_to = (
+            str(response.url) if response.url != _encoded(location.url).with_user(None) else ""
+        )
+        return Stat(size, 0.0, False, f"{stated or size}-{_stamp(response)}", moved_to)
 
 
 async def _read(system: Any, location: Address, start: int, stop: int | None) -> bytearray | _Copy:
@@ -106,7 +110,7 @@ async def _read(system: Any, location: Address, start: int, stop: int | None) ->
         elif start > LONGEST_SKIP:
             key = location.url, f"{_size(response)}-{_stamp(response)}"
             return _copies.setdefault(key, _Copy(key))
-        async for part in response.content.iter_chunked(MIB):
+        async for part in _content(location, response):
             data += part[max(0, start - position) : None if stop is None else stop - position]
             position += len(part)
             if stop is not None and position >= stop:
@@ -119,7 +123,7 @@ async def _download(system: Any, location: Address) -> IO[bytes]:
     file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
     try:
         async with _answer(system, location, 0, None) as response:
-            async for part in response.content.iter_chunked(MIB):
+            async for part in _content(location, response):
                 try:
                     file.write(part)
                 except OSError as error:
@@ -130,24 +134,50 @@ async def _download(system: Any, location: Address) -> IO[bytes]:
     return file
 
 
+async def _content(location: Address, response: Any) -> AsyncIterator[bytes]:
+    size = 0
+    async for part in response.content.iter_chunked(MIB):
+        size += len(part)
+        if size > most_unpacked(response.content.total_raw_bytes):
+            raise SplatflowError(
+                f"{location} is sent compressed, and unpacks to over {MOST_UNPACKED_RATIO} times "
+                "its size. Download it."
+            )
+        yield part
+
+
 @asynccontextmanager
 async def _answer(
     system: Any, location: Address, start: int, stop: int | None
 ) -> AsyncIterator[Any]:
-    """Ask for a range, follow redirects, and yield a response that is no error."""
+    """Yield the response for a range. A file that is stored compressed comes whole and unpacked."""
+    async with _asked(system, location, f"{start}-{'' if stop is None else stop - 1}") as response:
+        is_packed = _is_packed(response)
+        if response.status == _PAST_THE_END and start:
+            async with _asked(system, location, "0-0") as first:
+                is_packed = _is_packed(first)
+        if not is_packed:
+            yield response
+            return
+    async with _asked(system, location, None) as response:
+        yield response
+
+
+@asynccontextmanager
+async def _asked(system: Any, location: Address, span: str | None) -> AsyncIterator[Any]:
+    """Ask for a range or for all, follow redirects, and yield a response that is no error."""
     import aiohttp
 
     session = await system.set_session()
     limits = {"sock_connect": connection.CONNECT_SECONDS, "sock_read": connection.SILENCE_SECONDS}
-    ours = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"}
-    ours["Accept-Encoding"] = "identity"
+    ours = {"Accept-Encoding": "identity", **({"Range": f"bytes={span}"} if span else {})}
     url = location.url
     for _ in range(MOST_REDIRECTS):
         # Headers that the user configured may hold a token, which is for this host alone.
-        options = {"timeout": aiohttp.ClientTimeout(**limits)}
-        options |= system.kwargs if _host(url) == _host(location.url) else {}
+        options = {"timeout": aiohttp.ClientTimeout(**limits), "proxy": _proxy_for(url)}
+        options |= system.kwargs if location.redirected(url).gets_headers else {}
         headers = {**dict(options.pop("headers", {})), **ours}
-        options |= {"headers": headers, "allow_redirects": False, "auto_decompress": False}
+        options |= {"headers": headers, "allow_redirects": False, "auto_decompress": not span}
         try:
             response = await session.get(_encoded(url), **options)
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError, ValueError) as error:
@@ -160,7 +190,7 @@ async def _answer(
                 yield response
                 return
             url = urljoin(url, response.headers.get("Location", ""))
-        if not location.leaves_host and _host(url) != _host(location.url):
+        if not location.leaves_host and host_of(url) != host_of(location.url):
             raise SplatflowError(f"{location} redirects to another host, {urlsplit(url).hostname}.")
     raise SplatflowError(f"{location} redirects more than {MOST_REDIRECTS} times.")
 
@@ -193,8 +223,17 @@ def _encoded(url: str) -> Any:
     return URL(f"{URL(address)}{mark}{quote(query, safe='%/:=&?~+!$,;@()*[]')}", encoded=True)
 
 
-def _host(url: str) -> str:
-    return urlsplit(url).netloc.rpartition("@")[2].lower()
+def _proxy_for(url: str) -> str | None:
+    """Not aiohttp's `trust_env`, which also sends the passwords in .netrc."""
+    proxies = getproxies()
+    proxy = proxies.get(urlsplit(url).scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(host_of(url)):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _is_packed(response: Any) -> bool:
+    return response.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate", "br", "zstd")
 
 
 def _size(response: Any) -> int | None:

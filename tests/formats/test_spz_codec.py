@@ -111,7 +111,7 @@ def test_extensions_after_the_tables_are_skipped():
     [
         (gzip.compress(b"ply\n" * 9), "a gzip archive of something other than SPZ"),
         (gzip.compress(old_header(version=1)), "SPZ version 1, and only versions 2 to 4"),
-        (old_header() + bytes(20), "is not gzipped, unlike SPZ version 3"),
+        (old_header() + bytes(19), "ends after 3 of its 4 bytes"),
         (gzip.compress(old_header(count=2) + bytes(21)), "ends after 1 of its 6 bytes"),
         (gzip.compress(old_header() + bytes(10**6)), "unpacks past the limit of 20 bytes"),
         (gzip.compress(old_header(count=10**9)), "20,000,000,000 bytes.*limit of 256,000,000"),

@@ -152,3 +152,17 @@ def _rotation(quaternion):
         if index != largest:
             word = word << 10 | _code(math.copysign(1, unit[largest]) * part * 0.5**0.5 + 0.5, 10)
     return word
+
+
+def rotation_matrices(quaternions):
+    """Turn each axis by q v q*, written with cross products."""
+    unit = np.asarray(quaternions, float) / np.linalg.norm(quaternions, axis=1, keepdims=True)
+    w, vector = unit[:, :1], unit[:, 1:]
+    turned = [e + 2 * np.cross(vector, np.cross(vector, e) + w * e) for e in np.eye(3)]
+    return np.stack(turned, axis=2)
+
+
+def covariances(splats):
+    axes = rotation_matrices(np.asarray(splats["rotation"]))
+    axes = axes * np.exp(np.asarray(splats["log_scale"], float))[:, None]
+    return axes @ axes.transpose(0, 2, 1)

@@ -19,6 +19,8 @@ class Request(NamedTuple):
     method: str
     path: str
     """Decoded, with the query."""
+    headers: tuple[str, ...] = ()
+    """Their names, in lower case."""
 
 
 class LoopbackServer(ThreadingHTTPServer):
@@ -66,7 +68,7 @@ class Proxy(LoopbackServer):
     """Set `fault` to a function of a `Request` that returns None, "deny" or one of `FAULTS`.
 
     "error" answers 500, "deny" answers 403 and "drop" hangs up, all without asking the server.
-    "keep keys" answers a bulk delete with 200 and an error for each key.
+    "unknown" answers 501, and "keep keys" answers a bulk delete with 200 and an error for each key.
     "lose answer" and "cut answer" let the server act first.
     """
 
@@ -80,8 +82,11 @@ class Proxy(LoopbackServer):
 
 
 class _Forwarder(QuietHandler):
+    def seen(self):
+        return Request(self.command, unquote(self.path), tuple(map(str.lower, self.headers)))
+
     def forward(self):
-        proxy, request = self.server, Request(self.command, unquote(self.path))
+        proxy, request = self.server, self.seen()
         length = int(self.headers.get("Content-Length", 0))
         if len(body := self.rfile.read(length)) < length:
             self.close_connection = True
@@ -92,6 +97,8 @@ class _Forwarder(QuietHandler):
         self.close_connection |= fault in ("drop", "lose answer", "cut answer")
         if fault in ("error", "deny"):
             self.answer(*((500, [], _ERROR) if fault == "error" else (403, [], _DENIED)))
+        elif fault == "unknown":
+            self.answer(501, [], _ERROR.replace(b"InternalError", b"NotImplemented"))
         elif fault == "keep keys":
             keys = re.findall(rb"<Key>.*?</Key>", body)
             errors = b"".join(b"<Error>%b<Code>AccessDenied</Code></Error>" % key for key in keys)

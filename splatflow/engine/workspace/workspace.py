@@ -50,6 +50,12 @@ def scratch_for(resources: Resources, beside: Location | None, on_cluster: bool)
     return beside.parent
 
 
+_SCRATCH_IS_GONE = (
+    "It was scratch, which lasts only while the cloud that a step returned lives in its own "
+    "process. Make the cloud again, and write it to a .zarr store to keep it or hand it on."
+)
+
+
 class Workspace(Runner):
     """A runner with claimed folders: one beside the output, and one for scratch if that is apart.
 
@@ -91,7 +97,8 @@ class Workspace(Runner):
     def folder(self, name: str) -> Location:
         """Return a folder in scratch that no other part of the plan has, the same in a rerun."""
         self._names[name] += 1
-        return self.scratch / f"{name}-{self._names[name]}"
+        folder = self.scratch / f"{name}-{self._names[name]}"
+        return dataclasses.replace(folder, if_missing=_SCRATCH_IS_GONE)
 
     def staged(self, target: Location) -> Location:
         """Return where to write what `commit` will put at `target`."""

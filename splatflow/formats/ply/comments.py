@@ -2,8 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+
+from splatflow.formats.axes import AXES, nearest_axis
 
 Origin = tuple[float, float, float]
 
@@ -23,11 +27,15 @@ _DECIMAL_COMMAS = re.compile(
 )
 _GEOREFERENCING = re.compile(r"(?:offset[_ ]?[xyz]?|epsg)[\s=:]+[-+.(\[\d]", re.IGNORECASE)
 _MODE = re.compile(r"SplatRenderMode[\s=:]+(mip|2dgs)", re.IGNORECASE)
+_UP = re.compile(
+    rf"vertical[ _]axis[\s=:]+(?:\+?(-?[xyz])|{_NUMBER}[\s,]+{_NUMBER}[\s,]+{_NUMBER})",
+    re.IGNORECASE,
+)
 _POSTSHOT = re.compile(r"postshot\.anti_aliasing\s*=\s*1", re.IGNORECASE)
 
 
-def parse_comments(comments: Iterable[str]) -> tuple[Origin | None, dict[str, Any]]:
-    """Return the origin and the cloud's attributes: `crs`, `render_mode` and Postshot's flag."""
+def parse_comments(comments: Sequence[str]) -> tuple[Origin | None, dict[str, Any]]:
+    """Return the origin and the attributes: `crs`, `up`, `render_mode` and Postshot's flag."""
     offsets: dict[str, float] = {}
     attrs: dict[str, Any] = {}
     for text in comments:
@@ -38,6 +46,8 @@ def parse_comments(comments: Iterable[str]) -> tuple[Origin | None, dict[str, An
             offsets.update(zip("xyz", map(float, match.groups()), strict=True))
         elif (match := _EPSG.fullmatch(comment)) and int(match[1]):
             attrs["crs"] = f"EPSG:{epsg_code(comment)}"
+        elif match := _UP.fullmatch(comment):
+            attrs["up"] = _up(match, any("from brush" in each.lower() for each in comments))
         elif match := _MODE.fullmatch(comment):
             attrs["render_mode"] = match[1].lower()
         elif _POSTSHOT.fullmatch(comment):
@@ -65,6 +75,8 @@ def format_comments(origin: Origin | None, attrs: Mapping[Any, Any]) -> list[str
         comments += [f"offset{axis} {float(at)!r}" for axis, at in zip("xyz", origin, strict=True)]
     if code := epsg_code(attrs.get("crs")):
         comments.append(f"epsg {code}")
+    if str(attrs.get("up")) in AXES:
+        comments.append(f"Vertical Axis: {attrs['up']}")
     if str(attrs.get("render_mode")) in ("mip", "2dgs"):
         comments.append(f"SplatRenderMode: {attrs['render_mode']}")
     if attrs.get("postshot_anti_aliasing"):
@@ -78,3 +90,10 @@ def epsg_code(crs: object) -> str | None:
     if not match or not int(match[1]):
         return None
     return "+".join(str(int(code)) for code in match.groups() if code)
+
+
+def _up(match: re.Match[str], is_brush: bool) -> str:
+    """Brush writes "y" for the usual axes, where y points down, and negates a vector's z."""
+    if match[1]:
+        return "-y" if is_brush and match[1].lower() == "y" else match[1].lower()
+    return nearest_axis(np.array(match.groups()[1:], float) * (1, 1, -1 if is_brush else 1))

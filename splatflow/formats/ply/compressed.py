@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from splatflow.core.jit import inline, kernel
-from splatflow.formats.ply.header import format_header
+from splatflow.formats.ply.header import Element, Property, format_header
 from splatflow.formats.splat_values import SH_C0, Array, Block, logit_of
 
 CHUNK_ROWS = 256
@@ -43,12 +43,18 @@ def compressed_header(
     count: int, coeffs: int, comments: Iterable[str], chunk_floats: int = 18
 ) -> bytes:
     elements = [
-        ("chunk", -(-count // CHUNK_ROWS), "float", CHUNK_PROPERTIES[:chunk_floats]),
-        ("vertex", count, "uint", VERTEX_PROPERTIES),
+        ("chunk", -(-count // CHUNK_ROWS), "f4", CHUNK_PROPERTIES[:chunk_floats]),
+        ("vertex", count, "u4", VERTEX_PROPERTIES),
     ]
     if coeffs:
-        elements.append(("sh", count, "uchar", tuple(f"f_rest_{i}" for i in range(3 * coeffs))))
-    return format_header(comments, elements)
+        elements.append(("sh", count, "u1", tuple(f"f_rest_{i}" for i in range(3 * coeffs))))
+    return format_header(
+        comments,
+        (
+            Element(name, rows, [Property(each, kind) for each in names])
+            for name, rows, kind, names in elements
+        ),
+    )
 
 
 def decode(packed: Packed) -> Block:

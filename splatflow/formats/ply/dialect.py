@@ -29,6 +29,13 @@ _RGB_NAMES = (
 _WHITE = {"u1": 255.0, "u2": 65535.0, "f2": 1.0, "f4": 1.0, "f8": 1.0}
 _SPLATS_ONLY = ("scale_0", "scale_1", "rot_0", "rot_1", "f_dc_0")
 _TELLING_SAMPLE = 32
+_RESERVED = (
+    *properties_by_variable(0),
+    *("splat", "axis", "quat", "channel", "coeff", "keep", "origin"),
+    *("zarr.json", "splatflow_index", "aux", "con", "nul", "prn"),
+)
+PLAIN_NAME = re.compile(r"(?!__)\w(?:[\w.+-]{0,98}\w)?", re.ASCII)
+MOST_EXTRAS = 1024
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,8 @@ class Dialect:
     white: float | None
     """If `sh_dc` holds plain colour, the value of white."""
     linear_opacity: bool
+    extras: dict[str, int]
+    """The file's own properties, by the names of their variables."""
     ignored: tuple[str, ...]
 
     @property
@@ -145,10 +154,13 @@ def dialect_of(header: Header, vertex: Element, name: str) -> Dialect:
     properties = {key: tuple(map(place_of, names)) for key, names in wanted.items() if names}
     used = {index for indices in properties.values() for index in indices}
     used.update(index for normal in _NORMALS for index in places.get(normal, ()))
+    extras = _extras({at: prop.name for at, prop in enumerate(scalars) if at not in used}, needed)
+    used.update(extras.values())
     return Dialect(
         properties=properties,
         white=_WHITE[scalars[properties["sh_dc"][0]].type] if rgb else None,
         linear_opacity="opacity_linear" in places,
+        extras=extras,
         ignored=(
             *(prop.name for index, prop in enumerate(scalars) if index not in used),
             *(prop.name for prop in vertex.properties if prop.length_type),
@@ -161,6 +173,18 @@ def listed(names: Sequence[str], most: int = 12) -> str:
     shown = [name if name.isprintable() else repr(name) for name in names[:most]]
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(name[:60] for name in shown) + more
+
+
+def _extras(names: dict[int, str], taken: Sequence[str]) -> dict[str, int]:
+    """Choose the properties whose names suit a variable, and a folder of a store on any system."""
+    extras: dict[str, int] = {}
+    seen = {*taken, *_RESERVED}
+    for index, name in names.items():
+        name = _CLOUDCOMPARE_PREFIX.sub("", name)
+        if PLAIN_NAME.fullmatch(name) and name.lower() not in seen and len(extras) < MOST_EXTRAS:
+            extras[name] = index
+            seen.add(name.lower())
+    return extras
 
 
 def _not_splats(header: Header, vertex: Element, name: str) -> SplatflowError:

@@ -1,7 +1,7 @@
 """The header of any PLY file."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
@@ -118,14 +118,14 @@ def parse_header(start: bytes, name: str) -> Header:
     return header
 
 
-def format_header(
-    comments: Iterable[str], elements: Iterable[tuple[str, int, str, Sequence[str]]]
-) -> bytes:
-    """Return a little-endian header. An element is (name, count, type, property names)."""
+def format_header(comments: Iterable[str], elements: Iterable[Element]) -> bytes:
+    """Return a little-endian header."""
     lines = ["ply", "format binary_little_endian 1.0"]
     lines += [f"comment {' '.join(comment.split())}" for comment in comments]
-    for name, count, kind, properties in elements:
-        lines += [f"element {name} {count}", *(f"property {kind} {prop}" for prop in properties)]
+    names = {code: alias for alias, code in reversed(_TYPES.items())}
+    for element in elements:
+        lines.append(f"element {element.name} {element.count}")
+        lines += [f"property {names[prop.type]} {prop.name}" for prop in element.properties]
     return "\n".join([*lines, "end_header", ""]).encode("ascii", errors="replace")
 
 

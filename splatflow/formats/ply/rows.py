@@ -30,9 +30,15 @@ class ColumnRun(NamedTuple):
 class RowFormat:
     size: int
     runs: dict[str, list[ColumnRun]]
+    extras: dict[str, ColumnRun]
 
     @classmethod
-    def of(cls, dtypes: Sequence[str], properties: Mapping[str, Sequence[int]]) -> "RowFormat":
+    def of(
+        cls,
+        dtypes: Sequence[str],
+        properties: Mapping[str, Sequence[int]],
+        extras: Mapping[str, int],
+    ) -> "RowFormat":
         """`dtypes` are the row's, such as "<f4", and `properties` index them for each variable."""
         offsets = [0, *accumulate(int(dtype[2:]) for dtype in dtypes)]
         runs: dict[str, list[ColumnRun]] = {}
@@ -43,7 +49,11 @@ class RowFormat:
                     own[-1] = own[-1]._replace(length=own[-1].length + 1)
                 else:
                     own.append(ColumnRun(column, offsets[index], 1, dtypes[index]))
-        return cls(offsets[-1], runs)
+        return cls(
+            offsets[-1],
+            runs,
+            {name: ColumnRun(0, offsets[at], 1, dtypes[at]) for name, at in extras.items()},
+        )
 
     @property
     def widths(self) -> dict[str, int]:

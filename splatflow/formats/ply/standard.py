@@ -1,9 +1,5 @@
 """The standard 3DGS PLY: which properties hold which variable."""
 
-from collections.abc import Iterable
-
-from splatflow.formats.ply.header import format_header
-
 
 def properties_by_variable(coeffs: int) -> dict[str, list[str]]:
     """Return the properties in the order that trainers write, which some viewers insist on."""
@@ -16,8 +12,3 @@ def properties_by_variable(coeffs: int) -> dict[str, list[str]]:
         "log_scale": [f"scale_{i}" for i in range(3)],
         "rotation": [f"rot_{i}" for i in range(4)],
     }
-
-
-def standard_header(count: int, coeffs: int, comments: Iterable[str]) -> bytes:
-    names = [name for group in properties_by_variable(coeffs).values() for name in group]
-    return format_header(comments, [("vertex", count, "float", names)])

@@ -1,13 +1,14 @@
-"""Read SOG versions 2 and 3: `meta.json`, and WebP images in which splat i is pixel i."""
+"""Read SOG versions 1 to 3: `meta.json`, and WebP images in which splat i is pixel i."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.sog.json_fields import Fields, is_number
-from splatflow.formats.sog.webp import MAX_SIDE, decode_webp
+from splatflow.formats.sog.webp import MAX_SIDE, decode_webp, webp_size
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block, logit_of
 
 META_NAME = "meta.json"
@@ -72,16 +73,31 @@ class SogMeta:
         return 4 * self.pixels(image) + SPARE_PIXELS
 
 
-def parse_meta(data: bytes, name: str) -> SogMeta:
+def parse_meta(
+    data: bytes, name: str, start_of: Callable[[str], bytes] = lambda file: b""
+) -> SogMeta:
+    """`start_of` gives an image's first bytes, which in version 1 alone tell the palette's size."""
     root = Fields.parse(data, name)
     version = _version(root)
     means = root.child("means")
     images = dict(zip(_IMAGES_OF["position"], means.file_names("files", 2), strict=True))
     for key in ("scales", "quats", "sh0"):
         (images[key],) = root.child(key).file_names("files", 1)
-    codebooks = {key: _codebook(root.child(key)) for key in ("scales", "sh0")}
     coeffs = palette_size = 0
-    if root.has("shN"):
+    if version == 1:
+        codebooks = _ranges(root, "scales", 3) | _ranges(root, "sh0", 4)
+        shape = means.raw.get("shape")
+        root.raw["count"] = shape[0] if isinstance(shape, list) and shape else None
+    else:
+        codebooks = {key: _codebook(root.child(key)) for key in ("scales", "sh0")}
+    if root.has("shN") and version == 1:
+        images["shN_centroids"], images["shN_labels"] = root.child("shN").file_names("files", 2)
+        width, height = webp_size(start_of(images["shN_centroids"]))
+        coeffs, palette_size = width // PALETTE_COLUMNS, PALETTE_COLUMNS * height
+        if coeffs not in COEFFS_BY_DEGREE[1:] or palette_size > _MAX_PALETTE:
+            raise root.damaged(f"its palette has {width:,} × {height:,} pixels, as none can")
+        codebooks["shN"] = _ranges(root, "shN", 1)["shN0"]
+    elif root.has("shN"):
         harmonics = root.child("shN")
         coeffs = COEFFS_BY_DEGREE[harmonics.integer("bands", 0, 4)]
         if coeffs:
@@ -146,12 +162,17 @@ def decode_rows(meta: SogMeta, tables: Mapping[str, Array], variables: Iterable[
             block[name] = _positions(meta, first, others[0])
         elif name == "rotation":
             block[name] = _rotations_v3(first) if meta.version == 3 else _rotations_v2(first)
+        elif name == "opacity_logit" and meta.version == 1:
+            block[name] = _look_up(meta, "sh03", first[:, 3])
         elif name == "opacity_logit":
             codes = np.arange(256)
             opacity = (codes / V3_FULL_OPACITY) ** 2 if meta.version == 3 else codes / 255
             block[name] = logit_of(opacity)[first[:, 3]]
         elif name == "sh_rest":
             block[name] = _harmonics(meta, first, others[0])
+        elif meta.version == 1:
+            channels = [_look_up(meta, f"{_IMAGES_OF[name][0]}{c}", first[:, c]) for c in range(3)]
+            block[name] = np.stack(channels, axis=1)
         else:
             block[name] = _look_up(meta, _IMAGES_OF[name][0], first[:, :3])
     return block
@@ -169,9 +190,9 @@ def _version(root: Fields) -> int:
             "beside a scene's WebP images, or a streamed scene's lod-meta.json."
         )
     version = root.raw.get("version", 1)
-    if version not in (2, 3):
+    if version not in (1, 2, 3):
         raise SplatflowError(
-            f"{root.name} is SOG version {version!r:.20}, and only versions 2 and 3 can be read. "
+            f"{root.name} is SOG version {version!r:.20}, and only versions 1 to 3 can be read. "
             "Export the scene as one of those, or as PLY."
         )
     return int(version)
@@ -187,6 +208,19 @@ def _codebook(section: Fields) -> tuple[float, ...]:
     if not all(is_number(entry) and abs(entry) < 3.4028235e38 for entry in entries):
         raise section.wrong("codebook", "a list of finite numbers")
     return tuple(map(float, entries))
+
+
+def _ranges(root: Fields, key: str, channels: int) -> dict[str, tuple[float, ...]]:
+    """Return version 1's even steps as a codebook per channel, under "sh00", "sh01" and so on."""
+    section, ends = root.child(key), []
+    for end in ("mins", "maxs"):
+        values: Any = section.raw.get(end) if channels > 1 else [section.raw.get(end)]
+        sound = isinstance(values, list) and len(values) == channels
+        if not (sound and all(is_number(at) and abs(at) < 1e38 for at in values)):
+            raise section.wrong(end, f"{channels} finite number{'s' * (channels > 1)}")
+        ends.append(values)
+    steps = np.linspace(ends[0], ends[1], 256).T.tolist()
+    return {f"{key}{channel}": tuple(values) for channel, values in enumerate(steps)}
 
 
 def _blind_data(root: Fields) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -50,12 +50,8 @@ def decode_spz(tables: Sequence[Array], fractional_bits: int) -> Block:
     """Decode the same rows of each attribute, given as (rows, width) bytes."""
     position, alpha, colour, scale, rotation, *harmonics = tables
     codes = np.arange(256)
-    # Shifted into the top of an int32, which puts the sign in its place.
-    wide = np.zeros((len(position), 3, 4), np.uint8)
-    wide[:, :, 1:] = position.reshape(-1, 3, 3)
-    fixed = wide.view("<i4")[:, :, 0].astype(np.float32)
     block = {
-        "position": fixed * np.float32(2.0 ** (-8 - fractional_bits)),
+        "position": decode_positions(position, fractional_bits),
         "log_scale": scale * np.float32(1 / 16) - np.float32(10),
         "rotation": _rotations_v2(rotation) if rotation.shape[1] == 3 else _rotations(rotation),
         "sh_dc": ((codes / 255 - 0.5) / _COLOUR_SCALE).astype(np.float32)[colour],
@@ -69,6 +65,13 @@ def decode_spz(tables: Sequence[Array], fractional_bits: int) -> Block:
     return block
 
 
+def decode_positions(table: Array, fractional_bits: int) -> Array:
+    # Shifted into the top of an int32, which puts the sign in its place.
+    wide = np.zeros((table.size // 9, 3, 4), np.uint8)
+    wide[:, :, 1:] = table.reshape(-1, 3, 3)
+    return wide.view("<i4")[:, :, 0].astype(np.float32) * np.float32(2.0 ** (-8 - fractional_bits))
+
+
 def encode_positions(position: Array, fractional_bits: int) -> Array:
     fixed = np.rint(position * np.float32(2.0**fractional_bits))
     if np.abs(fixed).max(initial=0) > _LARGEST_FIXED:
@@ -77,14 +80,14 @@ def encode_positions(position: Array, fractional_bits: int) -> Array:
     return np.stack([words[:, 0], words[:, 1], words[:, 2]], axis=1).reshape(-1, 9)
 
 
-def encode_attributes(block: Block) -> tuple[list[Array], Clamped]:
-    """Return the tables that follow the positions of valid splats, in versions 3 and 4."""
+def encode_attributes(block: Block, version: int = 4) -> tuple[list[Array], Clamped]:
+    """Return the tables that follow the positions of valid splats."""
     with np.errstate(over="ignore"):
         tables = [
             to_bytes(opacity_of(block["opacity_logit"]) * 255)[:, None],
             to_bytes(block["sh_dc"] * np.float32(255 * _COLOUR_SCALE) + np.float32(127.5)),
             to_bytes((block["log_scale"] + np.float32(10)) * np.float32(16)),
-            _pack_rotations(block["rotation"]),
+            (_pack_rotations_v2 if version == 2 else _pack_rotations)(block["rotation"]),
         ]
         if coeffs_of(block):
             tables.append(_pack_harmonics(block["sh_rest"]))
@@ -114,6 +117,20 @@ def _rotations(table: Array) -> Array:
         kept = np.where(index < dropped, before, after)
         rotation[:, (index + 1) % 4] = np.where(index == dropped, largest, kept)
     return rotation
+
+
+def _pack_rotations_v2(rotation: Array) -> Array:
+    """Near half a turn the implied w magnifies rounding, so a cell's best corner is kept."""
+    unit = unit_quaternions(rotation)
+    unit *= np.where(unit[:, :1] < 0, -1, 1)
+    low = np.floor(unit[:, 1:] * 127.5 + 127.5).clip(0, 254).astype(np.uint8)
+    best, fit = low.copy(), np.zeros(len(unit))
+    for corner in np.ndindex(2, 2, 2):
+        codes = low + np.array(corner, np.uint8)
+        own = np.abs((unit_quaternions(_rotations_v2(codes)) * unit).sum(axis=1))
+        best[own > fit] = codes[own > fit]
+        fit = np.maximum(fit, own)
+    return best
 
 
 def _pack_rotations(rotation: Array) -> Array:

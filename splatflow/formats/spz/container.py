@@ -15,9 +15,11 @@ from typing import IO, NamedTuple
 import zstandard
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import most_unpacked
 from splatflow.formats.sniff import GZIP_MAGIC, SPZ_MAGIC
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE
 from splatflow.formats.spz.attributes import row_widths
+from splatflow.formats.spz.extensions import Extensions, parse_extensions
 
 MAX_COUNT = 2**31 - 1
 """The field is unsigned, but Niantic's library keeps it in an int32."""
@@ -26,15 +28,13 @@ USUAL_WINDOW = 1 << 23
 PACK_BYTES = 48_000_000
 """The most that compressing one stream holds."""
 
-_Stream = gzip.GzipFile | zstandard.ZstdDecompressionReader
+_Stream = IO[bytes] | gzip.GzipFile | zstandard.ZstdDecompressionReader
 _HEADER = struct.Struct("<4sIIBBBB")
 _TABLE_OFFSET = struct.Struct("<I12x")
 _TABLE_ROW = struct.Struct("<QQ")
 _ANTIALIASED, _EXTENDED = 1, 2
 _MAX_WINDOW = 1 << 27
 _MAX_EXTENSION_BYTES = 4_000_000
-# Real scans unpack to less than 10 times their size.
-_MAX_RATIO, _ALWAYS_ALLOWED_BYTES = 200, 256_000_000
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class SpzHeader:
     coeffs: int
     fractional_bits: int
     antialiased: bool = False
-    extended: bool = False
-    """Whether the file has vendor extensions, which are skipped."""
+    extensions: bytes = b""
+    zipped: bool = False
     streams: tuple[tuple[int, int], ...] = ()
     """The offset and size of each zstd stream."""
     window: int = 0
@@ -80,7 +80,7 @@ def read_header(file: IO[bytes], name: str) -> SpzHeader:
     if not head.startswith(SPZ_MAGIC):
         cause = "is a gzip archive of something other than" if zipped else "is not"
         raise SplatflowError(f"{name} {cause} SPZ. Unpack it, or export the scene again.")
-    if len(head) < _HEADER.size + _TABLE_OFFSET.size * (not zipped):
+    if len(head) < _HEADER.size + _TABLE_OFFSET.size * (head[4:5] == b"\x04" and not zipped):
         raise _damaged(name, "it ends inside its header")
     _, version, count, degree, bits, flags, streams = _HEADER.unpack_from(head)
     if version not in (2, 3, 4):
@@ -88,36 +88,48 @@ def read_header(file: IO[bytes], name: str) -> SpzHeader:
             f"{name} is SPZ version {version}, and only versions 2 to 4 can be read. "
             "Export the scene as one of those, or as PLY."
         )
-    if zipped == (version == 4):
-        state, remedy = ("is", "Run gunzip on it") if zipped else ("is not", "Run gzip on it")
-        raise SplatflowError(f"{name} {state} gzipped, unlike SPZ version {version}. {remedy}.")
+    if zipped and version == 4:
+        raise SplatflowError(f"{name} is gzipped, unlike SPZ version 4. Run gunzip on it.")
     if degree > 4 or bits > 30:
         raise _damaged(name, f"it claims harmonics of degree {degree} and {bits} fractional bits")
     coeffs = COEFFS_BY_DEGREE[degree]
-    header = SpzHeader(
-        version, count, coeffs, bits, bool(flags & _ANTIALIASED), bool(flags & _EXTENDED)
-    )
-    if header.raw_bytes > (limit := max(_ALWAYS_ALLOWED_BYTES, _MAX_RATIO * size)):
+    header = SpzHeader(version, count, coeffs, bits, bool(flags & _ANTIALIASED), zipped=zipped)
+    if header.raw_bytes > (limit := most_unpacked(size)):
         raise SplatflowError(
             f"{name} would unpack to {header.raw_bytes:,} bytes ({count:,} splats), past the limit "
             f"of {limit:,} for a file of {size:,}. It may be cut short: export or copy it again."
         )
-    if zipped or not count:
+    if not count:
         return header
-    (offset,) = _TABLE_OFFSET.unpack_from(head, _HEADER.size)
-    return _with_streams(header, file, name, size, offset, streams)
+    start, length = _HEADER.size + header.raw_bytes, _MAX_EXTENSION_BYTES
+    if version == 4:
+        (offset,) = _TABLE_OFFSET.unpack_from(head, _HEADER.size)
+        header = _with_streams(header, file, name, size, offset, streams)
+        start, length = len(head), min(length, offset - len(head))
+    if not flags & _EXTENDED:
+        return header
+    with _explained(name):
+        stream = _plain(file, header)
+        stream.seek(start)
+        return replace(header, extensions=stream.read(length))
+
+
+def extensions_of(header: SpzHeader, name: str) -> Extensions:
+    try:
+        return parse_extensions(header.extensions)
+    except ValueError as error:
+        raise _damaged(name, str(error)) from None
 
 
 def unpack(file: IO[bytes], header: SpzHeader, name: str, rows: int) -> Iterator[bytes]:
     """Yield each table in turn, `rows` at a time. The last check comes after the last piece."""
     with _explained(name):
         if header.version < 4:
-            file.seek(0)
-            stream = gzip.GzipFile(fileobj=file)
+            stream = _plain(file, header)
             stream.read(_HEADER.size)
             for width in header.widths:
                 yield from _table(stream, header.count * width, rows * width, name)
-            _check_end(stream, header.raw_bytes, _MAX_EXTENSION_BYTES * header.extended, name)
+            _check_end(stream, header.raw_bytes, len(header.extensions), name)
         for (offset, size), width in zip(header.streams, header.widths, strict=False):
             unpacker = zstandard.ZstdDecompressor(max_window_size=header.window)
             section = _Section(file, offset, size)
@@ -129,13 +141,15 @@ def unpack(file: IO[bytes], header: SpzHeader, name: str, rows: int) -> Iterator
 def header_bytes(header: SpzHeader, packed_sizes: Sequence[int] = ()) -> bytes:
     """Return what precedes the tables: in version 4, with the size of each one's stream."""
     degree = COEFFS_BY_DEGREE.index(header.coeffs)
-    fields = header.version, header.count, degree, header.fractional_bits, header.antialiased
+    flags = _ANTIALIASED * header.antialiased | _EXTENDED * bool(header.extensions)
+    fields = header.version, header.count, degree, header.fractional_bits, flags
     head = _HEADER.pack(SPZ_MAGIC, *fields, len(packed_sizes))
     if header.version < 4:
         return head
     sizes = zip(packed_sizes, header.widths, strict=True)
     table = b"".join(_TABLE_ROW.pack(packed, header.count * width) for packed, width in sizes)
-    return head + _TABLE_OFFSET.pack(_HEADER.size + _TABLE_OFFSET.size) + table
+    offset = _TABLE_OFFSET.pack(_HEADER.size + _TABLE_OFFSET.size + len(header.extensions))
+    return head + offset + header.extensions + table
 
 
 def zstd_stream(
@@ -215,6 +229,11 @@ def _with_streams(
     if window > _MAX_WINDOW:
         raise _damaged(name, f"zstd would need {window:,} bytes, past the limit of {_MAX_WINDOW:,}")
     return replace(header, streams=tuple(streams), window=window)
+
+
+def _plain(file: IO[bytes], header: SpzHeader) -> IO[bytes] | gzip.GzipFile:
+    file.seek(0)
+    return gzip.GzipFile(fileobj=file) if header.zipped else file
 
 
 def _table(stream: _Stream, size: int, step: int, name: str) -> Iterator[bytes]:

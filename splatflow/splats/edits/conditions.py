@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NoReturn
@@ -48,7 +48,7 @@ class Condition:
     @property
     def variables(self) -> list[str]:
         """The cloud's variables that it reads."""
-        return sorted({_VARIABLES[name] for name in self._names()})
+        return sorted({_VARIABLES.get(name, name) for name in self._names()})
 
     def holds(self, block: Block, origin: Triple | None) -> Array:
         with np.errstate(all="ignore"):
@@ -71,13 +71,16 @@ class Condition:
                 yield item
 
 
-def parse_condition(text: str) -> Condition:
-    """Parse text such as "opacity > 0.05 and not -1 < z < 1", or say what is wrong with it."""
+def parse_condition(text: str, extras: Sequence[str] | None = ()) -> Condition:
+    """Parse text such as "opacity > 0.05 and not -1 < z < 1", or say what is wrong with it.
+
+    `extras` are the further names that it may use. With None it may use any.
+    """
     if len(text) > LONGEST_TEXT:
         raise SplatflowError(
             f"The condition has {len(text):,} characters, and the most is {LONGEST_TEXT:,}."
         )
-    parser = _Parser(text)
+    parser = _Parser(text, extras)
     condition = parser.joined("or", 0)
     if parser.tokens:
         parser.refuse("'and', 'or' or the end")
@@ -85,8 +88,9 @@ def parse_condition(text: str) -> Condition:
 
 
 class _Parser:
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, text: str, extras: Sequence[str] | None) -> None:
+        self.text, self.takes_any = text, extras is None
+        self.names = {name.lower(): name for name in (*(extras or ()), *_VARIABLES)}
         self.tokens = [_SPELLINGS.get(token, token) for token in _TOKEN.findall(text.lower())]
 
     def joined(self, word: str, depth: int) -> Condition:
@@ -120,12 +124,14 @@ class _Parser:
         token = self.tokens[0] if self.tokens else ""
         if _NUMBER.fullmatch(token):
             return float(self.tokens.pop(0))
-        if token.isidentifier() and token not in (*_VARIABLES, "and", "or", "not"):
-            hint = suggest(token, _VARIABLES)
+        if token.isidentifier() and token not in (*self.names, "and", "or", "not"):
+            if self.takes_any:
+                return self.tokens.pop(0)
+            hint = suggest(token, self.names.values())
             if token.startswith("colo"):
                 hint = "Name a channel: red, green or blue."
             self.fail(f"there is no name {token!r:.40}. {hint}")
-        return self.take(*_VARIABLES) or self.refuse("a name or a number")
+        return self.names[self.take(*self.names) or self.refuse("a name or a number")]
 
     def take(self, *wanted: str) -> str | None:
         return self.tokens.pop(0) if self.tokens and self.tokens[0] in wanted else None
@@ -150,4 +156,6 @@ def _values(name: str, block: Block, origin: Triple | None) -> Array:
         return along if origin is None else along + np.float64(origin[_AXES.index(name)])
     if name in _CHANNELS:
         return colour_in(block, _CHANNELS.index(name))
-    return opacity_in(block) if name == "opacity" else scale_in(block)
+    if name in _VARIABLES:
+        return opacity_in(block) if name == "opacity" else scale_in(block)
+    return block[name]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
-from splatflow.engine.columns import filled, joined
+from splatflow.engine.columns import Column, filled, joined
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud, StoredOrder
 from splatflow.splats.datasets import column_of, on_datasets
@@ -64,15 +64,18 @@ def keep_where(cloud: Cloud, condition: "xr.DataArray | Array | str") -> Cloud:
 
     Args:
         condition: A boolean for each splat, or text that compares `opacity`, `scale`, `red`,
-            `green`, `blue` and the world's `x`, `y` and `z` with numbers or with each other,
-            joined by `and`, `or` and `not`.
+            `green`, `blue` and the world's `x`, `y` and `z` and any extra variable with
+            numbers or with each other, joined by `and`, `or` and `not`.
 
     >>> cloud = splatflow.open_cloud("scan.ply")
     >>> solid = splatflow.keep_where(cloud, splatflow.opacity(cloud) > 0.05)
     >>> small = splatflow.keep_where(solid, "scale < 0.5 and -2 < z < 30")
     """
     if isinstance(condition, str):
-        parsed = parse_condition(condition)
+        numbers = [name for name in cloud.extras if _is_a_number(cloud.columns[name])]
+        parsed = parse_condition(condition, None if cloud.is_made_up else numbers)
+        if cloud.is_made_up:
+            return cloud.narrowed(filled(cloud.rows, True, bool), "where")
         mask = cloud.mapped(partial(parsed.holds, origin=cloud.origin), parsed.variables, bool)
     else:
         mask = column_of(_checked_mask(condition, cloud.count), cloud.rows)
@@ -88,6 +91,10 @@ def drop_invalid(cloud: Cloud) -> Cloud:
     >>> sound = splatflow.drop_invalid(splatflow.open_cloud("scan.ply"))
     """
     return cloud.narrowed(valid_mask(cloud), "invalid")
+
+
+def _is_a_number(column: Column) -> bool:
+    return not column.shape and column.dtype.kind in "biuf"
 
 
 def _cropped(shape: Box | Sphere, outside: bool, block: Block) -> Array:

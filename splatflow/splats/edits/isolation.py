@@ -40,7 +40,9 @@ def is_floater(nearest: Nearest, widest: float) -> Array:
     floater = is_isolated(nearest, widest)
     for start in range(0, len(floater), _BATCH):
         batch = nearest[start : start + _BATCH]
-        floater[start : start + _BATCH] &= ~(_meets_its_like(batch) | _lies_on_a_sheet(batch))
+        suspects = floater[start : start + _BATCH]
+        suspects &= ~_meets_its_like(batch)
+        suspects[suspects] = ~_lies_on_a_sheet(batch[suspects])
     return floater
 
 

@@ -16,6 +16,8 @@ from splatflow.formats.strided import flat_rows
 FIRST_OUTLIER = 2**63
 NOT_FINITE = 2**64 - 1
 LANDMARKS = 4096
+ORDER_VERSION = 2
+"""A store in the Morton order of another version is sorted again."""
 
 _CELLS = 2**21
 # The bulk is what lies within a quarter of a side of the box that holds all but these tails.
@@ -23,6 +25,8 @@ _TAIL, _FENCE = 0.005, 0.25
 # A splat just past the grid joins its neighbours. Further out it would cost the 255 others in its
 # chunk more accuracy than it loses among the outliers.
 _MARGIN = 1 / 256
+# A void spans this ratio of distances. Beyond it, landmarks must differ in these leading bits.
+_VOID, _SKY_BITS = 2, 7
 _TILE, _AHEAD = 256, 64
 
 
@@ -56,6 +60,7 @@ class Landmarks(NamedTuple):
     def grid(self) -> Array:
         """Return the bulk's lowest and highest corner and its longest side, as seven numbers."""
         points = self.positions.astype(np.float64) if len(self.positions) else np.zeros((1, 3))
+        points = _without_sky(points)
         ranked = np.sort(points, axis=0)
         tail = int(len(points) * _TAIL)
         low, high = ranked[tail], ranked[-1 - tail]
@@ -63,6 +68,28 @@ class Landmarks(NamedTuple):
         bulk = points[((points >= low - reach) & (points <= high + reach)).all(axis=1)]
         low, high = bulk.min(axis=0), bulk.max(axis=0)
         return np.array([*low, *high, (high - low).max() or 1.0])
+
+
+def _without_sky(points: Array) -> Array:
+    """Leave out a backdrop that lies thinly spread beyond a void, however many splats it has."""
+    core, tail = len(points) // 4, int(len(points) * _TAIL)
+    if not tail:
+        return points
+    ranked = np.sort(points, axis=0)
+    densest = (ranked[core:] - ranked[:-core]).argmin(axis=0)
+    offsets = points - ranked[densest + core // 2, np.arange(3)]
+    distance = np.abs(offsets).max(axis=1)
+    reach = np.sort(distance)
+    # A void may hold as many strays as a tail does.
+    for edge in core + np.flatnonzero(reach[core + tail :] > _VOID * reach[core:-tail]):
+        if np.count_nonzero(beyond := distance > _VOID * reach[edge]) <= tail:
+            break
+        # The outliers' grid coarsens with distance, so it would not serve a second subject.
+        octave = np.frexp(distance[beyond])[1][:, None]
+        cells = np.floor(np.ldexp(offsets[beyond], _SKY_BITS - octave))
+        if 2 * len(np.unique(np.hstack([cells, octave]), axis=0)) > len(cells):
+            return np.asarray(points[~beyond])
+    return points
 
 
 def morton_keys(position: Array, rows: Array, grid: Array) -> Array:

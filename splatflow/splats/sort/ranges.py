@@ -42,4 +42,5 @@ class RangeTask:
             order = order.with_each_window(
                 lambda at, window: tighten(positions_in(records), window, bulk - at, finite - at)
             )
-        return self.function(Rows(self.rows.start, records, order, self.layout), *self.args)
+        seam = self.tight.bulk if self.tight and self.tight.bulk < self.tight.finite else 0
+        return self.function(Rows(self.rows.start, records, order, self.layout, seam), *self.args)

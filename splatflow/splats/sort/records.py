@@ -121,6 +121,8 @@ class Rows:
     """May hold other rows too, and be shared with other tasks."""
     order: Order
     layout: Layout
+    bulk: int = 0
+    """In the tight order, the row of the output at which any outliers begin."""
 
     def __len__(self) -> int:
         return len(self.order)

@@ -13,6 +13,7 @@ from splatflow.core.jit import inline, kernel
 from splatflow.formats.ply.compressed import CHUNK_ROWS
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import flat_rows
+from splatflow.splats.sort.seam import fill_seam
 
 _TOP = 0xFFFF
 # How many splats ahead of their use positions are fetched.
@@ -31,12 +32,15 @@ def tighten(position: Array, window: Array, bulk: int, finite: int) -> None:
     """
     flat, stride = flat_rows(position)
     # Outliers are regrouped apart: spread among the bulk, each would spoil a whole chunk.
-    outliers = bulk // CHUNK_ROWS * CHUNK_ROWS if bulk < finite else finite
     stop = min(len(window), finite)
-    middle = min(max(outliers, 0), stop)
-    for low, high in ((0, middle), (middle, stop)):
-        if high - low > CHUNK_ROWS:
-            _regroup(flat, stride, window[low:high])
+    bulk = min(max(bulk, 0), stop)
+    after = bulk + -bulk % CHUNK_ROWS
+    if bulk > CHUNK_ROWS:
+        _regroup(flat, stride, window[:bulk])
+    if bulk < after < stop:
+        fill_seam(position, window[after - CHUNK_ROWS : bulk], window[bulk:stop])
+    if stop - after > CHUNK_ROWS:
+        _regroup(flat, stride, window[after:stop])
 
 
 @inline

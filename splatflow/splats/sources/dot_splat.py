@@ -9,9 +9,12 @@ from splatflow.core.sizes import batches
 from splatflow.formats.dot_splat import RECORD, decode_splat, is_plausible
 from splatflow.formats.splat_values import Block
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
+from splatflow.splats.sources.far import centred, lies_far
 from splatflow.splats.sources.found import Found
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
+
+_SAMPLE_PLACES = 16
 
 
 def open_dot_splat(found: Found) -> Cloud:
@@ -29,7 +32,12 @@ def open_dot_splat(found: Found) -> Cloud:
         )
     spans = batches(count, rows_per_block(splat_bytes(0)))
     parts = [(len(rows), partial(_read, location, rows.start, len(rows))) for rows in spans]
-    return Cloud.of(found.token, parts, 0, inputs=[location], requests=requests_to_read(location))
+    cloud = Cloud.of(found.token, parts, 0, inputs=[location], requests=requests_to_read(location))
+    first = np.frombuffer(found.start, RECORD, len(found.start) // RECORD.itemsize)
+    if not lies_far(first["position"]):
+        return cloud
+    places = np.linspace(0, count - 1, _SAMPLE_PLACES).astype(int).tolist()
+    return centred(found, cloud, np.vstack([_read(location, at, 1)["position"] for at in places]))
 
 
 def _read(location: Location, first: int, rows: int) -> Block:

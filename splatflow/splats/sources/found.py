@@ -47,11 +47,19 @@ class Found:
     start: bytes
     """The file's first bytes."""
     notes: Notes
+    archive: "Found | None" = None
+    """The file from which this one was unpacked."""
+    keeps: object = None
+    """The scratch that it was unpacked into."""
 
     @property
     def token(self) -> str:
         """Changes when the file does."""
-        return token(self.location.url, self.stat.version)
+        return token((self.archive or self).location.url, self.stat.version)
+
+    @property
+    def inputs(self) -> list[Location]:
+        return [*(self.archive.inputs if self.archive else ()), self.location]
 
     def note(self, what: str, splats: int = 0, *, exact: bool = True) -> None:
         """Warn once all inputs are open. `what` is a clause; counts of splats add up."""

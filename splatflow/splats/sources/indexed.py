@@ -22,7 +22,9 @@ def lazily_indexed(cloud: Cloud) -> xr.Dataset:
     reads = source and _Reads(source)
     for name, variable in list(dataset.variables.items()):
         if variable.chunks and variable.dims[0] == "splat":
-            block = partial(reads.column, str(name)) if reads else partial(_block, variable.data)
+            block = partial(_block, variable.data)
+            if reads and name in cloud.variables:
+                block = partial(reads.column, str(name))
             data = indexing.LazilyIndexedArray(_LazyVariable(variable, block))
             encoding = {"preferred_chunks": {"splat": variable.chunks[0]}}
             dataset[name] = xr.Variable(variable.dims, data, variable.attrs, encoding)

@@ -18,7 +18,7 @@ from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import to_dataset
 from splatflow.splats.merge import merged_as
 from splatflow.splats.sources.found import EmptyError, Found, Notes
-from splatflow.storage.address import PathLike
+from splatflow.storage.address import DeniedError, PathLike
 from splatflow.storage.location import Location
 from splatflow.storage.requests import map_in_threads
 from splatflow.storage.store_names import MANIFEST
@@ -37,7 +37,8 @@ def open_cloud(
 ) -> "xr.Dataset":
     """Open splat files or stores as one lazy, chunked cloud.
 
-    It reads PLY in any dialect, compressed PLY, `.splat`, SPZ, SOG, streamed SOG and zarr stores.
+    It reads PLY in any dialect, compressed PLY, `.splat`, `.ksplat`, SPZ, SOG, streamed SOG,
+    a zip of one PLY, and zarr stores.
 
     Args:
         paths: A path, URL or glob, or several. They are merged as by `merge_clouds`, in the order
@@ -118,7 +119,13 @@ def _look(notes: Notes, location: Location) -> Found | Location:
     """Return a file with its first bytes, or the folder of a store."""
     if location.is_http and (inside := _look_in_web_folder(notes, location)):
         return inside
-    stat = location.existing()
+    try:
+        stat = location.existing()
+    except DeniedError:
+        # A bucket that denies listing tells no more of its folders than a web server does.
+        if location.is_local or not (inside := _look_in_web_folder(notes, location)):
+            raise
+        return inside
     if not stat.is_folder:
         file = location.pinned(stat)
         return Found(file, stat, file.read(0, min(FIRST_BYTES, stat.size)), notes)

@@ -27,13 +27,15 @@ from splatflow.formats.sog.decode import (
     SogMeta,
     decode_image,
     decode_rows,
+    from_log,
     parse_meta,
 )
 from splatflow.formats.sog.json_fields import Fields, check_json_size
 from splatflow.formats.sog.streamed import LeafRows, LodMeta, parse_lod_meta
-from splatflow.formats.sog.webp import DECODE_BYTES_PER_PIXEL
-from splatflow.formats.splat_values import Array, Block
+from splatflow.formats.sog.webp import DECODE_BYTES_PER_PIXEL, HEADER_BYTES
+from splatflow.formats.splat_values import Array, Block, with_padded_harmonics
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
+from splatflow.splats.sources.far import centred
 from splatflow.splats.sources.found import EmptyError, Found
 from splatflow.splats.sources.staging import unpacking
 from splatflow.storage.address import Stat
@@ -62,11 +64,12 @@ class _File:
         if start.startswith(ZIP_MAGIC):
             meta = SogArchive(as_file(location, found.size), str(location)).meta()
             return cls(location, meta, found.size, found.version, {})
-        meta = parse_meta(start, str(location))
+        beside = partial(location.beside, found)
+        meta = parse_meta(start, str(location), lambda name: beside(name).read(0, HEADER_BYTES))
         names = list(meta.images.values())
-        stats = map_in_threads(lambda name: (location.parent / name).existing(), names)
-        images = {n: (location.parent / n).pinned(at) for n, at in zip(names, stats, strict=True)}
-        return cls(location, meta, None, token(start, [at.version for at in stats]), images)
+        images = dict(zip(names, map_in_threads(lambda n: beside(n).pinned(), names), strict=True))
+        versions = [image.pin and image.pin.stat.version for image in images.values()]
+        return cls(location, meta, None, token(start, versions), images)
 
     @property
     def inputs(self) -> list[Location]:
@@ -102,7 +105,7 @@ def open_sog(found: Found) -> Cloud | Job[Cloud]:
 def open_streamed(found: Found, level: int = 0) -> Cloud | Job[Cloud]:
     location = found.location
     scene = parse_lod_meta(_json_or_start(location, found.stat), str(location))
-    files, runs = _level_of(scene, location, level)
+    files, runs = _level_of(scene, location, found.stat, level)
     if scene.environment:
         found.note(f"left out the environment, {scene.environment}, which is in no level")
     first = files[runs[0].file].meta
@@ -131,6 +134,7 @@ def _cloud(
     if tags.model:
         attrs["render_mode"] = _RENDER_MODES[tags.model]
     name = token(location.url, runs, [file.version for file in files.values()])
+    corners = from_log(np.array([end for meta in metas for end in (meta.log_low, meta.log_high)]))
     step = rows_per_block(splat_bytes(coeffs))
     large = {
         index: file
@@ -148,7 +152,7 @@ def _cloud(
                     (len(rows), partial(_read, files[run.file], unpacked, first, len(rows), coeffs))
                 )
         requests = len(metas[0].images) * requests_to_read(folder)
-        return Cloud.of(
+        cloud = Cloud.of(
             name,
             parts,
             coeffs,
@@ -158,6 +162,7 @@ def _cloud(
             requests=requests,
             **source,
         )
+        return centred(found, cloud, corners)
 
     def stage_in(scratch: Location) -> Stage:
         images = [(index, image) for index, file in large.items() for image in file.meta.images]
@@ -190,7 +195,7 @@ def _json_or_start(location: Location, found: Stat) -> bytes:
 
 
 def _level_of(
-    scene: LodMeta, location: Location, level: int
+    scene: LodMeta, location: Location, stat: Stat, level: int
 ) -> tuple[dict[int, _File], list[LeafRows]]:
     if not 0 <= level < scene.levels:
         raise SplatflowError(
@@ -201,7 +206,7 @@ def _level_of(
         raise EmptyError(f"{location} holds no splats at level {level}. Choose another.")
     for run in runs:
         if run.file not in files:
-            at = location.parent / scene.filenames[run.file]
+            at = location.beside(stat, scene.filenames[run.file])
             at = at.pinned(found := at.existing())
             files[run.file] = _File.of(at, found, _json_or_start(at, found))
         if run.offset + run.count > (meta := files[run.file].meta).count:
@@ -225,8 +230,4 @@ def _read(file: _File, staged: Location | None, first: int, rows: int, coeffs: i
         else:
             tables[image] = np.empty((count, 4), np.uint8)
             (staged / image).read_into(tables[image], 4 * start)
-    block = decode_rows(meta, tables, meta.variables)
-    if meta.coeffs < coeffs:
-        rest = block.get("sh_rest", np.empty((rows, 3, 0), np.float32))
-        block["sh_rest"] = np.pad(rest, [(0, 0), (0, 0), (0, coeffs - meta.coeffs)])
-    return block
+    return with_padded_harmonics(decode_rows(meta, tables, meta.variables), coeffs)

@@ -1,6 +1,7 @@
 """Open an SPZ file. One of a single block is read when asked for; a larger one is staged now."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,23 @@ import numpy as np
 
 from splatflow.core.sizes import MIB, ceil_div, cut
 from splatflow.engine.calls import Call
+from splatflow.engine.columns import Part
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Stage
 from splatflow.formats.splat_values import Block
-from splatflow.formats.spz.attributes import decode_spz
-from splatflow.formats.spz.container import USUAL_WINDOW, SpzHeader, read_header, unpack
+from splatflow.formats.spz.attributes import decode_positions, decode_spz
+from splatflow.formats.spz.container import (
+    USUAL_WINDOW,
+    SpzHeader,
+    extensions_of,
+    read_header,
+    unpack,
+)
+from splatflow.formats.spz.extensions import Extensions, change_of_axes
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
+from splatflow.splats.edits.motion import Motion, matrix_of
+from splatflow.splats.frames import GEOCENTRIC, HOLDS_A_MILLIMETRE
+from splatflow.splats.sources.far import centred
 from splatflow.splats.sources.found import Found
 from splatflow.splats.sources.staging import unpacking
 from splatflow.storage.location import Location
@@ -21,6 +33,7 @@ from splatflow.storage.ranged_file import as_file
 from splatflow.storage.requests import requests_to_read, requests_to_write
 
 _READ_BYTES = 4 * MIB
+_SAMPLE_ROWS = 65_536
 
 
 def open_spz(found: Found) -> Cloud | Job[Cloud]:
@@ -28,15 +41,25 @@ def open_spz(found: Found) -> Cloud | Job[Cloud]:
     header = read_header(as_file(location, size), str(location))
     if not header.count:
         raise found.empty()
-    if header.extended:
-        found.note("ignored the vendor extensions")
-    attrs = {"render_mode": "mip"} if header.antialiased else {}
-    cloud_of = partial(Cloud.of, found.token, coeffs=header.coeffs, attrs=attrs)
+    extensions, sample = extensions_of(header, str(location)), np.empty((0, 3))
+    if extensions.unknown:
+        found.note("ignored some vendor extensions")
+    if 2 ** (23 - header.fractional_bits) > HOLDS_A_MILLIMETRE:
+        first = next(_pieces(location, size, header, _SAMPLE_ROWS))
+        sample = decode_positions(np.frombuffer(first, np.uint8), header.fractional_bits)
+
+    def cloud_of(parts: list[Part], **source: Any) -> Cloud:
+        attrs = {"render_mode": "mip"} if header.antialiased else {}
+        cloud = Cloud.of(found.token, parts, header.coeffs, None, attrs, **source)
+        if extensions.axes or extensions.place:
+            return _placed(cloud, extensions)
+        return centred(found, cloud, sample, 2.0**-header.fractional_bits)
+
     step, reads = rows_per_block(splat_bytes(header.coeffs)), ceil_div(size, _READ_BYTES)
     reads *= requests_to_read(location)
     if header.count <= step and header.window <= USUAL_WINDOW:
-        parts = [(header.count, partial(_read_whole, location, size, header))]
-        return cloud_of(parts, inputs=[location], requests=reads)
+        whole = header.count, partial(_read_whole, location, size, header)
+        return cloud_of([whole], inputs=[location], requests=reads)
     rows, tables = cut(header.count, step), len(header.widths)
 
     def stage_in(scratch: Location) -> Stage:
@@ -50,7 +73,9 @@ def open_spz(found: Found) -> Cloud | Job[Cloud]:
         )
 
     def cloud_in(folder: Location, inputs: list[Location], **source: Any) -> Cloud:
-        parts = [(n, partial(_read_staged, folder, index, header)) for index, n in enumerate(rows)]
+        parts: list[Part] = [
+            (n, partial(_read_staged, folder, index, header)) for index, n in enumerate(rows)
+        ]
         requests = tables * requests_to_read(folder)
         return cloud_of(parts, inputs=[location, *inputs], requests=requests, **source)
 
@@ -60,6 +85,17 @@ def open_spz(found: Found) -> Cloud | Job[Cloud]:
         lambda _, folder, room: Call(_stage, location, size, header, step, folder),
         cloud_in,
     )
+
+
+def _placed(cloud: Cloud, extensions: Extensions) -> Cloud:
+    """Return the cloud on the globe if the file has a place, and else in the axes of a PLY."""
+    axes, place = extensions.axes or "RUB", extensions.place
+    if place is None:
+        turned = Motion(change_of_axes(axes, "RDF")).of_cloud(cloud)
+        return replace(turned, attrs={**cloud.attrs, "up": "-y"})
+    turn = matrix_of(np.array(place.rotation)) @ change_of_axes(axes, "RUB")
+    attrs = {**cloud.attrs, "crs": place.crs or f"EPSG:{GEOCENTRIC}"}
+    return replace(Motion(turn, place.scale).of_cloud(cloud), origin=place.origin, attrs=attrs)
 
 
 def _pieces(location: Location, size: int, header: SpzHeader, rows: int) -> Iterator[bytes]:

@@ -11,9 +11,11 @@ from splatflow.engine.columns import Source
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
 from splatflow.splats.cloud import DIMS, SIZES, Cloud, MortonCounts, StoredOrder
 from splatflow.splats.datasets import from_dataset
+from splatflow.splats.sort.morton import ORDER_VERSION
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
 from splatflow.storage.store import ForeignStoreError, Store, open_store
+from splatflow.storage.store_names import MANIFEST
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -27,7 +29,8 @@ def open_stored_cloud(location: Location) -> Cloud:
     except ForeignStoreError:
         return _open_foreign(location)
     _check_schema(store)
-    details, is_morton = store.details, store.details["order"] == "morton"
+    details = store.details
+    is_morton = details["order"] == "morton" and details.get("order_version") == ORDER_VERSION
     order = StoredOrder(
         MortonCounts(details["bulk"], details["finite"]) if is_morton else None,
         np.array(details["bounds"], np.float64).reshape(-1, 2, 3),
@@ -83,10 +86,12 @@ def _check_schema(store: Store) -> None:
 def _open_foreign(location: Location) -> Cloud:
     import xarray as xr
 
+    # Writing a group anew writes this file too.
+    mark = (location / (MANIFEST if (location / MANIFEST).exists() else ".zgroup")).pinned()
     try:
         dataset = xr.open_zarr(location.url, chunks=None, consolidated=False)
         dataset.encoding["source"] = location.url
-        cloud = from_dataset(dataset, partial(_read_foreign, location))
+        cloud = from_dataset(dataset, partial(_read_foreign, location, mark))
     except Exception as error:  # zarr and its codecs raise every kind.
         raise SplatflowError(f"{location} is a zarr group, but not a cloud. {error}") from None
     # The Dataset's own variables are not in dask, so all but an index are to be replaced.
@@ -94,10 +99,12 @@ def _open_foreign(location: Location) -> Cloud:
     return replace(cloud, base=cloud.base._replace(columns=index, filters=()))
 
 
-def _read_foreign(location: Location, rows: "xr.Variable") -> Array:
+def _read_foreign(location: Location, mark: Location, rows: "xr.Variable") -> Array:
     try:
         return rows.to_numpy()
     except Exception as error:
         raise SplatflowError(
             f"{location} has a chunk that cannot be read: {error}. Write or copy it again."
         ) from None
+    finally:
+        mark.read(0, 1)

@@ -22,7 +22,8 @@ from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.datasets import from_dataset
 from splatflow.splats.sort.arrange import Arrangement, Sink
-from splatflow.splats.sort.records import Rows
+from splatflow.splats.sort.records import Rows, positions_in
+from splatflow.splats.sort.seam import anchor_seam
 from splatflow.splats.sources.ply.compressed import CompressedFile
 
 if TYPE_CHECKING:
@@ -128,6 +129,13 @@ def _encode(rows: Rows, coeffs: int, receive: Receiver, by_window: bool) -> tupl
         some = islice(windows, ceil_div(count, WINDOW_ROWS))
         tables, lost_here = compressed_encode.encode(rows.records, some, count, coeffs)
         lost += lost_here
+        chunk, near = divmod(rows.bulk - rows.start - start, CHUNK_ROWS)
+        if near and 0 <= chunk < len(tables.chunks):
+            first = chunk * CHUNK_ROWS
+            points = positions_in(rows.records)[
+                rows.order[start + first : start + first + CHUNK_ROWS]
+            ]
+            anchor_seam(points, near, tables.chunks[chunk], tables.vertices[first:][:CHUNK_ROWS, 0])
         received.append(receive(rows.start + start, tables))
     return lost, received
 

@@ -20,7 +20,7 @@ from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.joining import joining
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block, Clamped
-from splatflow.formats.spz import attributes, container
+from splatflow.formats.spz import attributes, container, extensions
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.writers import lossy
@@ -36,8 +36,10 @@ _POSITION_ROWS = 1 << 18
 def write(
     cloud: Cloud, destination: Location, order: str = "keep", spz_version: int = 4
 ) -> Job[Written]:
-    row_bytes = _FLOAT_POSITION_BYTES + sum(attributes.row_widths(4, cloud.coeffs)[1:])
+    row_bytes = _FLOAT_POSITION_BYTES + sum(attributes.row_widths(spz_version, cloud.coeffs)[1:])
     is_mip = cloud.attrs.get("render_mode") == "mip"
+    # Any other record would have readers change the coordinates.
+    axes = extensions.PLY_AXES if spz_version == 4 and cloud.attrs.get("up") == "-y" else b""
     rows = Arrangement(cloud, order, lossy.sliced_sink(cloud, 2 * row_bytes))
 
     def plan(setting: Setting) -> Plan[Written]:
@@ -46,8 +48,9 @@ def write(
                 f"SPZ holds up to {container.MAX_COUNT:,} splats, not {rows.count:,}. "
                 "Write streamed SOG (lod-meta.json) or a .zarr store."
             )
-        header = container.SpzHeader(int(spz_version), rows.count, cloud.coeffs, 0, is_mip)
-        encoding, ranges = lossy.encoding(rows, _encode, row_bytes, setting), len(rows.spans())
+        header = container.SpzHeader(int(spz_version), rows.count, cloud.coeffs, 0, is_mip, axes)
+        encode = partial(_encode, int(spz_version))
+        encoding, ranges = lossy.encoding(rows, encode, row_bytes, setting), len(rows.spans())
 
         def run(workspace: Workspace) -> Written:
             warn_of_lost_attributes(cloud, "SPZ", ["mip"])
@@ -92,8 +95,8 @@ def _packing(
     return Plan([rounding, compressing, file], run)
 
 
-def _encode(block: Block) -> tuple[list[Array], Clamped]:
-    tables, clamped = attributes.encode_attributes(block)
+def _encode(version: int, block: Block) -> tuple[list[Array], Clamped]:
+    tables, clamped = attributes.encode_attributes(block, version)
     return [block["position"], *tables], clamped
 
 

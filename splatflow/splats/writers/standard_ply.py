@@ -1,14 +1,20 @@
-"""Write a standard 3DGS PLY. The sort's record is the file's own row."""
+"""Write a standard 3DGS PLY. The sort's record is the file's own row, but for the two options."""
+
+import math
 
 import numpy as np
 
+from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.sizes import cut
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting
 from splatflow.engine.workspace.joining import filling
 from splatflow.engine.workspace.workspace import Workspace
-from splatflow.formats.ply.standard import properties_by_variable, standard_header
+from splatflow.formats.ply.dialect import PLAIN_NAME
+from splatflow.formats.ply.header import Element, Property, format_header
+from splatflow.formats.ply.standard import properties_by_variable
+from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, RecordField, Rows
@@ -17,28 +23,46 @@ from splatflow.storage.location import Location
 from splatflow.storage.pieces import Assembler
 
 _NORMALS = slice(3, 6)
+# PLY has no such types of its own, and most readers refuse the names that some writers gave them.
+_WIDENED = {"b1": "u1", "i8": "f8", "u8": "f8", "f2": "f4"}
+# Turning the axes x to y to z, once or twice, brings the first or the second to the third place.
+_CYCLES = np.array([[0.5, 0.5, 0.5, 0.5], [0.5, -0.5, -0.5, -0.5], [1, 0, 0, 0]], np.float32)
 
 
-def write(cloud: Cloud, destination: Location, order: str = "keep") -> Job[Written]:
-    fields, words = {}, 0
-    for name, properties in properties_by_variable(cloud.coeffs).items():
-        if properties and name != "normal":
-            fields[name] = RecordField(words, cloud.columns[name].shape, "float32")
-        words += len(properties)
-    sink = Sink(Lossless(fields, words), fixed_bytes=8 * words * min(WINDOW_ROWS, cloud.count))
-    rows = Arrangement(cloud, order, sink)
+def write(
+    cloud: Cloud,
+    destination: Location,
+    order: str = "keep",
+    extra_properties: bool = False,
+    two_scales: bool = False,
+) -> Job[Written]:
+    held = _thinnest_last(cloud) if two_scales else cloud
+    layout, found = _layout(held, cloud.extras if extra_properties else [])
+    if two_scales:
+        del found["scale_2"]
+    properties = [Property(name, _WIDENED.get(kind, kind)) for name, (kind, _) in found.items()]
+    kinds, offsets = zip(*found.values(), strict=True)
+    stored = np.dtype(
+        {"names": [*found], "formats": kinds, "offsets": offsets, "itemsize": 4 * layout.words}
+    )
+    row = np.dtype([(prop.name, f"<{prop.type}") for prop in properties])
+    window_bytes = 8 * layout.words + row.itemsize * (row != stored)
+    sink = Sink(layout, fixed_bytes=window_bytes * min(WINDOW_ROWS, cloud.count))
+    rows = Arrangement(held, order, sink)
 
     def plan(setting: Setting) -> Plan[Written]:
-        header = standard_header(rows.count, cloud.coeffs, comments_for(cloud))
+        header = format_header(comments_for(cloud), [Element("vertex", rows.count, properties)])
         writing = rows.ranges("Writing")
-        writes = [4 * words * n for span in rows.spans() for n in cut(len(span), WINDOW_ROWS)]
-        file = filling(destination, len(header) + 4 * words * rows.count, writes, setting)
+        writes = [row.itemsize * n for span in rows.spans() for n in cut(len(span), WINDOW_ROWS)]
+        file = filling(destination, len(header) + row.itemsize * rows.count, writes, setting)
 
         def run(workspace: Workspace) -> Written:
-            warn_of_lost_comments(cloud)
+            warn_of_lost_comments(cloud, keeps_extras=extra_properties)
+            if two_scales and cloud.attrs.get("render_mode") != "2dgs":
+                warn("These splats are not 2DGS, so each was flattened along its thinnest axis.")
             with file.run(workspace) as parts:
                 parts.write(0, header)
-                writing.run(workspace, _write_rows, parts, len(header))
+                writing.run(workspace, _write_rows, stored, row, parts, len(header))
             return rows.written()
 
         return Plan([writing, file], run)
@@ -46,8 +70,73 @@ def write(cloud: Cloud, destination: Location, order: str = "keep") -> Job[Writt
     return rows.job(destination, plan)
 
 
-def _write_rows(rows: Rows, file: Assembler, body_at: int) -> None:
+def _layout(cloud: Cloud, extras: list[str]) -> tuple[Lossless, dict[str, tuple[str, int]]]:
+    """Return the record, and the type and the byte offset in it of each property."""
+    fields, words, found = {}, 0, {}
+    groups = {name: names for name, names in properties_by_variable(cloud.coeffs).items() if names}
+    taken = {name for names in groups.values() for name in names}
+    for variable, names in [*groups.items(), *((n, _names(cloud, n, taken)) for n in extras)]:
+        column = cloud.columns["position" if names[0] == "nx" else variable]
+        dtype = column.dtype if variable in extras else np.dtype("f4")
+        field = RecordField(words, column.shape, dtype.name)
+        if names[0] != "nx":
+            fields[variable] = field
+        for index, name in enumerate(names):
+            found[name] = dtype.str[1:], 4 * words + index * dtype.itemsize
+        words += field.words
+    return Lossless(fields, words), found
+
+
+def _names(cloud: Cloud, variable: str, taken: set[str]) -> list[str]:
+    """Return the properties of an extra variable, and add them to those `taken`."""
+    column = cloud.columns[variable]
+    names = [f"{variable}_{at}" for at in range(math.prod(column.shape))]
+    names = names if column.shape else [variable]
+    if column.dtype.kind not in "biuf" or column.dtype.itemsize > 8 or not names:
+        raise SplatflowError(
+            f"A PLY holds booleans and numbers, but {variable!r} is {column.dtype} of shape "
+            f"{(cloud.count, *column.shape)}. Convert it or drop it."
+        )
+    if not PLAIN_NAME.fullmatch(variable) or not taken.isdisjoint(map(str.lower, names)):
+        raise SplatflowError(f"A PLY cannot have an extra property {names[0]!r:.60}. Rename it.")
+    taken.update(map(str.lower, names))
+    return names
+
+
+def _thinnest_last(cloud: Cloud) -> Cloud:
+    """Return the same splats with their axes renamed, so that the third scale is the least."""
+    return cloud.with_columns(
+        log_scale=cloud.mapped(_cycled_scales, ["log_scale"], np.float32, (3,)),
+        rotation=cloud.mapped(_cycled_rotations, ["log_scale", "rotation"], np.float32, (4,)),
+    )
+
+
+def _thinnest(block: Block) -> Array:
+    return np.asarray(2 - block["log_scale"][:, ::-1].argmin(axis=1))
+
+
+def _cycled_scales(block: Block) -> Array:
+    return np.take_along_axis(block["log_scale"], (_thinnest(block)[:, None] + [1, 2, 3]) % 3, 1)
+
+
+def _cycled_rotations(block: Block) -> Array:
+    thinnest = _thinnest(block)
+    (a, b, c, d), (w, x, y, z) = block["rotation"].T, _CYCLES[thinnest].T
+    with np.errstate(all="ignore"):
+        product = [
+            a * w - b * x - c * y - d * z,
+            a * x + b * w + c * z - d * y,
+            a * y - b * z + c * w + d * x,
+            a * z + b * y - c * x + d * w,
+        ]
+    return np.where(thinnest[:, None] == 2, block["rotation"], np.stack(product, axis=1))
+
+
+def _write_rows(
+    rows: Rows, stored: np.dtype[np.void], row: np.dtype[np.void], file: Assembler, body_at: int
+) -> None:
     for start in range(0, len(rows), WINDOW_ROWS):
         window = np.take(rows.records, rows.order[start : start + WINDOW_ROWS], axis=0)
         window[:, _NORMALS] = 0
-        file.write(body_at + (rows.start + start) * window[0].nbytes, window)
+        packed = window.view(stored).astype(row, copy=False).view(np.uint8)
+        file.write(body_at + (rows.start + start) * row.itemsize, packed)

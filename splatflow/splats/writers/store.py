@@ -21,6 +21,7 @@ from splatflow.splats.cloud import (
     rows_per_block,
 )
 from splatflow.splats.sort.arrange import Arrangement, Sink
+from splatflow.splats.sort.morton import ORDER_VERSION
 from splatflow.splats.sort.records import Lossless, Rows
 from splatflow.splats.sort.sizing import ZARR_CHUNK_ROWS
 from splatflow.splats.sources.store import KIND
@@ -103,8 +104,8 @@ def _finish(root: Location, rows: Arrangement, specs: list[ArraySpec], shards: l
         specs = [*specs, _ORIGIN]
         checksums["origin"] = [write_shard(root, _ORIGIN, (0,), np.array(origin))]
         attrs["coordinates"] = "origin"  # How xarray knows it for a coordinate.
-    details = {"order": rows.order, "bounds": [bounds for _, bounds in shards]}
-    details |= rows.morton._asdict() if rows.morton else {}
+    details: dict[str, Any] = {"order": rows.order, "bounds": [bounds for _, bounds in shards]}
+    details |= {**rows.morton._asdict(), "order_version": ORDER_VERSION} if rows.morton else {}
     finish_store(root, KIND, specs, checksums, attrs=attrs, details=details)
 
 

@@ -34,7 +34,9 @@ def write_cloud(
             ``.zarr``, ``.splat``, ``.spz``, ``.sog``, ``meta.json`` or ``lod-meta.json``.
         order: "tight", "morton" or "keep". The default is "tight" for a compressed PLY, "morton"
             for a store and SOG, and "keep" for the others.
-        spz_version: 4 (the default) or 3.
+        extra_properties: Write extra variables to a ``.ply``, as properties after the usual ones.
+        two_scales: Write a ``.ply`` with no third scale, as 2DGS trainers expect.
+        spz_version: 4 (the default), 3 or 2.
         sog_version: 2 (the default) or 3.
         levels: Levels of a streamed SOG; by default enough for its size.
         level_ratio: The share of splats that each coarser level keeps; by default 0.5.

@@ -1,6 +1,8 @@
 """An input that is replaced after it was opened is never mixed with what it was."""
 
+import gc
 import os
+import pickle
 import shutil
 import socket
 import threading
@@ -13,7 +15,7 @@ from tests.support import traps
 from tests.support.outputs import random_cloud
 
 NAMES = ["a.ply", "a.compressed.ply", "a.splat", "a.spz", "a.sog", "meta.json", "lod-meta.json"]
-pytestmark = pytest.mark.filterwarnings("ignore::splatflow.SplatflowWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::sf.SplatflowWarning")
 
 
 def export(folder, name, seed):
@@ -83,3 +85,22 @@ def test_new_permissions_are_no_change(tmp_path):
     cloud = sf.open_cloud(tmp_path / "in/a.ply")
     (tmp_path / "in/a.ply").chmod(0o400)
     assert sf.write_cloud(cloud, tmp_path / "out.ply").count == 500
+
+
+def test_a_zarr_group_of_another_tool_that_is_replaced(tmp_path):
+    random_cloud(100).to_zarr(tmp_path / "own.zarr", consolidated=False)
+    cloud = sf.open_cloud(tmp_path / "own.zarr")
+    random_cloud(100).isel(splat=slice(None, None, -1)).to_zarr(
+        tmp_path / "own.zarr", mode="w", consolidated=False
+    )
+    with pytest.raises(sf.SplatflowError, match=r"own\.zarr.* has changed"):
+        sf.write_cloud(cloud, tmp_path / "out.ply")
+
+
+def test_a_cloud_whose_scratch_is_gone(tmp_path):
+    saved = pickle.dumps(sf.decimate(random_cloud(1000), count=100))
+    gc.collect()
+    with pytest.raises(sf.SplatflowError, match="It was scratch"):
+        pickle.loads(saved).compute()
+    with pytest.raises(sf.SplatflowError, match="It was scratch"):
+        sf.write_cloud(pickle.loads(saved), tmp_path / "out.ply")

@@ -329,3 +329,24 @@ def test_a_bucket_can_serve_what_was_written(s3, cli):
         assert (
             s3.server.client.head_object(Bucket=BUCKET, Key=s3.prefix + name)["ContentType"] == kind
         )
+
+
+@pytest.mark.parametrize("name", ["scan.zarr", "scan"])
+def test_a_store_opens_where_listing_is_denied(name, jobs, s3, cluster_on_s3, cli, tmp_path):
+    files = {f"{name}/{at.partition('/')[2]}": data for at, data in jobs.expected("store").items()}
+    for key, data in files.items():
+        s3.put(key, data)
+    # Such a bucket also denies a key that it lacks.
+    s3.server.proxy.fault = lambda seen: seen.path.partition(s3.prefix)[2] not in files and "deny"
+    command = jobs.command("compressed", tmp_path, s3.url(name))
+    outcome = cli(*command, "--scheduler", cluster_on_s3.address)
+    assert outcome.status == 0, outcome.err
+    assert contents(tmp_path) == jobs.expected("compressed")
+
+
+def test_a_server_that_knows_no_checksum_headers(jobs, s3, cli):
+    s3.server.proxy.fault = lambda seen: "checksum" in " ".join(seen.headers) and "unknown"
+    for job in ("standard", "store", "store"):
+        outcome = cli(*jobs.command(job, s3.url(job)), "--overwrite")
+        assert outcome.status == 0, outcome.err
+        assert contents_on_s3(s3, job) == jobs.expected(job)

@@ -11,7 +11,14 @@ from splatflow.splats.sort.exchange import Buckets, SpillRun, spill
 from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE, morton_keys
 from splatflow.splats.sort.radix import stable_argsort
 from splatflow.splats.sort.records import Lossless, RecordField
-from tests.splats.reference import numbered, position_errors, random_cloud, source_rows
+from tests.splats.reference import (
+    numbered,
+    position_errors,
+    random_cloud,
+    save_ply,
+    source_rows,
+    tables,
+)
 
 
 def mean_error(cloud, order):
@@ -181,3 +188,34 @@ def test_splats_go_to_the_bucket_that_a_search_of_tuples_finds(cuts):
     owners = [bisect_right(firsts, (key, row)) - 1 for row, key in enumerate(keys)]
     assert records[:, 3].tolist() == np.argsort(owners, kind="stable").tolist()
     assert np.diff(offsets).tolist() == np.bincount(owners, minlength=len(firsts)).tolist()
+
+
+def under_a_sky(radius, count=100_000):
+    """Return a 10 m subject, and which rows are its own."""
+    cloud, random = numbered(random_cloud(count)), np.random.default_rng(1)
+    cloud.position.values[:] *= (0.5, 0.5, 0.03)
+    sky = random.random(count) < 0.05
+    way = random.normal(size=(sky.sum(), 3))
+    cloud.position.values[sky] = radius * way / np.linalg.norm(way, axis=1, keepdims=True)
+    return cloud, ~sky
+
+
+@pytest.mark.parametrize("radius", [30, 1e3, 1e6, 1e9])
+def test_a_far_sky_leaves_the_subject_about_as_exact(radius):
+    cloud, subject = under_a_sky(radius)
+    errors = position_errors(cloud, sf.pack(cloud))[subject]
+    alone = numbered(cloud.isel(splat=subject))
+    assert np.median(errors) <= 1.1 * np.median(position_errors(alone, sf.pack(alone)))
+    # Only those that share the one chunk with the sky move far, and by less than its own size.
+    assert np.count_nonzero(errors > 0.01) < 256
+    assert errors.max() < 0.6
+
+
+def test_a_far_sky_moves_the_subject_less_than_in_the_peer(peer, tmp_path):
+    cloud, subject = under_a_sky(1e6)
+    peer(save_ply(cloud, tmp_path / "in.ply"), tmp_path / "peer.compressed.ply")
+    theirs = tables(tmp_path / "peer.compressed.ply")
+    theirs = position_errors(cloud, sf.Packed(theirs["chunk"], theirs["vertex"], theirs["sh"]))
+    ours = position_errors(cloud, sf.pack(cloud))
+    assert ours[subject].max() < theirs[subject].max()
+    assert (ours[subject] > 0.01).sum() < (theirs[subject] > 0.01).sum()

@@ -64,8 +64,9 @@ def test_what_is_unknown_is_skipped_and_named(tmp_path, block, body, vertex_list
         # plyfile writes the plain values of a row with lists in the machine's byte order.
         path = _with_vertex_lists(path, columns, body)
     cloud, (said,) = opened(path)
-    assert_holds(cloud, block)
-    for name in ("a.ply", "flag", "time", "camera", "track", "face", "obj_info"):
+    assert_holds(cloud.drop_vars(["flag", "time"]), block)
+    assert (cloud.flag == 1).all() & (cloud.time == 1).all()
+    for name in ("a.ply", "camera", "track", "face", "obj_info"):
         assert name in said
     assert ("views" in said) == vertex_lists
     assert "nx" not in said
@@ -193,9 +194,8 @@ def test_every_degree(tmp_path, coeffs):
 def test_plain_colour_in_place_of_f_dc(tmp_path, block, body):
     rgb = np.random.default_rng(0).integers(256, size=(200, 3), dtype="u1")
     columns = columns_of(block) | dict(zip(["red", "green", "blue"], rgb.T, strict=True))
-    cloud, (said,) = opened(save(tmp_path / "both.ply", columns, **body))
-    assert_holds(cloud, block)
-    assert "red, green, blue" in said
+    cloud, _ = opened(save(tmp_path / "both.ply", columns, **body))
+    assert_holds(cloud.drop_vars(["red", "green", "blue"]), block)
 
     columns = {name: values for name, values in columns.items() if "f_dc" not in name}
     block["sh_dc"] = (rgb / 255 - 0.5) * 2 * np.sqrt(np.pi)
@@ -299,8 +299,7 @@ def test_the_standard_layout_is_opened_by_its_header_and_never_copied(tmp_path, 
 def test_wide_rows_are_sampled_to_open_and_converted_in_pieces(tmp_path, reads):
     block = random_block(30_000)
     columns = columns_of(block) | {f"feature_{i}": np.zeros(30_000) for i in range(128)}
-    with pytest.warns(sf.SplatflowWarning, match="feature_0, .* and 116 more"):
-        cloud = sf.open_cloud(save(tmp_path / "a.ply", columns))
+    cloud = sf.open_cloud(save(tmp_path / "a.ply", columns))[list(block)]
     assert sum(reads) < 600_000
     assert_holds(cloud.compute(), block)
     assert max(reads) <= 4 * 2**20 < sum(reads) / 7

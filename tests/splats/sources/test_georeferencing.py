@@ -1,9 +1,19 @@
+import warnings
+
 import numpy as np
 import pytest
 from plyfile import PlyData
 
 import splatflow as sf
-from tests.splats.sources.plies import columns_of, edit_header, opened, save, world
+from tests.splats.sources.plies import (
+    as_cloud,
+    assert_same_cloud,
+    columns_of,
+    edit_header,
+    opened,
+    save,
+    world,
+)
 from tests.support.web_formats import random_block
 
 UTM = np.array([609424.34, 5678598.16, 264.02])
@@ -118,3 +128,36 @@ def test_tiles_in_different_systems_are_refused(tmp_path, block, cli):
     assert "a.ply is in EPSG:32651" in outcome.err
     assert "b.ply in EPSG:32652" in outcome.err
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def far_site(count=3000):
+    block = random_block(count)
+    block["position"] = (20 * block["position"] + (500_000, 5_400_000, 200)).astype(np.float32)
+    return block
+
+
+@pytest.mark.parametrize("name", ["a.ply", "a.compressed.ply", "a.splat", "a.spz", "a.sog"])
+def test_map_coordinates_in_float_get_an_origin(name, tmp_path):
+    block = far_site()
+    with warnings.catch_warnings(action="ignore"):
+        sf.write_cloud(as_cloud(block), tmp_path / name, order="keep")
+    cloud, said = opened(tmp_path / name)
+    assert len(said) == 1
+    assert f"in steps of {1 if name == 'a.spz' else 0.5}" in said[0]
+    assert np.abs(cloud.position).max() < 400
+    np.testing.assert_allclose(world(cloud), block["position"], 0, 0 if name == "a.ply" else 1)
+    assert np.abs(world(sf.transform(cloud, rotate=(0, 0, 1))) - world(cloud)).max() < 3
+
+
+def test_a_wide_scene_about_zero_gets_no_origin(tmp_path):
+    block = random_block(3000)
+    block["position"] = np.sort(block["position"] * 1e5, axis=0)
+    assert_same_cloud(save(tmp_path / "wide.ply", columns_of(block)), block)
+
+
+def test_a_shift_back_to_zero_with_keep_origin_leaves_none(tmp_path):
+    block = far_site()
+    cloud = opened(save(tmp_path / "site.ply", columns_of(block)))[0]
+    back = sf.transform(cloud, translate=(-500_000, -5_400_000, 0), keep_origin=True)
+    assert "origin" not in back
+    np.testing.assert_array_equal(back.position, block["position"] - (500_000, 5_400_000, 0))

@@ -144,14 +144,14 @@ def test_wrong_arguments(block):
 
 def test_small_tiles_share_blocks_and_warnings(tmp_path):
     block = random_block(1500)
-    columns = columns_of(block) | {"label": np.zeros(1500, "u1")}
+    columns = columns_of(block) | {"keep": np.zeros(1500, "u1")}
     for index in range(100):
         save(tmp_path / f"{index:02}.ply", columns, comments=[f"offsetz {index}"])
     save(tmp_path / "50a.ply", {name: values[:0] for name, values in columns.items()})
     with pytest.warns(sf.SplatflowWarning) as caught:
         cloud = sf.open_cloud(tmp_path / "*.ply")
     ignored, skipped = (str(said.message) for said in caught)
-    assert ignored.endswith("00.ply and 99 more: ignored the property label.")
+    assert ignored.endswith("00.ply and 99 more: ignored the property keep.")
     assert "50a.ply: skipped" in skipped
     assert cloud.chunks["splat"] == (87 * 1500, 13 * 1500)
     assert len(cloud.position.data.dask.layers) == 3

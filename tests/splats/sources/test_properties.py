@@ -32,7 +32,10 @@ def test_any_sound_layout(tmp_path, small_pieces, count, coeffs, body, extras, r
         random.shuffle(columns)
     for index, dtype in enumerate(extras):
         columns.insert(random.randint(0, len(columns)), (f"extra{index}", np.ones(count, dtype)))
-    assert_holds(opened(save(tmp_path / "a.ply", dict(columns), **body))[0], block)
+    cloud = opened(save(tmp_path / "a.ply", dict(columns), **body))[0]
+    for index, dtype in enumerate(extras):
+        np.testing.assert_array_equal(cloud[f"extra{index}"], np.ones(count, dtype), strict=True)
+    assert_holds(cloud[list(block)], block)
 
 
 @given(

@@ -54,7 +54,7 @@ def binary_body(
     location, size = found.location, found.stat.size
     unread = check_size(location, header, vertex, size)
     dtypes = [header.byte_order + prop.type for prop in vertex.properties if not prop.length_type]
-    format = RowFormat.of(dtypes, dialect.properties)
+    format = RowFormat.of(dtypes, dialect.properties, dialect.extras)
 
     def body_at(pieces: Sequence[_Stretch]) -> Body:
         if not vertex.has_lists:

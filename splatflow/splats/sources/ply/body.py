@@ -1,6 +1,6 @@
 """The vertices of a PLY as fixed-size binary rows, from which any range can be read."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
@@ -88,6 +88,17 @@ def read_columns(format: RowFormat, spans: Sequence[ExtentRows], origin: Origin)
         extent, start, stop = spans[0]
         return format.views(extent.read(start, stop))
     return _converted(format, spans, origin, np.float32)
+
+
+def read_extras(format: RowFormat, dtypes: Mapping[str, str], spans: Sequence[ExtentRows]) -> Block:
+    count, done = sum(span.stop - span.start for span in spans), 0
+    columns = {name: np.empty(count, dtype) for name, dtype in dtypes.items()}
+    for rows in _pieces(spans, max(1, PIECE_BYTES // format.size)):
+        with np.errstate(over="ignore", invalid="ignore"):
+            for name, run in format.extras.items():
+                columns[name][done : done + len(rows)] = run.view(rows)[:, 0]
+        done += len(rows)
+    return columns
 
 
 def _converted(

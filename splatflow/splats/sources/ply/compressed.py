@@ -18,9 +18,12 @@ from splatflow.formats.ply.compressed import (
 from splatflow.formats.ply.header import Element, Header
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
+from splatflow.splats.sources.far import centred, lies_far
 from splatflow.splats.sources.found import Found
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
+
+_SAMPLE_PLACES = 8
 
 
 @dataclass(frozen=True)
@@ -115,5 +118,18 @@ def open_compressed_ply(found: Found, header: Header) -> Cloud:
     )
     parts = [(len(rows), partial(file.block, rows.start, rows.stop)) for rows in file.ranges()]
     origin, attrs = parse_comments(header.comments)
-    source = {"inputs": [location], "requests": file.requests, "details": file}
-    return Cloud.of(found.token, parts, file.coeffs, origin, attrs, **source)
+    source = {"inputs": found.inputs, "requests": file.requests, "details": file}
+    cloud = Cloud.of(found.token, parts, file.coeffs, origin, attrs, keeps=found.keeps, **source)
+    return centred(found, cloud, _sample(file, found.start))
+
+
+def _sample(file: CompressedFile, start: bytes) -> Array:
+    """Return corners of chunks: of those that came with the header, unless they lie far."""
+    table, total = file.chunks, ceil_div(file.count, CHUNK_ROWS)
+    held = start[table.offset :]
+    count = min(total, len(held) // (4 * table.width))
+    first = np.frombuffer(held, table.dtype, count * table.width).reshape(count, table.width)
+    if not lies_far(corners := first[:, table.columns[:6]].reshape(-1, 3)):
+        return corners
+    places = np.unique(np.linspace(0, total - 1, _SAMPLE_PLACES).astype(int)).tolist()
+    return np.vstack([table.read(file.location, at, at + 1)[:, :6] for at in places]).reshape(-1, 3)

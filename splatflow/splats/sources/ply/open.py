@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MIB, batches, ceil_div
-from splatflow.engine.columns import Part
+from splatflow.engine.columns import Part, Source, mapped
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting
 from splatflow.formats.ply.comments import Origin, parse_comments, unreadable_georeferencing
@@ -21,12 +22,21 @@ from splatflow.formats.ply.header import (
     parse_header,
 )
 from splatflow.formats.ply.rows import RowFormat
-from splatflow.formats.splat_values import Block
+from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
 from splatflow.splats.frames import HOLDS_A_MILLIMETRE, origin_for
-from splatflow.splats.sources.found import Found
-from splatflow.splats.sources.ply.binary import binary_body, check_size
-from splatflow.splats.sources.ply.body import NO_SHIFT, PIECE_BYTES, Body, ExtentRows, read_columns
+from splatflow.splats.sources.far import centred, lies_far
+from splatflow.splats.sources.found import Found, Notes
+from splatflow.splats.sources.ply.binary import binary_body, check_size, cut_short
+from splatflow.splats.sources.ply.body import (
+    NO_SHIFT,
+    PIECE_BYTES,
+    Body,
+    ExtentRows,
+    read_columns,
+    read_extras,
+    unread_body,
+)
 from splatflow.splats.sources.ply.compressed import is_compressed, open_compressed_ply
 from splatflow.splats.sources.ply.text import text_body
 from splatflow.storage.location import Location
@@ -67,27 +77,59 @@ def open_ply(found: Found) -> Cloud | Job[Cloud]:
     return Job(plan, identity=found.token, expected=lambda at: cloud_of(body.expected(at)))
 
 
+def expected_ply(found: Found) -> Cloud:
+    """Return a stand-in for a file that is still to be unpacked, from its header alone."""
+    header = parse_header(found.start, str(found.location))
+    found = replace(found, start=found.start[: header.size], notes=Notes())
+    vertex = _vertex_of(header, found)
+    if vertex.count > found.stat.size:  # Or blocks would be planned for any count at all.
+        raise cut_short(found.location, vertex.count, f"only {found.stat.size:,} bytes")
+    if is_compressed(header):
+        return open_compressed_ply(found, header)
+    dialect = dialect_of(header, vertex, str(found.location))
+    dtypes = [f"<{prop.type}" for prop in vertex.properties if not prop.length_type]
+    format = RowFormat.of(dtypes, dialect.properties, dialect.extras)
+    return _cloud(found, header, dialect, unread_body(format, vertex.count, found.location))
+
+
 def _cloud(
     found: Found, header: Header, dialect: Dialect, body: Body, keeps: object = None
 ) -> Cloud:
     _note_ignored(found, header, ("vertex",), dialect.ignored, body.unread)
-    shift = _inspect(found, body, dialect, _first_rows(found.start, header, body))
+    sample = _inspect(found, body, dialect, _first_rows(found.start, header, body))
+    shift = _shift(found, sample) if body.format.has_wide_positions else NO_SHIFT
     origin, attrs = parse_comments(header.comments)
     if any(shift):
         x, y, z = np.add(origin or NO_SHIFT, shift).tolist()
         origin = x, y, z
     if dialect.flat:
         attrs["render_mode"] = "2dgs"
-    parts: list[Part] = [
-        (len(rows), partial(_read, dialect, body.format, body.spans(rows.start, rows.stop), shift))
-        for rows in batches(body.count, rows_per_block(splat_bytes(dialect.coeffs)))
-    ]
+    blocks = batches(body.count, rows_per_block(splat_bytes(dialect.coeffs)))
+    spans = [(len(rows), body.spans(rows.start, rows.stop)) for rows in blocks]
+    parts: list[Part] = [(n, partial(_read, dialect, body.format, at, shift)) for n, at in spans]
     size = body.count * body.format.size // len(parts)
     reads = requests_to_read(body.place, size)
     reads *= 1 if body.format.is_native else ceil_div(size, PIECE_BYTES)
-    inputs = list(dict.fromkeys([found.location, body.place]))
-    source = {"inputs": inputs, "requests": reads, "keeps": keeps}
-    return Cloud.of(found.token, parts, dialect.coeffs, origin, attrs, **source)
+    inputs = list(dict.fromkeys([*found.inputs, body.place]))
+    source = {"inputs": inputs, "requests": reads, "keeps": (keeps, found.keeps)}
+    cloud = Cloud.of(found.token, parts, dialect.coeffs, origin, attrs, **source)
+    if not body.format.has_wide_positions:
+        cloud = centred(found, cloud, sample)
+    if not dialect.extras:
+        return cloud
+    # These are read apart, so that a job that leaves them out pays nothing for them.
+    vertex = _vertex_of(header, found)
+    scalars = [prop for prop in vertex.properties if not prop.length_type]
+    dtypes = {name: scalars[index].type for name, index in dialect.extras.items()}
+    parts = [(rows, partial(read_extras, body.format, dtypes, at)) for rows, at in spans]
+    row_bytes = sum(np.dtype(dtype).itemsize for dtype in dtypes.values())
+    read = Source.of(f"extras-{found.token}", parts, read_bytes=2 * row_bytes, **source)
+    return cloud.with_columns(
+        **{
+            name: mapped(itemgetter(name), [read], dtype, dims=("splat",), variable=name)
+            for name, dtype in dtypes.items()
+        }
+    )
 
 
 def _read(dialect: Dialect, format: RowFormat, spans: Sequence[ExtentRows], shift: Origin) -> Block:
@@ -128,8 +170,8 @@ def _first_rows(start: bytes, header: Header, body: Body) -> Block | None:
     return body.format.views(rows.reshape(count, -1))
 
 
-def _inspect(found: Found, body: Body, dialect: Dialect, first_rows: Block | None) -> Origin:
-    """Warn of what a sample shows, and return what to subtract from the positions."""
+def _inspect(found: Found, body: Body, dialect: Dialect, first_rows: Block | None) -> Array:
+    """Warn of what a sample shows, and return its positions."""
     if dialect.linear_opacity:
         rows = max(1, _OPACITY_SAMPLE_BYTES // body.format.size)
         opacity = body.sample(rows, _OPACITY_SAMPLE_PLACES)["opacity_logit"]
@@ -137,15 +179,18 @@ def _inspect(found: Found, body: Body, dialect: Dialect, first_rows: Block | Non
         if clamped or len(opacity) < body.count:
             what = "clamped to 1 any opacity_linear above it"
             found.note(what, clamped, exact=len(opacity) == body.count)
-    if first_rows is not None and dialect.rules_out_linear(first_rows):
-        return NO_SHIFT
+    if first_rows and dialect.rules_out_linear(first_rows) and not lies_far(first_rows["position"]):
+        return first_rows["position"]
     sample = body.sample(_SAMPLE_ROWS, _SAMPLE_PLACES)
     if columns := dialect.looks_linear(sample):
         symptoms = "; its ".join(_LINEAR_SYMPTOMS[column] for column in columns)
         found.note(f"its {symptoms}. Check the exporter's settings")
-    if not body.format.has_wide_positions:
-        return NO_SHIFT
-    shift, reach = origin_for(sample["position"])
+    return sample["position"]
+
+
+def _shift(found: Found, sample: Array) -> Origin:
+    """Return what to subtract from positions that are wider than float32, before rounding."""
+    shift, reach = origin_for(sample)
     if reach >= HOLDS_A_MILLIMETRE:
         found.note(
             f"its splats lie over {HOLDS_A_MILLIMETRE:,} from their middle, where float32 no "

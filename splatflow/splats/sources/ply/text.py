@@ -6,6 +6,7 @@ One pass counts each piece's lines, which tells the next which of them are verti
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -39,7 +40,8 @@ class _Text:
     size: int
     vertex: Element
     kept: tuple[int, ...]
-    """The properties that are staged, positions first. Those stay float64."""
+    """The properties that are staged, those that stay float64 first."""
+    wide: int
 
     @property
     def pieces(self) -> range:
@@ -47,7 +49,7 @@ class _Text:
 
     @property
     def dtypes(self) -> list[str]:
-        return ["<f8"] * 3 + ["<f4"] * (len(self.kept) - 3)
+        return ["<f8"] * self.wide + ["<f4"] * (len(self.kept) - self.wide)
 
     def lines(self, piece: int) -> int:
         return count_lines(self._text(piece))
@@ -58,10 +60,10 @@ class _Text:
         table = parse_rows(
             self._text(piece), skip + start, stop - start, properties, name, first + start
         )
-        rows = np.empty((len(table), len(self.kept) + 3), "<f4")
-        rows[:, :6].view("<f8")[:] = table[:, self.kept[:3]]
+        rows = np.empty((len(table), len(self.kept) + self.wide), "<f4")
+        rows[:, : 2 * self.wide].view("<f8")[:] = table[:, self.kept[: self.wide]]
         with np.errstate(over="ignore"):
-            rows[:, 6:] = table[:, self.kept[3:]]
+            rows[:, 2 * self.wide :] = table[:, self.kept[self.wide :]]
         return rows.view(np.uint8)
 
     def first_rows(self, skip: int) -> Array | None:
@@ -82,10 +84,11 @@ class _Text:
 
 def text_body(found: Found, header: Header, vertex: Element, dialect: Dialect) -> Body | Job[Body]:
     location, size = found.location, found.stat.size
-    kept = [index for indices in dialect.properties.values() for index in indices]
-    text = _Text(location, header.size, size, vertex, tuple(kept))
+    kept = [*dialect.extras.values(), *chain(*dialect.properties.values())]
+    text = _Text(location, header.size, size, vertex, tuple(kept), len(dialect.extras) + 3)
+    extras = {name: at for at, name in enumerate(dialect.extras)}
     places = {name: [*map(kept.index, indices)] for name, indices in dialect.properties.items()}
-    format, before = RowFormat.of(text.dtypes, places), _lines_of(header.before(vertex))
+    format, before = RowFormat.of(text.dtypes, places, extras), _lines_of(header.before(vertex))
 
     def body_of(counts: list[int]) -> Body:
         """Return the vertices, given the lines in each piece."""

@@ -1,0 +1,23 @@
+"""The six axis directions, by the names that the attribute `up` has."""
+
+import numpy as np
+
+from splatflow.core.errors import SplatflowError
+from splatflow.formats.splat_values import Array
+
+AXES = ("x", "y", "z", "-x", "-y", "-z")
+
+
+def checked_axis(up: object) -> str:
+    axis = up.lower().removeprefix("+") if isinstance(up, str) else None
+    if axis is None or axis not in AXES:
+        raise SplatflowError(f"up must be one of {', '.join(AXES)}, not {up!r:.40}.")
+    return axis
+
+
+def direction_of(axis: str) -> Array:
+    return np.asarray(np.vstack([np.eye(3), -np.eye(3)])[AXES.index(axis)] + 0.0)
+
+
+def nearest_axis(direction: Array) -> str:
+    return AXES[int(np.argmax([*direction, *-direction]))]
