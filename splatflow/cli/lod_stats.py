@@ -2,13 +2,14 @@
 
 import argparse
 import dataclasses
-from typing import TYPE_CHECKING
+import re
+from typing import TYPE_CHECKING, get_args
 
 from splatflow.cli import options
 from splatflow.core import progress
 from splatflow.core.errors import SplatflowError
 from splatflow.lod.names import REPORT_NAME, STATS_NAME
-from splatflow.lod.rules import LodRules
+from splatflow.lod.rules import FailOn, LodRules, limit_fields
 
 if TYPE_CHECKING:
     from splatflow.lod.report.result import Audit
@@ -21,8 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="path or URL of a tileset.json, a glTF or GLB file, a Cogs .asset or a lod-meta.json",
     )
     parser.add_argument("folder", metavar="DIR", help="where stats.json and report.html go")
+    add_failure_flags(parser)
     parser.add_argument(
-        "--strict", action="store_true", help="exit with status 1 if there is any finding"
+        "--ignore",
+        action="extend",
+        type=lambda text: [rule.strip() for rule in text.split(",") if rule.strip()],
+        default=[],
+        metavar="RULE",
+        help="leave out this rule; may be repeated",
     )
     parser.add_argument(
         "--allow-host",
@@ -37,7 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="let a remote asset refer to files on this machine",
     )
     limits = parser.add_argument_group("view and limits")
-    for field in dataclasses.fields(LodRules):
+    for flag, point, meaning in (
+        ("--camera", "X,Y,Z", "cost the view from this point of world space, towards a second one "
+         "or the asset's centre; may be repeated"),
+        ("--geographic-camera", "LON,LAT,HEIGHT", "the same in degrees and ellipsoidal metres"),
+    ):  # fmt: skip
+        limits.add_argument(
+            flag, action="append", type=_numbers, default=[], metavar=f"{point}[,{point}]", help=meaning
+        )
+    for field in limit_fields():
         limits.add_argument(
             f"--{field.name.replace('_', '-')}",
             type=float,
@@ -48,14 +63,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_resource_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    limits = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(LodRules)}
+def add_failure_flags(parser: argparse.ArgumentParser) -> None:
+    failure = parser.add_mutually_exclusive_group()
+    failure.add_argument(
+        "--fail-on",
+        choices=get_args(FailOn),
+        default="never",
+        help="the findings of an audit that make the exit status 1 (default: never)",
+    )
+    failure.add_argument(
+        "--strict",
+        action="store_const",
+        const="strict",
+        dest="fail_on",
+        help="fail on faults, and on the rules for triangles, screen cover, errors and overhang",
+    )
+
+
+def _numbers(text: str) -> list[float]:
     try:
-        rules = LodRules(**limits)
+        return [float(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r:.60} is not numbers parted by commas") from None
+
+
+def run(arguments: argparse.Namespace) -> int:
+    flags = {field.name: field.name.removesuffix("s") if field.name.endswith("cameras") else field.name for field in dataclasses.fields(LodRules)}
+    try:
+        rules = LodRules(**{name: getattr(arguments, flag) for name, flag in flags.items()})
     except SplatflowError as error:
         message = str(error)
-        for name in limits:
-            message = message.replace(name, f"--{name.replace('_', '-')}")
+        for name, flag in flags.items():
+            message = re.sub(rf"(?<![\w'-]){name}\b", f"--{flag.replace('_', '-')}", message)
         arguments.parser.error(message)
 
     from splatflow.lod.audit import audit_job
@@ -64,7 +103,7 @@ def run(arguments: argparse.Namespace) -> int:
     job = audit_job(arguments.source, arguments.folder, rules=rules, **access)
     audit = job.run(options.resources_from(arguments), arguments.overwrite)
     report_audit(audit, arguments.folder)
-    return int(arguments.strict and bool(audit.findings))
+    return int(audit.fails_on(rules.fail_on))
 
 
 def report_audit(audit: "Audit", destination: str) -> None:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from splatflow.core.errors import printable
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.workspace import Workspace
-from splatflow.lod.findings import findings_of
+from splatflow.lod.judge.verdict import judge, viewer_of
 from splatflow.lod.measure.survey import (
     LEAST_ROOM,
     access_to,
@@ -27,13 +28,13 @@ from splatflow.lod.report.stats_json import stats_json
 from splatflow.lod.rules import LodRules, rules_or_default
 from splatflow.lod.sources.files import Access
 from splatflow.lod.sources.hierarchy import BYTES_PER_TILE
-from splatflow.lod.view import view_of
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
 
 # Its description and three images, and the sizes of five.
 _READS_PER_SOG = 9
+_COMMON_NAMES = ("tileset", "lod-meta", "root", "scene", "model", "index")
 
 
 def audit_job(
@@ -47,7 +48,7 @@ def audit_job(
     """Write both files into the folder `destination`, and leave what else it holds alone."""
     access = access_to(find_root(source), allow_hosts, allow_local_files)
     folder = Location.of(destination)
-    plan = partial(_plan, access, folder, rules_or_default(rules))
+    plan = partial(_plan, access, _title(access.root), folder, rules_or_default(rules))
     return Job(
         plan, inputs=[access.root], destination=folder / STATS_NAME, companions=[REPORT_NAME]
     )
@@ -63,7 +64,8 @@ def auditing(
     """
 
     def run(workspace: Workspace) -> Audit:
-        audit = _plan(access_to(workspace.staged(root)), root.parent, rules, setting).run(workspace)
+        access = access_to(workspace.staged(root))
+        audit = _plan(access, _title(root), root.parent, rules, setting).run(workspace)
         workspace.staged(root.parent / mark).write("\n".join([*AUDIT_FILES, ""]).encode())
         return audit
 
@@ -87,7 +89,13 @@ def _measuring(tasks: Sequence[Any], tiles: int, requests: int) -> Stage:
     )
 
 
-def _plan(access: Access, folder: Location, rules: LodRules, setting: Setting) -> Plan[Audit]:
+def _title(root: Location) -> str:
+    """Add the folder's name to one that most assets share."""
+    is_common = root.name.lower().partition(".")[0] in _COMMON_NAMES
+    return printable(f"{root.parent.name or root.parent}/{root.name}" if is_common else root.name)
+
+
+def _plan(access: Access, title: str, folder: Location, rules: LodRules, setting: Setting) -> Plan[Audit]:
     found = survey(access, setting)
     hierarchy, kind = found.hierarchy, found.hierarchy.kind
     reads = int(hierarchy.tiles["content_count"].sum())
@@ -99,9 +107,8 @@ def _plan(access: Access, folder: Location, rules: LodRules, setting: Setting) -
         tiles = declared_columns(hierarchy) | measured_columns(kind, np.concatenate(rows))
         del rows
         levels = level_columns(kind, merged_levels(hierarchy.levels, tallies))
-        tables = Tables(kind, hierarchy.name, levels, tiles)
-        view = view_of(tables, rules)
-        audit = Audit(tables, view, rules, findings_of(tables, view, rules))
+        viewer = viewer_of(Tables(kind, hierarchy.name, levels, tiles), rules)
+        audit = Audit(title, viewer, judge(viewer))
         workspace.staged(folder / REPORT_NAME).write(report_html(audit))
         workspace.staged(folder / STATS_NAME).write(stats_json(audit))
         return audit

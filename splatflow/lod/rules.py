@@ -1,12 +1,44 @@
 """The reference view and the limits that an asset is judged by. The command line imports this."""
 
 import math
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Sequence
+from dataclasses import Field, dataclass, field, fields
 from numbers import Real
-from typing import Any
+from typing import Any, Literal, get_args
 
-from splatflow.core.errors import SplatflowError
+from splatflow.core.errors import SplatflowError, suggest
 from splatflow.core.records import Option
+
+FailOn = Literal["never", "faults", "strict", "any"]
+MOST_CAMERAS = 16
+
+# Each rule, and whether it fails a strict audit even where it is no fault.
+_IS_STRICT = {
+    "MissingContent": True,
+    "DamagedTexture": False,
+    "UnknownTextureFormat": False,
+    "ContentOutsideBoundingVolume": True,
+    "ContentOutsideAncestorVolume": False,
+    "TilesetErrorTooSmall": False,
+    "EmptyTileErrorTooSmall": False,
+    "GeometricErrorAbsent": False,
+    "TooManyTrianglesInTile": True,
+    "GeometricErrorNotDecreasing": True,
+    "ZeroGeometricErrorWithChildren": True,
+    "TooManyPointsInTile": False,
+    "TooManySplatsInTile": False,
+    "TooManyDrawCallsInTile": False,
+    "TexturesTooLarge": False,
+    "TexturesNotReduced": False,
+    "TooManyChildren": False,
+    "BoundingVolumeTooLoose": False,
+    "NearScreenCoverAtCoarsestLodTooBig": True,
+    "NearScreenCoverOutOfRange": True,
+    "FarScreenCoverOutOfRange": True,
+    "TriangleMeanMaxEdgeTooSmall": True,
+    "TooLittleTriangleIncrease": True,
+}
+RULES = tuple(_IS_STRICT)
 
 
 def _limit(default: float, meaning: str, *, zero_allowed: bool = True) -> Any:
@@ -19,6 +51,15 @@ class LodRules:
 
     The first seven fields are the properties of the AssetStats batch command. Angles are in
     radians, and a cover is a node's longest side as a share of the screen's height.
+
+    Args:
+        ignore: The ids of rules to leave out.
+        fail_on: Which findings have `fails` set, and make a command exit with status 1: none, the
+            faults, those of ``--strict``, or all.
+        cameras: The views to cost in place of the three usual ones. Each is the x, y and z of the
+            eye in world space, and then those of its target unless that is the asset's centre.
+        geographic_cameras: The same as longitude and latitude in degrees, and height above the
+            WGS 84 ellipsoid.
 
     >>> rules = LodRules(reference_screen_size=2160, per_level_min_triangle_increase=2)
     >>> rules.split_point_screen_cover_max
@@ -57,9 +98,34 @@ class LodRules:
     lod_multiplier: float = _limit(
         3.0, "streamed SOG: the ratio of each switching distance to the last", zero_allowed=False
     )
+    reference_aspect_ratio: float = _limit(
+        16 / 9, "the screen's width over its height", zero_allowed=False
+    )
+    max_points_per_tile: float = _limit(500_000.0, "most points or splats that one tile may draw")
+    max_draw_calls_per_tile: float = _limit(50.0, "most draw calls that one tile may make")
+    max_texture_megabytes_per_tile: float = _limit(
+        64.0, "most GPU memory, in MB, that the textures of one tile may take"
+    )
+    max_children_per_tile: float = _limit(
+        100.0, "3D Tiles: most tiles with content that may follow one tile"
+    )
+    max_volume_to_content_ratio: float = _limit(
+        2.5, "3D Tiles: how many times as wide as its content a bounding volume may be"
+    )
+    ignore: Sequence[str] = ()
+    fail_on: FailOn = "never"
+    cameras: Sequence[Sequence[float]] = ()
+    geographic_cameras: Sequence[Sequence[float]] = ()
 
     def __post_init__(self) -> None:
-        for each in fields(self):
+        object.__setattr__(self, "ignore", _rule_ids(self.ignore))
+        if self.fail_on not in get_args(FailOn):
+            raise SplatflowError(
+                f"fail_on is {self.fail_on!r:.40}. {suggest(str(self.fail_on), get_args(FailOn))}"
+            )
+        for name in ("cameras", "geographic_cameras"):
+            object.__setattr__(self, name, _cameras(name, getattr(self, name)))
+        for each in limit_fields():
             value, zero_allowed = getattr(self, each.name), each.metadata["zero_allowed"]
             is_number = isinstance(value, Real) and not isinstance(value, bool)
             if not (is_number and 0 <= value < 1e30 and (zero_allowed or value > 1e-30)):
@@ -82,6 +148,53 @@ class LodRules:
             )
         if self.lod_multiplier <= 1:
             raise SplatflowError(f"lod_multiplier is {self.lod_multiplier:g}, and must be above 1.")
+
+
+def limit_fields() -> list[Field[Any]]:
+    """Return the fields of `LodRules` that are numbers."""
+    return [each for each in fields(LodRules) if each.metadata]
+
+
+def fails(rule: str, is_fault: bool, fail_on: FailOn) -> bool:
+    if fail_on == "strict":
+        return is_fault or _IS_STRICT[rule]
+    return fail_on == "any" or (fail_on == "faults" and is_fault)
+
+
+def _rule_ids(given: object) -> tuple[str, ...]:
+    ids = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    for rule in ids:
+        if not isinstance(rule, str) or rule not in RULES:
+            raise SplatflowError(
+                f"ignore has {rule!r:.60}, which is no rule. {suggest(str(rule)[:80], RULES)}"
+            )
+    return tuple(rule for rule in RULES if rule in ids)
+
+
+def _cameras(name: str, given: Any) -> tuple[tuple[float, ...], ...]:
+    try:
+        cameras = [tuple(camera) for camera in given]
+    except TypeError:
+        raise SplatflowError(
+            f"{name} is {given!r:.60}, and must be a list of cameras such as [[0, -90, 40]]."
+        ) from None
+    if len(cameras) > MOST_CAMERAS:
+        raise SplatflowError(f"{name} has {len(cameras):,}, past the limit of {MOST_CAMERAS}.")
+    for camera in cameras:
+        if len(camera) not in (3, 6) or not all(
+            isinstance(n, Real) and not isinstance(n, bool) and abs(n) < 1e30 for n in camera
+        ):
+            raise SplatflowError(
+                f"{name} has {camera!r:.80}. A camera is 3 finite numbers for the eye, or 6 for "
+                "the eye and its target."
+            )
+        if camera[:3] == camera[3:]:
+            raise SplatflowError(f"{name} has {camera!r:.80}, whose eye is at its target.")
+        if name != "cameras" and max(map(abs, camera[1::3])) > 90:
+            raise SplatflowError(
+                f"{name} has {camera!r:.80}, with a latitude beyond 90°. Longitude comes first."
+            )
+    return tuple(tuple(map(float, camera)) for camera in cameras)
 
 
 AUDIT = Option(
@@ -107,6 +220,11 @@ def rules_or_default(rules: object) -> LodRules:
 def rules_asked_by(statistics: object) -> LodRules | None:
     """Return the rules that a writer's `statistics` names, or None for no audit."""
     if isinstance(statistics, LodRules):
+        if statistics.fail_on != "never":
+            raise SplatflowError(
+                "statistics cannot have fail_on, since findings do not stop a writer. Audit the "
+                "output with `splatflow lod-stats` or a lod_stats step."
+            )
         return statistics
     if not isinstance(statistics, bool | None):
         raise SplatflowError(

@@ -66,6 +66,7 @@ def measure_splats(tiles: Array, access: Access, allowance: Allowance) -> Array:
             rows["aligned_low"], rows["aligned_high"] = rows["low"], rows["high"]
     except DamagedError as error:
         rows["problem"], rows["missing_count"] = printable(f"{name} {error}"), 1
+        rows["file_count"][0] = 1
     return rows
 
 

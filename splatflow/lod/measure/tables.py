@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,14 +26,30 @@ class Tables:
     levels: Columns
     tiles: Columns
 
-    @property
+    @cached_property
     def level_count(self) -> int:
-        return len(self.levels["node_count"])
+        return int(self.tiles["level"][self.tiles["content_count"] > 0].max(initial=0)) + 1
 
     @property
+    def is_tileset(self) -> bool:
+        return self.kind == "3D Tiles"
+
+    @property
+    def is_sog(self) -> bool:
+        return self.kind == "streamed SOG"
+
+    @cached_property
     def unit(self) -> str:
         """What the asset is made of, in the singular."""
-        return "splat" if self.kind == "streamed SOG" else "triangle"
+        only_splats = self.is_sog or (
+            self.tiles["splat_count"].any() and not self.tiles["triangle_count"].any()
+        )
+        return "splat" if only_splats else "triangle"
+
+    @property
+    def noun(self) -> str:
+        """What its format calls a tile."""
+        return "node" if self.is_sog else "tile"
 
 
 def level_columns(kind: Kind, rows: Any) -> dict[str, Any]:

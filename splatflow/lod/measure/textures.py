@@ -1,11 +1,15 @@
 """Count the images that tiles draw with, reading only their headers."""
 
 import json
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Mapping
 from functools import partial
+
+import numpy as np
 
 from splatflow.core.errors import printable
 from splatflow.formats.damage import MALFORMED, DamagedError, entry, explained
+from splatflow.formats.gltf.buffers import Array
 from splatflow.formats.gltf.geometry import Gltf
 from splatflow.formats.gltf.resources import ImageUse, image_of, textures_used
 from splatflow.formats.image_headers import ImageHeader, OtherImageError, Read, image_header
@@ -108,6 +112,40 @@ class TileTextures:
             except DamagedError as error:
                 self._probed[key] = "", 0, _AbsentError(str(error))
         return self._probed[key]
+
+
+class TextureSums:
+    """Adds up the textures of any set of tiles, with each shared image once."""
+
+    def __init__(self, tiles: Mapping[str, Array]) -> None:
+        self._textured = np.flatnonzero(tiles.get("texture_count", ()))
+        columns = [tiles[name][self._textured] for name in TEXTURE_COUNTS if name in tiles]
+        self._own = np.array(columns, np.int64).reshape(len(TEXTURE_COUNTS), -1).T
+        numbers: dict[str, int] = {}
+        uses = array("q")
+        for place, row in enumerate(self._textured.tolist()):
+            for key, figures in shared_textures(tiles["shared_textures"][row]).items():
+                uses.extend((place, numbers.setdefault(key, len(numbers)), *figures))
+        table = np.array(uses, np.int64).reshape(-1, 2 + len(TEXTURE_COUNTS))
+        self._users, self._images = self._textured[table[:, 0]], table[:, 1].copy()
+        self._shared = np.zeros((len(numbers), len(TEXTURE_COUNTS)), np.int64)
+        np.maximum.at(self._shared, self._images, table[:, 2:])
+        np.subtract.at(self._own, table[:, 0], table[:, 2:])
+
+    def by_group(self, groups: Array, count: int) -> dict[str, Array]:
+        """Return each figure for `count` groups, given each tile's group or -1."""
+        images = max(len(self._shared), 1)
+        pairs = np.sort(groups[self._users] * images + self._images)
+        users, used = np.divmod(pairs[np.diff(pairs, prepend=pairs[:1] - 1) > 0], images)
+        owners = np.concatenate([groups[self._textured], users]) + 1
+        figures = np.concatenate([self._own, self._shared[used]])
+        return {
+            name.removeprefix("texture_"): np.bincount(owners, column, count + 1)[1:]
+            for name, column in zip(TEXTURE_COUNTS, figures.T, strict=True)
+        }
+
+    def total(self, chosen: Array) -> dict[str, int]:
+        return {name: int(sums[0]) for name, sums in self.by_group(chosen - 1, 1).items()}
 
 
 def causes_in_words(causes: Iterable[str]) -> str:

@@ -1,6 +1,5 @@
 """`report.html`: one page with no script and no link, so that it can be mailed or archived."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,11 +7,14 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
+from splatflow.core.sizes import MB
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.findings import number
+from splatflow.lod.judge.findings import number
 from splatflow.lod.report import charts
 from splatflow.lod.report.charts import Chart, Limit, chart
-from splatflow.lod.report.result import Audit
+from splatflow.lod.report.result import CAUSES_FIRST, Audit
+from splatflow.lod.report.tile_map import map_of
+from splatflow.lod.rules import limit_fields
 
 MOST_PROBLEMS_SHOWN = 200
 
@@ -27,24 +29,21 @@ def _template() -> jinja2.Template:
 
 
 def report_html(audit: Audit) -> bytes:
-    headings, *rows = audit.level_table()
-    by_level = [
-        (cells, [finding for finding in audit.findings if finding.level == level])
-        for level, cells in enumerate(rows)
-    ]
-    irrelevant = ("max_screen_space_error",) * (audit.tables.kind != "3D Tiles")
-    irrelevant += ("lod_",) * (audit.tables.unit != "splat")
+    tables = audit.tables
+    irrelevant = ("3D Tiles",) * (not tables.is_tileset) + ("streamed SOG",) * (not tables.is_sog)
     settings = [
         (field.name.replace("_", "-"), number(getattr(audit.rules, field.name)), field.metadata)
-        for field in dataclasses.fields(audit.rules)
-        if not field.name.startswith(irrelevant)
+        for field in limit_fields()
+        if not field.metadata["meaning"].startswith(irrelevant)
     ]
+    with np.errstate(all="ignore"):
+        plan = map_of(audit.viewer, audit.verdict.marked)
     page = _template().render(
         audit=audit,
         problems=audit.problems,
         most_problems=MOST_PROBLEMS_SHOWN,
-        headings=headings,
-        levels=by_level,
+        causes_first=CAUSES_FIRST,
+        plan=plan,
         charts=[each for each in _charts(audit) if each],
         frame=charts,
         settings=settings,
@@ -53,7 +52,7 @@ def report_html(audit: Audit) -> bytes:
 
 
 def _charts(audit: Audit) -> Iterator[Chart | None]:
-    tables, view, rules = audit.tables, audit.view, audit.rules
+    tables, view, rules = audit.tables, audit.viewer.transitions, audit.rules
     unit, is_mesh = tables.unit, tables.unit == "triangle"
 
     def spread(values: Array) -> list[Array]:
@@ -86,10 +85,24 @@ def _charts(audit: Audit) -> Iterator[Chart | None]:
     yield chart(
         "Near cover", share.format("finer"), spread(view.near_cover), [coarsest, *cover_range]
     )
-    yield chart("Far cover", share.format("coarser"), spread(view.far_cover), cover_range)
+    far_range = [limit._replace(first=2) for limit in cover_range]
+    yield chart("Far cover", share.format("coarser"), spread(view.far_cover), far_range)
     yield chart(
-        f"{unit.title()}s in one {'tile' if is_mesh else 'node'}",
+        f"{unit.title()}s in one {tables.noun}",
         "What a viewer takes or leaves as a whole.",
         spread(tables.tiles[f"{unit}_count"]),
-        [Limit(rules.max_triangles_per_tile, is_upper=True)] * is_mesh,
+        [Limit(rules.max_triangles_per_tile if is_mesh else rules.max_points_per_tile, True)],
     )
+    if not tables.is_sog:
+        yield chart(
+            "Draw calls in one tile",
+            "One for each primitive of each node.",
+            spread(tables.tiles["primitive_count"]),
+            [Limit(rules.max_draw_calls_per_tile, is_upper=True)],
+        )
+        yield chart(
+            "Textures in one tile, in MB",
+            "As they are held on the GPU.",
+            spread(tables.tiles["texture_gpu_bytes"] / MB),
+            [Limit(rules.max_texture_megabytes_per_tile, is_upper=True)],
+        )

@@ -1,92 +1,170 @@
-"""A finished audit, and the table of levels that the terminal and the report both show."""
+"""A finished audit, and the tables that the terminal and the report both show."""
 
 import textwrap
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from splatflow.core.sizes import format_size
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.findings import Finding, number
+from splatflow.lod.judge.costs import Cost, Viewer
+from splatflow.lod.judge.findings import Finding, number
+from splatflow.lod.judge.stakes import MEASURES, amount
+from splatflow.lod.judge.verdict import Verdict
 from splatflow.lod.measure.tables import Tables
-from splatflow.lod.rules import LodRules
-from splatflow.lod.view import View
+from splatflow.lod.rules import FailOn, LodRules, fails
 
+CAUSES_FIRST = 5
 _LINE_WIDTH = 100
 _WORST_PRINTED = 3
+
+Table = list[list[str]]
+"""A row of headings, and the rows of cells."""
 
 
 @dataclass(frozen=True)
 class Audit:
-    tables: Tables
-    view: View
-    rules: LodRules
-    findings: list[Finding]
+    title: str
+    viewer: Viewer
+    verdict: Verdict
 
     @property
+    def tables(self) -> Tables:
+        return self.viewer.tree.tables
+
+    @property
+    def rules(self) -> LodRules:
+        return self.viewer.rules
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.verdict.findings
+
+    @cached_property
     def problems(self) -> list[str]:
         """Why each damaged or missing file could not be measured."""
         return [problem for problem in dict.fromkeys(self.tables.tiles["problem"]) if problem]
 
+    def fails_on(self, fail_on: FailOn) -> bool:
+        return any(fails(finding.id, finding.fault, fail_on) for finding in self.findings)
+
     def at_level(self, values: Array, level: int) -> Array:
         """Return the values of a level's tiles, without those that do not apply."""
-        chosen = values[self.view.is_node & (self.tables.tiles["level"] == level)]
+        chosen = values[self.viewer.tree.is_node & (self.viewer.tree.level == level)]
         return np.asarray(chosen[~np.isnan(chosen)])
 
     def distances(self, level: int) -> tuple[float, float]:
         """Return the means of a level's near and far distances, over the tiles that have one."""
-        near, far = (self.at_level(values, level) for values in (self.view.near, self.view.far))
+        at = self.viewer.transitions
+        near, far = (self.at_level(values, level) for values in (at.near, at.far))
         return _bounded_mean(near) if len(near) else 0.0, _bounded_mean(far)
 
     def lod(self, level: int) -> int:
         """Return a level's number in streamed SOG, which counts from the finest."""
         return int(self.at_level(self.tables.tiles["lod"], level)[0])
 
-    def level_table(self) -> list[list[str]]:
-        """Return a row of headings, and a row for each level."""
-        rows = [self._level_cells(level) for level in range(self.tables.level_count)]
-        return [list(rows[0]), *(list(row.values()) for row in rows)]
+    def weight_table(self) -> Table:
+        return _table([self._weights(level) for level in range(self.tables.level_count)])
 
-    def verdict(self) -> str:
-        count, missing = len(self.findings), len(self.problems)
-        verdict = f"{count or 'No'} finding{'s' * (count != 1)}."
+    def transition_table(self) -> Table:
+        return _table([self._transition(level) for level in range(self.tables.level_count)])
+
+    def view_table(self) -> Table:
+        return _table([self._costs(view.name, view.cost) for view in self.viewer.views], "view")
+
+    def first_picture_table(self) -> Table:
+        rows = [self._costs(view.name, view.first_picture) for view in self.viewer.views]
+        return _table(rows, "first picture")
+
+    def summary(self) -> str:
+        causes, missing = self.verdict.causes, len(self.problems)
+        faults = sum(cause.fault for cause in causes)
+        summary = "No findings."
+        if causes:
+            advice = _counted(len(causes) - faults, "piece") + " of advice"
+            summary = f"{_counted(len(self.findings), 'finding')}: "
+            summary += f"{_counted(faults, 'fault')} and {advice}."
         if missing:
-            files = "1 file" if missing == 1 else f"{missing:,} files"
-            verdict += f" This audit is incomplete: {files} could not be measured."
-        return verdict
+            summary += f" This audit is incomplete: {_counted(missing, 'file')} could not be measured."
+        return summary
 
     def text(self) -> str:
-        table = self.level_table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.rjust, row, widths)) for row in table]
-        for finding in self.findings:
-            lines += ["", f"Level {finding.level}: {finding.id}", _wrapped(finding.summary)]
-            lines += [f"    {offender.detail}" for offender in finding.worst[:_WORST_PRINTED]]
-            lines.append(_wrapped(finding.advice))
-        return "\n".join([*lines, "", self.verdict()])
+        lines, causes = [f"{self.title}: {self.summary()}"], self.verdict.causes
+        for rank, cause in enumerate(causes[:CAUSES_FIRST], 1):
+            lines += ["", _wrapped(f"{rank}. {cause.heading}", ""), _wrapped(cause.summary)]
+            lines += [f"     {offender.detail}" for offender in cause.worst[:_WORST_PRINTED]]
+            lines.append(_wrapped(cause.advice))
+        if others := causes[CAUSES_FIRST:]:
+            lines += ["", "The report also has:", *(_wrapped(cause.heading) for cause in others)]
+        tables = self.view_table(), self.first_picture_table(), self.weight_table()
+        for table in (*tables, self.transition_table()):
+            widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+            lines += ["", *("  ".join(map(str.rjust, row, widths)) for row in table)]
+        return "\n".join(lines)
 
-    def _level_cells(self, level: int) -> dict[str, str]:
-        levels, splats = self.tables.levels, self.tables.unit == "splat"
+    @cached_property
+    def _units(self) -> dict[str, Array]:
+        """The counts by level of each kind of element that the asset has."""
+        levels = self.tables.levels
+        splats = levels["splat_count"]
+        counts = {
+            "triangles": levels.get("triangle_count", 0 * splats),
+            "points": levels.get("point_count", splats) - splats,
+            "splats": splats,
+        }
+        return {name: counts[name] for name in counts if counts[name].any()}
+
+    def _costs(self, name: str, cost: Cost) -> dict[str, str]:
+        shown = [key for key in MEASURES if key in self._units or key not in ("triangles", "points", "splats")]
+        cells = {"": name, f"{self.tables.noun}s drawn": f"{cost.drawn_tiles:,}"}
+        return cells | {MEASURES[key]: amount(cost, key) for key in shown}
+
+    def _level(self, level: int) -> dict[str, str]:
+        return {"level": str(level)} | ({"lod": str(self.lod(level))} if self.tables.is_sog else {})
+
+    def _weights(self, level: int) -> dict[str, str]:
+        levels = self.tables.levels
+
+        def total(*names: str) -> int:
+            return sum(int(levels[name][level]) for name in names if name in levels)
+
+        cells = self._level(level) | {f"{self.tables.noun}s": f"{total('node_count'):,}"}
+        cells |= {name: f"{counts[level]:,}" for name, counts in self._units.items()}
+        if not self.tables.is_sog:
+            cells["draw calls"] = f"{total('primitive_count'):,}"
+        cells["bytes"] = format_size(total("byte_count", "texture_file_bytes"))
+        if "texture_count" in levels and levels["texture_count"].any():
+            cells["of which textures"] = format_size(total("texture_byte_count"))
+            cells["megapixels"] = number(total("texture_pixel_count") / 1e6)
+        return cells | {"GPU memory": format_size(total("geometry_gpu_bytes", "texture_gpu_bytes"))}
+
+    def _transition(self, level: int) -> dict[str, str]:
+        levels, at = self.tables.levels, self.viewer.transitions
 
         def median(values: Array) -> str:
             chosen = np.sort(self.at_level(values, level))
             return number(chosen[len(chosen) // 2] if len(chosen) else np.nan)
 
-        cells = {"level": str(level)} | ({"lod": str(self.lod(level))} if splats else {})
-        cells["nodes" if splats else "tiles"] = f"{levels['node_count'][level]:,}"
-        cells[f"{self.tables.unit}s"] = f"{levels[f'{self.tables.unit}_count'][level]:,}"
-        if not splats and levels["point_count"].any():
-            cells["points"] = f"{levels['point_count'][level]:,}"
-        detail = "splat_size_mean" if splats else "triangle_max_edge_mean"
-        return cells | {
-            "bytes": format_size(int(levels["byte_count"][level])),
-            "node size": number(levels["node_size_mean"][level]),
-            "splat size" if splats else "edge": number(levels[detail][level]),
+        cells = self._level(level) | {
             "distance": " to ".join(map(number, self.distances(level))),
-            "splat px" if splats else "edge px": median(self.view.detail_pixels),
-            "cover": median(self.view.near_cover),
-            "growth": median(self.view.growth),
+            "node size": number(levels["node_size_mean"][level]),
         }
+        if self.tables.is_sog:
+            cells["splat size"] = number(levels["splat_size_mean"][level])
+            cells["splat px"] = median(at.detail_pixels)
+        elif "triangles" in self._units:
+            cells["edge"] = number(levels["triangle_max_edge_mean"][level])
+            cells["edge px"] = median(at.detail_pixels)
+        return cells | {"cover": median(at.near_cover), "growth": median(at.growth)}
+
+
+def _table(rows: list[dict[str, str]], corner: str = "") -> Table:
+    return [[heading or corner for heading in rows[0]], *(list(row.values()) for row in rows)]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _bounded_mean(distances: Array) -> float:
@@ -94,5 +172,5 @@ def _bounded_mean(distances: Array) -> float:
     return float(bounded.mean()) if len(bounded) else np.inf
 
 
-def _wrapped(text: str) -> str:
-    return textwrap.fill(text, _LINE_WIDTH, initial_indent="  ", subsequent_indent="  ")
+def _wrapped(text: str, indent: str = "   ") -> str:
+    return textwrap.fill(text, _LINE_WIDTH, initial_indent=indent, subsequent_indent="   ")

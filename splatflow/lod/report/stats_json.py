@@ -5,9 +5,12 @@ import json
 import math
 from typing import Any
 
+from splatflow.lod.measure.textures import TEXTURE_COUNTS
 from splatflow.lod.report.result import Audit
 from splatflow.lod.rules import property_name
-from splatflow.lod.view import pixels_per_unit
+from splatflow.lod.judge.costs import Cost, View
+from splatflow.lod.judge.findings import Cause
+from splatflow.lod.judge.transitions import pixels_per_unit
 
 MOST_PROBLEMS_LISTED = 1000
 
@@ -17,6 +20,14 @@ _OF_GEOMETRY = {
     "TooManyTrianglesInTile",
     "ContentOutsideBoundingVolume",
     "MissingContent",
+    "DamagedTexture",
+    "UnknownTextureFormat",
+    "ContentOutsideAncestorVolume",
+    "TooManyPointsInTile",
+    "TooManySplatsInTile",
+    "TooManyDrawCallsInTile",
+    "TexturesTooLarge",
+    "TexturesNotReduced",
 }
 # Each projected summary, with the power of length that it is measured in.
 _PROJECTED = {"triangle_area": 2, "triangle_min_edge": 1, "triangle_max_edge": 1, "splat_size": 1}
@@ -26,6 +37,10 @@ _COUNTS = (
     "point_count",
     "splat_count",
     "byte_count",
+    "primitive_count",
+    "geometry_gpu_bytes",
+    "missing_texture_count",
+    *TEXTURE_COUNTS,
 )
 
 
@@ -34,7 +49,7 @@ def stats_json(audit: Audit) -> bytes:
     for level in reversed(range(audit.tables.level_count)):
         near, far = audit.distances(level)
         span = {"minDistance": _finite(near), "maxDistance": _finite(far)}
-        lod = {"lod": audit.lod(level)} if audit.tables.unit == "splat" else {}
+        lod = {"lod": audit.lod(level)} if audit.tables.is_sog else {}
         bounds = _bounds(audit, level, "node")
         node = {"level": level, **lod, **span, "lodNodeBounds": bounds}
         node |= _issues(audit, level, of_geometry=False)
@@ -46,8 +61,31 @@ def stats_json(audit: Audit) -> bytes:
         "complete": not problems,
         **({"missing": problems[:MOST_PROBLEMS_LISTED]} if problems else {}),
         "properties": {property_name(k): v for k, v in dataclasses.asdict(audit.rules).items()},
+        "causes": [_cause(cause) for cause in audit.verdict.causes],
+        "views": [_view(view) for view in audit.viewer.views],
     }
     return (json.dumps(heading | finer[0], indent=2, allow_nan=False) + "\n").encode()
+
+
+def _cause(cause: Cause) -> dict[str, Any]:
+    return {
+        "ids": cause.rules,
+        "levels": cause.levels,
+        "fault": cause.fault,
+        "share": _finite(round(cause.share, 4)),
+        "summary": cause.summary,
+        "worst": [offender.detail for offender in cause.worst],
+        "advice": cause.advice,
+    }
+
+
+def _view(view: View) -> dict[str, Any]:
+    def keyed(cost: Cost) -> dict[str, int]:
+        return {property_name(name): value for name, value in cost._asdict().items()}
+
+    camera = {name: list(map(_finite, getattr(view, name))) for name in ("eye", "target", "up")}
+    first = {"firstPicture": keyed(view.first_picture)}
+    return {"name": view.name, **camera, **keyed(view.cost), **first}
 
 
 def _geometry(audit: Audit, level: int, near: float) -> dict[str, Any]:

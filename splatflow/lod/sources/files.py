@@ -9,9 +9,11 @@ import re
 import stat
 import sys
 import unicodedata
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeVar
 from urllib.parse import unquote, unquote_to_bytes, urljoin, urlsplit
 
 from splatflow.core.errors import UNPRINTABLE, SplatflowError, printable
@@ -19,10 +21,12 @@ from splatflow.formats.damage import MALFORMED, DamagedError, explained, inflate
 from splatflow.formats.lenient_json import with_slashes
 from splatflow.formats.sniff import GZIP_MAGIC
 from splatflow.lod.sources.memory import Ledger
-from splatflow.storage.address import MissingError, redact
+from splatflow.storage.address import MissingError, Stat, host_of, redact
 from splatflow.storage.location import Location
 
 ANY_HOST = "*"
+
+_Found = TypeVar("_Found")
 
 # Two letters at least, since one is a Windows drive.
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(?=/)")
@@ -40,6 +44,8 @@ class Access:
     root: Location
     hosts: frozenset[str] = frozenset()
     local_files: bool = False
+    visit: uuid.UUID = field(default_factory=uuid.uuid4, repr=False)
+    """Keeps one audit from using the redirects that another met."""
 
     def candidates(self, base: str, uri: str) -> Iterator[Location]:
         """Yield what a URI in the file at `base` means, then what its author may have meant."""
@@ -59,6 +65,9 @@ class Access:
                 uri = f"//{host}{uri}"
             yield Location(os.path.normpath(unquote(uri)))
         elif _SCHEME.match(uri) or uri.startswith("//") or referrer.is_http:
+            if referrer.is_http and not _SCHEME.match(uri) and (moved := _moved(self, base)):
+                yield self._remote(Location(moved), uri)
+            # A server that signs the link of each file serves the next only under the old address.
             yield self._remote(referrer, uri)
         else:
             path = path_of(uri)
@@ -86,13 +95,20 @@ class Access:
         target = Location(url)
         if target.is_local or "::" in urlsplit(url).path:
             raise DamagedError("is not a valid address")
-        self._check_host(url)
+        if _origin(url) != _origin(referrer.url):
+            self._check_host(url)
         if target.is_http:
             url = url.partition("#")[0]
             # Viewers hand a tileset's query, often a token, on to its tiles.
             if "?" in referrer.url and _origin(url) == _origin(referrer.url):
                 url = _with_query(url, urlsplit(referrer.url).query)
-        return Location(url, leaves_host=ANY_HOST in self.hosts)
+        return self.at(url)
+
+    def at(self, url: str) -> Location:
+        """The user's headers may hold a token, so a host that a server chose does not get them."""
+        named = {host_of(url), urlsplit(url).hostname} & {host_of(self.root.url), *self.hosts}
+        trusted = bool(named) or not self.root.is_http
+        return Location(url, leaves_host=ANY_HOST in self.hosts, gets_headers=trusted)
 
     def _check_host(self, url: str) -> None:
         scheme, host = _origin(url)
@@ -105,6 +121,16 @@ class Access:
             raise DamagedError(
                 f"is on another host, which is read only with --allow-host {printable(host)}"
             )
+
+
+@functools.lru_cache(4096)
+def _moved(access: Access, address: str) -> str:
+    """Return the address to which a file's server redirects, or "". The query stays on its host."""
+    found = access.at(address).stat()
+    moved = found.moved_to if found else ""
+    if moved and "?" in address and host_of(moved) == host_of(address):
+        return _with_query(moved, urlsplit(address).query)
+    return moved
 
 
 @dataclass(frozen=True)
@@ -122,16 +148,13 @@ class File:
         """Read what `uri` names, undoing gzip. The empty URI is this file itself."""
         if uri.startswith("data:"):
             return self._unpacked(_embedded(uri)), self
+        place, data = self._first(uri, self._read)
+        self.ledger.bytes_read += len(data)
+        self.ledger.files_read += 1
         try:
-            places = self.access.candidates(self.address, uri) if uri else [self.access.root]
-            for place in places:
-                if (data := self._read(place)) is not None:
-                    self.ledger.bytes_read += len(data)
-                    self.ledger.files_read += 1
-                    return self._unpacked(data), File(self.access, place.url, self.ledger)
+            return self._unpacked(data), File(self.access, place.url, self.ledger)
         except MALFORMED as error:
             raise explained(error) from None
-        raise DamagedError("does not exist")
 
     def follow(self, uri: str) -> tuple[bytes, "File"]:
         try:
@@ -142,24 +165,16 @@ class File:
             raise DamagedError(f"needs {name_of('', uri)}, which {error}") from None
 
     def size_of(self, uri: str) -> int:
-        for place in self.access.candidates(self.address, uri):
-            with self._as_damage(place):
-                if found := place.stat():
-                    return found.size
-        raise DamagedError(f"needs {name_of('', uri)}, which does not exist")
+        try:
+            return self._first(uri, self._stat)[1].size
+        except DamagedError as error:
+            raise DamagedError(f"needs {name_of('', uri)}, which {error}") from None
 
     def peek(self, uri: str) -> tuple[str, int, int, Callable[[int, int], bytes]]:
         """Return a file's address, its size, its size as stored, and a reader of short spans."""
-        try:
-            for place in self.access.candidates(self.address, uri):
-                with self._as_damage(place):
-                    found = place.stat()
-                if found:
-                    break
-            else:
-                raise DamagedError("does not exist")
-        except MALFORMED as error:
-            raise explained(error) from None
+        if not uri:
+            raise DamagedError("is an empty address")
+        place, found = self._first(uri, self._stat)
         if found.is_folder or (place.is_local and not os.path.isfile(place.url)):
             raise DamagedError("is a folder, a pipe or a device, and not a file")
         size = found.size
@@ -178,6 +193,26 @@ class File:
             return place.url, size, size, read
         data, _ = self.open(uri)
         return place.url, len(data), size, lambda offset, length: data[offset : offset + length]
+
+    def _first(
+        self, uri: str, attempt: Callable[[Location], _Found | None]
+    ) -> tuple[Location, _Found]:
+        """Try each place that a URI may mean. If none serves, the first refusal is the cause."""
+        causes = []
+        try:
+            for place in self.access.candidates(self.address, uri) if uri else [self.access.root]:
+                try:
+                    if (found := attempt(place)) is not None:
+                        return place, found
+                except DamagedError as error:
+                    causes.append(str(error))
+        except MALFORMED as error:
+            raise explained(error) from None
+        raise DamagedError(causes[0] if causes else "does not exist")
+
+    def _stat(self, place: Location) -> Stat | None:
+        with self._as_damage(place):
+            return place.stat()
 
     def _read(self, place: Location) -> bytes | None:
         if place.is_local:

@@ -1,0 +1,124 @@
+"""The cameras from which views are costed: three that suit any asset, or the user's own."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from splatflow.core.errors import SplatflowError
+from splatflow.formats.gltf.buffers import Array
+from splatflow.lod.judge.tree import Tree
+from splatflow.lod.rules import LodRules
+from splatflow.lod.sources.boxes import cartesian, east_north_up, geodetic, on_earth
+
+# Ground is at least this much wider than it is high, whichever axis its maker took for up.
+_FLATNESS = 3
+_EYE_HEIGHT = 0.1
+"""Above the finest tile, as a share of its width."""
+
+
+class Camera(NamedTuple):
+    """In world space."""
+
+    name: str
+    eye: Array
+    target: Array
+    up: Array
+
+    def planes(self, rules: LodRules) -> Array:
+        """Return the inward normals of the frustum's planes, which all pass through the eye."""
+        forward = _unit(self.target - self.eye)
+        right = np.cross(forward, self.up)
+        tall = math.tan(rules.reference_field_of_view / 2)
+        sides = ((right, tall * rules.reference_aspect_ratio), (self.up, tall))
+        slanted = [_unit(forward * half + sign * way) for way, half in sides for sign in (1, -1)]
+        return np.array([forward, *slanted])
+
+
+def footprints(tree: Tree) -> tuple[Array, Array]:
+    """Return each tile's corners along the asset's axes: its content's, or else its volume's."""
+    low, high = (np.array(tree.tiles[f"aligned_{side}"]) for side in ("low", "high"))
+    unknown = np.flatnonzero(np.isnan(low[:, 0]))
+    low[unknown], high[unknown] = volume_corners(tree, unknown)
+    return low, high
+
+
+def volume_corners(tree: Tree, rows: Array) -> tuple[Array, Array]:
+    boxes = tree.boxes("volume", rows) @ tree.axes.T
+    half = np.abs(boxes[:, 1:]).sum(axis=1)
+    return boxes[:, 0] - half, boxes[:, 0] + half
+
+
+class Site:
+    """Where an asset lies, and which way is up."""
+
+    def __init__(self, tree: Tree) -> None:
+        low, high = footprints(tree)
+        placed = np.isfinite(low + high).all(axis=1)
+        rows = np.flatnonzero(placed & tree.is_node if (placed & tree.is_node).any() else placed)
+        if not len(rows):
+            low, high, rows = np.zeros((tree.count, 3)), np.ones((tree.count, 3)), np.arange(1)
+        self.low, self.high = low[rows].min(axis=0), high[rows].max(axis=0)
+        """Along the tree's axes."""
+        sides, middle = self.high - self.low, (self.low + self.high) / 2
+        self.centre, self.radius = middle @ tree.axes, float(np.linalg.norm(sides)) / 2 or 1.0
+        up = 1 if tree.tables.kind in ("glTF", "streamed SOG") else 2
+        thinnest, second, _ = np.argsort(sides, kind="stable")
+        if sides[thinnest] * _FLATNESS < sides[second] and not on_earth(self.centre):
+            up = int(thinnest)
+        self.compass = np.array(
+            [[[0, 1, 0], [0, 0, 1], [1, 0, 0]], [[1, 0, 0], [0, 0, -1], [0, 1, 0]], np.eye(3)][up]
+        )
+        """East, north and up, in terms of the tree's axes."""
+        self._directions = self.compass @ tree.axes
+        leaves = rows[~tree.refines[rows]] if not tree.refines[rows].all() else rows
+        apart = ((low[leaves] + high[leaves]) / 2 - middle) @ self.compass[:2].T
+        leaf = leaves[np.linalg.norm(apart, axis=1).argmin()]
+        spot = (low[leaf] + high[leaf]) / 2
+        spot[up] = high[leaf, up]
+        self._spot = spot @ tree.axes
+        self._spot_width = float((high[leaf] - low[leaf]).max()) or self.radius
+
+    def cameras(self, rules: LodRules) -> list[Camera]:
+        given = [np.reshape(numbers, (-1, 3)) for numbers in rules.cameras]
+        if rules.geographic_cameras and np.linalg.norm(self.centre) + self.radius < 6e6:
+            raise SplatflowError(
+                "A geographic camera needs an asset that is placed on the Earth, and this one is "
+                "not. Give the camera in the asset's own coordinates (--camera)."
+            )
+        for numbers in rules.geographic_cameras:
+            longitude, latitude, height = np.reshape(numbers, (-1, 3)).T
+            given.append(cartesian(np.radians(longitude), np.radians(latitude), height))
+        if given:
+            return [self._aimed(f"camera {n}", *points) for n, points in enumerate(given, 1)]
+        narrowest = math.tan(rules.reference_field_of_view / 2) * min(
+            rules.reference_aspect_ratio, 1
+        )
+        far = self.radius / math.sin(math.atan(narrowest))
+        near = 2 * _EYE_HEIGHT * self._spot_width
+        return [
+            self._looking_north("whole asset", self.centre, far, pitch=45),
+            self._looking_north("part way in", self._spot, math.sqrt(far * near), pitch=45),
+            self._looking_north("at the surface", self._spot, near, pitch=30),
+        ]
+
+    def _directions_at(self, point: Array) -> Array:
+        return east_north_up(*geodetic(point)[:2]) if on_earth(point) else self._directions
+
+    def _looking_north(self, name: str, target: Array, distance: float, pitch: float) -> Camera:
+        back = np.array([0, -math.cos(math.radians(pitch)), math.sin(math.radians(pitch))])
+        return self._aimed(name, target + distance * back @ self._directions_at(target), target)
+
+    def _aimed(self, name: str, eye: Array, target: Array | None = None) -> Camera:
+        target = self.centre if target is None else target
+        _, north, up = self._directions_at(target)
+        if np.array_equal(eye, target):
+            target = eye + north * (self.radius + 1e-6 * np.linalg.norm(eye))
+        forward = _unit(target - eye)
+        right = _unit(np.cross(forward, north if abs(forward @ up) > 0.9999 else up))
+        return Camera(name, eye, target, np.cross(right, forward))
+
+
+def _unit(vector: Array) -> Array:
+    return np.asarray(vector / np.linalg.norm(vector))

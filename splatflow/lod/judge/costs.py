@@ -1,0 +1,134 @@
+"""What each view costs, as the asset stands or after a change."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from splatflow.formats.gltf.buffers import Array
+from splatflow.lod.judge.cameras import Site
+from splatflow.lod.judge.sight import sight_of
+from splatflow.lod.judge.transitions import Transitions, distance_per_error
+from splatflow.lod.judge.traversal import Selection, TilesetTraversal, select_by_distance
+from splatflow.lod.judge.tree import Tree
+from splatflow.lod.measure.textures import TextureSums
+from splatflow.lod.rules import LodRules
+
+
+class Cost(NamedTuple):
+    """Requests, bytes and GPU memory are of all that is loaded, and the rest of what is drawn."""
+
+    drawn_tiles: int
+    loaded_tiles: int
+    requests: int
+    bytes: int
+    triangles: int
+    points: int
+    splats: int
+    draw_calls: int
+    gpu_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """One camera, in world space, and what it costs."""
+
+    name: str
+    eye: tuple[float, ...]
+    target: tuple[float, ...]
+    up: tuple[float, ...]
+    cost: Cost
+    first_picture: Cost
+    """The coarsest tiles in view, and the files that lead to them."""
+    drawn: Array = field(repr=False)
+    """A flag for each tile."""
+    loaded: Array = field(repr=False)
+
+
+class Viewer:
+    def __init__(self, tree: Tree, transitions: Transitions, rules: LodRules) -> None:
+        self.tree, self.transitions, self.rules = tree, transitions, rules
+        self.site, self.textures = Site(tree), TextureSums(tree.tiles)
+        self._traversal = TilesetTraversal(tree) if tree.tables.is_tileset else None
+        self._cameras = self.site.cameras(rules)
+        self._sights = [sight_of(tree, camera, rules) for camera in self._cameras]
+        self.views = [
+            View(
+                camera.name,
+                tuple(camera.eye.tolist()),
+                tuple(camera.target.tolist()),
+                tuple(camera.up.tolist()),
+                self._cost(selection),
+                self._cost(self._first(selection)),
+                selection.drawn,
+                selection.loaded,
+            )
+            for camera, selection in zip(self._cameras, self._selections(), strict=True)
+        ]
+
+    def with_errors(self, errors: Array | None = None, top: float | None = None) -> list[Cost]:
+        """Return the costs if the tiles, or the tileset itself, had these geometric errors."""
+        return list(map(self._cost, self._selections(errors=errors, top=top)))
+
+    def with_distances(self, factors: Array) -> list[Cost]:
+        """Return the costs if each level gave way at its factor times today's distance."""
+        tree = self.tree
+        if self._traversal:
+            scale = np.where(tree.is_node, factors[tree.level], 1)
+            return self.with_errors(tree.tiles["geometric_error"] * scale)
+        near = self.transitions.near * factors[tree.level]
+        far = self.transitions.far * np.append(1, factors)[tree.level]
+        return [self._cost(select_by_distance(tree, sight, near, far)) for sight in self._sights]
+
+    def with_volumes_fitted(self, fitted: Array) -> list[Cost]:
+        return list(map(self._cost, self._selections(fitted=fitted)))
+
+    def _selections(
+        self, errors: Array | None = None, top: float | None = None, fitted: Array | None = None
+    ) -> list[Selection]:
+        tree, sights = self.tree, self._sights
+        if fitted is not None:
+            sights = [sight_of(tree, camera, self.rules, fitted) for camera in self._cameras]
+        if not self._traversal:
+            near, far = self.transitions.near, self.transitions.far
+            return [select_by_distance(tree, sight, near, far) for sight in sights]
+        scale = distance_per_error(self.rules)
+        reach = scale * (tree.tiles["geometric_error"] if errors is None else errors)
+        top = scale * (tree.tiles["tileset_error"][0] if top is None else top)
+        return [self._traversal.select(sight, reach, top) for sight in sights]
+
+    def _first(self, selection: Selection) -> Selection:
+        tree = self.tree
+        coarsest = tree.is_node & (tree.coarser < 0)
+        if self._traversal:
+            coarsest &= selection.loaded
+        else:
+            coarsest &= tree.gathered(selection.loaded, np.logical_or)
+        return Selection(coarsest, coarsest, selection.indexed & (tree.coarser < 0))
+
+    def _cost(self, selection: Selection) -> Cost:
+        tiles, is_sog = self.tree.tiles, self.tree.tables.is_sog
+        drawn, loaded, indexed = map(np.flatnonzero, selection)
+        fetched = loaded
+        if is_sog:
+            # A file comes whole for any of its nodes. Their rows are together, and the first
+            # counts its requests.
+            files = np.cumsum(tiles["file_count"] > 0)
+            fetched = np.flatnonzero(np.isin(files, files[loaded]))
+
+        def total(name: str, rows: Array) -> int:
+            return int(tiles[name][rows].sum()) if name in tiles else 0
+
+        images = self.textures.total(selection.loaded)
+        splats = total("splat_count", drawn)
+        return Cost(
+            len(drawn),
+            len(loaded),
+            total("index_count", indexed) + total("file_count", fetched) + images["file_count"],
+            total("index_bytes", indexed) + total("byte_count", fetched) + images["file_bytes"],
+            total("triangle_count", drawn),
+            0 if is_sog else total("point_count", drawn) - splats,
+            splats,
+            int(splats > 0) if is_sog else total("primitive_count", drawn),
+            total("geometry_gpu_bytes", fetched) + images["gpu_bytes"],
+        )

@@ -1,0 +1,156 @@
+"""The four rules on when levels give way. One distance serves several, so they share its advice."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from splatflow.formats.gltf.buffers import Array
+from splatflow.lod.judge.costs import Viewer
+from splatflow.lod.judge.findings import ROUNDING, Breach, number, rounded_up
+from splatflow.lod.judge.stakes import Stake, effect
+
+_LEVERS = {"3D Tiles": "geometric error", "streamed SOG": "LOD base distance"}
+
+
+class Demand(NamedTuple):
+    """A rule, with the factors on the switching distance that would satisfy each tile."""
+
+    breach: Breach
+    least: Array
+    most: Array
+    late_remedy: str
+    """What to do, other than moving the distance, for a tile that gives way too late."""
+    early_remedy: str
+    is_far: bool = False
+
+
+class Switching:
+    """Picks one factor for each level's distance. Streamed SOG has one for all levels."""
+
+    def __init__(self, viewer: Viewer, explained: Array) -> None:
+        self._viewer, self._tables = viewer, viewer.tree.tables
+        self._lever = _LEVERS.get(self._tables.kind, "switching distance")
+        ignored = viewer.rules.ignore
+        self.demands = [each for each in _demands(viewer) if each.breach.id not in ignored]
+        self.factors = np.ones(self._tables.level_count)
+        self._cures_all: dict[int, bool] = {}
+        self._effects: dict[tuple[int, ...], Stake] = {}
+        for knob in range(1 if self._tables.is_sog else len(self.factors)):
+            bounds = [np.empty((2, 0))]
+            for each in self.demands:
+                rows = (self.knobs(each) == knob) & ~explained & ~np.isnan(each.least + each.most)
+                bounds.append(np.array([each.least[rows], each.most[rows]]))
+            self.factors[knob], self._cures_all[knob] = _best_factor(*np.hstack(bounds))
+        if not self._tables.is_sog:
+            self._keep_levels_in_order()
+
+    def knobs(self, demand: Demand) -> Array:
+        """Return, for each tile, the level whose distance decides the rule."""
+        return np.asarray((self._viewer.tree.level - demand.is_far) * (not self._tables.is_sog))
+
+    def direction(self, demand: Demand, rows: Array) -> int:
+        """Return 1 or -1 if a longer or shorter distance is advised for these tiles of a level."""
+        factor = self.factors[self.knobs(demand)[rows[0]]]
+        if factor > 1 and (demand.least[rows] > 1).any():
+            return 1
+        return -1 if factor < 1 and (demand.most[rows] < 1).any() else 0
+
+    def advice(self, demand: Demand, rows: Array) -> str:
+        knob = int(self.knobs(demand)[rows[0]])
+        if not self.direction(demand, rows):
+            return f"No change of the {self._lever} alone suits these. {self.remedy(demand, rows)}"
+        if demand.is_far and not self._tables.is_sog:
+            # Worded as no order, since this level may have one of its own.
+            times = number(self.factors[knob])
+            change = f"Level {knob}'s {self._lever} decides this, and should be {times} times its value."
+        else:
+            change = self.change((knob,))
+        return f"{change} {self.effect((knob,)).words} Or: {self.remedy(demand, rows)}"
+
+    def remedy(self, demand: Demand, rows: Array) -> str:
+        late, early = (demand.least[rows] > 1).any(), (demand.most[rows] < 1).any()
+        if late and early:
+            return f"Make a level's {self._tables.noun}s more alike in size and detail."
+        return demand.late_remedy if late else demand.early_remedy
+
+    def change(self, knobs: tuple[int, ...]) -> str:
+        """Word the factors of levels that all move one way."""
+        grows = self.factors[knobs[0]] > 1
+        parts = []
+        for knob in knobs:
+            owner = "the viewer's" if self._tables.is_sog else f"level {knob}'s"
+            lever = "" if parts else f" {self._lever}"
+            parts.append(f"{owner}{lever} by {number(self.factors[knob] ** (1 if grows else -1))}")
+        ending = " or more" if all(map(self._cures_all.get, knobs)) else f", which suits most {self._tables.noun}s"
+        return f"{'Multiply' if grows else 'Divide'} {', '.join(parts)}{ending}."
+
+    def effect(self, knobs: tuple[int, ...]) -> Stake:
+        if knobs not in self._effects:
+            factors = np.full_like(self.factors, self.factors[0] if self._tables.is_sog else 1)
+            factors[list(knobs)] = self.factors[list(knobs)]
+            self._effects[knobs] = effect(self._viewer, self._viewer.with_distances(factors))
+        return self._effects[knobs]
+
+    def _keep_levels_in_order(self) -> None:
+        """Drop factors that would make a tile give way before it has appeared."""
+        level, near, far = self._viewer.tree.level, *(getattr(self._viewer.transitions, name) for name in ("near", "far"))
+        rows = np.flatnonzero(self._viewer.tree.is_node & (level > 0) & (near < far * (1 - ROUNDING)))
+        level, share = level[rows], near[rows] / far[rows]
+        while (crossed := share * self.factors[level] >= self.factors[level - 1] * (1 - ROUNDING)).any():
+            finer = level[crossed].min()
+            self.factors[finer if self.factors[finer] > 1 else finer - 1] = 1
+
+
+def _best_factor(least: Array, most: Array) -> tuple[float, bool]:
+    """Return the mildest factor inside the most ranges, and whether it is inside all.
+
+    It is 1 unless it mends at least half of what is wrong.
+    """
+    candidates = np.concatenate([[1], rounded_up(least[least > 1]), 1 / rounded_up(1 / most[most < 1])])
+    candidates = candidates[np.isfinite(np.log(candidates))]
+    broken = len(least) - np.searchsorted(np.sort(least), candidates * (1 + 2 * ROUNDING), "right")
+    broken += np.searchsorted(np.sort(most), candidates * (1 - 2 * ROUNDING), "left")
+    best = np.lexsort([np.abs(np.log(candidates)), broken])[0]
+    return float(candidates[best]) if 2 * broken[best] <= broken[0] else 1.0, not broken[best]
+
+
+def _demands(viewer: Viewer) -> Iterator[Demand]:
+    tree, rules, at = viewer.tree, viewer.rules, viewer.transitions
+    low, high = rules.split_point_screen_cover_min, rules.split_point_screen_cover_max
+    nouns = f"{tree.tables.noun}s"
+
+    def cover_at(cover: Array, distance: Array) -> Callable[[int], str]:
+        return lambda row: f"{number(cover[row])} at a distance of {number(distance[row])}"
+
+    def out_of_range(name: str, cover: Array, distance: Array, is_far: bool) -> Demand:
+        # The coarsest level's own limit replaces the range on both sides of its transition.
+        cover = np.where(tree.level > is_far, cover, np.nan)
+        breach = Breach(
+            name, (cover < low) | (cover > high), cover, np.maximum(low / cover, cover / high),
+            f"the share of the screen's height is outside {low:g} to {high:g} on giving way to the "
+            f"{'coarser' if is_far else 'finer'} level",
+            cover_at(cover, distance), "",
+        )  # fmt: skip
+        remedies = f"Use smaller {nouns}.", f"Use larger {nouns}."
+        return Demand(breach, cover / high, cover / low, *remedies, is_far)
+
+    most = rules.split_point_screen_cover_furthest_split_max
+    cover = np.where(tree.level == 0, at.near_cover, np.nan)
+    breach = Breach(
+        "NearScreenCoverAtCoarsestLodTooBig", cover > most, cover, cover,
+        f"the coarsest level fills more than {most:g} of the screen's height when it gives way",
+        cover_at(cover, at.near), "",
+    )  # fmt: skip
+    unbounded = np.full(tree.count, np.inf)
+    yield Demand(breach, cover / most, unbounded, "Add a coarser level above it.", "")
+    yield out_of_range("NearScreenCoverOutOfRange", at.near_cover, at.near, is_far=False)
+    yield out_of_range("FarScreenCoverOutOfRange", at.far_cover, at.far, is_far=True)
+    if not tree.tables.is_sog:
+        edge, least = at.detail_pixels, rules.split_point_min_triangle_edge_length
+        breach = Breach(
+            "TriangleMeanMaxEdgeTooSmall", edge < least, edge, -edge,
+            f"the mean longest edge is under {least:g} px on giving way to the finer level",
+            lambda row: f"{number(edge[row])} px at a distance of {number(at.near[row])}", "",
+        )  # fmt: skip
+        yield Demand(breach, np.zeros(tree.count), edge / least, "", "Simplify these tiles.")

@@ -1,0 +1,95 @@
+"""Lay out the report's map: the tiles of each level from above, with the faulty ones marked."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from splatflow.formats.gltf.buffers import Array
+from splatflow.lod.judge.cameras import footprints, volume_corners
+from splatflow.lod.judge.costs import Viewer
+from splatflow.lod.judge.findings import Breach, number
+
+SIDE = 240
+# More tiles than this are drawn as the pixels that they cover, which bounds the page's size.
+_MOST_OUTLINED, _MOST_NAMED = 1024, 64
+_STYLES = ("sound", "advice", "fault")
+
+
+class Shape(NamedTuple):
+    style: str
+    path: str
+    tip: str = ""
+
+
+class Panel(NamedTuple):
+    caption: str
+    shapes: list[Shape]
+
+
+class TileMap(NamedTuple):
+    width: int
+    height: int
+    across: str
+    panels: list[Panel]
+
+
+def map_of(viewer: Viewer, marked: Sequence[Breach]) -> TileMap:
+    tree, site = viewer.tree, viewer.site
+    state = np.zeros(tree.count, np.int8)
+    for breach in marked:
+        state = np.maximum(state, breach.breaks * (np.int8(1) + breach.faulty))
+    ways = site.compass[:2].T * [1, -1]  # A page's y points south.
+    origin, end = np.sort([site.low @ ways, site.high @ ways], axis=0)
+    across = float((end - origin).max())
+    scale = SIDE / (across or 1)
+    width, height = np.ceil((end - origin) * scale).clip(1, SIDE).astype(int).tolist()
+
+    def on_page(low: Array, high: Array) -> Array:
+        """Return left, top, right and bottom, of the boxes that have a place."""
+        corners = (np.sort([low @ ways, high @ ways], axis=0) - origin) * scale
+        return np.hstack(corners.clip(-8, SIDE + 8))[~np.isnan(corners).any(axis=(0, 2))]
+
+    low, high = footprints(tree)
+
+    def shapes(rows: Array, style: str) -> Iterator[Shape]:
+        named = rows[:0] if style == "sound" else rows[:_MOST_NAMED]
+        boxes = on_page(low[rows[len(named) :]], high[rows[len(named) :]])
+        if len(boxes) > _MOST_OUTLINED:
+            yield Shape(f"{style} dense", _outlines(_covered(boxes)))
+        elif len(boxes):
+            yield Shape(style, _outlines(boxes))
+        for row in named.tolist():
+            rules = ", ".join(breach.id for breach in marked if breach.breaks[row])
+            outline = _outlines(on_page(low[row, None], high[row, None]), least=3)
+            yield Shape(style, outline, f"{tree.tiles['name'][row]}: {rules}")
+
+    panels = []
+    for level in range(tree.tables.level_count):
+        here = (tree.level == level) & (tree.is_node | (state > 0))
+        groups = [np.flatnonzero(here & (state == index)) for index in range(len(_STYLES))]
+        drawn = [each for pair in zip(groups, _STYLES, strict=True) for each in shapes(*pair)]
+        outlined = np.concatenate([[0], groups[2][:_MOST_NAMED], groups[1][:_MOST_NAMED]])
+        drawn.append(Shape("volume", _outlines(on_page(*volume_corners(tree, outlined)))))
+        count = np.count_nonzero(here)
+        caption = f"{count:,} {tree.tables.noun}{'s' * (count != 1)}"
+        for rows, what in ((groups[2], "a fault"), (groups[1], "advice")):
+            caption += f", {len(rows):,} with {what}" * bool(len(rows))
+        panels.append(Panel(caption, drawn))
+    return TileMap(width, height, number(across), panels)
+
+
+def _outlines(boxes: Array, least: float = 0.5) -> str:
+    sides = np.maximum(boxes[:, 2:] - boxes[:, :2], least)
+    rows = np.hstack([boxes[:, :2], sides]).round(1).tolist()
+    return "".join(dict.fromkeys(f"M{x:g} {y:g}h{w:g}v{h:g}h-{w:g}z" for x, y, w, h in rows))
+
+
+def _covered(boxes: Array) -> Array:
+    """Return the runs of pixels that any box touches, as boxes one pixel high."""
+    left, top, right, bottom = boxes.clip(0, SIDE - 1).astype(int).T + np.array([[0, 0, 1, 1]]).T
+    steps = np.zeros((SIDE + 1, SIDE + 1), int)
+    for y, x, step in ((top, left, 1), (top, right, -1), (bottom, left, -1), (bottom, right, 1)):
+        np.add.at(steps, (y, x), step)
+    rows, edges = np.nonzero(np.diff(steps.cumsum(0).cumsum(1) > 0, axis=1, prepend=False))
+    return np.stack([edges[::2], rows[::2], edges[1::2], rows[::2] + 1], axis=1)
