@@ -50,7 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--geographic-camera", "LON,LAT,HEIGHT", "the same in degrees and ellipsoidal metres"),
     ):  # fmt: skip
         limits.add_argument(
-            flag, action="append", type=_numbers, default=[], metavar=f"{point}[,{point}]", help=meaning
+            flag,
+            action="append",
+            type=_numbers,
+            default=[],
+            metavar=f"{point}[,{point}]",
+            help=meaning,
         )
     for field in limit_fields():
         limits.add_argument(
@@ -88,7 +93,10 @@ def _numbers(text: str) -> list[float]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    flags = {field.name: field.name.removesuffix("s") if field.name.endswith("cameras") else field.name for field in dataclasses.fields(LodRules)}
+    flags = {
+        field.name: field.name.removesuffix("s") if field.name.endswith("cameras") else field.name
+        for field in dataclasses.fields(LodRules)
+    }
     try:
         rules = LodRules(**{name: getattr(arguments, flag) for name, flag in flags.items()})
     except SplatflowError as error:

@@ -95,7 +95,9 @@ def _title(root: Location) -> str:
     return printable(f"{root.parent.name or root.parent}/{root.name}" if is_common else root.name)
 
 
-def _plan(access: Access, title: str, folder: Location, rules: LodRules, setting: Setting) -> Plan[Audit]:
+def _plan(
+    access: Access, title: str, folder: Location, rules: LodRules, setting: Setting
+) -> Plan[Audit]:
     found = survey(access, setting)
     hierarchy, kind = found.hierarchy, found.hierarchy.kind
     reads = int(hierarchy.tiles["content_count"].sum())

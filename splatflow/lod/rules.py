@@ -127,8 +127,7 @@ class LodRules:
             object.__setattr__(self, name, _cameras(name, getattr(self, name)))
         for each in limit_fields():
             value, zero_allowed = getattr(self, each.name), each.metadata["zero_allowed"]
-            is_number = isinstance(value, Real) and not isinstance(value, bool)
-            if not (is_number and 0 <= value < 1e30 and (zero_allowed or value > 1e-30)):
+            if not (_is_number(value) and 0 <= value < 1e30 and (zero_allowed or value > 1e-30)):
                 raise SplatflowError(
                     f"{each.name} is {value!r:.40}, and must be a finite number "
                     f"{'of 0 or more' if zero_allowed else 'above 0'}."
@@ -161,6 +160,10 @@ def fails(rule: str, is_fault: bool, fail_on: FailOn) -> bool:
     return fail_on == "any" or (fail_on == "faults" and is_fault)
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
 def _rule_ids(given: object) -> tuple[str, ...]:
     ids = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     for rule in ids:
@@ -181,9 +184,7 @@ def _cameras(name: str, given: Any) -> tuple[tuple[float, ...], ...]:
     if len(cameras) > MOST_CAMERAS:
         raise SplatflowError(f"{name} has {len(cameras):,}, past the limit of {MOST_CAMERAS}.")
     for camera in cameras:
-        if len(camera) not in (3, 6) or not all(
-            isinstance(n, Real) and not isinstance(n, bool) and abs(n) < 1e30 for n in camera
-        ):
+        if len(camera) not in (3, 6) or not all(_is_number(n) and -1e30 < n < 1e30 for n in camera):
             raise SplatflowError(
                 f"{name} has {camera!r:.80}. A camera is 3 finite numbers for the eye, or 6 for "
                 "the eye and its target."

@@ -74,7 +74,9 @@ def lod_stats(
     blocks = measured.rechunk(BATCHES_PER_BLOCK, method="tasks")
     rows = _by_groups(_rows, blocks, f"tiles-{name}", sizes, TILE_ROW)
     tiles = {
-        name: da.from_array(np.ascontiguousarray(column), chunks=(*rows.chunks, *column.shape[1:]), name=False)
+        name: da.from_array(
+            np.ascontiguousarray(column), chunks=(*rows.chunks, *column.shape[1:]), name=False
+        )
         for name, column in declared_columns(hierarchy).items()
     } | measured_columns(hierarchy.kind, _fields(rows))
     stats = xr.Dataset(

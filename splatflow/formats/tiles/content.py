@@ -70,7 +70,13 @@ def read_content(
 
 
 def _content(
-    data: Bytes, around: Surroundings, tile: Array, up: Array, met: Inventory, part: int | None, depth: int
+    data: Bytes,
+    around: Surroundings,
+    tile: Array,
+    up: Array,
+    met: Inventory,
+    part: int | None,
+    depth: int,
 ) -> Iterator[Primitive]:
     magic = bytes(data[:4])
     if magic == b"glTF" or looks_like_object(data):
@@ -104,7 +110,12 @@ def _content(
 
 
 def _model(
-    data: Bytes, around: Surroundings, placements: Array, up: Array, met: Inventory, part: int | None = None
+    data: Bytes,
+    around: Surroundings,
+    placements: Array,
+    up: Array,
+    met: Inventory,
+    part: int | None = None,
 ) -> Iterator[Primitive]:
     gltf = Gltf(data, around)
     met.models.append(gltf)

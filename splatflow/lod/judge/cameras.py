@@ -1,7 +1,6 @@
 """The cameras from which views are costed: three that suit any asset, or the user's own."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np

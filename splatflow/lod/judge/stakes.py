@@ -40,7 +40,9 @@ def carried(viewer: Viewer, measure: str, excess: Array, subject: str = "The exc
     if not (share := share_of(view)):
         return Stake()
     whole = f"{MEASURES[measure]} of the view '{view.name}' ({amount(view.cost, measure)})"
-    return Stake(share, f"{subject} {f'{share:.0%}' if share >= 0.01 else 'under 1%'} of the {whole}.")
+    return Stake(
+        share, f"{subject} {f'{share:.0%}' if share >= 0.01 else 'under 1%'} of the {whole}."
+    )
 
 
 def effect(viewer: Viewer, after: list[Cost]) -> Stake:
@@ -55,4 +57,6 @@ def effect(viewer: Viewer, after: list[Cost]) -> Stake:
         for measure, noun in MEASURES.items()
         if getattr(view.cost, measure) != getattr(cost, measure)
     )
-    return Stake(1 - min(ratios), f"In the view '{view.name}' that takes {changes or 'other tiles'}.")
+    return Stake(
+        1 - min(ratios), f"In the view '{view.name}' that takes {changes or 'other tiles'}."
+    )

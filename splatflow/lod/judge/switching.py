@@ -63,7 +63,9 @@ class Switching:
         if demand.is_far and not self._tables.is_sog:
             # Worded as no order, since this level may have one of its own.
             times = number(self.factors[knob])
-            change = f"Level {knob}'s {self._lever} decides this, and should be {times} times its value."
+            change = (
+                f"Level {knob}'s {self._lever} decides this, and should be {times} times its value."
+            )
         else:
             change = self.change((knob,))
         return f"{change} {self.effect((knob,)).words} Or: {self.remedy(demand, rows)}"
@@ -77,12 +79,16 @@ class Switching:
     def change(self, knobs: tuple[int, ...]) -> str:
         """Word the factors of levels that all move one way."""
         grows = self.factors[knobs[0]] > 1
-        parts = []
+        parts: list[str] = []
         for knob in knobs:
             owner = "the viewer's" if self._tables.is_sog else f"level {knob}'s"
             lever = "" if parts else f" {self._lever}"
             parts.append(f"{owner}{lever} by {number(self.factors[knob] ** (1 if grows else -1))}")
-        ending = " or more" if all(map(self._cures_all.get, knobs)) else f", which suits most {self._tables.noun}s"
+        ending = (
+            " or more"
+            if all(map(self._cures_all.get, knobs))
+            else f", which suits most {self._tables.noun}s"
+        )
         return f"{'Multiply' if grows else 'Divide'} {', '.join(parts)}{ending}."
 
     def effect(self, knobs: tuple[int, ...]) -> Stake:
@@ -94,10 +100,17 @@ class Switching:
 
     def _keep_levels_in_order(self) -> None:
         """Drop factors that would make a tile give way before it has appeared."""
-        level, near, far = self._viewer.tree.level, *(getattr(self._viewer.transitions, name) for name in ("near", "far"))
-        rows = np.flatnonzero(self._viewer.tree.is_node & (level > 0) & (near < far * (1 - ROUNDING)))
+        level, near, far = (
+            self._viewer.tree.level,
+            *(getattr(self._viewer.transitions, name) for name in ("near", "far")),
+        )
+        rows = np.flatnonzero(
+            self._viewer.tree.is_node & (level > 0) & (near < far * (1 - ROUNDING))
+        )
         level, share = level[rows], near[rows] / far[rows]
-        while (crossed := share * self.factors[level] >= self.factors[level - 1] * (1 - ROUNDING)).any():
+        while (
+            crossed := share * self.factors[level] >= self.factors[level - 1] * (1 - ROUNDING)
+        ).any():
             finer = level[crossed].min()
             self.factors[finer if self.factors[finer] > 1 else finer - 1] = 1
 
@@ -107,7 +120,9 @@ def _best_factor(least: Array, most: Array) -> tuple[float, bool]:
 
     It is 1 unless it mends at least half of what is wrong.
     """
-    candidates = np.concatenate([[1], rounded_up(least[least > 1]), 1 / rounded_up(1 / most[most < 1])])
+    candidates = np.concatenate(
+        [[1], rounded_up(least[least > 1]), 1 / rounded_up(1 / most[most < 1])]
+    )
     candidates = candidates[np.isfinite(np.log(candidates))]
     broken = len(least) - np.searchsorted(np.sort(least), candidates * (1 + 2 * ROUNDING), "right")
     broken += np.searchsorted(np.sort(most), candidates * (1 - 2 * ROUNDING), "left")

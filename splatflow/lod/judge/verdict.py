@@ -20,9 +20,9 @@ from splatflow.lod.rules import RULES, LodRules, fails
 
 WORST_NAMED = 5
 _TIMING = {
-    1: "detail arrives late, and the coarser level is seen too close",
-    -1: "detail is fetched early, before it can be seen",
-    0: "the size or the detail does not suit the distance at which the level gives way",
+    1: "Detail arrives late, and the coarser level is seen too close",
+    -1: "Detail is fetched early, before it can be seen",
+    0: "The size or the detail does not suit the distance at which the level gives way",
 }
 
 
@@ -92,7 +92,7 @@ def judge(viewer: Viewer) -> Verdict:
                 rows = rows[blame[rows] < 0]
                 finding = replace(finding, advice=switching.advice(demand, rows))
                 timings[switching.direction(demand, rows)].append((demand, rows, finding))
-    entries += [_timing_entry(tree, switching, *item) for item in timings.items()]
+    entries += [_timing_entry(switching, *item) for item in timings.items()]
 
     entries.sort(key=lambda entry: (entry.tier, -entry.cause.share))
     findings = [
@@ -136,7 +136,7 @@ def _entry(tree: Tree, breach: Breach, own: Array, findings: list[Finding], shar
     if whole.fault:
         # What is not drawn costs nothing, so a fault weighs as the tiles that it puts at risk.
         share = float(np.count_nonzero((own | tree.below(own)) & tree.is_node))
-        share /= max(np.count_nonzero(tree.is_node), 1)
+        share /= max(int(tree.is_node.sum()), 1)
     cause = Cause(
         rules=(breach.id,),
         levels=tuple(finding.level for finding in findings),
@@ -150,7 +150,7 @@ def _entry(tree: Tree, breach: Breach, own: Array, findings: list[Finding], shar
 
 
 def _timing_entry(
-    tree: Tree, switching: Switching, direction: int, parts: list[tuple[Demand, Array, Finding]]
+    switching: Switching, direction: int, parts: list[tuple[Demand, Array, Finding]]
 ) -> _Entry:
     findings = [finding for _, _, finding in parts]
     if direction:
@@ -161,18 +161,19 @@ def _timing_entry(
         levels: dict[str, set[int]] = defaultdict(set)
         for demand, rows, finding in parts:
             levels[switching.remedy(demand, rows)].add(finding.level)
-        share, advice = 0.0, " ".join(
-            f"{remedy[:-1]} ({levels_in_words(tuple(sorted(at)))})." for remedy, at in levels.items()
+        share, advice = (
+            0.0,
+            " ".join(
+                f"{remedy[:-1]} ({levels_in_words(tuple(sorted(at)))})."
+                for remedy, at in levels.items()
+            ),
         )
-    offends = np.zeros(tree.count, bool)
-    offends[np.concatenate([rows for _, rows, _ in parts])] = True
-    count, largest = np.count_nonzero(offends), max(findings, key=lambda finding: finding.count)
+    largest = max(findings, key=lambda finding: finding.count)
     cause = Cause(
         rules=tuple(dict.fromkeys(finding.id for finding in findings)),
         levels=tuple(sorted({finding.level for finding in findings})),
         fault=False,
-        summary=f"{count:,} {tree.tables.noun}{'s' * (count != 1)}: {_TIMING[direction]}. "
-        f"At level {largest.level}, in {largest.summary}",
+        summary=f"{_TIMING[direction]}. At level {largest.level}, {largest.summary}",
         worst=largest.worst,
         advice=advice,
         share=share,

@@ -12,6 +12,7 @@ from splatflow.lod.judge.stakes import MEASURES, carried, effect
 
 # Textures smaller than both are not worth a second version.
 _LEAST_TEXTURE_BYTES, _LEAST_TEXTURE_GPU_BYTES = 40_000, 4 * MB
+_SPHERE_AROUND_CUBE = 3**0.5
 
 
 def waste(viewer: Viewer) -> Iterator[Breach]:
@@ -30,10 +31,10 @@ def _heavy_tiles(viewer: Viewer) -> Iterator[Breach]:
     split = f"Split these {noun}s, or simplify them and move the detail to a finer level."
 
     def too_many(rule: str, measure: str, counts: Array, most: float, advice: str) -> Breach:
+        harm = "makes in every frame" if measure == "draw_calls" else "loads and draws all at once"
         return Breach(
             rule, counts > most, counts, counts,
-            f"more than {number(most)} {MEASURES[measure]}, which a viewer "
-            + ("makes in every frame" if measure == "draw_calls" else "loads and draws all at once"),
+            f"more than {number(most)} {MEASURES[measure]}, which a viewer {harm}",
             lambda row: f"{counts[row]:,}",
             advice,
             tier=Tier.WASTE, stake=lambda: carried(viewer, measure, (counts - most).clip(0)),
@@ -76,7 +77,10 @@ def _textures(viewer: Viewer) -> Iterator[Breach]:
     finer = viewer.textures.by_group(np.where(tree.is_node, tree.coarser, -1), tree.count)
     unknown = tree.over_finer(tiles["missing_count"] + tiles["missing_texture_count"]) > 0
     judged, needed = tree.refines & ~tree.adds & ~unknown, rules.per_level_min_triangle_increase
-    stored, textures = tiles["byte_count"] + tiles["texture_file_bytes"], tiles["texture_byte_count"]
+    stored, textures = (
+        tiles["byte_count"] + tiles["texture_file_bytes"],
+        tiles["texture_byte_count"],
+    )
     stored_below = tree.over_finer(tiles["byte_count"]) + finer["file_bytes"]
     by_bytes = judged & (textures > np.maximum(stored / 2, _LEAST_TEXTURE_BYTES))
     by_bytes &= (stored_below < needed * stored) & (finer["byte_count"] < needed * textures)
@@ -92,7 +96,9 @@ def _textures(viewer: Viewer) -> Iterator[Breach]:
         where = "" if by_bytes[row] else " on the GPU"
         return f"{part} of its {whole}{where} are textures; the finer tiles take {below}"
 
-    measure, excess = ("bytes", textures * by_bytes) if by_bytes.any() else ("gpu_bytes", gpu * by_memory)
+    measure, excess = (
+        ("bytes", textures * by_bytes) if by_bytes.any() else ("gpu_bytes", gpu * by_memory)
+    )
     yield Breach(
         "TexturesNotReduced", by_bytes | by_memory, growth, -growth,
         "the tile is hardly lighter than the finer ones that replace it, because of its textures",
@@ -132,7 +138,9 @@ def _loose_volumes(viewer: Viewer) -> Breach:
     for level in set(tree.level[loose].tolist()):
         here = tree.level == level
         widths = np.sort(tree.width[here & (tree.width > 0)])
-        loose &= ~here | (size > viewer.rules.max_volume_to_content_ratio * widths[len(widths) // 2])
+        loose &= ~here | (
+            size > viewer.rules.max_volume_to_content_ratio * widths[len(widths) // 2]
+        )
     return Breach(
         "BoundingVolumeTooLoose", loose, ratio, ratio,
         lambda rows: f"the bounding volumes are up to {number(ratio[rows].max())} times as wide as "
@@ -140,7 +148,7 @@ def _loose_volumes(viewer: Viewer) -> Breach:
         lambda row: f"{number(size[row])} across, around content of {number(tree.width[row])}",
         "Compute each volume from the content in and below its tile.",
         tier=Tier.WASTE, stake=lambda: effect(viewer, viewer.with_volumes_fitted(judged)),
-        explains=loose,
+        explains=loose | judged & (ratio > _SPHERE_AROUND_CUBE),
     )  # fmt: skip
 
 

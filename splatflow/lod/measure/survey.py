@@ -173,7 +173,9 @@ def _unreadable(problem: str) -> SplatflowError:
     )
 
 
-def _measure(kind: Kind, access: Access, allowance: Allowance, tiles: Array, context: Context) -> Measured:
+def _measure(
+    kind: Kind, access: Access, allowance: Allowance, tiles: Array, context: Context
+) -> Measured:
     if kind == "streamed SOG":
         rows = streamed.measure_splats(tiles, access, allowance)
     else:

@@ -65,7 +65,9 @@ class TileTextures:
     @property
     def totals(self) -> list[int]:
         nothing = (0,) * len(TEXTURE_COUNTS)
-        return list(map(sum, zip(nothing, *self._own.values(), *self._shared.values(), strict=True)))
+        return list(
+            map(sum, zip(nothing, *self._own.values(), *self._shared.values(), strict=True))
+        )
 
     @property
     def shared(self) -> str:
@@ -163,7 +165,7 @@ def _embedded(gltf: Gltf, file: File, use: ImageUse) -> tuple[int, ImageHeader |
     try:
         if use.uri is None:
             view = entry(gltf.json, "bufferViews", use.view)
-            if not entry(gltf.json, "buffers", view["buffer"]).get("uri", "data:")[:5] == "data:":
+            if entry(gltf.json, "buffers", view["buffer"]).get("uri", "data:")[:5] != "data:":
                 kind = _AbsentError
         data = gltf.buffers.view(use.view) if use.uri is None else file.open(use.uri)[0]
     except MALFORMED as error:

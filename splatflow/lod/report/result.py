@@ -78,15 +78,21 @@ class Audit:
         return _table(rows, "first picture")
 
     def summary(self) -> str:
-        causes, missing = self.verdict.causes, len(self.problems)
+        causes, tiles = self.verdict.causes, self.tables.tiles
         faults = sum(cause.fault for cause in causes)
         summary = "No findings."
         if causes:
-            advice = _counted(len(causes) - faults, "piece") + " of advice"
-            summary = f"{_counted(len(self.findings), 'finding')}: "
-            summary += f"{_counted(faults, 'fault')} and {advice}."
-        if missing:
-            summary += f" This audit is incomplete: {_counted(missing, 'file')} could not be measured."
+            summary = (
+                f"{_counted(len(self.findings), 'finding')} from {_counted(len(causes), 'cause')}, "
+                f"with {_counted(faults, 'fault') if faults else 'no fault'}."
+            )
+        gaps = []
+        if unread := len(set(tiles["problem"][tiles["missing_count"] > 0])):
+            gaps.append(f"{_counted(unread, 'file')} could not be measured")
+        if bare := int(np.count_nonzero(tiles.get("missing_texture_count", 0))):
+            gaps.append(f"an image is missing in {_counted(bare, 'tile')}")
+        if gaps:
+            summary += f" This audit is incomplete: {', and '.join(gaps)}."
         return summary
 
     def text(self) -> str:
@@ -116,7 +122,11 @@ class Audit:
         return {name: counts[name] for name in counts if counts[name].any()}
 
     def _costs(self, name: str, cost: Cost) -> dict[str, str]:
-        shown = [key for key in MEASURES if key in self._units or key not in ("triangles", "points", "splats")]
+        shown = [
+            key
+            for key in MEASURES
+            if key in self._units or key not in ("triangles", "points", "splats")
+        ]
         cells = {"": name, f"{self.tables.noun}s drawn": f"{cost.drawn_tiles:,}"}
         return cells | {MEASURES[key]: amount(cost, key) for key in shown}
 

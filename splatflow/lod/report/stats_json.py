@@ -5,12 +5,12 @@ import json
 import math
 from typing import Any
 
-from splatflow.lod.measure.textures import TEXTURE_COUNTS
-from splatflow.lod.report.result import Audit
-from splatflow.lod.rules import property_name
 from splatflow.lod.judge.costs import Cost, View
 from splatflow.lod.judge.findings import Cause
 from splatflow.lod.judge.transitions import pixels_per_unit
+from splatflow.lod.measure.textures import TEXTURE_COUNTS
+from splatflow.lod.report.result import Audit
+from splatflow.lod.rules import property_name
 
 MOST_PROBLEMS_LISTED = 1000
 

@@ -48,7 +48,7 @@ def map_of(viewer: Viewer, marked: Sequence[Breach]) -> TileMap:
     def on_page(low: Array, high: Array) -> Array:
         """Return left, top, right and bottom, of the boxes that have a place."""
         corners = (np.sort([low @ ways, high @ ways], axis=0) - origin) * scale
-        return np.hstack(corners.clip(-8, SIDE + 8))[~np.isnan(corners).any(axis=(0, 2))]
+        return np.hstack([*corners[:, ~np.isnan(corners).any(axis=(0, 2))].clip(-8, SIDE + 8)])
 
     low, high = footprints(tree)
 
@@ -71,7 +71,7 @@ def map_of(viewer: Viewer, marked: Sequence[Breach]) -> TileMap:
         drawn = [each for pair in zip(groups, _STYLES, strict=True) for each in shapes(*pair)]
         outlined = np.concatenate([[0], groups[2][:_MOST_NAMED], groups[1][:_MOST_NAMED]])
         drawn.append(Shape("volume", _outlines(on_page(*volume_corners(tree, outlined)))))
-        count = np.count_nonzero(here)
+        count = int(here.sum())
         caption = f"{count:,} {tree.tables.noun}{'s' * (count != 1)}"
         for rows, what in ((groups[2], "a fault"), (groups[1], "advice")):
             caption += f", {len(rows):,} with {what}" * bool(len(rows))

@@ -66,7 +66,7 @@ class TilesetWalk:
         ]
 
     def _external(self, content: Content, document: Document) -> tuple[Any, int, str] | None:
-        """Return a tileset, its size and its address. Whatever else it is, measuring will report."""
+        """Return a tileset, its size and its address. Measuring will report anything else."""
         name = name_of(document.name, content.uri)
         try:
             with Ledger(self.allowance) as ledger, refusals_naming(name):
@@ -79,7 +79,9 @@ class TilesetWalk:
             return None
         return (parsed, ledger.bytes_read, file.address) if "root" in parsed else None
 
-    def _tileset(self, tileset: dict[str, Any], size: int, above: Above, document: Document) -> None:
+    def _tileset(
+        self, tileset: dict[str, Any], size: int, above: Above, document: Document
+    ) -> None:
         up_axis = str(tileset.get("asset", {}).get("gltfUpAxis", document.up_axis)).upper()
         if up_axis not in TO_Z_UP:
             raise DamagedError(f"has {up_axis!r:.20} as gltfUpAxis, which must be X, Y or Z")
