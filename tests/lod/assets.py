@@ -1,10 +1,12 @@
 """Small tiles and tilesets, written from the specifications without the package's help."""
 
+import io
 import json
 import math
 import struct
 
 import numpy as np
+from PIL import Image
 
 import splatflow as sf
 
@@ -157,6 +159,67 @@ def pyramid(folder, levels=3):
         return tile(f"tiles/{name}.glb", 0.5 ** len(name) * bool(children), *children)
 
     return save(folder, {"tileset.json": tileset(node("r"))} | files)
+
+
+def square(x, y, side, cells=8, images=(), primitives=1, **texture):
+    """A flat tile whose materials take `images`, each bytes to embed or a URI."""
+    positions, faces = grid_arrays(cells, side)
+    model = Model().mesh(positions + np.array([x, y, 0]), faces)
+    (whole,) = model.json["meshes"][0]["primitives"]
+    parts = [whole] if primitives == 1 else [
+        whole | {"indices": model.accessor(part.ravel(), "uint32")}
+        for part in np.array_split(faces, primitives)
+    ]  # fmt: skip
+    model.json["meshes"][0]["primitives"] = parts
+    if images:
+        slots = ("emissiveTexture", "normalTexture", "occlusionTexture")[: len(images)]
+        model.json["materials"] = [{slot: {"index": index} for index, slot in enumerate(slots)}]
+        model.json["samplers"] = [{"minFilter": 9987}]
+        model.json["textures"] = [{"source": index} | texture for index in range(len(images))]
+        model.json["images"] = [
+            {"uri": image} if isinstance(image, str) else {"bufferView": model.view(image)}
+            for image in images
+        ]
+        parts[0]["material"] = 0
+    return model.glb()
+
+
+def image(width, height=None, kind="PNG", noisy=False, **options):
+    size, out = (width, height or width), io.BytesIO()
+    if noisy:
+        picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), "u1"))
+    else:
+        picture = Image.new("1" if kind == "PNG" else "RGB", size)
+    picture.save(out, kind, **options)
+    return out.getvalue()
+
+
+class Quadtree:
+    """A sound tileset 800 across. Its `tiles`, by name, and its `files` may be edited."""
+
+    def __init__(self, levels=3, **content):
+        self.tiles, self.files, self.content = {}, {}, content
+        self.json = tileset(self.branch("r", 0, 0, 800, levels), geometricError=800)
+        self.tiles["r"] = self.json["root"]
+        self.tiles["r"]["geometricError"] = 70
+
+    def branch(self, name, x, y, side, levels):
+        half = side / 2
+        children = [
+            self.branch(
+                f"{name}{index}", x + index % 2 * half, y + index // 2 * half, half, levels - 1
+            )
+            for index in range(4 * (levels > 1))
+        ]
+        volume = {"box": [x + half, y + half, 0, half, 0, 0, 0, half, 0, 0, 0, 1]}
+        self.files[f"{name}.glb"] = square(x, y, side, **self.content)
+        self.tiles[name] = tile(
+            f"{name}.glb", side / 80 * (levels > 1), *children, boundingVolume=volume
+        )
+        return self.tiles[name]
+
+    def save(self, folder):
+        return save(folder, {"tileset.json": self.json} | self.files)
 
 
 def findings(path, **limits):

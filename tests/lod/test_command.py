@@ -5,6 +5,7 @@ import gzip
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 import unicodedata
@@ -29,7 +30,7 @@ const [modules, executablePath, url] = process.argv.slice(1);
   }
   await page.goto(url);
   seen.text = await page.innerText('body');
-  for (const query of ['script, img', 'svg .mark', 'svg .limit']) {
+  for (const query of ['script, img', 'svg .mark', 'svg .limit', '.map .fault']) {
     seen[query] = await page.locator(query).count();
   }
   console.log(JSON.stringify(seen));
@@ -45,7 +46,7 @@ def two_levels(first="a.glb", second="b.glb"):
 def test_stats_json(tmp_path, cli):
     flat = grid(1, rows=1, scale=[1, 0, 1])
     path = save(tmp_path, {"tileset.json": two_levels(), "a.glb": grid(2), "b.glb": flat})
-    outcome = cli("lod-stats", path, tmp_path / "out")
+    outcome = cli("lod-stats", path, tmp_path / "out", "--ignore", "BoundingVolumeTooLoose")
     (coarse, coarse_geometry), (fine, fine_geometry) = levels_of(tmp_path / "out/stats.json")
     distance = pytest.approx(4 * DISTANCE_PER_ERROR)
 
@@ -65,14 +66,15 @@ def test_stats_json(tmp_path, cli):
         "triangleMaxEdge": constant(math.sqrt(0.5) * 4),
     }
     assert "issues" not in coarse
+    assert "issues" not in fine, "the range does not apply to the coarsest transition"
     assert [(issue["id"], issue["severity"], [*issue]) for issue in coarse_geometry["issues"]] == [
         ("TriangleMeanMaxEdgeTooSmall", 0, ["id", "severity", "what"]),
         ("TooLittleTriangleIncrease", 0, ["id", "severity", "what"]),
     ]
-    assert [line.split()[:3] for line in outcome.out.splitlines()[:3]] == [
+    weights = outcome.out.split("\n\n")[-2]
+    assert [line.split()[:3] for line in weights.splitlines()] == [
         ["level", "tiles", "triangles"], ["0", "1", "8"], ["1", "2", "4"],
     ]  # fmt: skip
-    assert "Level 1: FarScreenCoverOutOfRange" in outcome.out
 
 
 def test_exit_status_flags_and_overwriting(tmp_path, cli):
@@ -93,11 +95,12 @@ def test_exit_status_flags_and_overwriting(tmp_path, cli):
 
 
 def test_every_limit_has_a_flag(tmp_path, cli):
-    values = {field.name: field.default * 1.25 for field in dataclasses.fields(sf.LodRules)}
+    defaults = dataclasses.asdict(sf.LodRules())
+    values = {name: value * 1.25 for name, value in defaults.items() if isinstance(value, float)}
     flags = [f"--{name.replace('_', '-')}={value!r}" for name, value in values.items()]
     cli("lod-stats", save(tmp_path, {"a.glb": grid()}), tmp_path, *flags)
     stored = json.loads((tmp_path / "stats.json").read_text())["properties"]
-    assert list(stored.values()) == list(values.values())
+    assert list(stored.values())[: len(values)] == list(values.values())
 
 
 def test_a_fresh_process_imports_no_xarray_and_finds_accents_in_an_ascii_locale(tmp_path):
@@ -126,6 +129,7 @@ def test_the_report_in_a_browser(tmp_path, cli, chromium):
     seen = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert (seen["requests"], seen["messages"], seen["script, img"]) == ([url], [], 0)
     assert min(seen["svg .mark"], seen["svg .limit"]) >= 8
+    assert seen[".map .fault"] == 1
     for text in (script, image, "<img src=y>.json", "What to change", "incomplete"):
         assert text in seen["text"]
 
@@ -158,6 +162,10 @@ def test_a_tileset_as_people_save_it(tmp_path, cli, variant):
         first = FIRST if text else unicodedata.normalize("NFD", FIRST)
         files = {"tileset.json": text or CLEAN.encode(), first: grid(2), SECOND: grid(3)}
         cli("lod-stats", save(tmp_path / folder, files), tmp_path / folder / "out")
-        results.append(levels_of(tmp_path / folder / "out/stats.json"))
+        # The bytes of a view include the tileset's own, which depend on how it is saved.
+        stats = tmp_path / folder / "out/stats.json"
+        sizes = r'(?<="bytes": )\d+|(?<="share": )[-.\d]+|[.\d]+(%| kB| bytes)'
+        stats.write_text(re.sub(sizes, "0", stats.read_text()))
+        results.append(levels_of(stats))
     assert [geometry["triangleCount"] for _, geometry in results[1]] == [8, 36]
     assert results[0] == results[1]

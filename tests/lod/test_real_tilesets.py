@@ -104,3 +104,17 @@ def test_streamed_sog_by_level(real_data):
     # The least growth of any node is from 951 splats to 1,499.
     assert slow_growth(1499 / 951 - 1e-6) == []
     assert slow_growth(1499 / 951 + 1e-6) == [(0, 1)]
+
+
+def test_only_two_of_the_tilesets_have_a_fault(real_data):
+    """The dragon lacks a file. The other is y-up under a `gltfUpAxis` of Z, and so on edge."""
+    faults = {
+        (path.parent.name, finding.id)
+        for path in real_data.glob("tilesets/*/tileset.json")
+        for finding in sf.check_lod(sf.lod_stats(path))
+        if finding.fault
+    }
+    assert faults == {
+        ("dragon_discrete_lod", "MissingContent"),
+        ("z_up", "ContentOutsideBoundingVolume"),
+    }

@@ -10,12 +10,13 @@ import fsspec
 import pytest
 
 import splatflow as sf
-from tests.lod.assets import Model, grid, grid_arrays, pyramid, save, tile, tileset
+from tests.lod.assets import Model, grid, grid_arrays, image, pyramid, save, square, tile, tileset
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
+        self.server.authorizations.add(self.headers["Authorization"])
         if self.path in self.server.redirects:
             self.send_response(302)
             self.send_header("Location", self.server.redirects[self.path])
@@ -34,6 +35,7 @@ def serving(folder):
     handler = functools.partial(Handler, directory=folder)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.requests, server.redirects, server.is_down = [], {}, False
+        server.authorizations = set()
         server.host = f"127.0.0.1:{server.server_port}"
         server.url = f"http://{server.host}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -138,3 +140,52 @@ def test_a_server_that_goes_down_stops_the_audit(tmp_path, home, monkeypatch):
         stats.compute()
     with pytest.raises(sf.SplatflowError, match=r"tileset\.json cannot be read.*503"):
         sf.lod_stats(f"{home.url}/tileset.json")
+
+
+def moved_tileset(folder):
+    """Every kind of relative reference, each in a file that is served from another folder."""
+    mesh = Model().mesh(*grid_arrays())
+    files = {
+        "v2/tileset.json": tileset(tile("a.glb", 2, tile("more.json", 1))),
+        "v2/a.glb": square(0, 0, 1, 1, ["a.png"]),
+        "v2/a.png": image(4),
+        "parts/more.json": tileset(tile("b.gltf")),
+        "models/b.gltf": mesh.gltf("b.bin"),
+        "models/b.bin": mesh.body,
+        "latest/a.glb": grid(3),
+    }
+    save(folder, files)
+    return {"/v2/more.json": "/parts/more.json", "/parts/b.gltf": "/models/b.gltf"}
+
+
+@pytest.mark.parametrize("query", ["", "?key=secret"])
+def test_references_resolve_against_the_address_after_a_redirect(tmp_path, home, query):
+    moves = moved_tileset(tmp_path) | {"/latest/tileset.json": "/v2/tileset.json"}
+    home.redirects = {old + query: new for old, new in moves.items()}
+    stats = sf.lod_stats(f"{home.url}/latest/tileset.json{query}").compute()
+    assert stats.triangle_count.values.tolist() == [2, 2]
+    assert stats.texture_pixel_count.values.tolist() == [16, 0]
+    assert not any(stats.tile_problem.values)
+    assert f"/models/b.bin{query}" in home.requests
+
+
+def test_a_redirect_to_another_host_needs_leave_and_gets_no_secret(
+    tmp_path, home, other, monkeypatch
+):
+    monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"Authorization": "secret"}})
+    other.redirects = moved_tileset(tmp_path)
+    home.redirects = {"/latest/tileset.json?key=secret": f"{other.url}/v2/tileset.json"}
+    url = f"{home.url}/latest/tileset.json?key=secret"
+    with pytest.raises(sf.SplatflowError, match=r"redirects to another host.*--allow-host"):
+        sf.lod_stats(url)
+    assert other.requests == []
+    assert sf.lod_stats(url, allow_hosts="*").triangle_count.values.tolist() == [2, 2]
+    assert "/models/b.bin" in other.requests
+    assert "secret" not in "".join(other.requests)
+    assert (home.authorizations, other.authorizations) == ({"secret"}, {None})
+
+
+def test_a_server_that_redirects_each_file_to_a_link_of_its_own(tmp_path, home):
+    save(tmp_path, {"blobs/1": tileset(tile("a.glb")), "blobs/2": grid()})
+    home.redirects = {"/set/tileset.json": "/blobs/1", "/set/a.glb": "/blobs/2"}
+    assert problems(f"{home.url}/set/tileset.json") == []

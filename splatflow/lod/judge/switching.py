@@ -8,7 +8,7 @@ import numpy as np
 from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.costs import Viewer
 from splatflow.lod.judge.findings import ROUNDING, Breach, number, rounded_up
-from splatflow.lod.judge.stakes import Stake, effect
+from splatflow.lod.judge.stakes import Stake, carried, effect
 
 _LEVERS = {"3D Tiles": "geometric error", "streamed SOG": "LOD base distance"}
 
@@ -59,7 +59,7 @@ class Switching:
     def advice(self, demand: Demand, rows: Array) -> str:
         knob = int(self.knobs(demand)[rows[0]])
         if not self.direction(demand, rows):
-            return f"No change of the {self._lever} alone suits these. {self.remedy(demand, rows)}"
+            return f"No change of the {self._lever} alone suits these: {self.remedy(demand, rows)}."
         if demand.is_far and not self._tables.is_sog:
             # Worded as no order, since this level may have one of its own.
             times = number(self.factors[knob])
@@ -68,12 +68,12 @@ class Switching:
             )
         else:
             change = self.change((knob,))
-        return f"{change} {self.effect((knob,)).words} Or: {self.remedy(demand, rows)}"
+        return f"{change} {self.effect((knob,)).words} Or {self.remedy(demand, rows)}."
 
     def remedy(self, demand: Demand, rows: Array) -> str:
         late, early = (demand.least[rows] > 1).any(), (demand.most[rows] < 1).any()
         if late and early:
-            return f"Make a level's {self._tables.noun}s more alike in size and detail."
+            return f"make the {self._tables.noun}s more alike in size and detail"
         return demand.late_remedy if late else demand.early_remedy
 
     def change(self, knobs: tuple[int, ...]) -> str:
@@ -97,6 +97,16 @@ class Switching:
             factors[list(knobs)] = self.factors[list(knobs)]
             self._effects[knobs] = effect(self._viewer, self._viewer.with_distances(factors))
         return self._effects[knobs]
+
+    def fetched_early(self, offenders: list[tuple[Demand, Array]]) -> Stake:
+        """Weigh the tiles that these have loaded before they are needed."""
+        tree = self._viewer.tree
+        gives_way, appears = np.zeros((2, tree.count), bool)
+        for demand, rows in offenders:
+            (appears if demand.is_far else gives_way)[rows[demand.most[rows] < 1]] = True
+        early = appears | gives_way[tree.coarser] & (tree.coarser >= 0)
+        subject = f"{self._tables.noun.title()}s that are fetched early are"
+        return carried(self._viewer, "bytes", tree.tiles["byte_count"] * early, subject)
 
     def _keep_levels_in_order(self) -> None:
         """Drop factors that would make a tile give way before it has appeared."""
@@ -147,7 +157,7 @@ def _demands(viewer: Viewer) -> Iterator[Demand]:
             f"{'coarser' if is_far else 'finer'} level",
             cover_at(cover, distance), "",
         )  # fmt: skip
-        remedies = f"Use smaller {nouns}.", f"Use larger {nouns}."
+        remedies = f"use smaller {nouns}", f"use larger {nouns} or fewer levels"
         return Demand(breach, cover / high, cover / low, *remedies, is_far)
 
     most = rules.split_point_screen_cover_furthest_split_max
@@ -158,7 +168,7 @@ def _demands(viewer: Viewer) -> Iterator[Demand]:
         cover_at(cover, at.near), "",
     )  # fmt: skip
     unbounded = np.full(tree.count, np.inf)
-    yield Demand(breach, cover / most, unbounded, "Add a coarser level above it.", "")
+    yield Demand(breach, cover / most, unbounded, "add a coarser level above it", "")
     yield out_of_range("NearScreenCoverOutOfRange", at.near_cover, at.near, is_far=False)
     yield out_of_range("FarScreenCoverOutOfRange", at.far_cover, at.far, is_far=True)
     if not tree.tables.is_sog:
@@ -168,4 +178,4 @@ def _demands(viewer: Viewer) -> Iterator[Demand]:
             f"the mean longest edge is under {least:g} px on giving way to the finer level",
             lambda row: f"{number(edge[row])} px at a distance of {number(at.near[row])}", "",
         )  # fmt: skip
-        yield Demand(breach, np.zeros(tree.count), edge / least, "", "Simplify these tiles.")
+        yield Demand(breach, np.zeros(tree.count), edge / least, "", "simplify the tiles")

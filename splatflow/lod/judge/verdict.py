@@ -161,13 +161,11 @@ def _timing_entry(
         levels: dict[str, set[int]] = defaultdict(set)
         for demand, rows, finding in parts:
             levels[switching.remedy(demand, rows)].add(finding.level)
-        share, advice = (
-            0.0,
-            " ".join(
-                f"{remedy[:-1]} ({levels_in_words(tuple(sorted(at)))})."
-                for remedy, at in levels.items()
-            ),
+        share, words = switching.fetched_early([part[:2] for part in parts])
+        remedies = (
+            f"At {levels_in_words(tuple(sorted(at)))}, {remedy}." for remedy, at in levels.items()
         )
+        advice = " ".join([*remedies, words]).strip()
     largest = max(findings, key=lambda finding: finding.count)
     cause = Cause(
         rules=tuple(dict.fromkeys(finding.id for finding in findings)),

@@ -182,7 +182,7 @@ class File:
         @functools.lru_cache(2)
         def block(start: int) -> bytes:
             with self._as_damage(place):
-                return place.read(start, min(_PEEKED_BYTES, size - start))
+                return place.read(start, min(start + _PEEKED_BYTES, size))
 
         def read(offset: int, length: int) -> bytes:
             first = offset - offset % _PEEKED_BYTES
