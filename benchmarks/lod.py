@@ -26,11 +26,18 @@ while waiting:
 pathlib.Path(sys.argv[2]).write_text(json.dumps([triangles, longest]))
 """
 
+OTHER_VERSION = """
+import runpy, sys
+sys.path.insert(0, sys.argv.pop(1))
+runpy.run_module("splatflow", run_name="__main__")
+"""
+
 
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--levels", type=int, default=7, help="7 gives 5,461 tiles")
     arguments.add_argument("--repeats", type=int, default=3)
+    arguments.add_argument("--baseline", help="a checkout of another version, to time beside this")
     options = arguments.parse_args()
     tiles = (4**options.levels - 1) // 3
     with work_folder(options.work) as work:
@@ -43,6 +50,10 @@ def main():
         loop = [sys.executable, "-c", TRIMESH_LOOP, whole, work / "loop.json"]
         least = floor(work / "floor", work / "audit", whole, whole.with_name("tiles"))
         commands = {"trimesh": loop, "ours": audit(whole), "floor": least}
+        if options.baseline:
+            other = [sys.executable, "-c", OTHER_VERSION, options.baseline, "lod-stats", whole]
+            commands["baseline"] = [*other, work / "baseline", "--overwrite"]
+            measure(commands["baseline"])
         costs = side_by_side(commands, options.repeats)
         triangles, longest = json.loads((work / "loop.json").read_text())
         ours = totals(json.loads((work / "audit/stats.json").read_text()))
@@ -55,6 +66,9 @@ def main():
             print(f"{name}: {times} {cost.stages}")
         ratio = costs["trimesh"].seconds / costs["ours"].seconds
         report("Times as fast as the trimesh loop", ratio, at_least=5)
+        if options.baseline:
+            ratio = costs["ours"].seconds / costs["baseline"].seconds
+            report("Times as long as the baseline", ratio, at_most=1.15)
         for name, tileset in (("the pyramid", whole), ("a tenth of it", tenth)):
             peak = measure(audit(tileset, "--memory", "512MB")).peak_mb
             report(f"Peak MB with --memory 512MB, on {name}", peak, at_most=512)

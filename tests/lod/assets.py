@@ -12,7 +12,7 @@ import splatflow as sf
 
 COMPONENTS = {"int8": 5120, "uint8": 5121, "int16": 5122, "uint16": 5123, "uint32": 5125,
               "float32": 5126}  # fmt: skip
-TYPES = {1: "SCALAR", 3: "VEC3", 4: "VEC4"}
+TYPES = {1: "SCALAR", 2: "VEC2", 3: "VEC3", 4: "VEC4"}
 # With the default view, a tile refines at this many times its geometric error.
 DISTANCE_PER_ERROR = 1000 / (16 * 2 * math.tan(math.pi / 8))
 
@@ -165,6 +165,7 @@ def square(x, y, side, cells=8, images=(), primitives=1, **texture):
     """A flat tile whose materials take `images`, each bytes to embed or a URI."""
     positions, faces = grid_arrays(cells, side)
     model = Model().mesh(positions + np.array([x, y, 0]), faces)
+    model.json["accessors"][0] |= {"min": [x, y, 0], "max": [x + side, y + side, 0]}
     (whole,) = model.json["meshes"][0]["primitives"]
     parts = [whole] if primitives == 1 else [
         whole | {"indices": model.accessor(part.ravel(), "uint32")}
@@ -181,6 +182,7 @@ def square(x, y, side, cells=8, images=(), primitives=1, **texture):
             for image in images
         ]
         parts[0]["material"] = 0
+        whole["attributes"]["TEXCOORD_0"] = model.accessor(positions[:, :2] / side)
     return model.glb()
 
 

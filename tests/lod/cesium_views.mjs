@@ -45,9 +45,11 @@ async function settle({ url, fov, eye, target, up }) {
   const tileset = scene.primitives.add(await Cesium.Cesium3DTileset.fromUrl(url, {
     dynamicScreenSpaceError: false, foveatedScreenSpaceError: false,
   }));
-  let drawn = [];
+  let drawn = [], failure;
+  tileset.tileFailed.addEventListener(({ url, message }) => { failure = `${url}: ${message}`; });
   tileset.tileVisible.addEventListener((tile) => drawn.push(tile.content.url));
   for (let still = 0; still < 4; still = tileset.tilesLoaded ? still + 1 : 0) {
+    if (failure) throw new Error(failure);
     drawn = [];
     widget.render();
     scene.context.readPixels({ width: 1, height: 1 }); // Waits for the frame.

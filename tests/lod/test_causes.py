@@ -14,6 +14,7 @@ from tests.lod.assets import (
     feature_table,
     image,
     legacy,
+    one_tile,
     save,
     square,
     tile,
@@ -286,6 +287,11 @@ def test_a_tileset_of_splats_is_counted_as_splats(tmp_path, cli):
     whole = json.loads((tmp_path / "out/stats.json").read_text())["views"][0]
     assert (outcome.status, whole["splats"], whole["points"]) == (0, 2000, 0)
     assert "points" not in outcome.out
+
+
+def test_splats_that_declare_no_box_are_still_counted(tmp_path):
+    stats = one_tile(tmp_path, splats(7, 0, 0).replace(b'"min"', b'"low"'))
+    assert (stats.splat_count[0], sf.check_lod(stats)) == (7, [])
 
 
 def test_our_own_outputs_have_no_fault(tmp_path, cli):

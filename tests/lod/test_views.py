@@ -60,7 +60,7 @@ def test_what_is_drawn_loaded_and_needed_first(tmp_path):
         "points": 0,
         "splats": 0,
         "draw_calls": 2,
-        "gpu_bytes": 9 * (81 * 12 + 128 * 12) + 16 * 16 * 4,
+        "gpu_bytes": 9 * (81 * 20 + 128 * 12) + 16 * 16 * 4,
     }
     assert view.first_picture[2:4] == (3, shared + len(tree.files["r.glb"]))
 
@@ -116,8 +116,7 @@ def test_statistics_that_lack_the_newer_columns_are_still_judged(tmp_path):
 
 def assorted(folder):
     """An empty tile, a stray, an external tileset, a sphere, ADD, and a request volume."""
-    tree = Quadtree(4, images=["atlas.png"])
-    tree.files["atlas.png"] = image(16)
+    tree = Quadtree(4, images=[image(16)])
     tree.tiles["r"]["transform"] = ON_EARTH
     for name, each in tree.tiles.items():
         each["geometricError"] *= 3 if len(name) > 1 else 1

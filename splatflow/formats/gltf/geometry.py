@@ -211,10 +211,12 @@ def _undecoded(accessor: dict[str, Any], mode: int, names: Any, placements: Arra
     """Count points in an unknown compression, such as Gaussian splats, by their declared box."""
     if mode != POINTS:
         raise DamagedError(f"is compressed in a way that cannot be read ({', '.join(names):.80})")
+    count = natural(accessor["count"], "an accessor's count")
+    if "min" not in accessor:
+        return Primitive(np.empty((0, 3), np.float32), np.arange(0), 0, count, placements)
     box = np.array([accessor["min"], accessor["max"]], np.float32).reshape(2, 3)
     # Some point touches each face, but none need be near a corner.
     middles = np.where(np.eye(3, dtype=bool), box[:, None], box.mean(axis=0)).reshape(6, 3)
-    count = natural(accessor["count"], "an accessor's count")
     return Primitive(middles, np.arange(6), 0, count, placements, declared=True)
 
 

@@ -69,7 +69,7 @@ def map_of(viewer: Viewer, marked: Sequence[Breach]) -> TileMap:
         here = (tree.level == level) & (tree.is_node | (state > 0))
         groups = [np.flatnonzero(here & (state == index)) for index in range(len(_STYLES))]
         drawn = [each for pair in zip(groups, _STYLES, strict=True) for each in shapes(*pair)]
-        outlined = np.concatenate([[0], groups[2][:_MOST_NAMED], groups[1][:_MOST_NAMED]])
+        outlined = np.concatenate([[0], *(rows for rows in groups[1:] if len(rows) <= _MOST_NAMED)])
         drawn.append(Shape("volume", _outlines(on_page(*volume_corners(tree, outlined)))))
         count = int(here.sum())
         caption = f"{count:,} {tree.tables.noun}{'s' * (count != 1)}"
