@@ -11,6 +11,7 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from errno import ENOENT
 from glob import escape, glob
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +20,9 @@ from splatflow.core.errors import SplatflowError
 from splatflow.storage.address import Address, MissingError, Pin, Stat, explain
 from splatflow.storage.page_cache import release_if_huge
 from splatflow.storage.requests import part_bytes
+
+# Of a folder, in which a short name must still fit.
+_LONGEST_ON_WINDOWS = 248
 
 
 class Location(Address):
@@ -248,6 +252,12 @@ class Location(Address):
         except passing:
             raise
         except OSError as error:
+            is_long = os.name == "nt" and self.is_local and len(self.url) >= _LONGEST_ON_WINDOWS
+            if is_long and verb != "read" and error.errno == ENOENT:
+                raise SplatflowError(
+                    f"Cannot {verb} {self}: Windows may refuse a path of {len(self.url)} "
+                    "characters. Use a shorter folder, or turn on its long paths."
+                ) from None
             if self.if_missing and verb == "read" and isinstance(error, FileNotFoundError):
                 raise MissingError(f"{self} is gone. {self.if_missing}") from None
             raise explain(error, f"{verb} {self}") from None

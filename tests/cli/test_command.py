@@ -1,7 +1,6 @@
 """The command as a process: what it imports, prints and leaves behind."""
 
 import os
-import pty
 import re
 import subprocess
 import sys
@@ -51,7 +50,10 @@ def test_commands_on_clouds_import_neither_xarray_nor_dask_arrays(tmp_path):
         assert not modules & {"xarray", "pandas", "dask.array"}
 
 
-@pytest.mark.parametrize("listener", ["pipe", "terminal", "none"])
+@pytest.mark.parametrize(
+    "listener",
+    ["pipe", *(pytest.param(at, marks=pytest.mark.posix) for at in ("terminal", "none"))],
+)
 def test_a_job_finishes_when_nobody_listens(tmp_path, listener):
     (tmp_path / "job.toml").write_text(
         '[heightfield.a]\nwidth = 99\nheight = 99\n[write_terrain.a]\nfield = "a"\n'
@@ -59,7 +61,7 @@ def test_a_job_finishes_when_nobody_listens(tmp_path, listener):
         '[lod_stats.a]\nsource = "tileset.json"\ndestination = "audit"\n'
         '[write_terrain.last]\nfield = "a"\ndestination = "last.png"'
     )
-    theirs, ours = pty.openpty() if listener == "terminal" else os.pipe()
+    theirs, ours = os.openpty() if listener == "terminal" else os.pipe()
     os.close(theirs)
     closing = ["sh", "-c", 'exec "$@" >&- 2>&-', "sh"] * (listener == "none")
     command = [*closing, *COMMAND, "run", tmp_path / "job.toml"]
@@ -79,9 +81,10 @@ def test_a_log_gets_plain_lines_and_a_closing_line(cli, tmp_path):
     assert cli("convert", scan, tmp_path / "c.ply", "--quiet") == (0, "", "")
 
 
+@pytest.mark.posix
 def test_a_terminal_gets_a_bar_for_each_stage(tmp_path):
     scan = save_ply(random_cloud(1000), tmp_path / "a.ply")
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     subprocess.run([*COMMAND, "convert", scan, tmp_path / "b.zarr"], stderr=theirs, check=True)
     shown = os.read(ours, 2**16).decode()
     os.close(ours)

@@ -9,6 +9,7 @@ import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -17,6 +18,8 @@ from tests.support.processes import HOST, free_ports, start, stop, wait_for
 from tests.support.proxy import Proxy
 
 KEY, SECRET, BUCKET = "dummy-key-id", "dummy-secret-key", "scans"
+# SeaweedFS would stall for 15 s while it adds a second volume.
+WEED_SETTINGS = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 
 
 @dataclass(frozen=True)
@@ -29,18 +32,22 @@ class Server:
 
     @property
     def environment(self):
-        """Sends a process to this server, and to no other source of keys or endpoints."""
-        return {
-            "AWS_ENDPOINT_URL": self.proxy.url,
-            "AWS_ENDPOINT_URL_S3": self.proxy.url,
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "NO_PROXY": HOST,
-        }
+        return environment(self.proxy.url)
+
+
+def environment(url):
+    """Return what sends a process to this server, and to no other source of keys or endpoints."""
+    return {
+        "AWS_ENDPOINT_URL": url,
+        "AWS_ENDPOINT_URL_S3": url,
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": urlsplit(url).hostname,
+    }
 
 
 @dataclass(frozen=True)
@@ -101,59 +108,70 @@ def s3(s3_server, monkeypatch):
 @contextmanager
 def serving(folder):
     """Run a server that keeps its data in `folder`."""
-    import botocore.config
-    import botocore.exceptions
-    import botocore.session
+    ports, weed = free_ports(8), shutil.which("weed")
+    moto = [sys.executable, "-m", "moto.server", "-H", HOST, "-p", ports[0]]
+    write_keys(folder)
+    command = weed_command(folder, HOST, ports) if weed else moto
+    process = start(command, folder / "server.log", cwd=folder, env=os.environ | WEED_SETTINGS)
+    client = client_of(f"http://{HOST}:{ports[0]}")
 
-    port, *others = free_ports(8)
-    weed = shutil.which("weed")
-    moto = [sys.executable, "-m", "moto.server", "-H", HOST, "-p", port]
-    command = _weed_command(weed, folder, port, others) if weed else moto
-    # SeaweedFS would stall for 15 s while it adds a second volume.
-    environment = {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-    process = start(command, folder / "server.log", cwd=folder, env=environment)
-    client = botocore.session.Session().create_client(
-        "s3",
-        "us-east-1",
-        endpoint_url=f"http://{HOST}:{port}",
-        aws_access_key_id=KEY,
-        aws_secret_access_key=SECRET,
-        config=botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}),
-    )
-
-    def takes_writes():
+    def is_ready():
         assert process.poll() is None, (folder / "server.log").read_text()
-        try:
-            if not client.list_buckets().get("Buckets"):
-                client.create_bucket(Bucket=BUCKET)
-            return client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(4096))
-        except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
-            return False
+        return takes_writes(client)
 
     try:
-        wait_for(takes_writes, "the S3 server")
-        with Proxy(port) as proxy:
+        wait_for(is_ready, "the S3 server")
+        with Proxy(ports[0]) as proxy:
             yield Server(proxy, client, checks_keys=bool(weed))
     finally:
         stop(process)
 
 
-def _weed_command(weed, folder, port, other_ports):
+def client_of(url):
+    import botocore.config
+    import botocore.session
+
+    return botocore.session.Session().create_client(
+        "s3",
+        "us-east-1",
+        endpoint_url=url,
+        aws_access_key_id=KEY,
+        aws_secret_access_key=SECRET,
+        config=botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}),
+    )
+
+
+def takes_writes(client):
+    import botocore.exceptions
+
+    try:
+        if not client.list_buckets().get("Buckets"):
+            client.create_bucket(Bucket=BUCKET)
+        return client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(4096))
+    except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
+        return False
+
+
+def write_keys(folder):
     identity = {
         "name": "tests",
         "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
         "actions": ["Admin", "Read", "Write", "List"],
     }
     (folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
-    services = ["s3.port.grpc"]
+
+
+def weed_command(folder, host, ports):
+    """Return the command that serves S3 at the first of eight ports."""
+    services = ["s3.port", "s3.port.grpc"]
     services += [
         f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")
     ]
     return [
-        *(weed, f"-logdir={folder}", "server", "-s3", f"-dir={folder}"),
-        *(f"-ip={HOST}", f"-ip.bind={HOST}", "-master.telemetry=false", "-master.peers=none"),
+        *("weed", f"-logdir={folder}", "server", "-s3", f"-dir={folder}"),
+        *(f"-ip={host}", f"-ip.bind={host}", "-master.telemetry=false", "-master.peers=none"),
         *("-master.volumeSizeLimitMB=1024", "-volume.max=32", "-volume.minFreeSpace=100MiB"),
-        *(f"-s3.port={port}", "-s3.port.iceberg=0", "-s3.config=keys.json"),
+        *("-s3.port.iceberg=0", "-s3.config=keys.json"),
         *("-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"),
-        *(f"-{name}={number}" for name, number in zip(services, other_ports, strict=True)),
+        *(f"-{name}={number}" for name, number in zip(services, ports, strict=True)),
     ]

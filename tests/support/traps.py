@@ -17,6 +17,9 @@ from splatflow.engine.runner import Runner
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 
+# On Windows any signal but Ctrl-C ends a process at once.
+KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
+
 
 def stage_of(keys):
     """Return the name of the stage that has these keys."""
@@ -72,6 +75,10 @@ def die_once(run, mark):
     if mark.exists():
         return run()
     mark.touch()
+    return tear_a_write(run, die)
+
+
+def tear_a_write(run, die):
     write, write_at = Location.write, Location.write_at
 
     def torn(buffers):
@@ -83,7 +90,7 @@ def die_once(run, mark):
     return die()
 
 
-def die(how=signal.SIGKILL):
+def die(how=KILL):
     os.kill(os.getpid(), how)
 
 
@@ -103,7 +110,7 @@ class Attempt(NamedTuple):
 
 def attempt(arguments, folder, prepare=None, *args):
     """Run a command in a process of its own, after `prepare(log, *args)` there."""
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
     # Imported once, where each process would spend two seconds on it.
     context.set_forkserver_preload(["tests.support.warm"])
     log, err = folder / "attempt.log", folder / "attempt.err"
@@ -135,7 +142,7 @@ def _attempt(arguments, environment, log, err, prepare, args):
     process.leave(main(arguments))
 
 
-def stop_in_stage(log, passing=None, how=signal.SIGKILL):
+def stop_in_stage(log, passing=None, how=KILL):
     """Log tasks, and send `how` as a task ends in the first stage that is not in `passing`."""
     execute = Runner._execute
 
