@@ -4,6 +4,7 @@ from .core.resources import Resources as Resources
 from .core.version import __version__ as __version__
 from .core.written import Written as Written
 from .lod.check import check_lod as check_lod
+from .lod.check import view_costs as view_costs
 from .lod.rules import LodRules as LodRules
 from .lod.stats import lod_stats as lod_stats
 from .splats.edits.filters import crop as crop

@@ -111,7 +111,7 @@ def run(arguments: argparse.Namespace) -> int:
     job = audit_job(arguments.source, arguments.folder, rules=rules, **access)
     audit = job.run(options.resources_from(arguments), arguments.overwrite)
     report_audit(audit, arguments.folder)
-    return int(audit.fails_on(rules.fail_on))
+    return int(audit.fails)
 
 
 def report_audit(audit: "Audit", destination: str) -> None:

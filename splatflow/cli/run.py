@@ -5,7 +5,7 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 from splatflow.cli import options
-from splatflow.cli.lod_stats import report_audit
+from splatflow.cli.lod_stats import add_failure_flags, report_audit
 from splatflow.core import progress
 from splatflow.core.written import Written
 from splatflow.storage.location import Location
@@ -26,11 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="let --dry-run ask the scheduler and remote storage, for a fuller plan",
     )
-    parser.add_argument(
-        "--strict",
-        action="store_true",
-        help="exit with status 1 if a lod_stats step or a batch file has any finding",
-    )
+    add_failure_flags(parser)
     options.add_resource_flags(parser)
     parser.epilog = (
         "Resource flags override the file's [resources]. To run on this machine a file that names "
@@ -63,7 +59,13 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.dry_run:
         print(describe(plan, connected=arguments.connect), flush=True)
         return 0
-    return int(_findings_of_run(plan, arguments.overwrite) > 0 and arguments.strict)
+    _execute(plan, arguments.overwrite)
+    return int(
+        any(
+            facts.get("fails") or arguments.fail_on in facts.get("would_fail_on", ())
+            for facts in plan.finished.values()
+        )
+    )
 
 
 def _is_batch(file: Location) -> bool:
@@ -74,7 +76,7 @@ def _is_batch(file: Location) -> bool:
     return file.name.lower().endswith(".json") or looks_like_object(file.read(0, 4096))
 
 
-def _findings_of_run(plan: "PipelinePlan", overwrite: bool) -> int:
+def _execute(plan: "PipelinePlan", overwrite: bool) -> None:
     from splatflow.pipeline.execution import running
 
     with running(plan, overwrite=overwrite) as outputs:
@@ -88,4 +90,3 @@ def _findings_of_run(plan: "PipelinePlan", overwrite: bool) -> int:
             else:
                 report_audit(result, step.options["destination"])
             options.start_clock()
-    return sum(facts.get("findings", 0) for facts in plan.finished.values())

@@ -65,7 +65,7 @@ def view_costs(
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     land = sf.heightfield(257, 257, seed=1, domain=sf.Domain(0, 100, step=1))
     ...     _ = sf.write_terrain(land, f"{folder}/tileset.json")
-    ...     whole, part_way, surface = view_costs(sf.lod_stats(f"{folder}/tileset.json"))
+    ...     whole, part_way, surface = sf.view_costs(sf.lod_stats(f"{folder}/tileset.json"))
     >>> surface.first_picture.requests, surface.cost.requests
     (2, 6)
     """

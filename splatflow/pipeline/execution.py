@@ -104,7 +104,8 @@ class _Execution:
         if isinstance(result, Written):
             facts: dict[str, object] = {"dropped": dict(result.dropped)}
         else:
-            facts = {"findings": len(result.findings)}
+            # A run that carries on from here may be given another --fail-on.
+            facts = {"fails": result.fails, "would_fail_on": result.would_fail_on}
         record.finish(target, identity, **facts)
         self._plan.finished[step.place] = facts
         return result

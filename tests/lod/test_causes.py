@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import splatflow as sf
-from splatflow.lod.check import view_costs
 from tests.lod.assets import (
     Model,
     Quadtree,
@@ -192,6 +191,25 @@ def test_what_fails_and_what_is_ignored(tmp_path, cli, spoil, failing):
 
 
 @pytest.mark.parametrize(
+    ("rules", "flags", "status"),
+    [
+        ("", [], 0),
+        ("", ["--fail-on", "faults"], 1),
+        ('fail_on = "faults", cameras = [[0, 0, 90.5]]', [], 1),
+        ('fail_on = "faults", ignore = ["TilesetErrorTooSmall"]', ["--strict"], 0),
+        ('ignore = ["TilesetErrorTooSmall"]', ["--fail-on", "any"], 1),
+    ],
+)
+def test_a_pipeline_fails_by_its_file_or_its_flags(tmp_path, cli, rules, flags, status):
+    top_error(tree := Quadtree(2, primitives=51))
+    step = f'[lod_stats.a]\nsource = "{tree.save(tmp_path).name}"\ndestination = "out"\n'
+    (tmp_path / "job.toml").write_text(f"{step}rules = {{ {rules} }}")
+    assert cli("run", tmp_path / "job.toml", *flags).status == status
+    views = json.loads((tmp_path / "out/stats.json").read_text())["views"]
+    assert (views[0]["eye"] == [0, 0, 90.5]) == ("cameras" in rules)
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--ignore", "MissingContent,texturestoolarge"], "Did you mean 'TexturesTooLarge'"),
@@ -241,7 +259,7 @@ def test_following_the_advice_ends_the_findings_at_the_stated_cost(tmp_path, cli
     ).groups()
     stats = sf.lod_stats(tree.save(tmp_path)).compute()
     assert sf.check_lod(stats) == []
-    assert {each.name: each.cost.requests for each in view_costs(stats)}[view] == int(requests)
+    assert {each.name: each.cost.requests for each in sf.view_costs(stats)}[view] == int(requests)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import splatflow as sf
-from splatflow.lod.check import view_costs
 from tests.lod.assets import DISTANCE_PER_ERROR, Quadtree, grid, image, save, tile, tileset
 from tests.lod.test_causes import ON_EARTH, empty_parent, strayed
 from tests.lod.test_hierarchies import group, model
@@ -16,7 +15,7 @@ from tests.support.node import run_node
 
 def seen_from(path, *cameras, **rules):
     stats = sf.lod_stats(path).compute()
-    views = view_costs(stats, sf.LodRules(cameras=cameras, **rules))
+    views = sf.view_costs(stats, sf.LodRules(cameras=cameras, **rules))
     return [
         (
             view,
@@ -136,7 +135,7 @@ def assorted(folder):
 def test_cesium_chooses_the_same_tiles(tmp_path, real_data, chromium, name):
     path = real_data / "tilesets" / name / "tileset.json" if name else assorted(tmp_path)
     stats, rules = sf.lod_stats(path).compute(), sf.LodRules(reference_screen_size=450)
-    views = view_costs(stats, rules)
+    views = sf.view_costs(stats, rules)
     cameras = [{"eye": view.eye, "target": view.target, "up": view.up} for view in views]
     setting = {"width": 800, "height": 450, "fov": rules.reference_field_of_view, "views": cameras}
     script = Path(__file__).with_name("cesium_views.mjs")

@@ -3,6 +3,7 @@
 import textwrap
 from dataclasses import dataclass
 from functools import cached_property
+from typing import get_args
 
 import numpy as np
 
@@ -46,8 +47,17 @@ class Audit:
         """Why each damaged or missing file could not be measured."""
         return [problem for problem in dict.fromkeys(self.tables.tiles["problem"]) if problem]
 
-    def fails_on(self, fail_on: FailOn) -> bool:
-        return any(fails(finding.id, finding.fault, fail_on) for finding in self.findings)
+    @property
+    def fails(self) -> bool:
+        return any(finding.fails for finding in self.findings)
+
+    @property
+    def would_fail_on(self) -> list[FailOn]:
+        return [
+            fail_on
+            for fail_on in get_args(FailOn)
+            if any(fails(finding.id, finding.fault, fail_on) for finding in self.findings)
+        ]
 
     def at_level(self, values: Array, level: int) -> Array:
         """Return the values of a level's tiles, without those that do not apply."""
