@@ -8,7 +8,7 @@ import pytest
 
 import splatflow as sf
 from tests.lod.assets import DISTANCE_PER_ERROR, Quadtree, grid, image, save, tile, tileset
-from tests.lod.test_causes import ON_EARTH, empty_parent, strayed
+from tests.lod.test_causes import ON_EARTH, empty_parent, splats, strayed
 from tests.lod.test_hierarchies import group, model
 from tests.support.node import run_node
 
@@ -87,6 +87,20 @@ def test_a_geographic_camera_is_a_camera_in_earth_centred_coordinates(tmp_path, 
     local = np.linalg.solve(np.reshape(ON_EARTH, (4, 4)).T, [*view["eye"], 1])
     assert local[:3] == pytest.approx([111.3, 110.6, 50], abs=0.1)
     assert (view["drawnTiles"], view["loadedTiles"]) == (1, 9)
+
+
+def test_far_floaters_do_not_move_the_cameras(tmp_path):
+    def eyes(*boxes):
+        files = {f"{n}.glb": splats(*box) for n, box in enumerate(boxes)}
+        root = tile(None, 99, *map(tile, files))
+        path = save(tmp_path, {"tileset.json": tileset(root)} | files)
+        return [view.eye for view in sf.view_costs(sf.lod_stats(path))]
+
+    scene = [(1000, [x, 0, 0], [x + 10, 30, 2]) for x in (0, 10, 20)]
+    sky = [-4000, -4000, -4000], [4030, 4030, 4002]
+    assert eyes((20, *sky), *scene) == eyes(*scene)
+    whole, _, surface = eyes((2000, *sky), *scene)
+    assert np.linalg.norm(whole) > 8000 > 50 > np.linalg.norm(surface)
 
 
 def test_a_cogs_asset_draws_the_lod_for_its_distance(tmp_path):

@@ -15,6 +15,8 @@ from splatflow.lod.sources.boxes import cartesian, east_north_up, geodetic, on_e
 _FLATNESS = 3
 _EYE_HEIGHT = 0.1
 """Above the finest tile, as a share of its width."""
+_FLOATER_SHARE, _FLOATER_SPREAD = 0.01, 3
+"""So few points at each side are left out of the frame, if they widen it so many times."""
 
 
 class Camera(NamedTuple):
@@ -58,8 +60,14 @@ class Site:
         rows = np.flatnonzero(placed & tree.is_node if (placed & tree.is_node).any() else placed)
         if not len(rows):
             low, high, rows = np.zeros((tree.count, 3)), np.ones((tree.count, 3)), np.arange(1)
+        leaves = rows[~tree.refines[rows]] if not tree.refines[rows].all() else rows
         self.low, self.high = low[rows].min(axis=0), high[rows].max(axis=0)
         """Along the tree's axes."""
+        points = tree.tiles["splat_count" if tree.tables.is_sog else "point_count"][leaves]
+        if points.any() and not np.any(tree.tiles.get("triangle_count", 0)):
+            bulk = _least_but_few(low[leaves], points), -_least_but_few(-high[leaves], points)
+            if (self.high - self.low).max() > _FLOATER_SPREAD * (bulk[1] - bulk[0]).max():
+                self.low, self.high = bulk
         sides, middle = self.high - self.low, (self.low + self.high) / 2
         self.centre, self.radius = middle @ tree.axes, float(np.linalg.norm(sides)) / 2 or 1.0
         up = 1 if tree.tables.kind in ("glTF", "streamed SOG") else 2
@@ -71,8 +79,8 @@ class Site:
         )
         """East, north and up, in terms of the tree's axes."""
         self._directions = self.compass @ tree.axes
-        leaves = rows[~tree.refines[rows]] if not tree.refines[rows].all() else rows
-        apart = ((low[leaves] + high[leaves]) / 2 - middle) @ self.compass[:2].T
+        # By its farthest corner, since a tile of floaters is centred too, and is no surface.
+        apart = np.maximum(middle - low[leaves], high[leaves] - middle) @ self.compass[:2].T
         leaf = leaves[np.linalg.norm(apart, axis=1).argmin()]
         spot = (low[leaf] + high[leaf]) / 2
         spot[up] = high[leaf, up]
@@ -117,6 +125,12 @@ class Site:
         forward = _unit(target - eye)
         right = _unit(np.cross(forward, north if abs(forward @ up) > 0.9999 else up))
         return Camera(name, eye, target, np.cross(right, forward))
+
+
+def _least_but_few(corners: Array, points: Array) -> Array:
+    order = np.argsort(corners, axis=0, kind="stable")
+    passed = (points[order].cumsum(axis=0) > _FLOATER_SHARE * points.sum()).argmax(axis=0)
+    return np.asarray(np.take_along_axis(corners, order, axis=0)[passed, range(3)])
 
 
 def _unit(vector: Array) -> Array:

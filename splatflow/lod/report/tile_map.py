@@ -40,7 +40,10 @@ def map_of(viewer: Viewer, marked: Sequence[Breach]) -> TileMap:
     for breach in marked:
         state = np.maximum(state, breach.breaks * (np.int8(1) + breach.faulty))
     ways = site.compass[:2].T * [1, -1]  # A page's y points south.
-    origin, end = np.sort([site.low @ ways, site.high @ ways], axis=0)
+    low, high = footprints(tree)
+    faulty = (state == _STYLES.index("fault")) & np.isfinite(low + high).all(axis=1)
+    shown = np.vstack([site.low, site.high, low[faulty], high[faulty]]) @ ways
+    origin, end = shown.min(axis=0), shown.max(axis=0)
     across = float((end - origin).max())
     scale = SIDE / (across or 1)
     width, height = np.ceil((end - origin) * scale).clip(1, SIDE).astype(int).tolist()
@@ -49,8 +52,6 @@ def map_of(viewer: Viewer, marked: Sequence[Breach]) -> TileMap:
         """Return left, top, right and bottom, of the boxes that have a place."""
         corners = (np.sort([low @ ways, high @ ways], axis=0) - origin) * scale
         return np.hstack([*corners[:, ~np.isnan(corners).any(axis=(0, 2))].clip(-8, SIDE + 8)])
-
-    low, high = footprints(tree)
 
     def shapes(rows: Array, style: str) -> Iterator[Shape]:
         named = rows[:0] if style == "sound" else rows[:_MOST_NAMED]
