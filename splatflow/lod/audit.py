@@ -106,8 +106,9 @@ def _plan(
 
     def run(workspace: Workspace) -> Audit:
         rows, tallies = zip(*workspace.run(stage, Call), strict=True)
-        tiles = declared_columns(hierarchy) | measured_columns(kind, np.concatenate(rows))
+        measured = measured_columns(kind, np.concatenate(rows))
         del rows
+        tiles = declared_columns(hierarchy) | measured
         levels = level_columns(kind, merged_levels(hierarchy.levels, tallies))
         viewer = viewer_of(Tables(kind, hierarchy.name, levels, tiles), rules)
         audit = Audit(title, viewer, judge(viewer))

@@ -4,15 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splatflow.core.sizes import batches
 from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.cameras import Camera
 from splatflow.lod.judge.tree import Tree
 from splatflow.lod.rules import LodRules
 from splatflow.lod.sources.boxes import cartesian, geodetic
+from splatflow.lod.sources.hierarchy import tile_spans
 from splatflow.lod.sources.volumes import longitude_span
-
-_TILES_AT_ONCE = 2**14
 
 
 class Sight(NamedTuple):
@@ -26,8 +24,7 @@ def sight_of(tree: Tree, camera: Camera, rules: LodRules, fitted: Array | None =
     """A box around the content stands in for unknown volumes, and for those that are `fitted`."""
     sight = Sight(np.zeros(tree.count), *np.ones((3, tree.count), bool))
     planes, eye = camera.planes(rules), camera.eye
-    for span in batches(tree.count, _TILES_AT_ONCE):
-        rows = slice(span.start, span.stop)
+    for rows in tile_spans(tree.count):
         volumes = _Volumes(tree, "volume", rows)
         volumes.fit((volumes.shape == "") | (False if fitted is None else fitted[rows]))
         sight.distance[rows] = volumes.distance(eye)

@@ -10,7 +10,7 @@ import numpy as np
 from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.measure.figures import LEVEL_ROW, TILE_ROW, blank_rows
 from splatflow.lod.sources.boxes import oriented_boxes
-from splatflow.lod.sources.hierarchy import Hierarchy, Kind
+from splatflow.lod.sources.hierarchy import Hierarchy, Kind, tile_spans
 from splatflow.lod.sources.volumes import NO_VOLUME, REGION, in_world
 
 Columns = Mapping[str, Array]
@@ -79,8 +79,10 @@ def declared_columns(hierarchy: Hierarchy) -> dict[str, Array]:
         of_contents = [each[0].volume if len(each) == 1 else None for each in tiles["contents"]]
         for name, given in (("content", of_contents), ("request", tiles["request_volume"])):
             if any(given):
-                volumes = np.array([volume or NO_VOLUME for volume in given], np.float64)
-                volumes = in_world(volumes, np.array(tiles["transform"].tolist()))
+                volumes = np.empty((len(tiles), len(NO_VOLUME)))
+                for rows in tile_spans(len(tiles)):
+                    own = np.array([volume or NO_VOLUME for volume in given[rows]], np.float64)
+                    volumes[rows] = in_world(own, np.array(tiles["transform"][rows].tolist()))
                 columns |= _volume_columns(f"{name}_volume", volumes)
     elif hierarchy.kind == "streamed SOG":
         columns["lod"] = tiles["near"].astype(np.int32)
@@ -102,8 +104,10 @@ def completed(kind: Kind, tiles: Columns) -> dict[str, Array]:
 
 
 def _volume_columns(name: str, volumes: Array) -> dict[str, Array]:
+    boxes = np.empty((len(volumes), len(BOX_PARTS), 3))
     with np.errstate(all="ignore"):
-        boxes = oriented_boxes(volumes)
+        for rows in tile_spans(len(volumes)):
+            boxes[rows] = oriented_boxes(volumes[rows])
     columns = {f"{name}_shape": _SHAPES[volumes[:, 0].astype(int)]}
     columns |= {f"{name}_{part}": boxes[:, index] for index, part in enumerate(BOX_PARTS)}
     if (regions := volumes[:, :1] == REGION).any():

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import batches
 from splatflow.formats.gltf.buffers import Array
 from splatflow.formats.gltf.geometry import IDENTITY
 from splatflow.lod.sources.volumes import NO_VOLUME, Volume, in_world, longest_sides
@@ -15,8 +16,10 @@ MAX_TILES = 5_000_000
 MAX_DEPTH = 200
 # A few small files that name one another many times over would otherwise take minutes to refuse.
 MAX_REPEATED_TILES = 100_000
-BYTES_PER_TILE = 1600
-"""What a tile costs the client, from its row here to its figures and findings."""
+BYTES_PER_TILE = 2500
+"""What a tile costs the client in all, if it has textures and a content volume of its own."""
+
+_TILES_AT_ONCE = 2**12
 
 Kind = Literal["3D Tiles", "glTF", "Cogs asset", "streamed SOG"]
 
@@ -164,3 +167,8 @@ class TileList:
         rows["content_count"] = [len(tile.contents) or bool(tile.problem) for tile in self._loose]
         self._packed.append(rows)
         self._loose.clear()
+
+
+def tile_spans(count: int) -> list[slice]:
+    """Cut a table into spans, whose temporary arrays then add nothing to the cost per tile."""
+    return [slice(at.start, at.stop) for at in batches(count, _TILES_AT_ONCE)]

@@ -6,12 +6,11 @@ no vertex needs a second test.
 
 import numpy as np
 
-from splatflow.core.sizes import batches
 from splatflow.formats.gltf.buffers import Array
+from splatflow.lod.sources.hierarchy import tile_spans
 from splatflow.lod.sources.volumes import BOX, REGION, SPHERE, UNKNOWN, fences, longitude_span
 
 MOST_ANCESTORS_TESTED = 16
-_TILES_AT_ONCE = 2**14
 # Of the inner volume's size. Rounding makes volumes that share a face overlap by less.
 _SLACK = 1e-4
 
@@ -20,15 +19,15 @@ def doubtful_ancestors(tiles: Array) -> Array:
     """Return rows of (tile, ancestor), in the order of the tiles and from the root downwards."""
     parent, volumes, sizes = tiles["parent"], tiles["volume"], tiles["node_size"]
     doubtful = np.zeros(len(tiles), bool)
-    for span in batches(len(tiles), _TILES_AT_ONCE):
-        rows = np.arange(span.start, span.stop)[parent[span.start : span.stop] >= 0]
+    for span in tile_spans(len(tiles)):
+        rows = np.arange(span.start, span.stop)[parent[span] >= 0]
         doubtful[rows] = ~_within(volumes, sizes, rows, parent[rows])
     while (spread := ~doubtful & doubtful[parent] & (parent >= 0)).any():
         doubtful |= spread
     candidates = np.flatnonzero(doubtful & (tiles["content_count"] > 0))
     pairs, found = [np.empty((0, 2), np.int32)], np.zeros(len(tiles), np.int8)
-    for span in batches(len(candidates), _TILES_AT_ONCE):
-        rows = above = candidates[span.start : span.stop]
+    for span in tile_spans(len(candidates)):
+        rows = above = candidates[span]
         while (going := (parent[above] >= 0) & (found[rows] < MOST_ANCESTORS_TESTED)).any():
             rows, above = rows[going], parent[above[going]]
             unsure = ~_within(volumes, sizes, rows, above) & (volumes[above, 0] != UNKNOWN)
