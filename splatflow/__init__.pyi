@@ -6,10 +6,12 @@ from .core.written import Written as Written
 from .lod.check import check_lod as check_lod
 from .lod.rules import LodRules as LodRules
 from .lod.stats import lod_stats as lod_stats
+from .splats.each import convert_each as convert_each
 from .splats.edits.filters import crop as crop
 from .splats.edits.filters import drop_invalid as drop_invalid
 from .splats.edits.filters import keep_where as keep_where
 from .splats.edits.floaters import drop_floaters as drop_floaters
+from .splats.edits.reprojection import reproject as reproject
 from .splats.edits.transforms import limit_sh_degree as limit_sh_degree
 from .splats.edits.transforms import transform as transform
 from .splats.levels.decimation import decimate as decimate

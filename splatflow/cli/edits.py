@@ -2,8 +2,7 @@
 
 import argparse
 import inspect
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 from splatflow.cli import options
@@ -19,11 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         options.add_options(group, step.flags)
 
 
-def edits_from(arguments: argparse.Namespace) -> list[Callable[[Any], Any]]:
-    """Return the edits that were asked for, in order. Only their modules are imported."""
-    return [
-        partial(load(step.function), **given) for step in EDITS for given in _calls(step, arguments)
-    ]
+def edits_from(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    """Return the edits that were asked for, in order, as `convert_each` takes them."""
+    return [{"step": step.name, **given} for step in EDITS for given in _calls(step, arguments)]
 
 
 def _calls(step: Step, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:

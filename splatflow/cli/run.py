@@ -83,7 +83,7 @@ def _findings_of_run(plan: "PipelinePlan", overwrite: bool) -> int:
                 progress.note(f"[{step.title}] was finished by an earlier run.")
         for step, result in outputs:
             if isinstance(result, Written):
-                noun = "splats" if step.function == "write_cloud" else "samples"
+                noun = "splats" if step.function != "write_terrain" else "samples"
                 options.report_written(result, noun)
             else:
                 report_audit(result, step.options["destination"])

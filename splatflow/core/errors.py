@@ -3,7 +3,9 @@
 import difflib
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 RESUME = "Finished work is kept: run the same command again to carry on."
 _PACKAGE = str(Path(__file__).parent.parent)
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 class SplatflowError(ValueError):
@@ -25,6 +28,10 @@ class ResumableError(SplatflowError):
     """The cause lies outside the job, as with a lost cluster. Scratch is kept, so it can go on."""
 
 
+class BudgetError(SplatflowError):
+    """The work needs more memory than it was given."""
+
+
 class SplatflowWarning(UserWarning):
     """Something was dropped, clamped or looks wrong, and the work went on."""
 
@@ -33,10 +40,24 @@ def warn(message: str) -> None:
     """Warn the user. Call it from the client: a warning in a task stays on its worker."""
     import inspect
 
+    if (collected := _collected.get()) is not None:
+        collected.append(message)
+        return
     level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, SplatflowWarning, stacklevel=level)
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Put this thread's warnings in a list. `warnings.catch_warnings` would take every thread's."""
+    messages: list[str] = []
+    token = _collected.set(messages)
+    try:
+        yield messages
+    finally:
+        _collected.reset(token)
 
 
 def require(module: str, extra: str, purpose: str) -> Any:

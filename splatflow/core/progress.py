@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 SECONDS_BETWEEN_LOG_LINES = 10.0
@@ -20,6 +21,7 @@ class _Display:
 
 # Not a context variable: notes also come from dask's threads.
 _display = _Display()
+_is_hushed = ContextVar("is_hushed", default=False)
 
 
 @contextmanager
@@ -31,6 +33,20 @@ def shown(enabled: bool = True) -> Iterator[None]:
         yield
     finally:
         _display.enabled = before
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Show nothing of what this thread does, while others go on."""
+    token = _is_hushed.set(True)
+    try:
+        yield
+    finally:
+        _is_hushed.reset(token)
+
+
+def _is_shown() -> bool:
+    return _display.enabled and not _is_hushed.get()
 
 
 def say(message: str) -> None:
@@ -52,13 +68,13 @@ def result(text: str) -> None:
 
 def note(message: str) -> None:
     """Print a line if progress is shown."""
-    if _display.enabled:
+    if _is_shown():
         say(message)
 
 
 def show(text: str) -> None:
     """Print a result on stdout, if progress is shown."""
-    if _display.enabled:
+    if _is_shown():
         result(text)
 
 
@@ -75,7 +91,7 @@ def _on_terminal() -> bool:
 @contextmanager
 def stage(name: str, total: int, done: int = 0) -> Iterator[Callable[[], object]]:
     """Yield a function to call as each of a stage's `total` tasks ends."""
-    if not _display.enabled or not total:
+    if not _is_shown() or not total:
         yield lambda: None
     elif _on_terminal():
         from tqdm import tqdm

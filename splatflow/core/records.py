@@ -125,13 +125,13 @@ class Step:
     """None for an output."""
     keeps_positions: bool = False
     """Whether it moves and drops no splat, so that a sort can be shared through it."""
-    formats: Sequence[Input] | Sequence[Output] = ()
+    formats: Sequence[Input | Output] = ()
     """Those among which it chooses, whose options it takes too."""
     writes: Sequence[str] = ()
     """The files that it puts in its destination, if that is a folder. The first appears last."""
 
 
-def options_of(formats: Sequence[Input] | Sequence[Output]) -> list[Option]:
+def options_of(formats: Sequence[Input | Output]) -> list[Option]:
     return list({option.name: option for format in formats for option in format.options}.values())
 
 
@@ -166,7 +166,7 @@ def output_for(
 
 
 def signature_with(
-    function: Callable[..., Any], formats: Sequence[Input] | Sequence[Output]
+    function: Callable[..., Any], formats: Sequence[Input | Output]
 ) -> inspect.Signature:
     """Return a function's signature, with the formats' options in place of `**options`."""
     signature = inspect.signature(function)
@@ -176,7 +176,7 @@ def signature_with(
 
 
 def taking_options_of(
-    formats: Sequence[Input] | Sequence[Output],
+    formats: Sequence[Input | Output],
 ) -> Callable[[Function], Function]:
     """Show the formats' options in the signature of a public function."""
 

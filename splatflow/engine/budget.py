@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from splatflow.core.errors import SplatflowError
+from splatflow.core.errors import BudgetError
 from splatflow.core.resources import Resources
 from splatflow.core.sizes import MB, format_size, round_up
 
@@ -83,7 +83,7 @@ class Budget:
         """Return the bytes to plan tasks for, at least `task_bytes`, or refuse the work."""
         if task_bytes > self.most_bytes:
             limit = "--memory" + " or the workers' limit" * (self.overhead == WORKER_BYTES)
-            raise SplatflowError(
+            raise BudgetError(
                 f"The memory budget of {format_size(self.memory)} is too small: {purpose} needs "
                 f"at least {self.needed_for(task_bytes) // MB}MB. Raise {limit}. {advice}".rstrip()
             )

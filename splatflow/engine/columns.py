@@ -35,6 +35,8 @@ class Column:
     attrs: Mapping[Any, Any] = field(default_factory=dict)
     variable: str = ""
     """What its source calls it, if it is unedited."""
+    limits: Callable[[], Any] | None = None
+    """Gives a box around each block's values, without making the blocks."""
 
     @property
     def row_bytes(self) -> int:

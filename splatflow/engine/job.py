@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Generic
 
+from splatflow.core.errors import collected_warnings
 from splatflow.core.resources import Resources
 from splatflow.core.written import Written
 from splatflow.engine.plan import Plan, Result, Setting
@@ -60,3 +61,35 @@ class Job(Generic[Result]):
 def finished(value: "Result | Job[Result]", resources: Resources | None = None) -> Result:
     """Return what a step gave, once any work that it has is done."""
     return value.run(resources) if isinstance(value, Job) else value
+
+
+def gathered(
+    values: Sequence[Any], then: Callable[[list[Any]], "Result | Job[Result]"], **more: Any
+) -> "Result | Job[Result]":
+    """Return `then(values)`, or one job that first finishes those of them that are jobs."""
+    if not (jobs := [value for value in values if isinstance(value, Job)]):
+        return then(list(values))
+
+    def after(result_of: Callable[[Job[Any]], Any]) -> "Result | Job[Result]":
+        return then([result_of(value) if isinstance(value, Job) else value for value in values])
+
+    def foreseen(scratch: Location) -> "Result | Job[Result]":
+        return after(lambda job: job.expected(scratch))
+
+    def plan(setting: Setting) -> Plan[Result]:
+        plans = {id(job): job.plan(setting) for job in jobs}
+
+        def run(workspace: Workspace) -> Result:
+            last = after(lambda job: plans[id(job)].run(workspace))
+            return workspace.execute(last.plan(setting)) if isinstance(last, Job) else last
+
+        with collected_warnings():
+            last = foreseen(setting.scratch)
+        return Plan(
+            [*plans.values(), *([last.plan(setting)] if isinstance(last, Job) else [])], run
+        )
+
+    def expected(scratch: Location) -> Any:
+        return last.expected(scratch) if isinstance(last := foreseen(scratch), Job) else last
+
+    return Job(plan, expected=expected, **{"identity": [job.identity for job in jobs], **more})

@@ -2,8 +2,9 @@
 
 import sys
 import uuid
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,6 +21,20 @@ from splatflow.storage.location import Location
 if TYPE_CHECKING:
     from splatflow.engine.cluster import Cluster
     from splatflow.engine.workspace.journal import Journal
+
+
+_share: ContextVar[Budget | None] = ContextVar("share", default=None)
+
+
+@contextmanager
+def inside_a_task(task_bytes: int) -> Iterator[None]:
+    """Keep the runs that this thread starts to one thread of this process, and to these bytes."""
+    token = _share.set(Budget(1, task_bytes, task_bytes, task_bytes))
+    try:
+        with progress.hushed():
+            yield
+    finally:
+        _share.reset(token)
 
 
 class Runner:
@@ -100,7 +115,9 @@ class Runner:
         return dask.compute(collection, scheduler=get)[0]
 
     def _open(self) -> None:
-        if self.resources.scheduler or _client_is_active():
+        if share := _share.get():
+            self.budget = share
+        elif self.resources.scheduler or _client_is_active():
             from splatflow.engine.cluster import Cluster
 
             self.cluster = Cluster(self.resources)

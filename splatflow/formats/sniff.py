@@ -20,7 +20,6 @@ _SIGNATURES = {
     (b"ASTM-E57",): f"is an E57 point cloud, {_NO_SPLATS}",
     (b"# .PCD",): f"is a PCD point cloud, {_NO_SPLATS}",
     (b"solid ", b"Kaydara FBX", b"OFF\n", b"mtllib "): f"is a mesh, {_NO_SPLATS}",
-    (b"glTF",): "is a glTF model; {known}",
     (b"\x89PNG", b"\xff\xd8\xff"): "is a picture; {known}",
     (b"RIFF",): "is a picture or a video. For a SOG scene, give its meta.json",
     (b"\xff\xfe", b"\xfe\xff"): "is text in UTF-16. If it is a PLY, save it as UTF-8",
@@ -56,6 +55,19 @@ def is_zip(name: str, start: bytes) -> bool:
 
 def is_streamed_sog(name: str, start: bytes) -> bool:
     return _is_json(name, start) and (name == "lod-meta.json" or b'"lodLevels"' in start)
+
+
+def is_tileset(name: str, start: bytes) -> bool:
+    is_named = name == "tileset.json" and start.startswith(GZIP_MAGIC)
+    return is_named or (
+        _is_json(name, start) and (name == "tileset.json" or b'"geometricError"' in start)
+    )
+
+
+def is_gltf(name: str, start: bytes) -> bool:
+    if name.endswith((".glb", ".gltf")) and start.startswith(GZIP_MAGIC):
+        return True
+    return start.startswith(b"glTF") or (name.endswith(".gltf") and _is_json(name, start))
 
 
 def _is_json(name: str, start: bytes) -> bool:

@@ -52,7 +52,15 @@ AUDIT = Step("lod_stats", ".lod.audit:audit_job", takes=None, gives=None, writes
 
 
 def functions() -> dict[str, Step]:
-    steps = [splats.OPEN, splats.MERGE, *splats.EDITS, splats.WRITE, *terrain.STEPS, AUDIT]
+    steps = [
+        splats.OPEN,
+        splats.MERGE,
+        *splats.EDITS,
+        splats.WRITE,
+        splats.EACH,
+        *terrain.STEPS,
+        AUDIT,
+    ]
     return {step.name: step for step in steps}
 
 

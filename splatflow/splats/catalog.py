@@ -26,7 +26,9 @@ def parse_target(text: str) -> dict[str, Any]:
     return {"fraction": float(match[2]) / 100}
 
 
-LEVEL = Option("level", "level to read from a streamed SOG (default: 0, the finest)", int, "N")
+LEVEL = Option(
+    "level", "level to read from a streamed SOG or a tileset (default: 0, the finest)", int, "N"
+)
 
 # The first that recognises a file opens it.
 INPUTS = [
@@ -38,11 +40,34 @@ INPUTS = [
         sniff.is_streamed_sog,
         [LEVEL],
     ),
+    Input(
+        "3D Tiles",
+        ".splats.sources.tileset:open_tileset",
+        ("tileset.json",),
+        sniff.is_tileset,
+        [LEVEL],
+    ),
+    Input("glTF", ".splats.sources.gltf:open_gltf", (".glb", ".gltf"), sniff.is_gltf),
     Input("SPZ", ".splats.sources.spz:open_spz", (".spz",), sniff.is_spz),
     Input("SOG", ".splats.sources.sog:open_sog", (".sog", "meta.json"), sniff.is_sog),
     Input("a zip of SOG or of one PLY", ".splats.sources.zipped:open_zip", (), sniff.is_zip),
     Input(".ksplat", ".splats.sources.ksplat:open_ksplat", (".ksplat",)),
     Input(".splat (by that ending)", ".splats.sources.dot_splat:open_dot_splat", (".splat",)),
+]
+
+HEIGHT_OFFSET = Option(
+    "height_offset",
+    "add this to heights on the way to --to-crs or a tileset: from heights above sea level, the "
+    "geoid's height at the site",
+    float,
+    "METRES",
+)
+PLACING = [
+    Option("crs", "the CRS of inputs that name none, such as EPSG:32633", str, "CODE"),
+    Option("to_crs", "move each input to this CRS, before any edit", str, "CODE"),
+    Option(
+        "trim_overlap", "where inputs cover the same ground, keep only the deepest one's splats"
+    ),
 ]
 
 ORDER = Option(
@@ -62,6 +87,20 @@ LEVELS = Option("levels", "levels of a streamed SOG (default: enough for its siz
 RATIO = Option(
     "level_ratio", "share of splats that each coarser level keeps (default: 0.5)", float, "R"
 )
+UP = Option(
+    "up",
+    "the input's axis that points up in a .glb or a tileset (default: the cloud's own, or -y)",
+    str,
+    "AXIS",
+)
+LOCATION = numbers(
+    "location",
+    "LON,LAT,HEIGHT",
+    "where a tileset puts the origin of a cloud with no CRS, in degrees and in metres above the "
+    "ellipsoid",
+    type=tuple[float, float, float],
+)
+HEADING = Option("heading", "turn it there by this much, clockwise from above", float, "DEGREES")
 
 OUTPUTS = [
     Output(".compressed.ply", ".splats.writers.compressed_ply:write", [ORDER]),
@@ -75,6 +114,13 @@ OUTPUTS = [
         "lod-meta.json",
         ".splats.writers.streamed_sog:write",
         [SOG_VERSION, LEVELS, RATIO, AUDIT],
+        ("open_cloud", "lod_stats"),
+    ),
+    Output(".glb", ".splats.writers.glb:write", [ORDER, UP]),
+    Output(
+        "tileset.json",
+        ".splats.writers.tileset:write",
+        [UP, LOCATION, HEADING, HEIGHT_OFFSET, AUDIT],
         ("open_cloud", "lod_stats"),
     ),
 ]
@@ -96,10 +142,18 @@ _CROP = [
         repeats=True,
     ),
     Option(
+        "polygon",
+        "keep what is in the polygons of a GeoJSON file, in longitude and latitude",
+        str,
+        "FILE",
+        flag="--crop-polygon",
+        repeats=True,
+    ),
+    Option(
         "outside",
         "keep what is outside every crop instead",
         flag="--crop-outside",
-        modifies=("--crop-box", "--crop-sphere"),
+        modifies=("--crop-box", "--crop-sphere", "--crop-polygon"),
     ),
 ]
 _WHERE = Option(
@@ -153,8 +207,12 @@ _DECIMATE = Option(
     expand=parse_target,
 )
 
+# The command line moves each input as it opens it, so that those of several CRSs merge.
+REPROJECT = Step("reproject", ".splats.edits.reprojection:reproject")
+
 # In the order in which `convert` applies them.
 EDITS = [
+    REPROJECT,
     Step("crop", ".splats.edits.filters:crop", _CROP),
     Step("keep_where", ".splats.edits.filters:keep_where", [_WHERE]),
     Step("drop_invalid", ".splats.edits.filters:drop_invalid", [_INVALID]),
@@ -170,5 +228,12 @@ EDITS = [
 ]
 
 OPEN = Step("open_cloud", ".splats.sources.open:opened", takes=None, formats=INPUTS)
-MERGE = Step("merge_clouds", ".splats.merge:merged")
+MERGE = Step("merge_clouds", ".splats.merge:merging")
+EACH = Step(
+    "convert_each",
+    ".splats.each:converting_each",
+    takes=None,
+    gives=None,
+    formats=[*INPUTS, *OUTPUTS],
+)
 WRITE = Step("write_cloud", ".splats.writers.write:cloud_job", gives=None, formats=OUTPUTS)

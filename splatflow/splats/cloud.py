@@ -55,8 +55,6 @@ class StoredOrder(NamedTuple):
     """What a store says of its positions."""
 
     morton: MortonCounts | None
-    bounds: Array | None = None
-    """(shard, low or high, axis): the box of each shard's finite positions, or NaN."""
 
 
 class Filter(NamedTuple):
@@ -193,7 +191,7 @@ class Cloud:
 
     def mapped(
         self,
-        function: Callable[[Block], Array],
+        function: Callable[[Block], Any],
         names: Sequence[str],
         dtype: Any,
         shape: tuple[int, ...] = (),

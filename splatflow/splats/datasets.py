@@ -7,6 +7,7 @@ import inspect
 import math
 import uuid
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial, wraps
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec
@@ -19,6 +20,7 @@ from splatflow.engine.columns import Column, Source
 from splatflow.formats.ply.comments import Origin
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
 from splatflow.splats.cloud import DIMS, SIZES, Cloud, Filter, rows_per_block
+from splatflow.splats.limits import Limits
 from splatflow.storage.location import Location
 
 if TYPE_CHECKING:
@@ -75,6 +77,14 @@ def from_dataset(dataset: "xr.Dataset", load: Loader | None = None) -> Cloud:
         Filter(name, column_of(kept, rows, load), empty if kept.chunks == (rows,) else None)
         for name, kept, empty in _history(dataset)
     )
+    position = dataset.variables["position"]
+    limits = position.encoding.get("limits")
+    if (
+        limits
+        and position.chunks
+        and limits.array == position.data.name == columns["position"].name
+    ):
+        columns["position"] = replace(columns["position"], limits=limits.boxes)
     opened = dataset.encoding.get("source")
     return Cloud(
         columns,
@@ -104,6 +114,8 @@ def to_dataset(cloud: Cloud) -> "xr.Dataset":
         name: xr.Variable(column.dims or "splat", array, column.attrs)
         for (name, column), array in zip(changed.items(), arrays, strict=False)
     }
+    if "position" in changed and (boxes := changed["position"].limits):
+        variables["position"].encoding["limits"] = Limits(variables["position"].data.name, boxes)
     if masks:
         history = _History(
             (each.name, xr.Variable("splat", array), each.empty)

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from splatflow.core.arguments import triple
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.globe import east_north_up
-from splatflow.formats.axes import AXES, direction_of
+from splatflow.formats.axes import AXES, checked_axis, direction_of, nearest_axis
 from splatflow.formats.ply.comments import Origin, epsg_code
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
@@ -18,7 +19,10 @@ HOLDS_A_MILLIMETRE = 16_384
 
 GEOCENTRIC = "4978"
 
+Y_UP_TO_Z_UP = np.array([[1.0, 0, 0], [0, 0, -1], [0, 1, 0]])
+
 _NEARBY = 4_096
+_TEXTS = ("crs", "up", "render_mode")
 
 
 def up_direction(cloud: Cloud) -> Array | None:
@@ -28,6 +32,40 @@ def up_direction(cloud: Cloud) -> Array | None:
     if crs and cloud.origin and (epsg_code(crs) == GEOCENTRIC or abs(cloud.origin[2]) > 100_000):
         return east_north_up(np.array(cloud.origin))[:, 2]
     return direction_of("z" if crs else up) if crs or up in AXES else None
+
+
+def upright(cloud: Cloud, up: str | None = None) -> Array:
+    """Return the turn from a cloud's axes to glTF's, which on a map are east, up and south.
+
+    `up` overrides the cloud's own. Where neither says, it is a trainer's -y.
+    """
+    found = direction_of(checked_axis(up)) if up else up_direction(cloud)
+    found = direction_of("-y") if found is None else found
+    if np.count_nonzero(found) > 1:
+        east = east_north_up(np.array(cloud.origin))[:, 0]
+    else:
+        east = direction_of({"-y": "-x", "x": "-y", "-x": "y"}.get(nearest_axis(found), "x"))
+    return np.asarray(np.array([east, found, np.cross(east, found)]) + 0.0)
+
+
+def extras_of(cloud: Cloud, up: str | None) -> dict[str, Any]:
+    """Return the extras of a glTF's or a tileset's asset from which `frame_in` restores a frame."""
+    facts: dict[str, Any] = {name: str(cloud.attrs[name]) for name in _TEXTS if name in cloud.attrs}
+    if up or "crs" not in facts:
+        facts["up"] = nearest_axis(upright(cloud, up)[1])
+    else:
+        facts.pop("up", None)
+    return {"splatflow": facts | ({"origin": cloud.origin} if cloud.origin else {})}
+
+
+def frame_in(document: Mapping[str, Any], usual: str = "-y") -> tuple[Cloud, str | None]:
+    """Return a cloud of no splats in the frame that a file came from, and the axis for `upright`."""
+    extras = document.get("asset", {}).get("extras")
+    facts = extras.get("splatflow") if isinstance(extras, dict) else None
+    facts = facts or {"up": usual}
+    attrs = {name: str(facts[name]) for name in _TEXTS if name in facts}
+    origin = triple("its origin", facts["origin"]) if "origin" in facts else None
+    return Cloud({}, origin, attrs), attrs.get("up")
 
 
 def origin_for(sample: Array) -> tuple[Origin, float]:
@@ -90,7 +128,7 @@ def common_attrs(attrs: Sequence[Mapping[Any, Any]], names: Sequence[str]) -> di
         (one, its_name), (other, other_name) = list(systems.values())[:2]
         raise SplatflowError(
             f"Cannot merge clouds in different coordinate systems (CRS): {its_name} is in "
-            f"{one!s:.60} and {other_name} in {other!s:.60}. Export them in one CRS."
+            f"{one!s:.60} and {other_name} in {other!s:.60}. Give --to-crs, or `reproject` them."
         )
     merged = without_conflicts(attrs)
     if systems:

@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from splatflow.core.errors import SplatflowError, warn
+from splatflow.core.resources import Resources
 from splatflow.core.sizes import packed
 from splatflow.core.tokens import token
 from splatflow.engine.columns import Column, Source, filled, joined, mapped
+from splatflow.engine.job import Job, finished
 from splatflow.formats.ply.comments import Origin
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import DIMS, Cloud, Filter, rows_per_block, splat_bytes
 from splatflow.splats.datasets import from_dataset, to_dataset
 from splatflow.splats.frames import common_attrs, common_origin, without_conflicts
+from splatflow.splats.limits import joined_limits, with_limits
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -25,12 +28,21 @@ Groups = list[list[tuple[int, int]]]
 """For each block of a merge, the clouds and their blocks that it is made of."""
 
 
-def merge_clouds(clouds: "Iterable[xr.Dataset]") -> "xr.Dataset":
+def merge_clouds(
+    clouds: "Iterable[xr.Dataset]",
+    *,
+    trim_overlap: bool = False,
+    resources: Resources | None = None,
+) -> "xr.Dataset":
     """Join clouds, in order, into one lazy cloud in which every splat keeps its place in the world.
 
     Positions become relative to one origin. A cloud with none is taken to be in world coordinates,
     and one with no CRS to be in that of the others; different CRSs are refused. Lower degrees of
     harmonics are padded with zeros. Filters and extra variables carry over.
+
+    Args:
+        trim_overlap: Where clouds cover the same ground, keep the splats of the one in which the
+            place lies deepest. This reads every position twice now, within `resources`.
 
     >>> scan = splatflow.open_cloud("scan.ply")
     >>> beside = scan.assign_coords(origin=("axis", [100.0, 0.0, 0.0]))
@@ -47,10 +59,21 @@ def merge_clouds(clouds: "Iterable[xr.Dataset]") -> "xr.Dataset":
     given = [from_dataset(cloud) for cloud in clouds]
     if not given:
         raise SplatflowError("merge_clouds was given no clouds.")
-    whole, datasets = to_dataset(merged(given)), [cloud.base.dataset for cloud in given]
+    whole = to_dataset(finished(merging(given, trim_overlap=trim_overlap), resources))
+    datasets = [cloud.base.dataset for cloud in given]
     whole = whole.assign(_shared_variables(datasets, whole))
     coordinates = {name for dataset in datasets for name in dataset.coords}
     return whole.set_coords([name for name in whole.variables if name in coordinates])
+
+
+def merging(clouds: list[Cloud], *, trim_overlap: bool = False) -> Cloud | Job[Cloud]:
+    return trimmed(merged(clouds), clouds) if trim_overlap else merged(clouds)
+
+
+def trimmed(whole: Cloud, blocks: Sequence[Cloud]) -> Cloud | Job[Cloud]:
+    from splatflow.splats.edits.overlap import trimming
+
+    return trimming(whole, [block.count for block in blocks]) if blocks[1:] else whole
 
 
 def merged(clouds: list[Cloud]) -> Cloud:
@@ -67,9 +90,11 @@ def merged_as(clouds: Sequence[Cloud], names: Sequence[str]) -> Cloud:
     origin, shifts = common_origin([cloud.origin for cloud in clouds], names)
     sources = [source for cloud in clouds if (source := _whole_source(cloud))]
     if len(sources) == len(clouds):
-        whole = _joined_reads(sources, shifts, [cloud.coeffs for cloud in clouds])
+        whole, groups = _joined_reads(sources, shifts, [cloud.coeffs for cloud in clouds])
     else:
-        whole = _joined_columns(clouds, shifts)
+        whole, groups = _joined_columns(clouds, shifts)
+    positions = [cloud.columns["position"] for cloud in clouds]
+    whole = with_limits(whole, joined_limits(positions, np.array(shifts), groups))
     dropped: Counter[str] = Counter()
     for cloud in clouds:
         dropped.update(cloud.dropped)
@@ -84,19 +109,21 @@ def _whole_source(cloud: Cloud) -> Source | None:
     return cloud.source(cloud.variables)
 
 
-def _joined_reads(sources: Sequence[Source], shifts: Sequence[Origin], own: Sequence[int]) -> Cloud:
+def _joined_reads(
+    sources: Sequence[Source], shifts: Sequence[Origin], own: Sequence[int]
+) -> tuple[Cloud, Groups]:
     """Join at the reads, so that thousands of tiles make one source and not a graph each.
 
     `own` is how many of its source's harmonics each cloud still has.
     """
     parts, coeffs = [], max(own)
-    for group in _groups([source.rows for source in sources], splat_bytes(coeffs)):
+    for group in (groups := _groups([source.rows for source in sources], splat_bytes(coeffs))):
         reads = [
             (sources[which].reader(block), shifts[which], own[which]) for which, block in group
         ]
         rows = sum(sources[which].rows[block] for which, block in group)
         parts.append((rows, partial(_read, reads, coeffs)))
-    return Cloud.of(
+    whole = Cloud.of(
         token([source.name for source in sources], shifts, own),
         parts,
         coeffs,
@@ -104,9 +131,10 @@ def _joined_reads(sources: Sequence[Source], shifts: Sequence[Origin], own: Sequ
         requests=sum(source.requests * len(source.rows) for source in sources) / len(parts),
         keeps=[source.keeps for source in sources],
     )
+    return whole, groups
 
 
-def _joined_columns(clouds: Sequence[Cloud], shifts: Sequence[Origin]) -> Cloud:
+def _joined_columns(clouds: Sequence[Cloud], shifts: Sequence[Origin]) -> tuple[Cloud, Groups]:
     """Join each variable by itself, so that reading one from a store still reads no other."""
     coeffs = max(cloud.coeffs for cloud in clouds)
     tiles = [_conformed(cloud, shift, coeffs) for cloud, shift in zip(clouds, shifts, strict=True)]
@@ -129,7 +157,7 @@ def _joined_columns(clouds: Sequence[Cloud], shifts: Sequence[Origin]) -> Cloud:
             for cloud, step in zip(clouds, reached, strict=True)
         ]
         filters.append(Filter(name, joined(masks, groups)))
-    return Cloud(columns, filters=tuple(filters))
+    return Cloud(columns, filters=tuple(filters)), groups
 
 
 def _groups(rows: Sequence[Sequence[int]], row_bytes: int) -> Groups:

@@ -56,7 +56,7 @@ class Gltf:
 
     def primitives(self, placements: Array, part: int | None = None) -> Iterator[Primitive]:
         """Yield what the default scene draws, or only its root node number `part`."""
-        for index, matrices in self._meshes(part).items():
+        for index, matrices in self.meshes(part).items():
             self.around.claim(len(placements) * sum(map(len, matrices)) * _PLACEMENT_BYTES)
             local = matrices[0] if len(matrices) == 1 else np.concatenate(matrices)
             world = (placements[:, None] @ local).reshape(-1, 4, 4)
@@ -75,7 +75,8 @@ class Gltf:
             raise DamagedError(f"has no part {part}: its scene has {len(roots)} root nodes")
         return roots if part is None else [roots[part]]
 
-    def _meshes(self, part: int | None) -> dict[int, list[Array]]:
+    def meshes(self, part: int | None = None) -> dict[int, list[Array]]:
+        """Return the matrices at which each mesh is drawn."""
         meshes: dict[int, list[Array]] = {}
         waiting = [(index, IDENTITY, 1) for index in reversed(self._roots(part))]
         visits = len(waiting)

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import zstandard
 
@@ -171,6 +171,17 @@ def deflate_piece(raw: bytes | bytearray) -> tuple[bytes, Deflated]:
     packer = zlib.compressobj(5, zlib.DEFLATED, -zlib.MAX_WBITS, 9)
     packed = packer.compress(raw) + packer.flush(zlib.Z_SYNC_FLUSH)
     return packed, Deflated(len(raw), zlib.crc32(raw))
+
+
+def gzipped(tables: Iterable[Any]) -> bytes:
+    """Compress a small file whole. Each table gets its own codes, and only runs are looked for."""
+    packer = zlib.compressobj(1, zlib.DEFLATED, -zlib.MAX_WBITS, 9, zlib.Z_RLE)
+    packed, size, checksum = [], 0, 0
+    for table in tables:
+        packed += [packer.compress(table), packer.flush(zlib.Z_SYNC_FLUSH)]
+        size, checksum = size + memoryview(table).nbytes, zlib.crc32(table, checksum)
+    head, tail = gzip_frame([Deflated(size, checksum)])
+    return b"".join([head, *packed, tail])
 
 
 def gzip_frame(pieces: Sequence[Deflated]) -> tuple[bytes, bytes]:

@@ -16,7 +16,7 @@ from splatflow.core.errors import UNPRINTABLE, SplatflowError, printable
 from splatflow.formats.damage import MALFORMED, DamagedError, explained, inflated
 from splatflow.formats.lenient_json import with_slashes
 from splatflow.lod.sources.memory import Ledger
-from splatflow.storage.address import MissingError, redact
+from splatflow.storage.address import MissingError, Stat, redact
 from splatflow.storage.location import Location
 
 ANY_HOST = "*"
@@ -127,10 +127,13 @@ class File:
             raise DamagedError(f"needs {name_of('', uri)}, which {error}") from None
 
     def size_of(self, uri: str) -> int:
+        return self.locate(uri)[1].size
+
+    def locate(self, uri: str) -> tuple[Location, Stat]:
         for place in self.access.candidates(self.address, uri):
             with self._as_damage(place):
                 if found := place.stat():
-                    return found.size
+                    return place, found
         raise DamagedError(f"needs {name_of('', uri)}, which does not exist")
 
     def _read(self, place: Location) -> bytes | None:

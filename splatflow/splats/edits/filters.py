@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.engine.columns import Column, filled, joined
 from splatflow.formats.splat_values import Array, Block
-from splatflow.splats.cloud import Cloud, StoredOrder
+from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import column_of, on_datasets
 from splatflow.splats.edits.conditions import parse_condition
-from splatflow.splats.edits.shapes import Box, Sphere
+from splatflow.splats.edits.shapes import Box, Shape, Sphere
 from splatflow.splats.validity import valid_mask
+from splatflow.storage.address import PathLike
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -25,35 +26,47 @@ def crop(
     *,
     box: Sequence[Sequence[float]] | None = None,
     sphere: tuple[Sequence[float], float] | None = None,
+    polygon: PathLike | Any = None,
     outside: bool = False,
 ) -> Cloud:
-    """Keep the splats whose centres are in a box or a sphere, its surface included. Lazy.
+    """Keep the splats whose centres are in a shape, its surface included. Lazy.
 
-    Coordinates are the world's: position plus origin. On a store whose positions are unedited,
-    shards that lie clear of the shape are never read.
+    Coordinates are the world's: position plus origin. Where an input tells the bounds of its
+    parts, as a store does, those that lie clear of the shape are never read.
 
     Args:
         box: The lowest corner and the highest. A side may be at infinity.
-        sphere: The centre and the radius. Give this or `box`.
+        sphere: The centre and the radius.
+        polygon: A GeoJSON file, its dictionary, or an object with `__geo_interface__`, in longitude
+            and latitude. It needs a cloud with a CRS, and the extra `crs`.
         outside: Keep the other splats instead.
 
     >>> cloud = splatflow.open_cloud("scan.ply")
     >>> block = splatflow.crop(cloud, box=((0, 0, -20), (800, 800, 90)))
     >>> holed = splatflow.crop(block, sphere=((5, 5, 0), 2), outside=True)
     """
-    if (box is None) == (sphere is None):
-        raise SplatflowError("crop needs either a box or a sphere, and not both.")
+    given = {"box": box, "sphere": sphere, "polygon": polygon}
+    if len(kinds := [kind for kind, value in given.items() if value is not None]) != 1:
+        raise SplatflowError("crop needs either a box, a sphere or a polygon, and only one.")
     if not isinstance(outside, bool | np.bool_):
         raise SplatflowError(f"outside must be True or False, not {outside!r:.40}.")
-    shape: Box | Sphere = Sphere.of(sphere) if box is None else Box.of(box)
-    name = "crop-sphere" if box is None else "crop-box"
-    shape = shape.relative_to(cloud.origin or (0.0, 0.0, 0.0))
+    shape: Shape
+    name = f"crop-{kinds[0]}"
+    if polygon is None:
+        shape = Sphere.of(sphere) if box is None else Box.of(box)
+        shape = shape.relative_to(cloud.origin or (0.0, 0.0, 0.0))
+    else:
+        from splatflow.splats.edits.polygon import Polygon, read_polygon
+
+        if cloud.is_made_up:
+            read_polygon(polygon)
+            return cloud.narrowed(filled(cloud.rows, True, bool), name)
+        shape = Polygon.on(cloud, polygon)
     mask = cloud.mapped(partial(_cropped, shape, bool(outside)), ["position"], bool)
-    stored = cloud.details(StoredOrder, ["position"])
-    # Bounds say nothing of positions that are not finite, which count as outside.
-    if outside or not stored or stored.bounds is None or len(stored.bounds) != len(cloud.rows):
+    # Limits say nothing of positions that are not finite, which count as outside.
+    if outside or not (limits := cloud.columns["position"].limits):
         return cloud.narrowed(mask, name)
-    empty = shape.misses(stored.bounds[:, 0], stored.bounds[:, 1])
+    empty = shape.misses(*limits().transpose(1, 0, 2))
     choices = [[(int(is_empty), block)] for block, is_empty in enumerate(empty)]
     return cloud.narrowed(joined([mask, filled(cloud.rows, False, bool)], choices), name, empty)
 
@@ -97,7 +110,7 @@ def _is_a_number(column: Column) -> bool:
     return not column.shape and column.dtype.kind in "biuf"
 
 
-def _cropped(shape: Box | Sphere, outside: bool, block: Block) -> Array:
+def _cropped(shape: Shape, outside: bool, block: Block) -> Array:
     inside = shape.holds(block["position"])
     return ~inside if outside else inside
 

@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 
 import numpy as np
 
 from splatflow.core.jit import kernel
+from splatflow.core.tokens import token
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block, coeffs_of
 from splatflow.formats.strided import flat_rows
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.harmonics import harmonics_matrix, rotated_harmonics
+from splatflow.splats.limits import moved_limits, with_limits
+
+# A map's scale differs from that of its heights by up to a thousandth.
+_UNSEEN = 0.005
 
 
 @dataclass(frozen=True)
@@ -22,28 +27,50 @@ class Motion:
     scale: float = 1.0
     shift: Array = field(default_factory=lambda: np.zeros(3))
 
+    @classmethod
+    def like(cls, matrix: Array) -> tuple["Motion", Array | None]:
+        """Split three rows, with a shift in any fourth column, into a motion and a stretch.
+
+        The stretch comes first, and is None if no shape would show it.
+        """
+        left, sizes, right = np.linalg.svd(linear := matrix[:3, :3])
+        scale, shift = float(np.median(sizes)), matrix[:3, 3:].sum(axis=1)
+        if np.ptp(sizes) <= 1e-12 * scale:
+            scale = round(scale, 12) if abs(scale - 1) < 1e-12 else scale
+            return cls(linear / scale, scale, shift), None
+        stretch = right.T * (sizes / scale) @ right
+        return cls(left @ right, scale, shift), stretch if np.ptp(sizes) > _UNSEEN * scale else None
+
     def after(self, first: "Motion") -> "Motion":
         shift = self.scale * self.turn @ first.shift + self.shift
         return Motion(self.turn @ first.turn, self.scale * first.scale, shift)
 
     def of_cloud(self, cloud: Cloud) -> Cloud:
         """Return the cloud moved about its origin, lazily. Its attributes stay as they are."""
-        return cloud.with_columns(
-            **{
-                name: cloud.mapped(edit, [name], np.float32, cloud.columns[name].shape)
-                for name, edit in self._edits(cloud.coeffs).items()
-            }
-        )
+        columns = {
+            name: cloud.mapped(edit, [name], np.float32, cloud.columns[name].shape)
+            for name, edit in self._edits(cloud.coeffs).items()
+        }
+        if "position" not in columns:
+            return cloud.with_columns(**columns)
+        limits = moved_limits(cloud.columns["position"], partial(_affine_map, self.matrix))
+        return with_limits(cloud.with_columns(**columns), limits)
 
-    def of_block(self, block: Block) -> Block:
-        return block | {name: edit(block) for name, edit in self._edits(coeffs_of(block)).items()}
+    def of_block(self, block: Block, stretch: Array | None = None) -> Block:
+        """Move whichever variables the block has. A `stretch` changes shapes alone."""
+        block = block if stretch is None else block | _stretched(block, stretch)
+        edits = self._edits(coeffs_of(block)).items()
+        return block | {name: edit(block) for name, edit in edits if name in block}
+
+    @property
+    def matrix(self) -> Array:
+        return np.column_stack([self.scale * self.turn, self.shift])
 
     def _edits(self, coeffs: int) -> dict[str, Callable[[Block], Array]]:
         edits: dict[str, Callable[[Block], Array]] = {}
         turns = (self.turn != np.eye(3)).any()
         if turns or self.scale != 1 or self.shift.any():
-            matrix = np.column_stack([self.scale * self.turn, self.shift])
-            edits["position"] = partial(_moved, matrix)
+            edits["position"] = partial(_moved, self.matrix)
         if self.scale != 1:
             edits["log_scale"] = partial(_resized, math.log(self.scale))
         if turns:
@@ -51,9 +78,23 @@ class Motion:
             proper = self.turn * np.sign(np.linalg.det(self.turn))
             edits["rotation"] = partial(_turned, quaternion_of(proper))
         if turns and coeffs:
-            relighting = harmonics_matrix(self.turn, COEFFS_BY_DEGREE.index(coeffs))
+            relighting = _relighting(tuple(self.turn.flat), coeffs)
             edits["sh_rest"] = partial(_relit, relighting)
         return edits
+
+
+def read_through(cloud: Cloud, matrix: Array) -> Cloud:
+    """Return a file's cloud under any affine map, still as one source, which merges cheaply."""
+    source = cloud.source(cloud.variables)
+    assert source is not None
+    if (matrix[:3] == np.eye(4)[:3]).all():
+        return cloud
+    read = partial(partial, _read_through, matrix[:3], *Motion.like(matrix))
+    parts = [(rows, read(source.reader(at))) for at, rows in enumerate(source.rows)]
+    same = {name: getattr(source, name) for name in ("inputs", "requests", "keeps")}
+    moved = Cloud.of(token(source.name, matrix.tolist()), parts, cloud.coeffs, **same)
+    limits = moved_limits(cloud.columns["position"], partial(_affine_map, matrix[:3]))
+    return with_limits(replace(cloud, columns={**cloud.columns, **moved.columns}), limits)
 
 
 def quaternion_of(rotation: Array) -> Array:
@@ -85,9 +126,38 @@ def matrix_of(quaternion: Array) -> Array:
     return np.asarray(np.moveaxis(unit, (0, 1), (-2, -1)))
 
 
+def _read_through(
+    matrix: Array, motion: Motion, stretch: Array | None, read: Callable[[], Block]
+) -> Block:
+    block = dict(read())
+    position = _affine_map(matrix, block.pop("position"))
+    return motion.of_block(block, stretch) | {"position": position}
+
+
+def _stretched(block: Block, stretch: Array) -> Block:
+    with np.errstate(all="ignore"):
+        sizes = np.exp(block["log_scale"].astype(np.float64))
+        axes = stretch @ matrix_of(block["rotation"].astype(np.float64)) * sizes[:, None]
+        is_valid = np.isfinite(axes).all(axis=(1, 2))[:, None]
+        turns, new_sizes, _ = np.linalg.svd(np.where(is_valid[:, None], axes, 0))
+        new_sizes[(sizes == 0).any(axis=1), 2] = 0
+        rotation = quaternion_of(turns * np.linalg.det(turns)[:, None, None])
+        found = {"log_scale": np.log(new_sizes), "rotation": rotation}
+    return {n: np.where(is_valid, new, block[n]).astype(np.float32) for n, new in found.items()}
+
+
+@lru_cache(maxsize=16)
+def _relighting(turn: tuple[float, ...], coeffs: int) -> Array:
+    return harmonics_matrix(np.reshape(turn, (3, 3)), COEFFS_BY_DEGREE.index(coeffs))
+
+
 def _moved(matrix: Array, block: Block) -> Array:
-    moved = np.empty(block["position"].shape, np.float32)
-    _affine(*flat_rows(block["position"]), matrix.flatten(), moved.reshape(-1))
+    return _affine_map(matrix, block["position"])
+
+
+def _affine_map(matrix: Array, position: Array) -> Array:
+    moved = np.empty(position.shape, np.float32)
+    _affine(*flat_rows(position), matrix.flatten(), moved.reshape(-1))
     return moved
 
 

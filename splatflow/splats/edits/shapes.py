@@ -1,6 +1,6 @@
 """The shapes that `crop` cuts with. Their surfaces count as inside."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,6 +9,12 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.jit import kernel
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import flat_rows
+
+
+class Shape(Protocol):
+    def holds(self, position: Array) -> Array: ...
+
+    def misses(self, low: Array, high: Array) -> Array: ...
 
 
 class Box(NamedTuple):

@@ -60,6 +60,14 @@ def level_count(splats: int, levels: int | None, ratio: float) -> int:
     return int(levels)
 
 
+def box_of_splats(position: Array, shapes: Array) -> Array:
+    box = np.empty((2, 3))
+    for axis, centre in enumerate(position.T):
+        reach = _DEVIATIONS * np.sqrt(shapes[:, axis])
+        box[:, axis] = (centre - reach).min(), (centre + reach).max()
+    return box
+
+
 def window_file(folder: Location, index: int) -> Location:
     return folder / f"window-{index}"
 
@@ -92,10 +100,8 @@ def _spill_window(
         for level in range(levels):
             records[level].append(records_of(splats, layout))
             shapes = shapes_of(splats)
-            for axis, centre in enumerate(splats["position"].T):
-                reach = _DEVIATIONS * np.sqrt(shapes[:, axis])
-                low[leaf, axis] = min(low[leaf, axis], (centre - reach).min())
-                high[leaf, axis] = max(high[leaf, axis], (centre + reach).max())
+            box = box_of_splats(splats["position"], shapes)
+            low[leaf], high[leaf] = np.minimum(low[leaf], box[0]), np.maximum(high[leaf], box[1])
             if level + 1 < levels:
                 count = int(counts[level + 1, leaf])
                 splats = merge_groups(splats, shapes, choose_groups(splats, shapes, count), count)

@@ -50,6 +50,18 @@ def join_leaves(leaves: Sequence[Node]) -> Node:
     return join(0, len(leaves), 0)
 
 
+def cut_into_siblings(
+    low: Array, high: Array, counts: Array, most_splats: int, most_boxes: int, depth: int = 0
+) -> list[range]:
+    """Cut a row of boxes, each with a count of splats, into runs within both limits."""
+    if len(low) == 1 or (len(low) <= most_boxes and counts.sum() <= most_splats):
+        return [range(len(low))]
+    cut, limits = _best_cut(low, high, depth)[0], (most_splats, most_boxes, depth + 1)
+    later = cut_into_siblings(low[cut:], high[cut:], counts[cut:], *limits)
+    earlier = cut_into_siblings(low[:cut], high[:cut], counts[:cut], *limits)
+    return [*earlier, *(range(run.start + cut, run.stop + cut) for run in later)]
+
+
 def short_box(low: Array, high: Array) -> tuple[Point, Point]:
     """Round a box outwards, to about a thousandth of its size, so that it is short as text."""
     farthest = float(np.abs([low, high]).max())

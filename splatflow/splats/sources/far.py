@@ -1,15 +1,12 @@
 """Give an origin to a file that holds map coordinates in float32, and so has none."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from splatflow.core.tokens import token
-from splatflow.formats.splat_values import Array, Block
+from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.edits.motion import Motion
+from splatflow.splats.edits.motion import Motion, read_through
 from splatflow.splats.frames import HOLDS_A_MILLIMETRE, origin_for
 from splatflow.splats.sources.found import Found
 
@@ -35,15 +32,5 @@ def centred(found: Found, cloud: Cloud, sample: Array, step: float = 0.0) -> Clo
         f"its positions lie so far from zero that it holds them in steps of {step:.2g}. They were "
         "given an origin. To keep their detail, export them with an offset or as double"
     )
-    source = cloud.source(cloud.variables)
-    assert source is not None
-    back = Motion(shift=-np.array(shift))
-    parts = [(rows, partial(_read, source.reader(at), back)) for at, rows in enumerate(source.rows)]
-    same = {name: getattr(source, name) for name in ("inputs", "requests", "keeps")}
-    moved = Cloud.of(token(source.name, shift), parts, cloud.coeffs, **same)
     x, y, z = np.add(cloud.origin or 0.0, shift).tolist()
-    return replace(cloud, columns={**cloud.columns, **moved.columns}, origin=(x, y, z))
-
-
-def _read(read: Callable[[], Block], motion: Motion) -> Block:
-    return motion.of_block(read())
+    return replace(read_through(cloud, Motion(shift=-np.array(shift)).matrix), origin=(x, y, z))

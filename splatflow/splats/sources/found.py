@@ -32,8 +32,7 @@ class Notes:
         note.exact &= exact
 
     def say(self) -> None:
-        notes, self._notes = self._notes, {}
-        for what, note in notes.items():
+        for what, note in self._notes.items():
             more = f" and {len(note.files) - 1:,} more" if len(note.files) > 1 else ""
             count = f"{note.splats:,} splat{'s' * (note.splats != 1)}"
             count = f" ({count})" if note.exact else f" (about {count}, judged by a sample)"

@@ -3,20 +3,20 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from splatflow.core.arguments import whole_number
-from splatflow.core.errors import SplatflowError
+from splatflow.core.errors import SplatflowError, collected_warnings, warn
 from splatflow.core.records import given, load, options_of, taking_options_of
 from splatflow.core.resources import Resources, checked_resources
-from splatflow.engine.job import Job, finished
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.job import Job, finished, gathered
 from splatflow.formats.sniff import describe_impostor, describe_unknown_splats, looks_like_object
-from splatflow.splats.catalog import INPUTS
+from splatflow.splats.catalog import INPUTS, REPROJECT
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import to_dataset
-from splatflow.splats.merge import merged_as
+from splatflow.splats.merge import merged_as, trimmed
 from splatflow.splats.sources.found import EmptyError, Found, Notes
 from splatflow.storage.address import DeniedError, PathLike
 from splatflow.storage.location import Location
@@ -33,31 +33,50 @@ _LOOKS_AT_ONCE = 256
 
 @taking_options_of(INPUTS)
 def open_cloud(
-    paths: PathLike | Iterable[PathLike], *, resources: Resources | None = None, **options: Any
+    paths: PathLike | Iterable[PathLike],
+    *,
+    resources: Resources | None = None,
+    crs: str | None = None,
+    to_crs: str | None = None,
+    height_offset: float | None = None,
+    trim_overlap: bool = False,
+    **options: Any,
 ) -> "xr.Dataset":
     """Open splat files or stores as one lazy, chunked cloud.
 
     It reads PLY in any dialect, compressed PLY, `.splat`, `.ksplat`, SPZ, SOG, streamed SOG,
-    a zip of one PLY, and zarr stores.
+    glTF, 3D Tiles, a zip of one PLY, and zarr stores.
 
     Args:
         paths: A path, URL or glob, or several. They are merged as by `merge_clouds`, in the order
             given, and a glob's matches in the order of their names. Content decides the format.
-        level: The level of a streamed SOG to open; by default 0, the finest.
-        resources: Used only by large inputs that cannot be read in pieces (text PLY, SPZ, SOG).
-            These are unpacked now, into scratch that lives as long as the cloud.
+        level: The level of a streamed SOG or a tileset to open; by default 0, the finest.
+        crs: The CRS of the inputs that name none, such as "EPSG:32633".
+        to_crs: Move each input to this CRS, as `reproject` does with `height_offset`.
+        trim_overlap: As for `merge_clouds`.
+        resources: Used to trim, and by large inputs that cannot be read in pieces (text PLY, SPZ,
+            SOG). These are unpacked now, into scratch that lives as long as the cloud.
 
     >>> cloud = splatflow.open_cloud("scan.ply")
     >>> cloud.position.dims
     ('splat', 'axis')
     """
     resources = checked_resources(resources)
-    return to_dataset(finished(opened(paths, **options), resources))
+    options |= {"crs": crs, "to_crs": to_crs, "height_offset": height_offset}
+    return to_dataset(finished(opened(paths, trim_overlap=trim_overlap, **options), resources))
 
 
-def opened(paths: PathLike | Iterable[PathLike], **options: Any) -> Cloud | Job[Cloud]:
-    """Return the cloud, or one job for all the inputs that must be unpacked first."""
-    options = given(options, options_of(INPUTS))
+def opened(
+    paths: PathLike | Iterable[PathLike],
+    *,
+    crs: str | None = None,
+    to_crs: str | None = None,
+    height_offset: float | None = None,
+    trim_overlap: bool = False,
+    **options: Any,
+) -> Cloud | Job[Cloud]:
+    """Return the cloud, or one job for all that must be unpacked or trimmed first."""
+    options, place = given(options, options_of(INPUTS)), _placing(crs, to_crs, height_offset)
     whole_number("level", options.get("level", 0), 0)
     locations, notes = expand(paths), Notes()
     inputs: list[Cloud | Job[Cloud]] = []
@@ -74,24 +93,54 @@ def opened(paths: PathLike | Iterable[PathLike], **options: Any) -> Cloud | Job[
     if not inputs:
         raise SplatflowError(f"All {len(locations):,} inputs are empty: they hold no splats.")
 
-    def merged(result_of: Callable[[Any], Cloud]) -> Cloud:
-        cloud = merged_as([result_of(at) if isinstance(at, Job) else at for at in inputs], names)
+    def merged(clouds: list[Cloud]) -> Cloud | Job[Cloud]:
+        cloud = merged_as(place(clouds), names)
         notes.say()
-        return cloud
+        return trimmed(cloud, clouds) if trim_overlap else cloud
 
-    def plan(setting: Setting) -> Plan[Cloud]:
-        plans = {id(job): job.plan(setting) for job in jobs}
-        return Plan([*plans.values()], lambda space: merged(lambda job: plans[id(job)].run(space)))
+    # HTTP has no folders, so a worker could not tell whether it sees one.
+    more: dict[str, Any] = {"inputs": [location for location in locations if not location.is_http]}
+    if trim_overlap:
+        read = [
+            at.identity if isinstance(at, Job) else at.columns["position"].name for at in inputs
+        ]
+        more["identity"] = read, crs, to_crs, height_offset
+    return gathered(inputs, merged, **more)
 
-    if not (jobs := [each for each in inputs if isinstance(each, Job)]):
-        return merged(finished)
-    return Job(
-        plan,
-        identity=[job.identity for job in jobs],
-        # HTTP has no folders, so a worker could not tell whether it sees one.
-        inputs=[location for location in locations if not location.is_http],
-        expected=lambda scratch: merged(lambda job: job.expected(scratch)),
-    )
+
+def _placing(
+    crs: str | None, to_crs: str | None, height_offset: float | None
+) -> Callable[[list[Cloud]], list[Cloud]]:
+    """Check the options, and return the function that gives inputs their CRS and moves them."""
+    if height_offset is not None and to_crs is None:
+        raise SplatflowError("height_offset applies only to a change of CRS. Give to_crs too.")
+    if crs is None and to_crs is None:
+        return list
+    from splatflow.splats.places.crs import checked_crs
+
+    named = {} if crs is None else {"crs": checked_crs(crs)}
+    target = None if to_crs is None else checked_crs(to_crs, "to_crs")
+
+    def place(clouds: list[Cloud]) -> list[Cloud]:
+        clouds = [replace(cloud, attrs={**named, **cloud.attrs}) for cloud in clouds]
+        if (
+            named
+            and (own := {str(cloud.attrs["crs"]) for cloud in clouds})
+            and named["crs"] not in own
+        ):
+            warn(
+                f"{named['crs']:.60} was not used: the input is in {min(own):.60} by its own word."
+            )
+        if not target:
+            return clouds
+        move = partial(load(REPROJECT.function), crs=target, height_offset=height_offset)
+        with collected_warnings() as said:
+            clouds = [move(cloud) for cloud in clouds]
+        for message in dict.fromkeys(said):
+            warn(message)
+        return clouds
+
+    return place
 
 
 def expand(paths: PathLike | Iterable[PathLike]) -> list[Location]:
@@ -137,7 +186,7 @@ def _look(notes: Notes, location: Location) -> Found | Location:
         return location
     example = next((n for n in entries if n.lower().endswith(_names(endings=True))), ".ply")
     raise SplatflowError(
-        f"{location} is a folder that holds neither a store nor a SOG scene. To merge the files "
+        f"{location} is a folder that holds neither a store nor a scene. To merge the files "
         f"in it, give a pattern such as '{location / '*'}.{example.rpartition('.')[2]}'."
     )
 

@@ -35,6 +35,7 @@ from splatflow.formats.sog.streamed import LeafRows, LodMeta, parse_lod_meta
 from splatflow.formats.sog.webp import DECODE_BYTES_PER_PIXEL, HEADER_BYTES
 from splatflow.formats.splat_values import Array, Block, with_padded_harmonics
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
+from splatflow.splats.limits import box_around, with_limits
 from splatflow.splats.sources.far import centred
 from splatflow.splats.sources.found import EmptyError, Found
 from splatflow.splats.sources.staging import unpacking
@@ -135,6 +136,7 @@ def _cloud(
         attrs["render_mode"] = _RENDER_MODES[tags.model]
     name = token(location.url, runs, [file.version for file in files.values()])
     corners = from_log(np.array([end for meta in metas for end in (meta.log_low, meta.log_high)]))
+    limits = dict(zip(files, map(box_around, corners.reshape(-1, 2, 3)), strict=True))
     step = rows_per_block(splat_bytes(coeffs))
     large = {
         index: file
@@ -144,10 +146,12 @@ def _cloud(
 
     def cloud_in(folder: Location, staged: list[Location], **source: Any) -> Cloud:
         parts: list[Part] = []
+        boxes = []
         for run in runs:
             unpacked = folder / str(run.file) if run.file in large else None
             for rows in batches(run.count, step):
                 first = run.offset + rows.start
+                boxes.append(limits[run.file])
                 parts.append(
                     (len(rows), partial(_read, files[run.file], unpacked, first, len(rows), coeffs))
                 )
@@ -162,7 +166,7 @@ def _cloud(
             requests=requests,
             **source,
         )
-        return centred(found, cloud, corners)
+        return centred(found, with_limits(cloud, np.array(boxes)), corners)
 
     def stage_in(scratch: Location) -> Stage:
         images = [(index, image) for index, file in large.items() for image in file.meta.images]

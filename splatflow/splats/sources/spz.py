@@ -1,16 +1,16 @@
 """Open an SPZ file. One of a single block is read when asked for; a larger one is staged now."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from splatflow.core.sizes import MIB, ceil_div, cut
 from splatflow.engine.calls import Call
 from splatflow.engine.columns import Part
-from splatflow.engine.job import Job
+from splatflow.engine.job import Job, gathered
 from splatflow.engine.plan import Stage
 from splatflow.formats.splat_values import Block
 from splatflow.formats.spz.attributes import decode_positions, decode_spz
@@ -32,34 +32,47 @@ from splatflow.storage.location import Location
 from splatflow.storage.ranged_file import as_file
 from splatflow.storage.requests import requests_to_read, requests_to_write
 
-_READ_BYTES = 4 * MIB
+_READ_BYTES, _HEADER_BYTES = 4 * MIB, 1 << 16
 _SAMPLE_ROWS = 65_536
+
+
+Opener = Callable[..., IO[bytes]]
 
 
 def open_spz(found: Found) -> Cloud | Job[Cloud]:
     location, size = found.location, found.stat.size
-    header = read_header(as_file(location, size), str(location))
-    if not header.count:
-        raise found.empty()
+    file = partial(as_file, location, size)
+    header, unpacked = unpacked_spz(found, file, size, found.token, [location])
     extensions, sample = extensions_of(header, str(location)), np.empty((0, 3))
     if extensions.unknown:
         found.note("ignored some vendor extensions")
+    if extensions.axes or extensions.place:
+        return gathered([unpacked], lambda clouds: _placed(clouds[0], extensions))
     if 2 ** (23 - header.fractional_bits) > HOLDS_A_MILLIMETRE:
-        first = next(_pieces(location, size, header, _SAMPLE_ROWS))
+        first = next(_pieces(file, str(location), header, _SAMPLE_ROWS))
         sample = decode_positions(np.frombuffer(first, np.uint8), header.fractional_bits)
+    step = 2.0**-header.fractional_bits
+    return gathered([unpacked], lambda clouds: centred(found, clouds[0], sample, step))
+
+
+def unpacked_spz(
+    found: Found, file: Opener, size: int, token: str, files: list[Location]
+) -> tuple[SpzHeader, Cloud | Job[Cloud]]:
+    """Return an SPZ's header and its values as they are. It may lie inside another file."""
+    location, name = found.location, str(found.location)
+    header = read_header(file(buffer=_HEADER_BYTES), name)
+    if not header.count:
+        raise found.empty()
 
     def cloud_of(parts: list[Part], **source: Any) -> Cloud:
         attrs = {"render_mode": "mip"} if header.antialiased else {}
-        cloud = Cloud.of(found.token, parts, header.coeffs, None, attrs, **source)
-        if extensions.axes or extensions.place:
-            return _placed(cloud, extensions)
-        return centred(found, cloud, sample, 2.0**-header.fractional_bits)
+        return Cloud.of(token, parts, header.coeffs, None, attrs, **source)
 
     step, reads = rows_per_block(splat_bytes(header.coeffs)), ceil_div(size, _READ_BYTES)
     reads *= requests_to_read(location)
     if header.count <= step and header.window <= USUAL_WINDOW:
-        whole = header.count, partial(_read_whole, location, size, header)
-        return cloud_of([whole], inputs=[location], requests=reads)
+        whole = header.count, partial(_read_whole, file, name, header)
+        return header, cloud_of([whole], inputs=files, requests=reads)
     rows, tables = cut(header.count, step), len(header.widths)
 
     def stage_in(scratch: Location) -> Stage:
@@ -77,12 +90,12 @@ def open_spz(found: Found) -> Cloud | Job[Cloud]:
             (n, partial(_read_staged, folder, index, header)) for index, n in enumerate(rows)
         ]
         requests = tables * requests_to_read(folder)
-        return cloud_of(parts, inputs=[location, *inputs], requests=requests, **source)
+        return cloud_of(parts, inputs=[*files, *inputs], requests=requests, **source)
 
-    return unpacking(
-        found.token,
+    return header, unpacking(
+        token,
         stage_in,
-        lambda _, folder, room: Call(_stage, location, size, header, step, folder),
+        lambda _, folder, room: Call(_stage, file, name, header, step, folder),
         cloud_in,
     )
 
@@ -98,18 +111,18 @@ def _placed(cloud: Cloud, extensions: Extensions) -> Cloud:
     return replace(Motion(turn, place.scale).of_cloud(cloud), origin=place.origin, attrs=attrs)
 
 
-def _pieces(location: Location, size: int, header: SpzHeader, rows: int) -> Iterator[bytes]:
-    return unpack(as_file(location, size, buffer=_READ_BYTES), header, str(location), rows)
+def _pieces(file: Opener, name: str, header: SpzHeader, rows: int) -> Iterator[bytes]:
+    return unpack(file(buffer=_READ_BYTES), header, name, rows)
 
 
-def _stage(location: Location, size: int, header: SpzHeader, rows: int, folder: Location) -> None:
-    for number, piece in enumerate(_pieces(location, size, header, rows)):
+def _stage(file: Opener, name: str, header: SpzHeader, rows: int, folder: Location) -> None:
+    for number, piece in enumerate(_pieces(file, name, header, rows)):
         table, part = divmod(number, ceil_div(header.count, rows))
         (folder / f"{part}.{table}").write(piece)
 
 
-def _read_whole(location: Location, size: int, header: SpzHeader) -> Block:
-    return _decode(list(_pieces(location, size, header, header.count)), header)
+def _read_whole(file: Opener, name: str, header: SpzHeader) -> Block:
+    return _decode(list(_pieces(file, name, header, header.count)), header)
 
 
 def _read_staged(folder: Location, part: int, header: SpzHeader) -> Block:

@@ -11,6 +11,7 @@ from splatflow.engine.columns import Source
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
 from splatflow.splats.cloud import DIMS, SIZES, Cloud, MortonCounts, StoredOrder
 from splatflow.splats.datasets import from_dataset
+from splatflow.splats.limits import with_limits
 from splatflow.splats.sort.morton import ORDER_VERSION
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
@@ -31,10 +32,8 @@ def open_stored_cloud(location: Location) -> Cloud:
     _check_schema(store)
     details = store.details
     is_morton = details["order"] == "morton" and details.get("order_version") == ORDER_VERSION
-    order = StoredOrder(
-        MortonCounts(details["bulk"], details["finite"]) if is_morton else None,
-        np.array(details["bounds"], np.float64).reshape(-1, 2, 3),
-    )
+    order = StoredOrder(MortonCounts(details["bulk"], details["finite"]) if is_morton else None)
+    bounds = np.array(details["bounds"], np.float64).reshape(-1, 2, 3)
     columns = {
         name: Source(
             f"{name}-{store.token}",
@@ -54,7 +53,8 @@ def open_stored_cloud(location: Location) -> Cloud:
     }
     attrs = {name: value for name, value in store.attrs.items() if name != "coordinates"}
     origin = tuple(store.shard("origin", (0,))().tolist()) if "origin" in store.specs else None
-    return Cloud(columns, origin, attrs)
+    cloud = Cloud(columns, origin, attrs)
+    return with_limits(cloud, bounds if len(bounds) == len(cloud.rows) else None)
 
 
 def _check_schema(store: Store) -> None:

@@ -33,8 +33,8 @@ class Tally:
 
     count: int
     clamped: dict[str, int] = field(default_factory=dict)
-    reach: float = 0.0
-    """The largest magnitude of a coordinate."""
+    box: Array | None = None
+    """Around an `encoding`'s first table, if that holds positions as floats."""
 
 
 def sliced_sink(cloud: Cloud, row_bytes: int) -> Sink:
@@ -59,17 +59,24 @@ def encoding(
 
 
 def _encode(rows: Rows, encode: Encoder, folder: Location) -> tuple[list[Span], Tally]:
-    slices, count, clamped, reach = [], 0, Clamped(), 0.0
+    slices, count, clamped, corners = [], 0, Clamped(), []
     for start in range(0, len(rows), _SLICE_ROWS):
         block = only_valid(rows.block(start, start + _SLICE_ROWS))
         tables, more = encode(block)
         slices.append(tables)
         count, clamped = count + len(block["position"]), clamped + more
-        reach = max(reach, float(np.abs(block["position"]).max(initial=0)))
+        if tables[0].dtype.kind == "f" and len(along := np.asfortranarray(tables[0])):
+            corners += [along.min(axis=0), along.max(axis=0)]
     by_table, file = list(zip(*slices, strict=True)), folder / str(rows.start)
     file.write(*chain(*by_table))
     ends = accumulate((sum(piece.nbytes for piece in table) for table in by_table), initial=0)
-    return [Span(file, a, b - a) for a, b in pairwise(ends)], Tally(count, dict(clamped), reach)
+    box = np.array([np.min(corners, axis=0), np.max(corners, axis=0)]) if corners else None
+    return [Span(file, a, b - a) for a, b in pairwise(ends)], Tally(count, dict(clamped), box)
+
+
+def box_of(tallies: Sequence[Tally]) -> Array:
+    corners = np.vstack([tally.box for tally in tallies if tally.box is not None])
+    return np.array([corners.min(axis=0), corners.max(axis=0)])
 
 
 def valid_count(tallies: Sequence[Tally]) -> int:

@@ -101,7 +101,7 @@ def _encode(version: int, block: Block) -> tuple[list[Array], Clamped]:
 
 
 def _bits(tallies: Sequence[lossy.Tally]) -> int:
-    reach = max(tally.reach for tally in tallies)
+    reach = float(np.abs(lossy.box_of(tallies)).max())
     bits = attributes.choose_fractional_bits(reach)
     if bits < attributes.USUAL_BITS:
         warn(

@@ -31,7 +31,8 @@ def write_cloud(
     Args:
         cloud: Any Dataset of the cloud schema, backed by numpy or by dask in any chunks.
         destination: A path or URL. Its name picks the format: ``.compressed.ply``, ``.ply``,
-            ``.zarr``, ``.splat``, ``.spz``, ``.sog``, ``meta.json`` or ``lod-meta.json``.
+            ``.zarr``, ``.splat``, ``.spz``, ``.sog``, ``meta.json``, ``lod-meta.json``,
+            ``.glb`` or ``tileset.json``.
         order: "tight", "morton" or "keep". The default is "tight" for a compressed PLY, "morton"
             for a store and SOG, and "keep" for the others.
         extra_properties: Write extra variables to a ``.ply``, as properties after the usual ones.
@@ -40,7 +41,12 @@ def write_cloud(
         sog_version: 2 (the default) or 3.
         levels: Levels of a streamed SOG; by default enough for its size.
         level_ratio: The share of splats that each coarser level keeps; by default 0.5.
-        statistics: Audit a streamed SOG, by the default rules or by these `LodRules`.
+        up: The cloud's axis that points up in a ``.glb`` or a tileset, such as "z" or "-y".
+        location: Where a tileset puts the origin of a cloud with no CRS: longitude, latitude, and
+            metres above the ellipsoid.
+        heading: Degrees by which it is turned there, clockwise from above.
+        height_offset: Metres to add to a tileset's heights, as for `reproject`.
+        statistics: Audit a streamed SOG or a tileset, by the default rules or by these `LodRules`.
         overwrite: Replace an earlier output, once the new one is whole.
 
     >>> cloud = splatflow.open_cloud("scan.ply")

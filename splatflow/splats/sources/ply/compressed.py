@@ -18,6 +18,7 @@ from splatflow.formats.ply.compressed import (
 from splatflow.formats.ply.header import Element, Header
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
+from splatflow.splats.limits import box_around, with_limits
 from splatflow.splats.sources.far import centred, lies_far
 from splatflow.splats.sources.found import Found
 from splatflow.storage.location import Location
@@ -68,6 +69,15 @@ class CompressedFile:
 
     def block(self, start: int, stop: int) -> Block:
         return decode(self.tables(start, stop))
+
+    def limits(self) -> Array:
+        """Return each block's box, from its chunks' corners."""
+        boxes = []
+        for rows in self.ranges():
+            chunks = rows.start // CHUNK_ROWS, ceil_div(rows.stop, CHUNK_ROWS)
+            corners = self.chunks.read(self.location, *chunks)[:, :6].reshape(-1, 3)
+            boxes.append(box_around(corners))
+        return np.array(boxes)
 
     def ranges(self) -> list[range]:
         return batches(self.count, rows_per_block(splat_bytes(self.coeffs)))
@@ -120,7 +130,7 @@ def open_compressed_ply(found: Found, header: Header) -> Cloud:
     origin, attrs = parse_comments(header.comments)
     source = {"inputs": found.inputs, "requests": file.requests, "details": file}
     cloud = Cloud.of(found.token, parts, file.coeffs, origin, attrs, keeps=found.keeps, **source)
-    return centred(found, cloud, _sample(file, found.start))
+    return centred(found, with_limits(cloud, file.limits), _sample(file, found.start))
 
 
 def _sample(file: CompressedFile, start: bytes) -> Array:

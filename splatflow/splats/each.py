@@ -1,0 +1,245 @@
+"""`convert_each`: convert many inputs, each by itself, as the tasks of one run."""
+
+import os
+import re
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from splatflow.core import progress
+from splatflow.core.errors import (
+    BudgetError,
+    SplatflowError,
+    collected_warnings,
+    warn,
+)
+from splatflow.core.records import taking_options_of
+from splatflow.core.resources import Resources, checked_resources
+from splatflow.core.sizes import MB
+from splatflow.core.written import Written
+from splatflow.engine.calls import Call
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.runner import Runner, inside_a_task
+from splatflow.splats.catalog import INPUTS, OUTPUTS
+from splatflow.splats.cloud import never_read
+from splatflow.splats.conversion import Conversion
+from splatflow.splats.sources.open import expand
+from splatflow.storage.address import PathLike
+from splatflow.storage.location import Location
+from splatflow.storage.requests import map_in_threads
+from splatflow.storage.store_names import MANIFEST
+
+NAME = "{name}"
+
+# A larger file keeps every thread busy by itself.
+_LARGE_BYTES = 256 * MB
+
+
+@taking_options_of([*INPUTS, *OUTPUTS])
+def convert_each(
+    paths: PathLike | Iterable[PathLike],
+    destination: PathLike,
+    *,
+    edits: Sequence[Mapping[str, Any]] = (),
+    crs: str | None = None,
+    to_crs: str | None = None,
+    resources: Resources | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> list[Written]:
+    """Convert every input by itself, in parallel. Return what was written.
+
+    An output that exists is left alone, so a second call does only what is missing. If some
+    inputs fail, the rest are converted, and then one error names them.
+
+    Args:
+        paths: Paths, URLs or globs.
+        destination: Where each goes. ``{name}`` stands for an input's name, less its ending.
+        edits: Each has the name of an edit under "step", and that edit's arguments.
+        overwrite: Convert all inputs, and replace the outputs that exist.
+        options: Those of `open_cloud` and `write_cloud`.
+
+    >>> edits = [{"step": "keep_where", "condition": "opacity > 0.05"}]
+    >>> [each.path for each in splatflow.convert_each("scan.ply", "web/{name}.spz", edits=edits)]
+    ['web/scan.spz']
+    """
+    job = converting_each(paths, destination, edits=edits, crs=crs, to_crs=to_crs, **options)
+    return job.convert(resources, overwrite)
+
+
+def converting_each(
+    paths: PathLike | Iterable[PathLike],
+    destination: PathLike,
+    *,
+    edits: Sequence[Mapping[str, Any]] = (),
+    crs: str | None = None,
+    to_crs: str | None = None,
+    **options: Any,
+) -> "Batch":
+    conversion = Conversion.of(Location.of(destination), edits, crs=crs, to_crs=to_crs, **options)
+    template = os.fspath(destination)
+    if NAME not in template:
+        raise SplatflowError(
+            f"Each input needs an output of its own. Put {NAME} in {Location.of(destination)}."
+        )
+    sources = expand(paths)
+    targets = [Location.of(template.replace(NAME, _name_of(source))) for source in sources]
+    sharers = defaultdict(list)
+    # Folders ignore letter case on Windows and macOS.
+    for source, target in dict(zip(sources, targets, strict=True)).items():
+        sharers[target.url.lower()].append((source, target))
+    pairs, earlier = [], []
+    for shared in sharers.values():
+        # An earlier run's output may match the inputs' pattern.
+        own = [(source, target) for source, target in shared if source != target] or shared
+        earlier += [source for source, target in shared if source == target and shared[1:]]
+        if own[1:]:
+            raise SplatflowError(
+                f"{own[0][0]} and {own[1][0]} have the same {NAME}, so both would be written to "
+                f"{own[0][1]}. Rename one, or convert them in separate runs."
+            )
+        pairs += own
+    return Batch(partial(_plan, len(pairs)), conversion=conversion, pairs=pairs, inputs=earlier)
+
+
+class _Outcome(NamedTuple):
+    written: Written | None = None
+    warnings: Sequence[str] = ()
+    error: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch(Job[Written]):
+    """Its outputs commit one by one, so it has no workspace. Its `inputs` are also outputs."""
+
+    conversion: Conversion
+    pairs: Sequence[tuple[Location, Location]]
+
+    def run(self, resources: Resources | None = None, overwrite: bool = False) -> Written:
+        written = self.convert(resources, overwrite)
+        return Written(
+            path=f"{len(written):,} output{'s' * (len(written) != 1)}",
+            count=sum(each.count for each in written),
+            bytes=sum(each.bytes for each in written),
+            dropped=sum((Counter(each.dropped) for each in written), Counter()),
+        )
+
+    def convert(self, resources: Resources | None, overwrite: bool) -> list[Written]:
+        resources, pairs = checked_resources(resources), self.pairs
+        if overwrite and self.inputs:
+            raise SplatflowError(
+                f"The output {self.inputs[0]} is also an input. Choose another name or pattern."
+            )
+        if not overwrite:
+            present = map_in_threads(lambda pair: pair[0] != pair[1] and _exists(pair[1]), pairs)
+            pairs = [pair for pair, is_there in zip(pairs, present, strict=True) if not is_there]
+        if kept := len(self.pairs) - len(pairs):
+            progress.note(
+                f"Kept {kept:,} earlier output{'s' * (kept > 1)}; --overwrite replaces them."
+            )
+        outcomes = self._side_by_side(pairs, resources, overwrite) if pairs else []
+        for number, outcome in enumerate(outcomes):
+            if outcome is None:
+                outcomes[number] = _outcome(self.conversion, *pairs[number], resources, overwrite)
+        return _reported(dict(zip((source for source, _ in pairs), outcomes, strict=True)))
+
+    def _side_by_side(
+        self, pairs: Sequence[tuple[Location, Location]], resources: Resources, overwrite: bool
+    ) -> list[Any]:
+        inputs = [source for source, _ in pairs[:1] if source.is_local and source.exists()]
+        with Runner(resources, inputs=inputs) as runner, _shared(runner, pairs[0][1].parent):
+            room, own = runner.budget.task_bytes, Resources(scratch=resources.scratch)
+            calls = [Call(_task, self.conversion, *pair, own, overwrite, room) for pair in pairs]
+            return runner.run(Stage("Converting", calls, room))
+
+
+@contextmanager
+def _shared(runner: Runner, folder: Location) -> Iterator[None]:
+    """Refuse workers that would write to a folder of this name on their own disks."""
+    with ExitStack() as exits:
+        if runner.cluster and folder.is_local:
+            while not folder.exists():
+                folder = folder.parent
+            (sign := folder / f".splatflow-{uuid.uuid4().hex}").write(b"shared")
+            exits.callback(sign.remove)
+            advice = "Give an output that every worker reaches by the same name."
+            runner.cluster.check_shared([sign], advice, [folder])
+        yield
+
+
+def _plan(inputs: int, setting: Setting) -> Plan[Written]:
+    stage = Stage("Converting", range(inputs), setting.budget.task_bytes)
+    return Plan([stage], never_read, subject=f"{inputs:,} input{'s' * (inputs > 1)}")
+
+
+def _name_of(source: Location) -> str:
+    name, known = source.name, [at for format in INPUTS for at in format.names]
+    if name.lower() in known:
+        return source.parent.name
+    endings = [format.name for format in OUTPUTS if format.name[0] == "." and format.fits(name)]
+    return name[: -max(map(len, endings))] if endings else os.path.splitext(name)[0]
+
+
+def _exists(target: Location) -> bool:
+    found = target.stat()
+    return bool(found and (not found.is_folder or (target / MANIFEST).exists()))
+
+
+def _task(
+    conversion: Conversion,
+    source: Location,
+    target: Location,
+    resources: Resources,
+    overwrite: bool,
+    room: int,
+) -> _Outcome | None:
+    """Return None for an input that needs all of the run's resources."""
+    if source.total_bytes() > _LARGE_BYTES:
+        return None
+    with inside_a_task(room):
+        return _outcome(conversion, source, target, resources, overwrite, (BudgetError,))
+
+
+def _outcome(
+    conversion: Conversion,
+    source: Location,
+    target: Location,
+    resources: Resources,
+    overwrite: bool,
+    deferring: tuple[type[Exception], ...] = (),
+) -> _Outcome | None:
+    with collected_warnings() as said:
+        try:
+            return _Outcome(conversion.run([source], target, resources, overwrite), said)
+        except deferring:
+            return None
+        except SplatflowError as error:
+            return _Outcome(error=str(error))
+
+
+def _reported(outcomes: Mapping[Location, _Outcome]) -> list[Written]:
+    said = defaultdict(list)
+    for source, outcome in outcomes.items():
+        for message in dict.fromkeys(outcome.warnings):
+            # Warnings that differ only in their counts and their file are of one kind.
+            said[re.sub("[0-9,]+", "", message.replace(str(source), ""))].append((source, message))
+    for (source, message), *others in said.values():
+        named = message if str(source) in message else f"{source}: {message}"
+        warn(named + f" {len(others):,} more input(s) gave such a warning." * bool(others))
+    written = [outcome.written for outcome in outcomes.values() if outcome.written]
+    failures = [
+        outcome.error if str(source) in outcome.error else f"{source}: {outcome.error}"
+        for source, outcome in outcomes.items()
+        if outcome.error
+    ]
+    if failures:
+        raise SplatflowError(
+            f"{len(failures):,} of {len(outcomes):,} inputs failed, and {len(written):,} were "
+            "converted. The same command tries only the missing ones again.\n" + "\n".join(failures)
+        )
+    return written

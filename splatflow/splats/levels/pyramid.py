@@ -1,0 +1,94 @@
+"""A tree in which each node shows its children's splats, merged to a quarter of their number.
+
+A node's task spills that quarter of its own splats, so a parent only reads its children's in turn.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from splatflow.core.sizes import ceil_div
+from splatflow.formats.splat_values import Array, Block
+from splatflow.splats.cloud import WINDOW_ROWS
+from splatflow.splats.levels.leaves import box_of_splats
+from splatflow.splats.levels.moments import merge_groups, shapes_of
+from splatflow.splats.levels.pairing import choose_groups
+from splatflow.splats.levels.tree import LEAF_ROWS, cut_into_leaves, cut_into_siblings
+from splatflow.splats.levels.windows import RecordSpan, read_pieces, records_of
+from splatflow.splats.sort.records import Lossless, Rows
+from splatflow.splats.validity import only_valid
+from splatflow.storage.location import Location
+
+SHRINKING = 4
+MOST_ROWS = 3 * LEAF_ROWS // 2
+
+_MOST_CHILDREN = 8
+# Of the distances by which merging moves centres. The largest are those of floaters.
+_BLUR_QUANTILE = 0.75
+
+
+class Node(NamedTuple):
+    name: str
+    count: int  # type: ignore[assignment]
+    box: Array
+    """Around its own splats, and not those below it."""
+    coarser: RecordSpan
+    """Its splats as its parent shows them."""
+    blur: float
+    """How far those lie from its own."""
+    saved: Any
+
+
+@dataclass(frozen=True)
+class Builder:
+    layout: Lossless
+    folder: Location
+    save: Callable[[str, Block], Any]
+    """Writes a node's splats under its name."""
+    place: Callable[[Block], Block]
+    """Moves the source's splats to the tree's frame."""
+
+    def leaves(self, rows: Rows) -> list[Node]:
+        nodes = []
+        for start in range(0, len(rows), WINDOW_ROWS):
+            block = only_valid(self.place(only_valid(rows.block(start, start + WINDOW_ROWS))))
+            if len(block["position"]):
+                window, edges = (
+                    (rows.start + start) // WINDOW_ROWS,
+                    cut_into_leaves(block["position"]),
+                )
+                parts = {
+                    f"0/{window}-{leaf}": {name: at[first:end] for name, at in block.items()}
+                    for leaf, (first, end) in enumerate(pairwise([0, *edges]))
+                }
+                nodes += self._nodes(parts)
+        return nodes
+
+    def parents(self, families: dict[str, list[RecordSpan]]) -> list[Node]:
+        return self._nodes({name: read_pieces(at, self.layout) for name, at in families.items()})
+
+    def _nodes(self, parts: dict[str, Block]) -> list[Node]:
+        file, nodes, records, start = self.folder / next(iter(parts)), [], [], 0
+        for name, splats in parts.items():
+            position, shapes = splats["position"], shapes_of(splats)
+            fewer = ceil_div(len(position), SHRINKING)
+            group = choose_groups(splats, shapes, fewer)
+            merged = merge_groups(splats, shapes, group, fewer)
+            moves = (merged["position"][group[::7]] - position[::7].astype(np.float64)) ** 2
+            blur = float(np.sqrt(np.quantile(moves.sum(axis=1), _BLUR_QUANTILE)))
+            records.append(records_of(merged, self.layout))
+            box, coarser = box_of_splats(position, shapes), RecordSpan(file, start, fewer)
+            nodes.append(Node(name, len(position), box, coarser, blur, self.save(name, splats)))
+            start += fewer
+        file.write(*records)
+        return nodes
+
+
+def siblings(nodes: Sequence[Node]) -> list[range]:
+    """Cut a level into runs of nodes that share a parent."""
+    boxes = np.array([node.box for node in nodes])
+    counts = np.array([node.coarser.rows for node in nodes])
+    return cut_into_siblings(boxes[:, 0], boxes[:, 1], counts, MOST_ROWS, _MOST_CHILDREN)

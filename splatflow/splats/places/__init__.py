@@ -1,0 +1,1 @@
+"""Coordinate reference systems, and the way of a point between two."""

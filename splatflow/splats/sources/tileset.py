@@ -1,0 +1,79 @@
+"""Open one level of a 3D Tiles tileset of splats."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from splatflow.core.errors import SplatflowError
+from splatflow.engine.job import Job
+from splatflow.formats.damage import DamagedError
+from splatflow.formats.lenient_json import parse_object
+from splatflow.formats.splat_values import Array
+from splatflow.formats.tiles.content import TO_Z_UP
+from splatflow.lod.sources.files import Access, File
+from splatflow.lod.sources.hierarchy import Content, TileList
+from splatflow.lod.sources.memory import Ledger
+from splatflow.lod.sources.tileset import TilesetWalk
+from splatflow.splats.cloud import Cloud
+from splatflow.splats.frames import GEOCENTRIC, Y_UP_TO_Z_UP, frame_in
+from splatflow.splats.sources.found import Found
+from splatflow.splats.sources.gltf import ALLOWANCE, Model, Piece, assembled, naming
+from splatflow.storage.requests import map_in_threads
+
+_JSON_BYTES = 4096
+_ON_EARTH = 6.2e6, 6.5e6
+
+
+def open_tileset(found: Found, level: int = 0) -> Cloud | Job[Cloud]:
+    location, access = found.location, Access(found.location)
+    with naming(location):
+        document = parse_object(File(access, location.url, Ledger(ALLOWANCE)).open("")[0])
+        listed = TileList(str(location), ALLOWANCE.most)
+        TilesetWalk(access, ALLOWANCE, listed).run(document, location.name)
+        tiles = listed.finish("3D Tiles", location.name).tiles
+        if problem := next(filter(None, tiles["problem"]), ""):
+            raise DamagedError(f"cannot be read whole: {problem}")
+
+        def pieces_of(item: tuple[Content, Array]) -> list[Piece]:
+            content, matrix = item
+            file, stat = File(access, content.base, Ledger(ALLOWANCE)).locate(content.uri)
+            file = file.pinned(stat)
+            with naming(file):
+                start = file.read(0, min(_JSON_BYTES, stat.size))
+                model = Model(Found(file, stat, start, found.notes), access)
+                placed = matrix.copy()
+                if (centre := model.gltf.centre) is not None:
+                    placed[:3, 3] += matrix[:3, :3] @ Y_UP_TO_Z_UP.T @ centre
+                return [Piece(cloud, placed @ own) for cloud, own in model.pieces()]
+
+        contents = [
+            (content, tile["transform"] @ TO_Z_UP[tile["up_axis"]])
+            for tile in tiles[_level_of(tiles, level, found)]
+            for content in tile["contents"]
+        ]
+        opened = (
+            map(pieces_of, contents) if location.is_local else map_in_threads(pieces_of, contents)
+        )
+        pieces = [piece for own in opened for piece in own]
+        frame, up = frame_in(document, "z")
+        if pieces and _ON_EARTH[0] < np.linalg.norm(pieces[0].matrix[:3, 3]) < _ON_EARTH[1]:
+            attrs = {name: value for name, value in frame.attrs.items() if name != "up"}
+            frame, up = replace(frame, attrs=attrs | {"crs": f"EPSG:{GEOCENTRIC}"}), "z"
+        y_up = [Piece(cloud, TO_Z_UP["Y"].T @ matrix) for cloud, matrix in pieces]
+        return assembled(found, y_up, frame, up)
+
+
+def _level_of(tiles: Array, level: int, found: Found) -> Array:
+    """Return which tiles show the scene with at most `level` finer ones below each."""
+    parents, has_content = tiles["parent"].tolist(), tiles["content_count"] > 0
+    below = [0] * len(tiles)
+    for row in range(len(tiles) - 1, 0, -1):
+        below[parents[row]] = max(below[parents[row]], below[row] + int(has_content[row]))
+    coarsest = int(np.compress(has_content, below).max(initial=0))
+    if level > coarsest:
+        raise SplatflowError(f"{found.location} has the levels 0 to {coarsest}, and no {level}.")
+    is_last = has_content & (np.array(below) <= level)
+    is_hidden = [False] * len(tiles)
+    for row in range(1, len(tiles)):
+        is_hidden[row] = is_hidden[parents[row]] or is_last[parents[row]]
+    return np.asarray(has_content & (is_last | tiles["adds"]) & ~np.array(is_hidden))

@@ -1,0 +1,192 @@
+"""Write 3D Tiles: a tree of SPZ-compressed glTF tiles that refine by replacement."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from splatflow.core import progress
+from splatflow.core.errors import warn
+from splatflow.core.sizes import batches, ceil_div
+from splatflow.core.written import Written
+from splatflow.engine.calls import Call
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.gltf.splats import EXTENSION, MOST_COEFFS, SPZ_EXTENSION, packed_frame
+from splatflow.formats.splat_values import Array, Block, coeffs_of
+from splatflow.formats.spz import attributes, container
+from splatflow.lod.names import AUDIT_FILES
+from splatflow.lod.rules import LodRules, rules_asked_by
+from splatflow.lod.tileset_json import box_between, tile_pieces, tileset_pieces
+from splatflow.splats.cloud import WINDOW_ROWS, Cloud
+from splatflow.splats.edits.transforms import with_coeffs
+from splatflow.splats.frames import Y_UP_TO_Z_UP
+from splatflow.splats.levels.pyramid import MOST_ROWS, SHRINKING, Builder, Node, siblings
+from splatflow.splats.levels.tree import LEAF_ROWS, short_box
+from splatflow.splats.levels.windows import merging_sink
+from splatflow.splats.sort.arrange import Arrangement
+from splatflow.splats.sort.records import Lossless
+from splatflow.splats.writers import lossy
+from splatflow.splats.writers.footing import Footing
+from splatflow.splats.writers.glb import warn_of_gltf_losses
+from splatflow.storage.location import Location
+from splatflow.storage.pieces import Piece, joined
+from splatflow.storage.requests import requests_to_read, requests_to_write
+
+# A viewer refines a tile whose error covers 16 pixels. Splats show a blur far sooner than that.
+ERROR_PER_BLUR = 16
+
+_AUDITED = "tiles/.audited"  # Says that the audit files beside the tileset are of this tileset.
+_USUAL_LEAF_ROWS = 2 * LEAF_ROWS // 3
+_PARENTS_PER_TASK = 2
+# CesiumJS draws splats only if the tileset names these.
+_NEEDS = dict.fromkeys(("extensionsUsed", "extensionsRequired"), (EXTENSION, SPZ_EXTENSION))
+
+
+class _Tile(NamedTuple):
+    node: Node
+    box: Array
+    """Around all that lies below it too."""
+    blur: float
+    """How far its splats lie from the source's."""
+    children: Sequence["_Tile"] = ()
+
+
+def write(
+    cloud: Cloud,
+    destination: Location,
+    up: str | None = None,
+    location: Sequence[float] | None = None,
+    heading: float | None = None,
+    height_offset: float | None = None,
+    statistics: bool | LodRules = False,
+) -> Job[Written]:
+    footing = Footing.of(cloud, up, location, heading, height_offset)
+    held, rules = with_coeffs(cloud, MOST_COEFFS), rules_asked_by(statistics)
+    layout, sink = Lossless.of(held.columns, held.variables), merging_sink(held, 4)
+    rows, is_mip = Arrangement(held, "morton", sink), cloud.attrs.get("render_mode") == "mip"
+
+    def plan(setting: Setting) -> Plan[Written]:
+        widths = [ceil_div(rows.count, _USUAL_LEAF_ROWS)]
+        while widths[-1] > 1:
+            widths.append(ceil_div(widths[-1], SHRINKING + 1))
+        spill, save = requests_to_write(setting.scratch), requests_to_write(destination)
+        tiling = rows.ranges(
+            "Tiling",
+            scratch_bytes=4 * layout.words * rows.count // (SHRINKING - 1),
+            requests=ceil_div(rows.count, WINDOW_ROWS) * spill + widths[0] * save,
+        )
+        coarsening = Stage(
+            "Coarsening",
+            range(sum(ceil_div(width, _PARENTS_PER_TASK) for width in widths[1:])),
+            sink.fixed_bytes * _PARENTS_PER_TASK * MOST_ROWS // WINDOW_ROWS,
+            requests=(sum(widths) - 1) * requests_to_read(setting.scratch)
+            + sum(widths[1:]) * (save + spill),
+        )
+        audits = []
+        if rules:
+            from splatflow.lod.audit import auditing
+
+            audits.append(auditing(destination, rules, _AUDITED, None, sum(widths), setting))
+
+        def run(workspace: Workspace) -> Written:
+            _say_what_is_lost(cloud, footing)
+            root = workspace.staged(destination)
+            saving = partial(_save, root.parent, is_mip)
+            builder = Builder(layout, workspace.folder("levels"), saving, footing.to_gltf)
+            leaves = [node for nodes in tiling.run(workspace, builder.leaves) for node in nodes]
+            rows.discard_runs()
+            written = lossy.written(rows, [leaf.saved for leaf in leaves], "SPZ")
+            top = _coarsened(workspace, coarsening, builder, leaves)
+            root.write(joined(_json(top, footing)))
+            for audit in audits:
+                progress.note(audit.run(workspace).text())
+            return written
+
+        return Plan(
+            [tiling, coarsening, *audits],
+            run,
+            output_bytes=int(rows.count * (17 + held.coeffs) * SHRINKING / (SHRINKING - 1)),
+            files=sum(widths) + 1,
+            folders=1,
+            requests=save,
+        )
+
+    def obsolete() -> Sequence[str]:
+        return AUDIT_FILES if (destination.parent / _AUDITED).exists() else ()
+
+    companions = ["tiles", *(AUDIT_FILES if rules else ())]
+    return rows.job(destination, plan, companions=companions, obsolete=obsolete)
+
+
+def _say_what_is_lost(cloud: Cloud, footing: Footing) -> None:
+    warn_of_gltf_losses(cloud)
+    if footing.to_earth is None:
+        warn(
+            "The cloud has no place on Earth, so the tileset is in local coordinates and a globe "
+            "will not show it. Give --location LON,LAT,HEIGHT, or --crs."
+        )
+    if footing.note:
+        progress.note(footing.note)
+
+
+def _coarsened(workspace: Workspace, stage: Stage, builder: Builder, leaves: list[Node]) -> _Tile:
+    tiles, level = [_Tile(node, node.box, 0.0) for node in leaves], 0
+    while len(tiles) > 1:
+        level += 1
+        families = [tiles[at.start : at.stop] for at in siblings([tile.node for tile in tiles])]
+        calls = [
+            Call(
+                builder.parents, {f"{level}/{n}": [c.node.coarser for c in families[n]] for n in at}
+            )
+            for at in batches(len(families), _PARENTS_PER_TASK)
+        ]
+        nodes = [node for own in workspace.run(replace(stage, tasks=calls)) for node in own]
+        tiles = [_parent(node, family) for node, family in zip(nodes, families, strict=True)]
+    return tiles[0]
+
+
+def _parent(node: Node, children: Sequence[_Tile]) -> _Tile:
+    boxes = np.array([node.box, *(child.box for child in children)])
+    blurs = [math.hypot(child.blur, child.node.blur) for child in children]
+    mean = np.average(blurs, weights=[child.node.count for child in children])
+    blur = max(float(mean), 1.5 * max(child.blur for child in children))
+    return _Tile(node, np.array([boxes[:, 0].min(axis=0), boxes[:, 1].max(axis=0)]), blur, children)
+
+
+def _json(top: _Tile, footing: Footing) -> list[Piece]:
+    def pieces(tile: _Tile) -> Iterator[Piece]:
+        corners = np.sort(tile.box @ Y_UP_TO_Z_UP.T, axis=0)
+        box = [float(f"{value:.9g}") for value in box_between(*short_box(*corners))]
+        # A parent with no error would never give way.
+        error = float(f"{max(ERROR_PER_BLUR * tile.blur, 1e-9 * bool(tile.children)):.4g}")
+        return tile_pieces(box, error, _path(tile.node.name), map(pieces, tile.children))
+
+    # Drawing nothing would lose the whole scene, which must show until it is one pixel wide.
+    error = ERROR_PER_BLUR * max(math.dist(*top.box), 2 * top.blur, 1e-6)
+    gltf = "3DTILES_content_gltf"
+    members = {"extensionsUsed": [gltf], "extensions": {gltf: _NEEDS}}
+    return tileset_pieces(pieces(top), error, footing.to_earth, footing.extras, **members)
+
+
+def _path(name: str) -> str:
+    return f"tiles/{name}.glb"
+
+
+def _save(folder: Location, is_mip: bool, name: str, block: Block) -> lossy.Tally:
+    position, coeffs = np.asfortranarray(block["position"], np.float64), coeffs_of(block)
+    box = np.array([position.min(axis=0), position.max(axis=0)])
+    bits = attributes.choose_fractional_bits(float(np.ptp(box, axis=0).max()) / 2 + 2**-12)
+    centre = np.round(box.mean(axis=0) * 2.0**bits) / 2.0**bits
+    tables, clamped = attributes.encode_attributes(block, 3)
+    header = container.SpzHeader(3, len(position), coeffs, bits, is_mip)
+    tables.insert(0, attributes.encode_positions(position - centre, bits))
+    packed = container.gzipped([container.header_bytes(header), *tables])
+    box = np.round((box - centre) * 2.0**bits) / 2.0**bits
+    head, tail = packed_frame(len(position), coeffs, box, centre.tolist(), len(packed))
+    (folder / _path(name)).write(head, packed, tail)
+    return lossy.Tally(len(position), dict(clamped))
