@@ -59,10 +59,11 @@ def extras_of(cloud: Cloud, up: str | None) -> dict[str, Any]:
 
 
 def frame_in(document: Mapping[str, Any], usual: str = "-y") -> tuple[Cloud, str | None]:
-    """Return a cloud of no splats in the frame that a file came from, and the axis for `upright`."""
+    """Return an empty cloud in the frame that a file came from, and the axis for `upright`."""
     extras = document.get("asset", {}).get("extras")
     facts = extras.get("splatflow") if isinstance(extras, dict) else None
-    facts = facts or {"up": usual}
+    facts = facts or {}
+    facts = facts if "crs" in facts else {"up": usual, **facts}
     attrs = {name: str(facts[name]) for name in _TEXTS if name in facts}
     origin = triple("its origin", facts["origin"]) if "origin" in facts else None
     return Cloud({}, origin, attrs), attrs.get("up")

@@ -1,5 +1,6 @@
 """Pictures from the real PlayCanvas engine in headless Chromium, and how alike two of them are."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -48,6 +49,22 @@ def draw(path, eye, target=(0, 0, 0)):
             raise RuntimeError(f"The engine could not draw {path}:\n{run.stderr}")
         with Image.open(png) as image:
             return np.asarray(image.convert("RGB"))
+
+
+def draw_tiles(tileset, place, eye, target):
+    """Return CesiumJS's picture and report of a -y up cloud at `place`, from `draw`'s camera."""
+    with tempfile.TemporaryDirectory() as folder:
+        png = Path(folder) / "picture.png"
+        points = {"eye": eye, "target": target}
+        points = {name: (-x, -z, -y) for name, (x, y, z) in points.items()} | {"anchor": place}
+        flags = [f"--{name}={','.join(str(float(v)) for v in at)}" for name, at in points.items()]
+        command = ["node", RENDERER.with_name("render_tiles.mjs"), tileset, png, *flags, "--fov=45"]
+        command += ["--timeout=400", "--modules", _node_modules()]
+        run = subprocess.run(command, capture_output=True, text=True)
+        if run.returncode:
+            raise RuntimeError(f"CesiumJS could not draw {tileset}:\n{run.stdout}{run.stderr}")
+        with Image.open(png) as image:
+            return np.asarray(image.convert("RGB")), json.loads(run.stdout)
 
 
 def psnr(picture, reference):

@@ -66,7 +66,7 @@ class _Bytes:
             return self.home
         if self.is_gzipped:
             return _inflated(self.home)[self.start : self.start + self.size]
-        return self.home.read(self.start, self.size)
+        return self.home.read(self.start, self.start + self.size)
 
     def open(self, **options: int) -> IO[bytes]:
         if isinstance(self.home, bytes) or self.is_gzipped:

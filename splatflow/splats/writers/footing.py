@@ -80,8 +80,8 @@ class Footing:
 
 def _mode(cloud: Cloud) -> dict[str, Any]:
     """Return the extras that still hold once a cloud is on the globe."""
-    mode = {name: value for name, value in cloud.attrs.items() if name == "render_mode"}
-    return extras_of(replace(cloud, origin=None, attrs=mode), None)
+    mode = cloud.attrs.get("render_mode")
+    return {"splatflow": {"render_mode": str(mode)}} if mode else {}
 
 
 def _frame(axes: Array, anchor: Array) -> Array:

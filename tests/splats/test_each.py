@@ -1,0 +1,96 @@
+"""`--each`: the bytes of single conversions, whatever befalls the other inputs."""
+
+import pytest
+
+import splatflow as sf
+from tests.splats.reference import random_cloud, save_ply
+from tests.support.outputs import contents
+
+EDITS = [{"step": "keep_where", "condition": "x > 0"}, {"step": "decimate", "fraction": 0.5}]
+FLAGS = ["--where", "x > 0", "--decimate", "50%"]
+
+
+@pytest.fixture
+def frames(tmp_path):
+    (folder := tmp_path / "frames").mkdir()
+    for number in range(4):
+        save_ply(random_cloud(300 + number, seed=number), folder / f"take 1.{number}.ply")
+    return folder
+
+
+@pytest.mark.parametrize("name", ["{name}.compressed.ply", "{name}/meta.json", "{name}.zarr"])
+def test_every_way_in_writes_what_single_conversions_do(name, frames, cli, scheduler, tmp_path):
+    for frame in frames.iterdir():
+        cli("convert", frame, tmp_path / "singly" / name.format(name=frame.stem), *FLAGS)
+    for way, flags in (("threads", []), ("cluster", ["--scheduler", scheduler])):
+        outcome = cli("convert", frames / "*.ply", tmp_path / way / name, "--each", *FLAGS, *flags)
+        assert "Wrote 4 outputs" in outcome.err
+        assert "Surveying" not in outcome.err
+    assert len(sf.convert_each(frames / "*.ply", tmp_path / "python" / name, edits=EDITS)) == 4
+    (tmp_path / "job.toml").write_text(
+        f'[convert_each.a]\npaths = "frames/*.ply"\ndestination = "pipeline/{name}"\n'
+        'edits = [{step = "keep_where", condition = "x > 0"}, {step = "decimate", fraction = 0.5}]'
+    )
+    assert "Converting 4" in cli("run", tmp_path / "job.toml", "--dry-run").out
+    assert cli("run", tmp_path / "job.toml").status == 0
+    for way in ("threads", "cluster", "python", "pipeline"):
+        assert contents(tmp_path / way) == contents(tmp_path / "singly")
+
+
+def test_a_bad_file_stops_nothing_and_a_rerun_does_only_that(frames, cli):
+    bad, command = (
+        frames / "take 1.2.ply",
+        ["convert", frames / "*.ply", frames / "{name}.compressed.ply"],
+    )
+    whole = bad.read_bytes()
+    bad.write_bytes(whole[:-50])
+    outcome = cli(*command, "--each")
+    assert outcome.status == 1
+    assert f"{bad} is cut short" in outcome.err
+    made = {path: path.stat().st_mtime_ns for path in frames.glob("*.compressed.ply")}
+    assert len(made) == 3
+    bad.write_bytes(whole)
+    outcome = cli(*command, "--each")
+    assert (outcome.status, "Kept 3" in outcome.err, "Wrote 1 output:" in outcome.err) == (
+        0,
+        True,
+        True,
+    )
+    assert made == {path: path.stat().st_mtime_ns for path in made}
+    assert len(list(frames.iterdir())) == 8
+    assert "also an input" in cli(*command, "--each", "--overwrite").err
+
+
+def test_a_warning_comes_once_and_names_a_file(frames, cli, tmp_path):
+    outcome = cli("convert", frames / "*.ply", tmp_path / "{name}.splat", "--each", "-q")
+    assert outcome.err.count("clamped") == 1
+    assert "take 1.0.ply" in outcome.err
+    assert "3 more" in outcome.err
+
+
+def test_an_input_that_needs_the_whole_budget_gets_it(tmp_path):
+    save_ply(random_cloud(450_000), tmp_path / "a.ply")
+    resources = sf.Resources(memory="160MB", workers=2)
+    (written,) = sf.convert_each(tmp_path / "a.ply", tmp_path / "{name}.sog", resources=resources)
+    assert written.count == 450_000
+
+
+@pytest.mark.parametrize(
+    ("inputs", "output", "cause"),
+    [
+        (["*.ply"], "out.spz", "Put {name} in"),
+        (["*.ply", "TAKE 1.0.spz"], "{name}.sog", "have the same {name}"),
+        (["*.ply"], "{name}.obj", "does not tell a format"),
+        (["*.ply"], "{name}.ply", "is also an input"),
+    ],
+)
+def test_what_cannot_work_writes_nothing(inputs, output, cause, frames, cli):
+    before = contents(frames)
+    outcome = cli("convert", *(frames / name for name in inputs), frames / output, "--each")
+    assert (outcome.status, cause in outcome.err, contents(frames)) == (1, True, before)
+
+
+@pytest.mark.parametrize("edit", ["crop", {"step": "crp"}, {"step": "crop", "bx": 1}])
+def test_an_edit_that_does_not_exist_is_refused(edit, frames):
+    with pytest.raises(sf.SplatflowError, match="edit"):
+        sf.convert_each(frames / "*.ply", frames / "{name}.spz", edits=[edit])
