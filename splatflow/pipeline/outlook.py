@@ -66,13 +66,13 @@ class Lookout:
     ) -> Outlook:
         """`writers` are the outputs whose files the step reads."""
         for writer, _ in writers:
-            if not (writer.format and table.function in writer.format.readers):
+            if not table.can_read(writer.format):
                 raise SplatflowError(
                     f"{writer.destination} is written by [{writer.title}], and {table.function} "
                     "cannot read that format."
                 )
         if table.is_output and writers:
-            note = f"its tiles are known once [{writers[0][0].title}] has run"
+            note = f"its inputs are known once [{writers[0][0].title}] has run"
             return Outlook.unknown(None, note)
         paths = self._paths_of_others(table, [writer for writer, _ in writers])
         if reason := self._why_unreadable(paths, table):
@@ -85,7 +85,7 @@ class Lookout:
             if paths
             else []
         )
-        if not all(part.known for part in parts):
+        if not all(part.known and part.value is not None for part in parts):
             return Outlook.unknown(table.step.gives)
         if table.step.gives == "terrain":
             return Outlook(parts[0].value)

@@ -22,6 +22,7 @@ from splatflow.pipeline.record import Record, identities
 from splatflow.pipeline.sharing import with_shared_sorts
 from splatflow.pipeline.steps import PATHS_READ, Pipeline, Steps, Table, in_order
 from splatflow.pipeline.vocabulary import AUDIT, place_of
+from splatflow.splats.catalog import EACH
 from splatflow.storage.address import redact
 from splatflow.storage.location import Location
 
@@ -127,7 +128,8 @@ def _targets(step: Table, ahead: Outlook) -> list[Location]:
     """Return what an output puts in place. The first appears last."""
     if ahead.job and (last := ahead.job.destination):
         return [last, *(last.parent / name for name in ahead.job.companions)]
-    return step.targets if step.step.writes and not step.mistaken else []
+    is_known = step.step.writes or step.step is EACH
+    return step.targets if is_known and not step.mistaken else []
 
 
 @contextmanager

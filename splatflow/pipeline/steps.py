@@ -1,5 +1,6 @@
 """Read a pipeline file: each table `[FUNCTION.NAME]` is one call of a public function."""
 
+import glob
 import graphlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from splatflow.pipeline.batch import Batch
 from splatflow.pipeline.document import Document, Place, read_text
 from splatflow.pipeline.paths import covers
 from splatflow.pipeline.vocabulary import functions
-from splatflow.splats.catalog import MERGE
+from splatflow.splats.catalog import EACH, EACH_NAME, MERGE, OPEN
 from splatflow.storage.location import Location
 
 MOST_STEPS = 1000
@@ -74,6 +75,9 @@ class Table:
     def targets(self) -> list[Location]:
         """Files that it is known by its options to write. The first appears last."""
         destination = Location.of(self.options["destination"])
+        # A name that no file has stands for the many outputs, in the folder that holds them all.
+        while self.step is EACH and EACH_NAME in destination.parent.url:
+            destination = destination.parent
         return [destination / name for name in self.step.writes] or [destination]
 
     @property
@@ -83,7 +87,12 @@ class Table:
     @property
     def format(self) -> Output | None:
         formats = (each for each in self.step.formats if isinstance(each, Output))
-        return next((each for each in formats if each.fits(self.destination.name)), None)
+        name = Location.of(self.options["destination"]).name
+        return next((each for each in formats if each.fits(name)), None)
+
+    def can_read(self, format: Output | None) -> bool:
+        reader = OPEN.name if self.step is EACH else self.function
+        return format is not None and reader in format.readers
 
     def call(self, inputs: list[Any]) -> Any:
         """Return its lazy result, or its job."""
@@ -151,9 +160,12 @@ def in_order(steps: Steps, wanted: Iterable[Place], done: Iterable[Place] = ()) 
 
 def writes_to(path: str, reader: Table, output: Table) -> bool:
     """Whether `path`, which `reader` opens, names what `output` writes."""
-    destination = output.destination
-    format = output.format
-    opens_folder = format and format.name[0] != "." and reader.function in format.readers
+    destination, format = output.destination, output.format
+    if output.step is EACH:
+        destination = Location.of(output.options["destination"])
+        if covers(glob.escape(destination.url).replace(EACH_NAME, "*"), Location.of(path)):
+            return reader is not output
+    opens_folder = format and format.name[0] != "." and reader.can_read(format)
     return covers(path, destination) or bool(opens_folder and covers(path, destination.parent))
 
 

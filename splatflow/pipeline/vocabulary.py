@@ -131,6 +131,8 @@ def place_of(error: Exception, table: Place, options: Mapping[str, Any]) -> Plac
 
 def _convert(value: Any, hint: Any, document: Document, place: Place) -> Any:
     """Return a TOML value as the function takes it, or None once its mistake is reported."""
+    if place[0] == splats.EACH.name and place[2:] == ("edits",):
+        return _edits(value, document, place)
     choices = _choices(hint)
     tables = [choice for choice in choices if dataclasses.is_dataclass(choice)]
     if isinstance(value, dict) and tables:
@@ -154,6 +156,21 @@ def _convert(value: Any, hint: Any, document: Document, place: Place) -> Any:
     else:
         document.report(place, f"must be {_in_words(hint)}, not {_shown(value)}.")
     return None
+
+
+def _edits(value: Any, document: Document, place: Place) -> list[dict[str, Any]] | None:
+    """Check each edit of a list as if it had a table of its own."""
+    if not (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
+        document.report(place, 'must be a list like [{ step = "drop_invalid" }, ...].')
+        return None
+    steps, edits = {step.name: step for step in splats.EDITS}, []
+    for table in map(dict, value):
+        if (name := str(table.pop("step", ""))) in steps:
+            _, *keys = parameters_of(steps[name]).items()
+            edits.append({"step": name, **arguments_for(dict(keys), table, document, place)})
+        else:
+            document.report(place, f"has no step {name!r:.80}. {suggest(name[:80], steps)}")
+    return edits
 
 
 def _resolved(paths: str | list[str], document: Document, place: Place) -> str | list[str]:

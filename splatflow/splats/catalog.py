@@ -229,6 +229,7 @@ EDITS = [
 
 OPEN = Step("open_cloud", ".splats.sources.open:opened", takes=None, formats=INPUTS)
 MERGE = Step("merge_clouds", ".splats.merge:merging")
+EACH_NAME = "{name}"
 EACH = Step(
     "convert_each",
     ".splats.each:converting_each",

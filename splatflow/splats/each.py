@@ -25,6 +25,7 @@ from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.runner import Runner, inside_a_task
+from splatflow.splats.catalog import EACH_NAME as NAME
 from splatflow.splats.catalog import INPUTS, OUTPUTS
 from splatflow.splats.cloud import never_read
 from splatflow.splats.conversion import Conversion
@@ -33,8 +34,6 @@ from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 from splatflow.storage.requests import map_in_threads
 from splatflow.storage.store_names import MANIFEST
-
-NAME = "{name}"
 
 # A larger file keeps every thread busy by itself.
 _LARGE_BYTES = 256 * MB

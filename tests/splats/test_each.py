@@ -37,6 +37,21 @@ def test_every_way_in_writes_what_single_conversions_do(name, frames, cli, sched
         assert contents(tmp_path / way) == contents(tmp_path / "singly")
 
 
+def test_a_pipeline_reads_what_each_wrote_and_checks_its_edits(frames, cli, tmp_path):
+    text = (
+        '[open_cloud.all]\npaths = "web/*.spz"\n'
+        '[write_cloud.one]\ncloud = "all"\ndestination = "one.ply"\n'
+        '[convert_each.a]\npaths = "frames/*.ply"\ndestination = "web/{name}.spz"\n'
+    )
+    (tmp_path / "job.toml").write_text(text + 'edits = [{step = "crop", bx = 1}, {step = "crp"}]')
+    mistakes = cli("run", tmp_path / "job.toml").err
+    assert ("Did you mean 'box'" in mistakes, "Did you mean 'crop'" in mistakes) == (True, True)
+    (tmp_path / "job.toml").write_text(text)
+    assert cli("run", tmp_path / "job.toml").status == 0
+    assert sf.open_cloud(tmp_path / "one.ply").sizes["splat"] == 1206
+    assert len(list((tmp_path / "web").iterdir())) == 4
+
+
 def test_a_bad_file_stops_nothing_and_a_rerun_does_only_that(frames, cli):
     bad, command = (
         frames / "take 1.2.ply",

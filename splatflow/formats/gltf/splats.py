@@ -68,7 +68,9 @@ def packed_frame(
     count: int, coeffs: int, box: Array, centre: Sequence[float], size: int
 ) -> tuple[bytes, bytes]:
     """Return what goes around an SPZ of `size` bytes, whose positions are about `centre`."""
-    attributes, accessors = _attributes(_widths(coeffs), count, box)
+    # CesiumJS tells the degree by counting names, and with the base colour's it finds none.
+    listed = {name: width for name, width in _widths(coeffs).items() if name != _DC}
+    attributes, accessors = _attributes(listed, count, box)
     settings = _SETTINGS | {"extensions": {SPZ_EXTENSION: {"bufferView": 0}}}
     primitive = {"mode": 0, "attributes": attributes, "extensions": {EXTENSION: settings}}
     members = {

@@ -55,7 +55,8 @@ def metres_per_unit(text: str) -> tuple[float, float]:
 
 def geoid_of(text: str) -> str | None:
     """Return the name of the datum that heights are above, unless that is the ellipsoid."""
-    return next((at.datum.name for at in parsed(text).sub_crs_list if at.is_vertical), None)
+    heights = (at.source_crs or at for at in parsed(text).sub_crs_list if at.is_vertical)
+    return next((at.datum.name for at in heights), None)
 
 
 @lru_cache(maxsize=64)

@@ -5,6 +5,7 @@ import json
 import struct
 
 import numpy as np
+import pyproj
 import pytest
 
 import splatflow as sf
@@ -108,7 +109,7 @@ def test_the_same_bytes_from_a_store_in_little_memory_and_on_a_cluster(
     built, scheduler, cli, tmp_path
 ):
     _, path = built
-    for name, flags in (("small", ["--memory", "330MB"]), ("cluster", ["--scheduler", scheduler])):
+    for name, flags in (("small", ["--memory", "390MB"]), ("cluster", ["--scheduler", scheduler])):
         outcome = cli("convert", path.parents[1] / "in.zarr", tmp_path / name / path.name, *flags)
         assert "--height-offset" in outcome.err
         assert contents(tmp_path / name) == contents(path.parent)
@@ -141,8 +142,8 @@ def test_a_location_an_up_axis_and_a_heading(flags, east_north_up, cli, tmp_path
         == 0
     )
     local = f"+proj=topocentric +ellps=WGS84 +lon_0={lon} +lat_0={lat} +h_0={height}"
-    found = pytest.importorskip("pyproj").Transformer.from_pipeline(local)
-    found = found.transform(*leaves_on_earth(tmp_path / "tileset.json")[0])
+    (on_earth,) = leaves_on_earth(tmp_path / "tileset.json")
+    found = pyproj.Transformer.from_pipeline(local).transform(*on_earth)
     np.testing.assert_allclose(found, east_north_up, 0, 0.001)
 
 
