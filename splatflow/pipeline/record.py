@@ -48,8 +48,8 @@ def identities(steps: Steps) -> dict[Place, str]:
         written = {steps[output].destination for output in step.after}
         written |= {destination.parent for destination in written}
         files: list[object] = []
-        polygon = step.options.get("polygon")
-        for path in step.reads + [polygon] * isinstance(polygon, str):
+        polygons = [step.options["polygon"]] if "polygon" in step.options else []
+        for path in step.reads + polygons:
             files.append(redact(Location.of(path).url))
             with suppress(SplatflowError):
                 files += [

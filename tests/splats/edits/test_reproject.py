@@ -88,7 +88,8 @@ def test_lost_positions_and_a_sky_past_the_maps_edge_stay_what_they_are():
 
 
 def test_it_is_lazy(no_compute):
-    assert sf.reproject(site().chunk(500), "EPSG:4978").position.chunks
+    cloud = site().chunk(500).assign_coords(origin=("axis", ORIGIN))
+    assert sf.reproject(cloud, "EPSG:4978").position.chunks
 
 
 def test_inputs_in_two_crss_and_in_none_merge_once_a_target_is_given(cli, scheduler, tmp_path):

@@ -131,7 +131,7 @@ def test_its_audit_finds_no_fault(built, cli, tmp_path):
 )
 def test_a_location_an_up_axis_and_a_heading(flags, east_north_up, cli, tmp_path):
     cloud = random_cloud(1)
-    cloud.position[0] = 1, 2, 3
+    cloud.position[0] = [1, 2, 3]
     sf.write_cloud(cloud, tmp_path / "in.ply")
     lon, lat, height = -70.5, -33.4, 500
     place = f"{lon},{lat},{height}"
