@@ -1,7 +1,7 @@
 """Two workers against one, the plan for 10^9 splats, and the costs behind an estimate for it.
 
-Run it on an otherwise idle Linux machine with two cores or more. The last part needs `weed` on
-PATH, or moto.
+Run it on an otherwise idle Linux machine with two cores or more. The last part needs root, `weed`
+on PATH, and Debian's iproute2, nftables, vde-switch and vde-wirefilter.
 """
 
 import os
@@ -25,12 +25,11 @@ from splatflow.splats.datasets import from_dataset
 from splatflow.splats.writers.write import cloud_job
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Span, concatenate
-from tests.support import s3
+from tests.support import hosts, s3
 from tests.support.dask_cluster import DaskCluster
 
 LARGE_SPLATS, LARGE_WORKERS, LARGE_LIMIT = 10**9, 100, 4 * 10**9
-# What the estimate assumes of S3, since loopback cannot show it.
-SECONDS_PER_REQUEST, BYTES_PER_SECOND_PER_WORKER = 0.03, 80e6
+DELAY_MS = 20
 
 
 def main():
@@ -124,54 +123,51 @@ def tasks_by_stage(plan):
 
 
 def estimate(city, folder, limit, large, planning_seconds):
-    """Measure the city with everything on S3, and scale its costs up."""
-    (folder / "s3").mkdir()
-    with s3.serving(folder / "s3") as server:
-        os.environ.update(server.environment)
-        scan = Location(f"s3://{s3.BUCKET}/city.ply")
-        concatenate([Span(Location.of(city), 0, city.stat().st_size)], scan)
-        with DaskCluster(folder / "on-s3") as cluster:
-            cluster.add_workers(2, memory=f"{limit}MB", nanny=True)
-            resources = splatflow.Resources(scheduler=cluster.address)
-            cloud, output = splatflow.open_cloud(scan.url), f"s3://{s3.BUCKET}/%s.compressed.ply"
-            warm_up = cloud.isel(splat=slice(600_000))
-            splatflow.write_cloud(warm_up, output % "warm", resources=resources)
-            server.proxy.reset()
-            before = processor_seconds(cluster)
-            count = splatflow.write_cloud(cloud, output % "city", resources=resources).count
-            workers, scheduler = (
-                b - a for a, b in zip(before, processor_seconds(cluster), strict=True)
-            )
-            requests, peak = len(server.proxy.requests), peak_mb(cluster)
+    """Measure the city with everything on an S3 server on another host, and scale its costs up."""
+    (folder / "hosts").mkdir()
+    os.environ.update(hosts.ENVIRONMENT)
+    bucket, count = f"s3://{s3.BUCKET}", splatflow.open_cloud(city).sizes["splat"]
+    convert = [*harness.SPLATFLOW, "convert", f"{bucket}/city.ply", "--scheduler", hosts.SCHEDULER]
+    with hosts.network(folder / "hosts", memory=f"{limit}MB") as (site, storage):
+        # On two cores, more workers would hide one's waiting behind another's work.
+        for name in hosts.WORKERS[1:]:
+            site.power_off(name)
+        site.on_client(upload, city, storage)
+        scheduler = psutil.Process(*site.processes("scheduler"))
 
-    small = planned(city, 2, limit * 10**6)
-    tasks = tasks_by_stage(small)
-    per_task = scheduler / tasks.total()
-    print(f"The city with input, scratch and output on S3: {dict(tasks)}")
-    harness.report("  Peak of a worker, MB", peak, at_most=limit)
-    harness.report("  Requests", requests, detail=f"(the plan said {small.total('requests'):,})")
-    harness.report("  Workers' processor time a splat, microseconds", workers / count * 1e6)
+        def timed(name, milliseconds):
+            site.delay("storage", milliseconds)
+            before = site.bytes_moved("storage"), sum(scheduler.cpu_times()[:2])
+            cost = site.on_client(harness.measure, [*convert, f"{bucket}/{name}.compressed.ply"])
+            after = site.bytes_moved("storage"), sum(scheduler.cpu_times()[:2])
+            return cost.seconds, after[0] - before[0], after[1] - before[1]
+
+        timed("warm", 0)
+        (near, moved, scheduling), (far, _, _) = timed("near", 0), timed("far", DELAY_MS)
+
+    small = planned(city, 1, limit * 10**6)
+    tasks, requests = tasks_by_stage(small), small.total("requests")
+    print(f"The city on one worker, with input, scratch and output on S3: {dict(tasks)}")
+    harness.report("  Seconds with no delay", near, detail=f"({moved / near / 1e6:.0f} MB/s)")
+    harness.report(f"  Seconds with {DELAY_MS} ms to storage and back", far)
+    harness.report("  Planned requests", requests)
+    harness.report("  What the delay adds to each, ms", (far - near) / requests * 1e3)
+    per_task = scheduling / tasks.total()
     harness.report("  Scheduler's processor time a task, ms", per_task * 1e3)
 
-    # The input is read twice; scratch is written and read; the output is sent once.
-    moved = 2 * city.stat().st_size * LARGE_SPLATS / count
-    moved += 2 * large.total("scratch_bytes") + large.total("output_bytes")
     parts = {
-        "processor": workers / count * LARGE_SPLATS / LARGE_WORKERS,
-        "transfers": moved / BYTES_PER_SECOND_PER_WORKER / LARGE_WORKERS,
-        "waiting on requests": large.total("requests") * SECONDS_PER_REQUEST / LARGE_WORKERS,
+        "work and transfers": near / count * LARGE_SPLATS / LARGE_WORKERS,
+        "delay": (far - near) / requests * large.total("requests") / LARGE_WORKERS,
         "planning and scheduling": planning_seconds + per_task * tasks_by_stage(large).total(),
     }
     detail = ", ".join(f"{name} {seconds:.0f}" for name, seconds in parts.items())
     harness.report("ESTIMATE for 10^9 splats, seconds", sum(parts.values()), detail=f"({detail})")
-    harness.report("  GB moved", moved / 1e9)
+    harness.report("  GB moved", moved / count * LARGE_SPLATS / 1e9)
 
 
-def processor_seconds(cluster):
-    """Return what the workers have used, and what the scheduler has."""
-    workers = map(psutil.Process, cluster.client.run(os.getpid).values())
-    used = [sum(p.cpu_times()[:2]) for p in (psutil.Process(cluster.scheduler.pid), *workers)]
-    return sum(used[1:]), used[0]
+def upload(city, storage):
+    with city.open("rb") as file:
+        storage.put_object(Bucket=s3.BUCKET, Key="city.ply", Body=file)
 
 
 def peak_mb(cluster):

@@ -1,6 +1,8 @@
 """Sound inputs for each parser. A sample maps names to bytes, and its first name is opened."""
 
 import json
+import struct
+import zipfile
 
 import DracoPy
 import meshopt
@@ -57,6 +59,34 @@ def sog(folder):
         written(folder, "meta.json", sog_version=3),
         written(folder, "lod-meta.json", count=64, levels=2),
     ]
+
+
+def ksplat_and_zip(folder):
+    """A .ksplat of one section, with a full bucket and a partial one, at each level."""
+    samples = []
+    for level, width in enumerate((44 + 36, 24 + 18, 24 + 9)):
+        header = struct.pack("<BB2xIIIIH", 0, 1, 1, 1, 6, 6, level).ljust(4096, b"\0")
+        section = struct.pack("<IIIIfH2xI4xIIH", 6, 6, 4, 2, 5.0, 12, 32767, 1, 1, 1)
+        buckets = struct.pack("<I6f", 2, *range(6))
+        records = np.full(6 * width, 60, "u1").tobytes()
+        samples.append({"a.ksplat": header + section.ljust(1024, b"\0") + buckets + records})
+    with zipfile.ZipFile(folder / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.ply", written(folder, "a.ply")["a.ply"])
+    return [*samples, {"a.zip": (folder / "a.zip").read_bytes()}]
+
+
+def gltf(folder):
+    tiles = written(folder, "tileset.json", location=(11, 48, 500))
+    return [written(folder, "a.glb"), {"a.glb": tiles["tiles/0/0-0.glb"]}, tiles]
+
+
+def polygon(_):
+    ring = [[11.9, 60.3], [12.1, 60.3], [12.1, 60.5], [11.9, 60.3]]
+    parts = {"type": "MultiPolygon", "coordinates": [[ring]]}
+    named = {"type": "name", "properties": {"name": "urn:ogc:def:crs:OGC:1.3:CRS84"}}
+    features = [{"type": "Feature", "geometry": parts}]
+    documents = parts, {"type": "FeatureCollection", "crs": named, "features": features}
+    return [{"area.json": json.dumps(document).encode()} for document in documents]
 
 
 def store(_):

@@ -15,6 +15,7 @@ import splatflow as sf
 from splatflow.cli.main import main
 from tests.fuzz import samples
 from tests.fuzz.mutations import damage_one, pick
+from tests.splats.geodesy import site
 
 STORED_CLOUD = samples.ROOT / "tests" / "stores" / "format-1" / "cloud.zarr"
 
@@ -42,6 +43,10 @@ def read_store(path):
         read_cloud(path)
 
 
+def crop_to(path):
+    assert sf.crop(site(20), polygon=path).keep.values.dtype == bool
+
+
 def audit(path):
     command("lod-stats", path, "audit", "--workers", 1)
 
@@ -60,6 +65,9 @@ TARGETS = {
     "ply": (samples.ply, read_cloud),
     "spz": (samples.splat_and_spz, read_cloud),
     "sog": (samples.sog, read_cloud),
+    "ksplat": (samples.ksplat_and_zip, read_cloud),
+    "gltf": (samples.gltf, read_cloud),
+    "polygon": (samples.polygon, crop_to),
     "store": (samples.store, read_store),
     "content": (samples.content, audit),
     "tileset": (samples.tileset, audit),
