@@ -3,7 +3,12 @@
 import subprocess
 import sys
 
-from harness import SPLATFLOW, city, measure, parser, report, side_by_side, work_folder
+from harness import ROOT, SPLATFLOW, city, measure, parser, report, side_by_side, work_folder
+
+import splatflow as sf
+
+sys.path.insert(0, str(ROOT))
+from tests.splats.sort.test_order import under_a_sky
 
 # They keep nine splats in ten, so that a shorter output does not pay for the edits.
 EDITS = [
@@ -36,6 +41,7 @@ def main():
         scan = city(folder, settings.count)
         compare_commands(scan, outputs, settings.repeats)
         crop_a_store(scan, outputs)
+        floaters_under_a_sky(outputs, settings.repeats)
 
 
 def compare_commands(scan, outputs, repeats, show=True):
@@ -58,6 +64,21 @@ def compare_commands(scan, outputs, repeats, show=True):
             detail=f"{cost.seconds:.2f} s; {cost.cpu_seconds:.2f} s of processor time",
         )
         report(f"{name}: peak MB", cost.peak_mb, at_most=512)
+
+
+def floaters_under_a_sky(outputs, repeats):
+    commands = {}
+    for radius in (None, 1e3, 1e6, 1e9):
+        cloud, subject = under_a_sky(radius or 1, 2_000_000)
+        scan = outputs / f"sky-{radius}.ply"
+        sf.write_cloud(cloud if radius else cloud.isel(splat=subject), scan)
+        convert = [*SPLATFLOW, "convert", scan, outputs / "sky.compressed.ply", "--overwrite"]
+        commands[radius] = [*convert, "--drop-floaters"]
+    costs = side_by_side(commands, repeats)
+    usual = costs.pop(None).seconds
+    for radius, cost in costs.items():
+        what = f"--drop-floaters with 5% of 2M splats {radius:g} m out: time over that with no sky"
+        report(what, cost.seconds / usual, at_most=3)
 
 
 def crop_a_store(scan, outputs):
