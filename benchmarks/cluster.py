@@ -24,7 +24,6 @@ from splatflow.engine.plan import Setting
 from splatflow.splats.datasets import from_dataset
 from splatflow.splats.writers.write import cloud_job
 from splatflow.storage.location import Location
-from splatflow.storage.pieces import Span, concatenate
 from tests.support import hosts, s3
 from tests.support.dask_cluster import DaskCluster
 

@@ -28,6 +28,9 @@ MOST_ROWS = 3 * LEAF_ROWS // 2
 _MOST_CHILDREN = 8
 # Of the distances by which merging moves centres. The largest are those of floaters.
 _BLUR_QUANTILE = 0.75
+# CesiumJS leaves out splats that are under a pixel wide, which would thin a distant node. So each
+# is widened by this share of the node's blur. Chosen by the PSNR of pictures of real captures.
+_SOFTENING = 0.45
 
 
 class Node(NamedTuple):
@@ -64,15 +67,16 @@ class Builder:
                     f"0/{window}-{leaf}": {name: at[first:end] for name, at in block.items()}
                     for leaf, (first, end) in enumerate(pairwise([0, *edges]))
                 }
-                nodes += self._nodes(parts)
+                nodes += self._nodes(parts, [0.0] * len(parts))
         return nodes
 
-    def parents(self, families: dict[str, list[RecordSpan]]) -> list[Node]:
-        return self._nodes({name: read_pieces(at, self.layout) for name, at in families.items()})
+    def parents(self, families: dict[str, list[RecordSpan]], blurs: Sequence[float]) -> list[Node]:
+        parts = {name: read_pieces(at, self.layout) for name, at in families.items()}
+        return self._nodes(parts, blurs)
 
-    def _nodes(self, parts: dict[str, Block]) -> list[Node]:
+    def _nodes(self, parts: dict[str, Block], blurs: Sequence[float]) -> list[Node]:
         file, nodes, records, start = self.folder / next(iter(parts)), [], [], 0
-        for name, splats in parts.items():
+        for (name, splats), own_blur in zip(parts.items(), blurs, strict=True):
             position, shapes = splats["position"], shapes_of(splats)
             fewer = ceil_div(len(position), SHRINKING)
             group = choose_groups(splats, shapes, fewer)
@@ -81,10 +85,18 @@ class Builder:
             blur = float(np.sqrt(np.quantile(moves.sum(axis=1), _BLUR_QUANTILE)))
             records.append(records_of(merged, self.layout))
             box, coarser = box_of_splats(position, shapes), RecordSpan(file, start, fewer)
-            nodes.append(Node(name, len(position), box, coarser, blur, self.save(name, splats)))
+            saved = self.save(name, _softened(splats, _SOFTENING * own_blur))
+            nodes.append(Node(name, len(position), box, coarser, blur, saved))
             start += fewer
         file.write(*records)
         return nodes
+
+
+def _softened(splats: Block, deviation: float) -> Block:
+    if not deviation:
+        return splats
+    variance = np.exp(2 * splats["log_scale"].clip(max=40), dtype=np.float64) + deviation**2
+    return splats | {"log_scale": (np.log(variance) / 2).astype(np.float32)}
 
 
 def siblings(nodes: Sequence[Node]) -> list[range]:

@@ -37,8 +37,10 @@ from splatflow.storage.location import Location
 from splatflow.storage.pieces import Piece, joined
 from splatflow.storage.requests import requests_to_read, requests_to_write
 
-# A viewer refines a tile whose error covers 16 pixels. Splats show a blur far sooner than that.
-ERROR_PER_BLUR = 16
+# A viewer refines a tile whose error covers 16 pixels, and a blur of 1.6 begins to show.
+ERROR_PER_BLUR = 10
+# A root with more would have splats too small to draw while the scene is still many pixels wide.
+_MOST_ROOT_ROWS = 2048
 
 _AUDITED = "tiles/.audited"  # Says that the audit files beside the tileset are of this tileset.
 _USUAL_LEAF_ROWS = 2 * LEAF_ROWS // 3
@@ -72,7 +74,7 @@ def write(
 
     def plan(setting: Setting) -> Plan[Written]:
         widths = [ceil_div(rows.count, _USUAL_LEAF_ROWS)]
-        while widths[-1] > 1:
+        while widths[-1] > 1 or rows.count > _MOST_ROOT_ROWS * SHRINKING ** (len(widths) - 1):
             widths.append(ceil_div(widths[-1], SHRINKING + 1))
         spill, save = requests_to_write(setting.scratch), requests_to_write(destination)
         tiling = rows.ranges(
@@ -136,12 +138,14 @@ def _say_what_is_lost(cloud: Cloud, footing: Footing) -> None:
 
 def _coarsened(workspace: Workspace, stage: Stage, builder: Builder, leaves: list[Node]) -> _Tile:
     tiles, level = [_Tile(node, node.box, 0.0) for node in leaves], 0
-    while len(tiles) > 1:
+    while len(tiles) > 1 or tiles[0].node.count > _MOST_ROOT_ROWS:
         level += 1
         families = [tiles[at.start : at.stop] for at in siblings([tile.node for tile in tiles])]
         calls = [
             Call(
-                builder.parents, {f"{level}/{n}": [c.node.coarser for c in families[n]] for n in at}
+                builder.parents,
+                {f"{level}/{n}": [child.node.coarser for child in families[n]] for n in at},
+                [_blur_above(families[n]) for n in at],
             )
             for at in batches(len(families), _PARENTS_PER_TASK)
         ]
@@ -150,12 +154,16 @@ def _coarsened(workspace: Workspace, stage: Stage, builder: Builder, leaves: lis
     return tiles[0]
 
 
-def _parent(node: Node, children: Sequence[_Tile]) -> _Tile:
-    boxes = np.array([node.box, *(child.box for child in children)])
+def _blur_above(children: Sequence[_Tile]) -> float:
     blurs = [math.hypot(child.blur, child.node.blur) for child in children]
     mean = np.average(blurs, weights=[child.node.count for child in children])
-    blur = max(float(mean), 1.5 * max(child.blur for child in children))
-    return _Tile(node, np.array([boxes[:, 0].min(axis=0), boxes[:, 1].max(axis=0)]), blur, children)
+    return max(float(mean), 1.5 * max(child.blur for child in children))
+
+
+def _parent(node: Node, children: Sequence[_Tile]) -> _Tile:
+    boxes = np.array([node.box, *(child.box for child in children)])
+    box = np.array([boxes[:, 0].min(axis=0), boxes[:, 1].max(axis=0)])
+    return _Tile(node, box, _blur_above(children), children)
 
 
 def _json(top: _Tile, footing: Footing) -> list[Piece]:
@@ -167,7 +175,7 @@ def _json(top: _Tile, footing: Footing) -> list[Piece]:
         return tile_pieces(box, error, _path(tile.node.name), map(pieces, tile.children))
 
     # Drawing nothing would lose the whole scene, which must show until it is one pixel wide.
-    error = ERROR_PER_BLUR * max(math.dist(*top.box), 2 * top.blur, 1e-6)
+    error = 16 * max(math.dist(*top.box), 2 * top.blur, 1e-6)
     gltf = "3DTILES_content_gltf"
     members = {"extensionsUsed": [gltf], "extensions": {gltf: _NEEDS}}
     return tileset_pieces(pieces(top), error, footing.to_earth, footing.extras, **members)

@@ -99,10 +99,10 @@ def test_volumes_hold_all_below_them_and_errors_shrink(built):
 
 def test_each_level_has_a_quarter_of_the_splats(built):
     _, path = built
-    counts = [sf.open_cloud(path.parent, level=level).sizes["splat"] for level in range(3)]
-    np.testing.assert_allclose(counts, COUNT / 4 ** np.arange(3), 0.002)
-    with pytest.raises(sf.SplatflowError, match="levels 0 to 2"):
-        sf.open_cloud(path, level=3)
+    counts = [sf.open_cloud(path.parent, level=level).sizes["splat"] for level in range(5)]
+    np.testing.assert_allclose(counts, COUNT / 4 ** np.arange(5), 0.01)
+    with pytest.raises(sf.SplatflowError, match="levels 0 to 4"):
+        sf.open_cloud(path, level=5)
 
 
 def test_the_same_bytes_from_a_store_in_little_memory_and_on_a_cluster(
@@ -166,7 +166,7 @@ def test_a_tileset_that_adds_detail_and_names_another(built, tmp_path):
     (outer := path.parents[1] / "outer.json").write_text(
         json.dumps({"geometricError": 9, "root": root})
     )
-    counts = [sf.open_cloud(path, level=level).sizes["splat"] for level in range(3)]
+    counts = [sf.open_cloud(path, level=level).sizes["splat"] for level in range(5)]
     cloud, said = opened(outer)
     assert (cloud.sizes["splat"], said) == (sum(counts), [])
 
