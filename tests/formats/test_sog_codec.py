@@ -2,6 +2,7 @@ import copy
 import io
 import json
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -13,8 +14,10 @@ from splatflow.formats.sog.archive import SogArchive, zip_files
 from splatflow.formats.sog.codebook import fit_codebook
 from splatflow.formats.sog.decode import decode_sog, parse_meta
 from splatflow.formats.sog.encode import check_count, encode_sog, position_error
+from splatflow.formats.sog.noisy_webp import encode_noisy_webp
 from splatflow.formats.sog.palette import fit_palette
 from splatflow.formats.sog.streamed import LeafRows, LodMeta, Node, dump_lod_meta, parse_lod_meta
+from splatflow.formats.sog.webp import decode_webp, encode_webp
 from tests.support.web_formats import assert_within, damaged_copies, errors, random_block
 
 ODD_VALUES = [
@@ -298,3 +301,26 @@ def test_a_wrong_field_of_a_tree_is_named(field, value, message):
     meta = {**json.loads(dump_lod_meta(SCENE)), field: value}
     with pytest.raises(SplatflowError, match=message):
         parse_lod_meta(json.dumps(meta).encode(), "x")
+
+
+def images():
+    random = np.random.default_rng(0)
+    noise = random.integers(256, size=(37, 529, 4), dtype=np.uint8)
+    grey = noise[..., :1] + noise // 64
+    # Counts that halve would make codes longer than the format allows.
+    skewed = random.geometric(0.5, (600, 600, 4)).astype(np.uint8)
+    drifting = [at.cumsum(axis=1, dtype=np.uint8) for at in (noise // 64, grey)]
+    return [noise, grey, skewed, *drifting, noise & 1, noise * 0 + 7, noise[:1, :1].copy()]
+
+
+@pytest.mark.parametrize("rgba", images())
+def test_libwebp_reads_our_images_and_writes_them_no_smaller(rgba):
+    data = encode_noisy_webp(rgba)
+    np.testing.assert_array_equal(decode_webp(data, "it", max_pixels=10**6), rgba)
+    assert len(data) <= 1.05 * len(encode_webp(rgba)) + 600
+
+
+def test_threads_change_no_byte():
+    block = random_block(70_000, 3)
+    with ThreadPoolExecutor(3) as pool:
+        assert encode_sog(block, each=pool.map) == encode_sog(block)

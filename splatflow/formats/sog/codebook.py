@@ -22,14 +22,14 @@ def fit_codebook(values: Array, weights: Array) -> tuple[Array, Array]:
     _fill_bins(values, weights, mass, moment)
     used = np.flatnonzero(mass)
     mass, moment = mass[used], moment[used]
-    starts = _merge_neighbours(mass, moment)
+    starts, means = _merge_neighbours(mass, moment), moment / mass
     for _ in range(_POLISH_ROUNDS):
         entries = np.add.reduceat(moment, starts) / np.add.reduceat(mass, starts)
-        borders = np.searchsorted(moment / mass, (entries[1:] + entries[:-1]) / 2)
+        borders = np.searchsorted(means, (entries[1:] + entries[:-1]) / 2)
         starts = np.unique(np.append(0, borders[borders < len(used)]))
     entries = np.add.reduceat(moment, starts) / np.add.reduceat(mass, starts)
     code_of_bin = np.zeros(_BINS, np.uint8)
-    code_of_bin[used] = np.searchsorted((entries[1:] + entries[:-1]) / 2, moment / mass)
+    code_of_bin[used] = np.searchsorted((entries[1:] + entries[:-1]) / 2, means)
     codes = np.empty(values.shape, np.uint8)
     _look_up(values, code_of_bin, codes)
     return np.pad(entries, (0, ENTRIES - len(entries)), "edge").astype(np.float32), codes
@@ -37,18 +37,35 @@ def fit_codebook(values: Array, weights: Array) -> tuple[Array, Array]:
 
 def _merge_neighbours(mass: Array, moment: Array) -> Array:
     """Join the neighbours that add the least squared error; return each group's first bin."""
-    starts = np.arange(len(mass))
-    while (excess := len(starts) - ENTRIES) > 0:
-        cost = np.diff(moment / mass) ** 2 * mass[1:] * mass[:-1] / (mass[1:] + mass[:-1])
-        cheap = np.zeros(len(cost), bool)
-        cheap[np.argsort(cost, kind="stable")[: (excess + 3) // 4]] = True
-        # Every other one of a row of cheap borders, so that no group is in two merges.
-        index = np.arange(len(cost))
-        last_dear = np.maximum.accumulate(np.where(cheap, -1, index))
-        kept = np.flatnonzero(np.append(True, (index - last_dear) % 2 == 0))
-        starts = starts[kept]
-        mass, moment = np.add.reduceat(mass, kept), np.add.reduceat(moment, kept)
-    return starts
+    count, starts, mass, moment = len(mass), np.arange(len(mass)), mass.copy(), moment.copy()
+    while count > ENTRIES:
+        cost, wanted = np.empty(count - 1), (count - ENTRIES + 3) // 4
+        _price_borders(mass, moment, cost)
+        limit = np.partition(cost, wanted - 1)[wanted - 1]
+        count = _join(cost, limit, wanted - int((cost < limit).sum()), starts, mass, moment)
+    return starts[:count]
+
+
+@kernel
+def _price_borders(mass: Array, moment: Array, cost: Array) -> None:
+    for at in range(len(cost)):
+        a, b = mass[at], mass[at + 1]
+        cost[at] = (moment[at + 1] / b - moment[at] / a) ** 2 * b * a / (b + a)
+
+
+@kernel
+def _join(cost: Array, limit: float, ties: int, starts: Array, mass: Array, moment: Array) -> int:
+    """Remove the borders under `limit` and so many at it, but no two in a row. Count the rest."""
+    last, joins = 0, False
+    for at in range(len(cost)):
+        is_tie = (cost[at] == limit) & (ties > 0)
+        ties -= is_tie
+        joins = ((cost[at] < limit) | is_tie) & (not joins)
+        weight, total, start = mass[last] * joins, moment[last] * joins, starts[last]
+        last += not joins
+        mass[last], moment[last] = weight + mass[at + 1], total + moment[at + 1]
+        starts[last] = start if joins else starts[at + 1]
+    return last + 1
 
 
 @inline

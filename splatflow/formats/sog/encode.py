@@ -1,7 +1,9 @@
 """Write SOG versions 2 and 3."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,8 @@ from splatflow.formats.sog.decode import (
     from_log,
 )
 from splatflow.formats.sog.json_fields import dump_json
-from splatflow.formats.sog.palette import fit_palette
+from splatflow.formats.sog.noisy_webp import encode_noisy_webp
+from splatflow.formats.sog.palette import Map, fit_palette
 from splatflow.formats.sog.rotation import encode_rotations
 from splatflow.formats.sog.webp import encode_webp
 from splatflow.formats.splat_values import (
@@ -36,12 +39,19 @@ FLAT_LOG_SCALE = -30.0
 _MAX_HARMONIC = 1e15
 """Scores are sums of squares in float32."""
 _SLICE_ROWS = 1 << 14
+_FEW_PIXELS = 1 << 13
+"""libwebp is soon done with so few, and writes its tables more briefly."""
 _AREA_POWER = 0.25
 """Large splats cover more pixels, but far less than their area says: most are far away."""
 
 
 def encode_sog(
-    block: Block, *, version: int = 2, model: str | None = None, comments: Sequence[str] = ()
+    block: Block,
+    *,
+    version: int = 2,
+    model: str | None = None,
+    comments: Sequence[str] = (),
+    each: Map = map,
 ) -> dict[str, bytes]:
     """Return the files of a SOG folder by name, with `meta.json` last.
 
@@ -50,51 +60,54 @@ def encode_sog(
     """
     count = len(block["position"])
     check_count(count)
-    _check_values(block)
+    list(each(_check_values, block, block.values()))
     coeffs = min(coeffs_of(block), MAX_COEFFS[version])
-    weights = _by_slices(_visibility, block["log_scale"], block["opacity_logit"])
-    weights = _normalized(weights)
-    files: dict[str, bytes] = {}
-
-    def add(name: str, pixels: Array, width: int | None = None) -> str:
-        files[f"{name}.webp"] = _image(pixels, width)
-        return f"{name}.webp"
-
+    weights = _normalized(_by_slices(_visibility, block["log_scale"], block["opacity_logit"]))
     low, high = _log_bounds(block["position"])
-    steps = _by_slices(lambda rows: _position_steps(rows, low, high), block["position"])
-    means = [add("means_l", steps.astype(np.uint8)), add("means_u", (steps >> 8).astype(np.uint8))]
-    del steps
-    log_scale = _plain(np.maximum(block["log_scale"], FLAT_LOG_SCALE))
-    quats = add("quats", encode_rotations(_plain(block["rotation"]), log_scale, version))
-    scale_book, codes = fit_codebook(log_scale, np.square(weights))
-    del log_scale
-    scales = add("scales", codes)
-    colour_book, codes = fit_codebook(_plain(block["sh_dc"]), weights)
-    alpha = _by_slices(lambda logit: _alpha(logit, version), block["opacity_logit"])
-    sh0 = add("sh0", np.column_stack([codes, alpha]))
-    del codes, alpha
+    books: dict[str, list[float]] = {}
+
+    def means() -> dict[str, bytes]:
+        steps = _by_slices(lambda rows: _position_steps(rows, low, high), block["position"])
+        return {"means_l": _image(steps), "means_u": _image(steps >> 8)}
+
+    def shapes() -> dict[str, bytes]:
+        log_scale = _plain(np.maximum(block["log_scale"], FLAT_LOG_SCALE))
+        quats = _image(encode_rotations(_plain(block["rotation"]), log_scale, version))
+        book, codes = fit_codebook(log_scale, np.square(weights))
+        books["scales"] = _short(book)
+        return {"quats": quats, "scales": _image(codes)}
+
+    def colours() -> dict[str, bytes]:
+        book, codes = fit_codebook(_plain(block["sh_dc"]), weights)
+        books["sh0"] = _short(book)
+        alpha = _by_slices(lambda logit: _alpha(logit, version), block["opacity_logit"])
+        return {"sh0": _image(codes, alpha)}
+
+    parts = each(operator.call, (means, shapes, colours))
+    images = {name: image for part in parts for name, image in part.items()}
     harmonics: dict[str, Any] | None = None
     if coeffs:
-        book, centroids, labels = _palette(block["sh_rest"][:, :, :coeffs], weights)
+        book, centroids, labels = _palette(block["sh_rest"][:, :, :coeffs], weights, each)
+        # These repeat themselves, and the pixel above tells of a centroid.
+        tables = _rgba(centroids, width=PALETTE_COLUMNS * coeffs), _rgba(labels)
+        images["shN_centroids"], images["shN_labels"] = each(encode_webp, tables)
         harmonics = {
             "count": len(centroids) // coeffs,
             "bands": COEFFS_BY_DEGREE.index(coeffs),
             "codebook": _short(book),
-            "files": [
-                add("shN_centroids", centroids, PALETTE_COLUMNS * coeffs),
-                add("shN_labels", labels),
-            ],
+            "files": ["shN_centroids.webp", "shN_labels.webp"],
         }
+    files = {f"{name}.webp": image for name, image in images.items()}
     files[META_NAME] = dump_json(
         {
             "version": int(version),
             "asset": {"generator": f"splatflow {__version__}"},
             "count": count,
             "model": model,
-            "means": {"mins": low.tolist(), "maxs": high.tolist(), "files": means},
-            "scales": {"codebook": _short(scale_book), "files": [scales]},
-            "quats": {"files": [quats]},
-            "sh0": {"codebook": _short(colour_book), "files": [sh0]},
+            "means": {"mins": low.tolist(), "maxs": high.tolist(), "files": [*files][:2]},
+            "scales": {"codebook": books["scales"], "files": ["scales.webp"]},
+            "quats": {"files": ["quats.webp"]},
+            "sh0": {"codebook": books["sh0"], "files": ["sh0.webp"]},
             "shN": harmonics,
             "comments": list(comments) or None,
         }
@@ -102,11 +115,12 @@ def encode_sog(
     return files
 
 
-def encode_bytes(count: int, coeffs: int) -> int:
+def encode_bytes(count: int, coeffs: int, threads: int = 1) -> int:
     """Return a bound on the memory that `encode_sog` adds to its input, its result included."""
     palette = min(count, MAX_PALETTE) * coeffs * 60
     three_bands = 12 * MAX_COEFFS[2] * (coeffs > MAX_COEFFS[2])
-    return 12_000_000 + count * ((100 if coeffs else 75) + three_bands) + palette
+    rest = 12_000_000 + min(60 * count, 4_000_000) * (threads - 1)
+    return rest + count * ((100 if coeffs or threads > 1 else 75) + three_bands) + palette
 
 
 def position_error(position: Array) -> Array:
@@ -135,20 +149,19 @@ def check_count(count: int) -> None:
         )
 
 
-def _check_values(block: Block) -> None:
-    for name, values in block.items():
-        low, high = values.min(), values.max()
-        # A NaN fails every comparison.
-        valid = (low > -np.inf or name in ("log_scale", "opacity_logit")) and (
-            high <= np.inf if name == "opacity_logit" else high < np.inf
+def _check_values(name: str, values: Array) -> None:
+    low, high = values.min(), values.max()
+    # A NaN fails every comparison.
+    valid = (low > -np.inf or name in ("log_scale", "opacity_logit")) and (
+        high <= np.inf if name == "opacity_logit" else high < np.inf
+    )
+    if not valid or (name == "rotation" and not reduce(np.logical_or, values.T).all()):
+        raise SplatflowError(f"SOG cannot hold an invalid {name}. Drop invalid splats first.")
+    if name == "sh_rest" and max(-low, high) > _MAX_HARMONIC:
+        raise SplatflowError(
+            f"A harmonic has magnitude {max(-low, high):.3g}, past the limit of "
+            f"{_MAX_HARMONIC:g} for a SOG palette. Use --sh-degree 0, or write .ply."
         )
-        if not valid or (name == "rotation" and not values.any(axis=1).all()):
-            raise SplatflowError(f"SOG cannot hold an invalid {name}. Drop invalid splats first.")
-        if name == "sh_rest" and max(-low, high) > _MAX_HARMONIC:
-            raise SplatflowError(
-                f"A harmonic has magnitude {max(-low, high):.3g}, past the limit of "
-                f"{_MAX_HARMONIC:g} for a SOG palette. Use --sh-degree 0, or write .ply."
-            )
 
 
 def _plain(values: Array) -> Array:
@@ -167,19 +180,23 @@ def _by_slices(function: Callable[..., Array], *arrays: Array) -> Array:
     return np.concatenate([function(*(a[i : i + _SLICE_ROWS] for a in arrays)) for i in starts])
 
 
-def _image(pixels: Array, width: int | None) -> bytes:
-    count, channels = pixels.shape
+def _image(*tables: Array) -> bytes:
+    rgba = _rgba(*tables)
+    return (encode_noisy_webp if len(tables[0]) > _FEW_PIXELS else encode_webp)(rgba)
+
+
+def _rgba(*tables: Array, width: int | None = None) -> Array:
+    """Return an image whose channels are the low bytes of these tables' columns."""
+    count = len(tables[0])
     height = -(-count // width) if width else 0
     if not width:
         # Viewers expect sides that are multiples of four.
         width = 4 * math.ceil(math.sqrt(count) / 4)
         height = 4 * math.ceil(count / width / 4)
-    rgba = np.zeros((height * width, 4), np.uint8)
-    rgba[:, 3] = 255
-    for channel in range(channels):
-        rgba[:count, channel] = pixels[:, channel]
-    # These images are mostly noise: libwebp's default effort takes 5 times as long to save 1%.
-    return encode_webp(rgba.reshape(height, width, 4), method=1, quality=15)
+    rgba = np.full(height * width, 0xFF000000, "<u4").view(np.uint8).reshape(-1, 4)
+    for channel, column in enumerate(at for table in tables for at in table.reshape(count, -1).T):
+        rgba[:count, channel] = column
+    return rgba.reshape(height, width, 4)
 
 
 def _visibility(log_scale: Array, logit: Array) -> Array:
@@ -218,11 +235,11 @@ def _alpha(logit: Array, version: int) -> Array:
     return to_bytes(np.sqrt(opacity) * V3_FULL_OPACITY if version == 3 else opacity * 255)
 
 
-def _palette(sh_rest: Array, weights: Array) -> tuple[Array, Array, Array]:
+def _palette(sh_rest: Array, weights: Array, each: Map) -> tuple[Array, Array, Array]:
     """Return the codebook, and the pixels of the centroids and of the labels."""
     count, _, coeffs = sh_rest.shape
     size = min(MAX_PALETTE, 1 << (count.bit_length() - 1))
-    entries, labels = fit_palette(_plain(sh_rest).reshape(count, -1), weights, size)
+    entries, labels = fit_palette(_plain(sh_rest).reshape(count, -1), weights, size, each)
     use = np.bincount(labels, weights, len(entries)) + weights.min()
     codebook, codes = fit_codebook(entries, use.astype(np.float32))
     centroids = codes.reshape(-1, 3, coeffs).transpose(0, 2, 1).reshape(-1, 3)

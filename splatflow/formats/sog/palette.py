@@ -9,10 +9,14 @@ threads. Entries come out in tree order, in which neighbours are alike and so co
 """
 
 import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from splatflow.core.jit import kernel
+from splatflow.core.jit import inline, kernel
+from splatflow.core.sizes import batches, ceil_div
 from splatflow.formats.splat_values import Array
 
 _COARSE_SAMPLE = 256
@@ -22,43 +26,44 @@ _SPLIT_ROUNDS = 4
 _FINE_ROUNDS = 2
 _PROBES = 3
 _LANES = 8
-_SCORES_AT_ONCE = 1 << 16
+_SLICE_ROWS = 1 << 15
+_SPLIT_PARTS = 64
+
+Map = Callable[..., Iterable[Any]]
+"""`map`, or that of a pool of threads. The result is the same."""
 
 
-def fit_palette(points: Array, weights: Array, size: int) -> tuple[Array, Array]:
+def fit_palette(points: Array, weights: Array, size: int, each: Map = map) -> tuple[Array, Array]:
     """Return at most `size` entries, and each row's label, with little weighted squared error.
 
     `points` are finite float32 rows and `weights` are positive. If the rows take no more than
     `size` distinct values, they are kept exactly.
     """
-    coarse = _coarse_cells(points, weights, math.isqrt(size))
-    probes = _nearest(points, coarse, min(_PROBES, len(coarse)))
-    labels, exact = _halve_clusters(points, weights, probes[:, 0], size)
+    coarse = _coarse_cells(points, weights, math.isqrt(size), each)
+    probes = _nearest(points, coarse, min(_PROBES, len(coarse)), each)
+    labels, exact = _halve_clusters(points, weights, probes[:, 0], size, each)
     entries = _means(points, weights, labels)
     if exact:
         return entries, labels
     cell_of_entry = np.empty(len(entries), probes.dtype)
     cell_of_entry[labels] = probes[:, 0]
-    first_entry = np.searchsorted(cell_of_entry, np.arange(len(coarse) + 1))
-    visits, first_visit = _grouped(probes.ravel(), len(coarse))
-    visits //= probes.shape[1]
+    firsts = np.searchsorted(cell_of_entry, np.arange(len(coarse) + 1))
+    cells = np.flatnonzero(np.diff(firsts)).tolist()
     for _ in range(_FINE_ROUNDS):
-        best = np.full(len(points), np.inf, np.float32)
-        for cell in np.flatnonzero(np.diff(first_entry)):
-            rows = visits[first_visit[cell] : first_visit[cell + 1]]
-            first, stop = first_entry[cell : cell + 2]
-            _improve(points, rows, entries[first:stop], first, best, labels)
+        scorers = {cell: _Scorer(entries[firsts[cell] : firsts[cell + 1]]) for cell in cells}
+        improve = partial(_improve, points, probes, scorers, firsts, labels)
+        list(each(improve, batches(len(points), 2 * _SLICE_ROWS)))
         entries = _means(points, weights, labels, entries)
     return entries, labels
 
 
-def _coarse_cells(points: Array, weights: Array, cells: int) -> Array:
+def _coarse_cells(points: Array, weights: Array, cells: int, each: Map) -> Array:
     stride = max(1, len(points) // (cells * _COARSE_SAMPLE))
     points, weights = (np.ascontiguousarray(array[::stride]) for array in (points, weights))
-    labels, _ = _halve_clusters(points, weights, np.zeros(len(points), np.uint16), cells)
+    labels, _ = _halve_clusters(points, weights, np.zeros(len(points), np.uint16), cells, each)
     centres = _means(points, weights, labels)
     for _ in range(_COARSE_ROUNDS):
-        labels = _nearest(points, centres, 1)[:, 0].astype(np.int32)
+        labels = _nearest(points, centres, 1, each)[:, 0].astype(np.int32)
         centres = _means(points, weights, labels, centres)
     return centres
 
@@ -69,13 +74,16 @@ def _grouped(cells: Array, count: int) -> tuple[Array, Array]:
     return order, np.append(0, np.cumsum(np.bincount(cells, minlength=count)))
 
 
-def _halve_clusters(points: Array, weights: Array, cells: Array, size: int) -> tuple[Array, bool]:
+def _halve_clusters(
+    points: Array, weights: Array, cells: Array, size: int, each: Map
+) -> tuple[Array, bool]:
     """Split the cells into `size` clusters; also say whether each holds one value alone."""
     order, edges = _grouped(cells, 0)
     edges = np.unique(edges)
     # A cluster is a range of `order`, already arranged as its two halves.
     starts, stops = edges[:-1].copy(), edges[1:].copy()
-    middles, gains = _plan_splits(points, weights, order, starts, stops)
+    plan_splits = partial(_plan_splits, points, weights, order, each)
+    middles, gains = plan_splits(starts, stops)
     while (room := size - len(starts)) and gains.any():
         # In small batches, so that a half which gains much gets its turn before the room is gone.
         batch = min((len(starts) + 3) // 4, (room + 2) // 3, np.count_nonzero(gains))
@@ -83,7 +91,7 @@ def _halve_clusters(points: Array, weights: Array, cells: Array, size: int) -> t
         chosen[np.argsort(-gains, kind="stable")[:batch]] = True
         new_starts = np.concatenate([starts[chosen], middles[chosen]])
         new_stops = np.concatenate([middles[chosen], stops[chosen]])
-        halves = new_starts, new_stops, *_plan_splits(points, weights, order, new_starts, new_stops)
+        halves = new_starts, new_stops, *plan_splits(new_starts, new_stops)
         starts, stops, middles, gains = (
             np.concatenate([old[~chosen], new])
             for old, new in zip((starts, stops, middles, gains), halves, strict=True)
@@ -95,11 +103,15 @@ def _halve_clusters(points: Array, weights: Array, cells: Array, size: int) -> t
 
 
 def _plan_splits(
-    points: Array, weights: Array, order: Array, starts: Array, stops: Array
+    points: Array, weights: Array, order: Array, each: Map, starts: Array, stops: Array
 ) -> tuple[Array, Array]:
     middles, gains = starts.copy(), np.zeros(len(starts))
-    work = np.empty((3, points.shape[1]))
-    _split(points, weights, order, starts, stops, middles, gains, work[0], work[1], work[2])
+
+    def split(part: range) -> None:
+        own = (array[part.start : part.stop] for array in (starts, stops, middles, gains))
+        _split(points, weights, order, *own, *np.empty((3, points.shape[1])))
+
+    list(each(split, batches(len(starts), ceil_div(len(starts), _SPLIT_PARTS))))
     return middles, gains
 
 
@@ -122,47 +134,67 @@ class _Scorer:
         self.columns[:dims, :count] = centres.T
         self.offsets = np.full(padded, np.inf, np.float32)
         self.offsets[:count] = np.square(centres, dtype=np.float64).sum(axis=1) / 2
-        self.step = max(1, _SCORES_AT_ONCE // padded)
 
-    def __call__(self, points: Array, rows: Array) -> Array:
-        scores = np.empty((len(rows), len(self.offsets)), np.float32)
-        point = np.zeros(len(self.columns), np.float32)
-        _score(points, rows, self.columns, self.offsets, point, scores)
-        return scores
+    def closest(self, points: Array, rows: Array, count: int) -> tuple[Array, Array]:
+        """Return each row's `count` nearest centres, and the score of the nearest."""
+        winners, best = np.empty((len(rows), count), np.uint16), np.empty(len(rows), np.float32)
+        point, scores = np.zeros(len(self.columns), np.float32), np.empty_like(self.offsets)
+        _closest(points, rows, self.columns, self.offsets, point, scores, winners, best)
+        return winners, best
 
 
-def _nearest(points: Array, centres: Array, count: int) -> Array:
+def _nearest(points: Array, centres: Array, count: int, each: Map) -> Array:
     scorer = _Scorer(centres)
-    nearest = np.empty((len(points), count), np.uint16)
-    for start in range(0, len(points), scorer.step):
-        rows = np.arange(start, min(start + scorer.step, len(points)), dtype=np.int32)
-        scores = scorer(points, rows)
-        for rank in range(count):
-            nearest[start : start + scorer.step, rank] = winners = scores.argmin(axis=1)
-            scores[rows - start, winners] = np.inf
-    return nearest
+
+    def nearest(rows: range) -> Array:
+        return scorer.closest(points, np.arange(rows.start, rows.stop, dtype=np.int32), count)[0]
+
+    return np.concatenate(list(each(nearest, batches(len(points), _SLICE_ROWS))))
 
 
 def _improve(
-    points: Array, rows: Array, entries: Array, first: int, best: Array, labels: Array
+    points: Array,
+    probes: Array,
+    scorers: dict[int, _Scorer],
+    firsts: Array,
+    labels: Array,
+    part: range,
 ) -> None:
-    scorer = _Scorer(entries)
-    for start in range(0, len(rows), scorer.step):
-        some = rows[start : start + scorer.step]
-        scores = scorer(points, some)
-        winners = scores.argmin(axis=1)
-        score = scores[np.arange(len(some)), winners]
-        better = score < best[some]
-        best[some[better]], labels[some[better]] = score[better], first + winners[better]
+    """Give each of some rows the best entry of the cells that it probes."""
+    points, probes, labels = (array[part.start : part.stop] for array in (points, probes, labels))
+    visits, first_visit = _grouped(probes.ravel(), len(firsts) - 1)
+    visits //= probes.shape[1]
+    best = np.full(len(points), np.inf, np.float32)
+    for cell, scorer in scorers.items():
+        rows = visits[first_visit[cell] : first_visit[cell + 1]]
+        winners, score = scorer.closest(points, rows, 1)
+        better = score < best[rows]
+        best[rows[better]], labels[rows[better]] = score[better], firsts[cell] + winners[better, 0]
+
+
+@inline
+def _lowest(scores: Array) -> int:
+    """`argmin`, by a minimum of integers, which vectorizes."""
+    least = np.int64(2**62)
+    for at in range(len(scores)):
+        bits = np.int64(np.float32(scores[at]).view(np.int32))
+        least = min(least, (bits ^ (bits >> 31 & 0x7FFFFFFF)) << 16 | at)
+    return int(least & 0xFFFF)
 
 
 @kernel
-def _score(
-    points: Array, rows: Array, columns: Array, offsets: Array, point: Array, scores: Array
+def _closest(
+    points: Array,
+    rows: Array,
+    columns: Array,
+    offsets: Array,
+    point: Array,
+    out: Array,
+    winners: Array,
+    best: Array,
 ) -> None:
     # The inner loop runs across centres, so it vectorizes with no change to the order of a sum.
     for index in range(len(rows)):
-        out = scores[index]
         for dim in range(points.shape[1]):
             point[dim] = points[rows[index], dim]
         for centre in range(len(offsets)):
@@ -175,6 +207,11 @@ def _score(
                 low = (a * lanes[0, k] + b * lanes[1, k]) + (c * lanes[2, k] + d * lanes[3, k])
                 high = (e * lanes[4, k] + f * lanes[5, k]) + (g * lanes[6, k] + h * lanes[7, k])
                 out[k] -= low + high
+        for rank in range(winners.shape[1]):
+            winners[index, rank] = winner = _lowest(out)
+            if not rank:
+                best[index] = out[winner]
+            out[winner] = np.inf
 
 
 @kernel

@@ -51,11 +51,12 @@ def decode_webp(data: bytes, name: str, *, max_pixels: int) -> Array:
     )
 
 
-def encode_webp(rgba: Array, *, method: int, quality: int) -> bytes:
-    """Encode (height, width, 4) bytes. In lossless mode both settings choose effort alone."""
+def encode_webp(rgba: Array) -> bytes:
+    """Encode (height, width, 4) bytes."""
     height, width, _ = rgba.shape
     image = Image.frombuffer("RGBA", (width, height), rgba, "raw", "RGBA", 0, 1)
     out = io.BytesIO()
-    # Without `exact`, libwebp discards the colour under an alpha of zero.
-    image.save(out, "WEBP", lossless=True, exact=True, method=method, quality=quality)
+    # Without `exact`, libwebp discards the colour under an alpha of zero. Its default effort
+    # takes five times as long as this, to save 1%.
+    image.save(out, "WEBP", lossless=True, exact=True, method=1, quality=15)
     return out.getvalue()

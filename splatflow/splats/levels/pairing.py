@@ -10,6 +10,7 @@ blurs their colours. The constants were chosen by the PSNR of pictures of real c
 """
 
 import math
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,16 +55,16 @@ def choose_groups(block: Block, shapes: Table, count: int) -> NDArray[np.int32]:
     spare = np.empty_like(traits)
     alive, spare_alive = leader.copy(), leader.copy()
     keys = np.empty(rows, np.int64)  # The row is in the low 16 bits, so no two are equal.
-    partner = np.empty(rows, np.int32)
+    partner, ranks = np.empty(rows, np.int32), np.empty(rows, np.uint32)
     turn = 0
     while rows > count:
-        _curve_keys(traits[:rows], _frame(turn, cells[turn % 2]), keys)
+        _curve_keys(traits[:rows], _frame(turn), 1 / cells[turn % 2], keys)
         keys[:rows].sort()
         _line_up(keys[:rows], traits, alive, spare, spare_alive)
-        _price(spare[:rows], partner, keys)
-        keys[:rows].sort()
+        _price(spare[:rows], partner, ranks)
+        ranks[:rows].sort()
         wanted = min(rows - count, math.ceil(rows * _MERGED_PER_ROUND))
-        rows = _merge(keys[:rows], partner, wanted, spare, spare_alive, leader, traits, alive)
+        rows = _merge(ranks[:rows], partner, wanted, spare, spare_alive, leader, traits, alive)
         turn += 1
     _number_groups(leader)
     return leader
@@ -86,15 +87,16 @@ def _traits(block: Block, shapes: Table) -> tuple[Traits, tuple[float, float]]:
     return traits, (wide, min(wide, max(step / unit, 1e-3) / 16))
 
 
-def _frame(turn: int, cell: float) -> Table:
-    """Return this round's map from positions to grid cells, as a 3 x 4 matrix."""
+@cache
+def _frame(turn: int) -> Table:
+    """Return this round's rotation, and its shift in cells, as a 3 x 4 matrix."""
     w, x, y, z, *shift = ((turn + 1) * math.sqrt(p) % 1 - 0.5 for p in (2, 3, 5, 7, 11, 13, 17))
     rotation = [
         [w * w + x * x - y * y - z * z, 2 * (x * y - w * z), 2 * (x * z + w * y)],
         [2 * (x * y + w * z), w * w - x * x + y * y - z * z, 2 * (y * z - w * x)],
         [2 * (x * z - w * y), 2 * (y * z + w * x), w * w - x * x - y * y + z * z],
     ]
-    scale = cell * (w * w + x * x + y * y + z * z)
+    scale = w * w + x * x + y * y + z * z
     return np.column_stack([np.divide(rotation, scale), np.multiply(shift, 1 << 16)])
 
 
@@ -167,12 +169,12 @@ def _spread(cell: int) -> int:
 
 
 @kernel
-def _curve_keys(traits: Traits, frame: Table, keys: NDArray[np.int64]) -> None:
+def _curve_keys(traits: Traits, frame: Table, per_unit: float, keys: NDArray[np.int64]) -> None:
     for row in range(len(traits)):
         x, y, z, key = traits[row, _X], traits[row, _Y], traits[row, _Z], 0
         for axis in range(3):
-            cell = frame[axis, 0] * x + frame[axis, 1] * y + frame[axis, 2] * z + frame[axis, 3]
-            key = key << 1 | _spread(math.floor(cell))
+            along = frame[axis, 0] * x + frame[axis, 1] * y + frame[axis, 2] * z
+            key = key << 1 | _spread(math.floor(along * per_unit + frame[axis, 3]))
         keys[row] = key << 16 | row
 
 
@@ -217,7 +219,7 @@ def _pair_price(tile: Traits, a: int, b: int) -> float:
 
 
 @kernel
-def _price(traits: Traits, partner: NDArray[np.int32], keys: NDArray[np.int64]) -> None:
+def _price(traits: Traits, partner: NDArray[np.int32], keys: NDArray[np.uint32]) -> None:
     """Find each row's cheapest partner, and a key that sorts the rows by that price."""
     rows = len(traits)
     # A tile holds columns at offsets known when compiling, or the loops would not vectorize.
@@ -242,13 +244,13 @@ def _price(traits: Traits, partner: NDArray[np.int32], keys: NDArray[np.int64]) 
                     cheapest[place] = price[place] if cheaper else cheapest[place]
     for row in range(rows):
         partner[row] += row
-        # Floats that are not negative sort as their bits do.
-        keys[row] = np.int64(np.float32(best[row]).view(np.int32)) << 16 | row
+        # Floats that are not negative sort as their bits do. The leading 16 tell them to 0.4%.
+        keys[row] = np.float32(best[row]).view(np.int32) >> 15 << 16 | row
 
 
 @kernel
 def _merge(
-    keys: NDArray[np.int64],
+    keys: NDArray[np.uint32],
     partner: NDArray[np.int32],
     wanted: int,
     traits: Traits,

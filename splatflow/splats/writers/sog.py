@@ -1,5 +1,9 @@
-"""Write one SOG, zipped or as a folder. Images and codebooks span the cloud, so it is one task."""
+"""Write one SOG, zipped or as a folder. Images and codebooks span the cloud, so it is one task.
 
+That task has all the threads of its process or worker.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from splatflow.core.errors import warn
@@ -17,6 +21,7 @@ from splatflow.formats.sog.encode import (
     encode_bytes,
     encode_sog,
 )
+from splatflow.formats.sog.palette import Map
 from splatflow.formats.splat_values import Block
 from splatflow.splats.cloud import Cloud, splat_bytes
 from splatflow.splats.edits.transforms import with_coeffs
@@ -29,6 +34,7 @@ from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write
 
 _NOTICEABLE_SHARE = 0.05
+_MOST_THREADS = 32
 
 
 def write(
@@ -44,10 +50,12 @@ def write(
             check_count(count)
         size = int(count * 13.5) + (2 * count + 3 * coeffs * min(count, MAX_PALETTE)) * (coeffs > 0)
         files = 1 if zipped else style.files
+        budget = setting.budget
+        threads = min(budget.sharers if setting.on_cluster else budget.slots, _MOST_THREADS)
         encoding = rows.ranges(
             "Encoding",
             # Beside the records: the block made of them, and the encoder's own needs.
-            whole_bytes=count * splat_bytes(coeffs) + encode_bytes(count, coeffs),
+            whole_bytes=count * splat_bytes(coeffs) + encode_bytes(count, coeffs, threads),
             requests=files * requests_to_write(destination, size // files),
             purpose=f"one SOG file of {count:,} splats",
             advice="Or write streamed SOG (lod-meta.json) or SPZ, which are made in pieces.",
@@ -56,7 +64,7 @@ def write(
         def run(workspace: Workspace) -> Written:
             style.warn_of_losses(cloud)
             staged = workspace.staged(destination)
-            ((tally, displaced),) = encoding.run(workspace, _encode, style, staged, zipped)
+            ((tally, displaced),) = encoding.run(workspace, _encode, style, staged, zipped, threads)
             if displaced > _NOTICEABLE_SHARE:
                 warn(
                     f"SOG has 16 bits per axis, which moves {displaced:.0%} of these splats by "
@@ -94,17 +102,20 @@ class SogStyle(NamedTuple):
         if self.coeffs < cloud.coeffs:
             warn("Dropped the fourth band of harmonics, which needs --sog-version 3.")
 
-    def encode(self, block: Block) -> dict[str, bytes]:
-        return encode_sog(block, version=self.version, model=self.model, comments=self.comments)
+    def encode(self, block: Block, each: Map = map) -> dict[str, bytes]:
+        return encode_sog(
+            block, version=self.version, model=self.model, comments=self.comments, each=each
+        )
 
 
 def _encode(
-    rows: Rows, style: SogStyle, target: Location, zipped: bool
+    rows: Rows, style: SogStyle, target: Location, zipped: bool, threads: int
 ) -> tuple[lossy.Tally, float]:
     block = only_valid(rows.block())
     tally = lossy.Tally(len(block["position"]))
     lossy.valid_count([tally])
-    files = style.encode(block)
+    with ThreadPoolExecutor(threads, "splatflow") as pool:
+        files = style.encode(block, pool.map)
     if zipped:
         target.write(zip_files(files))
     else:
