@@ -216,7 +216,7 @@ def test_a_null_first_entry_is_taken_as_viewers_take_it(files):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda meta: meta.pop("version"), "SOG version 1, and only versions 2 and 3"),
+        (lambda meta: meta.update(version=4), "SOG version 4, and only versions 1 to 3"),
         (lambda meta: meta.pop("means"), "is JSON, but not SOG"),
         (lambda meta: meta.update(count=10**8), r"8 × 8 pixels, where 100,000,000 are promised"),
         (lambda meta: meta["shN"].update(count=2), "uses entry 31 of its palette, which has 2"),
