@@ -85,7 +85,7 @@ def _execute(plan: "PipelinePlan", overwrite: bool) -> None:
                 progress.note(f"[{step.title}] was finished by an earlier run.")
         for step, result in outputs:
             if isinstance(result, Written):
-                noun = "splats" if step.function == "write_cloud" else "samples"
+                noun = "splats" if step.function != "write_terrain" else "samples"
                 options.report_written(result, noun)
             else:
                 report_audit(result, step.options["destination"])

@@ -165,8 +165,11 @@ class File:
             raise DamagedError(f"needs {name_of('', uri)}, which {error}") from None
 
     def size_of(self, uri: str) -> int:
+        return self.locate(uri)[1].size
+
+    def locate(self, uri: str) -> tuple[Location, Stat]:
         try:
-            return self._first(uri, self._stat)[1].size
+            return self._first(uri, self._stat)
         except DamagedError as error:
             raise DamagedError(f"needs {name_of('', uri)}, which {error}") from None
 
