@@ -10,7 +10,7 @@ import stat
 import sys
 import unicodedata
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -148,7 +148,8 @@ class File:
         """Read what `uri` names, undoing gzip. The empty URI is this file itself."""
         if uri.startswith("data:"):
             return self._unpacked(_embedded(uri)), self
-        place, data = self._first(uri, self._read)
+        places = self.access.candidates(self.address, uri) if uri else [self.access.root]
+        place, data = self._first(places, self._read)
         self.ledger.bytes_read += len(data)
         self.ledger.files_read += 1
         try:
@@ -169,15 +170,13 @@ class File:
 
     def locate(self, uri: str) -> tuple[Location, Stat]:
         try:
-            return self._first(uri, self._stat)
+            return self._first(self.access.candidates(self.address, uri), self._stat)
         except DamagedError as error:
             raise DamagedError(f"needs {name_of('', uri)}, which {error}") from None
 
     def peek(self, uri: str) -> tuple[str, int, int, Callable[[int, int], bytes]]:
         """Return a file's address, its size, its size as stored, and a reader of short spans."""
-        if not uri:
-            raise DamagedError("is an empty address")
-        place, found = self._first(uri, self._stat)
+        place, found = self._first(self.access.candidates(self.address, uri), self._stat)
         if found.is_folder or (place.is_local and not os.path.isfile(place.url)):
             raise DamagedError("is a folder, a pipe or a device, and not a file")
         size = found.size
@@ -198,12 +197,12 @@ class File:
         return place.url, len(data), size, lambda offset, length: data[offset : offset + length]
 
     def _first(
-        self, uri: str, attempt: Callable[[Location], _Found | None]
+        self, places: Iterable[Location], attempt: Callable[[Location], _Found | None]
     ) -> tuple[Location, _Found]:
         """Try each place that a URI may mean. If none serves, the first refusal is the cause."""
         causes = []
         try:
-            for place in self.access.candidates(self.address, uri) if uri else [self.access.root]:
+            for place in places:
                 try:
                     if (found := attempt(place)) is not None:
                         return place, found
