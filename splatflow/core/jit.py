@@ -5,7 +5,8 @@ Keep a kernel's callees in its own file, since the cache misses edits to any oth
 """
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import numba
@@ -15,6 +16,8 @@ from splatflow.core import progress
 from splatflow.core.heap import release_freed_memory
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_waiting: list[Callable[[], None]] = []
 
 
 def kernel(function: Function) -> Function:
@@ -28,7 +31,18 @@ def kernel(function: Function) -> Function:
 
 def inline(function: Function) -> Function:
     """Mark a small helper that kernels call, so that their loops can still vectorize."""
-    return cast(Function, numba.njit(error_model="numpy", forceinline=True)(function))
+    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(forceinline=True, **options)(function))
+
+
+@contextmanager
+def on_first_compiling(action: Callable[[], None]) -> Iterator[None]:
+    """Do this if a kernel turns out not to be in the cache."""
+    _waiting.append(action)
+    try:
+        yield
+    finally:
+        _waiting.clear()
 
 
 def _compiled(function: Function) -> Function:
@@ -43,6 +57,8 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
     def on_start(self, started: Any) -> None:
         if _is_ours(started):
             progress.note_once("Compiling kernels for this machine; later runs skip this.")
+            if _waiting:
+                _waiting.pop()()
 
     def on_end(self, ended: Any) -> None:
         # The compiler's garbage is tens of MB per kernel, which no plan has counted.

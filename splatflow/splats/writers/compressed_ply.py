@@ -1,5 +1,6 @@
 """Write a compressed PLY: any rows give three pieces, whose places follow from the count."""
 
+from dataclasses import replace
 from functools import partial
 
 from splatflow.core.sizes import ceil_div
@@ -12,6 +13,7 @@ from splatflow.formats.ply.compressed import CHUNK_ROWS, Packed, compressed_head
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.writers.labels import comments_for, warn_of_lost_comments
 from splatflow.splats.writers.packing import Packer
+from splatflow.splats.writers.rehearsal import rehearsed
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Assembler
 
@@ -42,7 +44,10 @@ def write(cloud: Cloud, destination: Location, order: str | None = None) -> Job[
 
         return Plan([packing, file], run)
 
-    return rows.job(destination, plan)
+    job = rows.job(destination, plan)
+    if rows.order != "tight" or not rows.sorts:
+        return job
+    return replace(job, plan=lambda setting: rehearsed(job.plan(setting), setting.budget))
 
 
 def _place(
