@@ -115,13 +115,18 @@ def memory(folder, out, _):
 
 
 def speed(folder, out, repeats):
-    for source, over_gsply in ((city(folder, 20_000_000), 1), (city(folder, 6_000_000, 3), 3)):
+    targets = {city(folder, 20_000_000): (32, 2), city(folder, 6_000_000, 3): (40, 5)}
+    for source, leads in targets.items():
         commands = {
             "splatflow": ours(source, out["ours"]),
             "floor": floor(out["floor"], out["ours"], source),
             "gsply": [sys.executable, "-c", GSPLY, source, out["gsply"]],
             "peer": [*PEER, source, out["peer"]],
         }
+        if source == city(folder, 20_000_000):
+            commands["streamed"] = ours(
+                source, out["ours"].with_name("lod-meta.json"), "--levels", 4
+            )
         measure(commands["gsply"])  # It compiles kernels too.
         costs = side_by_side(commands, repeats)
         for name, cost in costs.items():
@@ -131,12 +136,15 @@ def speed(folder, out, repeats):
                 detail=f"(processor {cost.cpu_seconds:.1f} s, peak {cost.peak_mb:,.0f} MB) "
                 + cost.stages,
             )
-        for name, least in (("peer", 20), ("gsply", over_gsply)):
+        for name, least in zip(("peer", "gsply"), leads, strict=True):
             report(
                 f"{source.name} times as fast as {name}",
                 costs[name].seconds / costs["splatflow"].seconds,
                 at_least=least,
             )
+        if "streamed" in costs:
+            share = costs["streamed"].seconds / costs["peer"].seconds
+            report("Four streamed levels: share of the peer's plain conversion", share, at_most=0.3)
 
 
 def huge(folder, out, _):
