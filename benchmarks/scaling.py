@@ -4,12 +4,13 @@ A job runs on one thread, with its kernels loaded. Its serial share is the time 
 of several tasks, and the time inside one for which it holds Python's lock.
 """
 
+import io
 import os
 import shutil
 import signal
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from unittest import mock
 
 import lod
@@ -44,7 +45,7 @@ def main():
                 f"{name}: serial share, %",
                 100 * (outside + locked) / seconds,
                 at_most=None if number else 5,
-                detail=f"({outside:.2f} s outside stages and {locked:.2f} s locked, of {seconds:.1f})",
+                detail=f"({outside:.2f} s outside stages, {locked:.2f} s locked, of {seconds:.1f})",
             )
             print("  Tasks for 64 threads:", ", ".join(f"{at} {n}" for at, n, _ in stages))
         one_sog(city(folder, 2_000_000, 3), out)
@@ -60,11 +61,10 @@ def run(job, out):
         stages.append((stage.name, len(keys), time.perf_counter() - started))
         return results
 
-    with mock.patch.object(Runner, "_execute", timed), open(os.devnull, "w") as nowhere:
-        with mock.patch("sys.stdout", nowhere):
-            started = time.perf_counter()
-            status = command([*map(str, job), "--quiet"])
-            seconds = time.perf_counter() - started
+    with mock.patch.object(Runner, "_execute", timed), redirect_stdout(io.StringIO()):
+        started = time.perf_counter()
+        status = command([*map(str, job), "--quiet"])
+        seconds = time.perf_counter() - started
     if status:
         raise SystemExit(f"{job} failed.")
     shutil.rmtree(out)
