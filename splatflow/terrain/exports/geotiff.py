@@ -59,6 +59,7 @@ def write(field: xr.DataArray, destination: Location) -> Job[Written]:
             recipe = recipe_of(field.attrs)
             tags = {"splatflow_recipe": json.dumps(recipe)} if recipe else {}
             profile = {"width": columns, "height": rows, "dtype": raster.dtype.name}
+            profile |= {"bands": ("height",)}
             places = workspace.folder("gdal"), workspace.staged(destination)
             call = Call(_encode, terrain.heights, profile, placement, tags, threads, *places)
             workspace.run(stage, lambda _: call)
@@ -77,6 +78,11 @@ def _encode(
     scratch: Location,
     target: Location,
 ) -> None:
+    """`profile` has the width, height, dtype and the names of the `bands`, and may have `nodata`.
+
+    Windows of several bands are (rows, columns, bands). Bands named red, green, blue and alpha
+    are marked as colours.
+    """
     rasterio = require("rasterio", "geotiff", "Writing a GeoTIFF")
     copy = require("rasterio.shutil", "geotiff", "Writing a GeoTIFF").copy
     scratch.make_folder()
@@ -146,14 +152,17 @@ def _write_plain(
     transform = rasterio.Affine(x.step, 0, x.start - x.step / 2, 0, y.step, y.start - y.step / 2)
     crs = parse_crs(placement.crs) if placement.crs else None
     tiling = {"tiled": True, "blockxsize": TILE_SIDE, "blockysize": TILE_SIDE}
-    with rasterio.open(
-        path, "w", driver="GTiff", count=1, transform=transform, crs=crs, **profile, **tiling
-    ) as file:
+    profile = {**profile, "transform": transform, "crs": crs, "photometric": "MINISBLACK"}
+    bands = profile.pop("bands")
+    if bands[:3] == ("red", "green", "blue"):
+        profile |= {"photometric": "RGB", "alpha": "YES" if "alpha" in bands else "UNSPECIFIED"}
+    with rasterio.open(path, "w", driver="GTiff", count=len(bands), **profile, **tiling) as file:
         file.update_tags(**tags)
-        file.set_band_description(1, "height")
+        file.descriptions = bands
         for top in range(0, file.height, TILE_SIDE):
             for left in range(0, file.width, COLUMNS_PER_READ):
                 rows = range(top, min(top + TILE_SIDE, file.height))
                 columns = range(left, min(left + COLUMNS_PER_READ, file.width))
                 window = ((top, rows.stop), (left, columns.stop))
-                file.write(heights.read(rows, columns), 1, window=window)
+                values = np.atleast_3d(heights.read(rows, columns))
+                file.write(np.moveaxis(values, -1, 0), window=window)
