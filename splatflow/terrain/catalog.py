@@ -23,9 +23,9 @@ OUTPUTS = [
 RECIPE = [
     Option(
         "kind",
-        "how the octaves are joined (default: eroded)",
+        "the shape of the land; fluvial has rivers, and drains (default: eroded)",
         str,
-        choices=("eroded", "fbm", "ridged", "billow"),
+        choices=("eroded", "fbm", "ridged", "billow", "fluvial"),
     ),
     Option("seed", "any 64-bit integer (default: 0)", int, "N"),
     Option("octaves", "layers of noise (default: down to a wavelength of 8 samples)", int, "N"),
@@ -34,6 +34,7 @@ RECIPE = [
     Option("gain", "each octave's amplitude over the last one's (default: 0.5)", float, "RATIO"),
     Option("warp", "how far a second noise pushes the first aside (default: 0)", float, "SAMPLES"),
     Option("land_fraction", "share of the world above height 0, from 0 to 1", float, "SHARE"),
+    Option("island", "surround the world with sea"),
     Option("cell_size", "between samples, in the heights' unit (default: 30)", float, "LENGTH"),
 ]
 PLACE = [

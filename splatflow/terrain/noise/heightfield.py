@@ -17,6 +17,7 @@ from splatflow.terrain.quantize import Domain, as_domain, levels_up_to_zero
 DEFAULT_DOMAIN = Domain(-7500, 1000)
 MAX_LISTED_COORDINATES = 2**23
 MAX_OCTAVES = 32
+MOST_ISLAND_LAND = 0.9
 DEFAULT_FINEST_WAVELENGTH = 8
 MIN_DEFAULT_OCTAVES, MAX_DEFAULT_OCTAVES = 3, 24
 
@@ -27,7 +28,7 @@ def heightfield(
     *,
     seed: int = 0,
     domain: Domain = DEFAULT_DOMAIN,
-    kind: Literal["eroded", "fbm", "ridged", "billow"] = "eroded",
+    kind: Literal["eroded", "fbm", "ridged", "billow", "fluvial"] = "eroded",
     octaves: int | None = None,
     wavelength: float = 1024,
     lacunarity: float = 2,
@@ -35,12 +36,14 @@ def heightfield(
     warp: float = 0,
     land_fraction: float | None = None,
     tileable: bool | tuple[int, int] = False,
+    island: bool = False,
     cell_size: float = 30,
     chunks: int | tuple[int, int] = BLOCK_SIDE,
 ) -> xr.DataArray:
     """Return a lazy world of `width` by `height` samples whose heights fill `domain`.
 
-    A sample's height depends on its row, its column and the options, never on the world's size.
+    A sample's height depends on its row, its column and the options, never on the window. Only
+    in a fluvial world or an island does it depend on the world's size.
     The dims are (y, x). Row 0 is the north edge, and y is the distance south of it.
 
     Args:
@@ -48,6 +51,7 @@ def heightfield(
         domain: The levels that heights may take.
         kind: ``"eroded"`` is fBm whose finer octaves cut gullies down the slopes; ``"fbm"`` is the
             plain sum; ``"ridged"`` has sharp crests and ``"billow"`` round hills.
+            ``"fluvial"`` is cut by rivers, and all of it drains.
         octaves: Layers of noise. By default, enough to reach a wavelength of 8 samples.
         wavelength: Samples from crest to crest in the coarsest octave.
         lacunarity: How many times shorter each octave's wavelength is than the last.
@@ -55,6 +59,7 @@ def heightfield(
         warp: About how far, in samples, a second noise pushes the first aside.
         land_fraction: The share of the world that is above height 0.
         tileable: True to repeat after `width` and `height` samples, or else that period as (x, y).
+        island: Surround the world with sea.
         cell_size: The distance between samples, in the unit of the heights.
         chunks: The side of a dask block in samples, or (rows, columns).
 
@@ -86,8 +91,13 @@ def heightfield(
         warp=arguments.number_between("warp", warp, 0, 2**30),
         land_fraction=_land_fraction(land_fraction, domain),
         period=_period(tileable, width, height),
+        island=bool(arguments.choice("value for island", island, (False, True))),
     )
-    world = World(recipe, width, height, cell_size)
+    world = World.of(recipe, width, height, cell_size)
+    if recipe.island:
+        _check_island(recipe)
+    if landscape := world.recipe.landscape:
+        landscape.check()
     return xr.DataArray(
         world.lazy(block_shape(chunks, 2)),
         dims=("y", "x"),
@@ -119,6 +129,22 @@ def _land_fraction(value: float | None, domain: Domain) -> float | None:
             f"{domain.min}. Lower its min, or leave land_fraction out."
         )
     return share
+
+
+def _check_island(recipe: Recipe) -> None:
+    domain = recipe.domain
+    if recipe.period:
+        raise SplatflowError("An island ends in sea, so it cannot also be tileable. Choose one.")
+    if not domain.min < 0 < domain.top:
+        raise SplatflowError(
+            f"An island needs levels below and above 0, and the domain goes from {domain.min} to "
+            f"{domain.top}. Give it a min below 0 and a max above."
+        )
+    if (recipe.land_fraction or 0) > MOST_ISLAND_LAND:
+        raise SplatflowError(
+            f"land_fraction is {recipe.land_fraction:g}, which leaves no room for a sea around an "
+            f"island. Give at most {MOST_ISLAND_LAND}."
+        )
 
 
 def _period(tileable: object, width: int, height: int) -> tuple[int, int] | None:

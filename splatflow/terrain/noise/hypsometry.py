@@ -1,9 +1,10 @@
 """The curve that turns noise into heights which fill a domain and look like land and sea."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from splatflow.terrain.noise.octaves import Doubles, Floats
 from splatflow.terrain.quantize import Domain, levels_up_to_zero
@@ -14,6 +15,7 @@ SPANS = 2048
 TAIL_SHARE = 0.002
 TAIL_RANGE = 0.1
 FLOOR_RANGE = 0.025
+DOME_DROP, RIM_WIDTH = 0.9, 0.25
 
 
 class Curve(NamedTuple):
@@ -57,6 +59,20 @@ def fitted_curve(ranked: Floats, domain: Domain, land_fraction: float | None) ->
         depth += TAIL_RANGE * _tail(-raw, -foot, -low)
         table = np.maximum(sea_levels * (1 - depth) + land_levels * height_above(shore, land), 0)
     return Curve(low, high, np.append(table, table[-1]))
+
+
+def sink_edges(
+    raw: Floats, x: NDArray[Any], y: NDArray[Any], size: tuple[int, int], span: tuple[float, float]
+) -> Floats:
+    """Lay noise that fills `span` on a dome, whose rim is the first and last rows and columns."""
+    u, v = (2 * at / max(side - 1, 1) - 1 for at, side in zip((x, y), size, strict=True))
+    low, drop = span[0], DOME_DROP * (span[1] - span[0] + 1e-3)
+    radius = np.minimum(u * u + v * v, 1)
+    domed = raw - drop * radius * np.sqrt(radius)
+    # The rim itself is lower than all the rest, so it is sea whatever the noise does.
+    inland = np.maximum(1 - u * u, 0) * np.maximum(1 - v * v, 0)
+    outward, deepest = 1 - np.minimum(inland / RIM_WIDTH, 1), low - 1.01 * drop
+    return np.asarray(deepest + (1 - outward * outward) * (domed - deepest), np.float32)
 
 
 def _ramp(raw: Doubles, start: float, stop: float) -> Doubles:

@@ -2,18 +2,21 @@
 
 import hashlib
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from splatflow.core.sizes import MB, batches, ceil_div
 from splatflow.terrain.noise import octaves
-from splatflow.terrain.noise.hypsometry import Curve, fitted_curve
+from splatflow.terrain.noise.hypsometry import Curve, fitted_curve, sink_edges
 from splatflow.terrain.noise.octaves import Doubles, Floats
-from splatflow.terrain.quantize import Domain, levels_at
+from splatflow.terrain.quantize import Domain, levels_at, levels_up_to_zero
+from splatflow.terrain.water.landscape import Landscape
 
 # How the two coarsest octaves join, and how the finer ones do.
 KINDS = {
@@ -21,6 +24,7 @@ KINDS = {
     "fbm": (octaves.PLAIN, octaves.PLAIN),
     "ridged": (octaves.RIDGE, octaves.RIDGE),
     "billow": (octaves.BILLOW, octaves.BILLOW),
+    "fluvial": (octaves.PLAIN, octaves.PLAIN),
 }
 STEPS_PER_WAVELENGTH = 1.5  # measured: the noise's mean wavelength is this many lattice steps
 ENDLESS = 2**30  # vertices before a field that is not tileable repeats
@@ -28,6 +32,12 @@ FINEST_WAVELENGTH = 0.5  # samples; any finer lattice is the same white noise
 WARP_OCTAVES = 3
 PATCH_ROWS, PATCH_COLUMNS = 128, 512  # all octaves of a patch are summed while it is in cache
 CALIBRATION_SIDE = 160
+FLUVIAL_PATCH_SIDE = 512
+FLUVIAL_PATCH_BYTES = 24 * MB
+LAND_PARTS = 2.0**24  # The noise that a fluvial world rises by has this many steps.
+
+
+Patch = Callable[[range, range], NDArray[Any]]
 
 
 class Octave(NamedTuple):
@@ -50,44 +60,110 @@ class Recipe:
     warp: float
     land_fraction: float | None
     period: tuple[int, int] | None
+    island: bool = False
+    size: tuple[int, int] | None = None
+    """The world's width and height, where the heights depend on them."""
+
+    @property
+    def working_bytes(self) -> int:
+        """What making a window takes, besides the window."""
+        return FLUVIAL_PATCH_BYTES if self.landscape else 0
+
+    @property
+    def landscape(self) -> Landscape | None:
+        return _landscape(self) if self.kind == "fluvial" else None
 
     def heights(self, top: int, left: int, rows: int, columns: int) -> NDArray[Any]:
         """Return the heights of a window."""
-        if self.period is None:
-            return self._heights(top, left, rows, columns)
+        patch = self._fluvial_heights if self.landscape else self._noise_heights
+        return self._window(patch, self.domain.dtype, top, left, rows, columns)
+
+    def flow(self, top: int, left: int, rows: int, columns: int) -> Floats:
+        """Return how many samples drain through each one in a window of a fluvial world."""
+        return self._window(self._flow, np.dtype(np.float32), top, left, rows, columns)
+
+    def land_at(self, x: Doubles, y: Doubles) -> Floats:
+        stack = _stack(self, "height")
+        if not self.warp:
+            return self._as_land(self._sunk(_at_points(stack, x, y), x, y))
+        dx, dy = (_at_points(_stack(self, f"warp {axis}"), x, y) for axis in "xy")
+        raw = _at_points(stack, x + self.warp * dx, y + self.warp * dy)
+        return self._as_land(self._sunk(raw, x, y))
+
+    def land_in(self, rows: range, columns: range) -> Floats:
+        strips = (rows[at.start : at.stop] for at in batches(len(rows), PATCH_ROWS // 2))
+        return np.concatenate([self._as_land(self._raw(strip, columns)) for strip in strips])
+
+    def _window(
+        self, patch: Patch, dtype: np.dtype[Any], top: int, left: int, rows: int, columns: int
+    ) -> NDArray[Any]:
         # Evaluating inside the first period makes every repeat exact to the bit.
-        width, height = self.period
-        out = np.empty((min(rows, height), min(columns, width)), self.domain.dtype)
-        for (y, at_y, tall), (x, at_x, wide) in product(
-            _runs(top, out.shape[0], height), _runs(left, out.shape[1], width)
+        width, height = self.period or (left + columns + 1, top + rows + 1)
+        out = np.empty((min(rows, height), min(columns, width)), dtype)
+        tall, wide = PATCH_ROWS, PATCH_COLUMNS
+        if self.landscape:
+            # Equal patches, since each pays for a halo: 513 is one, and not 512 and 1.
+            most = FLUVIAL_PATCH_SIDE + FLUVIAL_PATCH_SIDE // 16
+            tall, wide = (ceil_div(side, ceil_div(side, most) or 1) or 1 for side in out.shape)
+        for (down, y), (across, x) in product(
+            _runs(top, out.shape[0], height, tall), _runs(left, out.shape[1], width, wide)
         ):
-            out[at_y : at_y + tall, at_x : at_x + wide] = self._heights(y, x, tall, wide)
+            out[y : y + len(down), x : x + len(across)] = patch(down, across)
+        if out.shape == (rows, columns):
+            return out
         return np.pad(out, ((0, rows - out.shape[0]), (0, columns - out.shape[1])), mode="wrap")
 
-    def _heights(self, top: int, left: int, rows: int, columns: int) -> NDArray[Any]:
-        curve = _calibrated(self)
-        out = np.empty((rows, columns), self.domain.dtype)
-        for y, x in product(range(0, rows, PATCH_ROWS), range(0, columns, PATCH_COLUMNS)):
-            patch = out[y : y + PATCH_ROWS, x : x + PATCH_COLUMNS]
-            raw = self._raw(top + y, left + x, patch.shape).reshape(-1)
-            index = np.empty(raw.size)
-            octaves.level_numbers(index, raw, *curve, self.domain.count - 1.0)
-            patch[...] = levels_at(index, self.domain).reshape(patch.shape)
-        return out
+    def _noise_heights(self, rows: range, columns: range) -> Doubles:
+        raw = self._raw(rows, columns)
+        index = np.empty(raw.size)
+        octaves.level_numbers(index, raw.reshape(-1), *_calibrated(self), self.domain.count - 1.0)
+        return levels_at(index, self.domain).reshape(raw.shape)
 
-    def _raw(self, top: int, left: int, shape: tuple[int, ...]) -> Floats:
+    def _fluvial_heights(self, rows: range, columns: range) -> Doubles:
+        index = _landscape(self).window(rows, columns)[0].astype(np.float64)
+        sea_levels, land_levels = self._levels
+        index = np.floor(index * land_levels) + sea_levels
+        return levels_at(np.clip(index, 0, self.domain.count - 1, out=index), self.domain)
+
+    def _flow(self, rows: range, columns: range) -> Floats:
+        return _landscape(self).window(rows, columns)[1]
+
+    @cached_property
+    def _levels(self) -> tuple[int, int]:
+        sea_levels = levels_up_to_zero(self.domain)
+        return sea_levels, max(self.domain.count - sea_levels, 1)
+
+    def _as_land(self, raw: Floats) -> Floats:
+        (low, high, table), (sea_levels, land_levels) = _calibrated(self), self._levels
+        parts, table = np.empty(raw.size), (table - sea_levels) * (LAND_PARTS / land_levels)
+        octaves.level_numbers(parts, raw.reshape(-1), low, high, table, LAND_PARTS)
+        return (parts.astype(np.float32) / np.float32(LAND_PARTS)).reshape(raw.shape)
+
+    def _raw(self, rows: range, columns: range) -> Floats:
+        window = rows.start, columns.start, (len(rows), len(columns))
+        x, y = np.arange(columns.start, columns.stop), np.arange(rows.start, rows.stop)[:, None]
         if not self.warp:
-            return _on_grid(_stack(self, "height"), top, left, shape)
-        y, x = np.mgrid[top : top + shape[0], left : left + shape[1]].astype(np.float64)
-        x += self.warp * _on_grid(_stack(self, "warp x"), top, left, shape)
-        y += self.warp * _on_grid(_stack(self, "warp y"), top, left, shape)
-        return _at_points(_stack(self, "height"), x, y)
+            return self._sunk(_on_grid(_stack(self, "height"), *window), x, y)
+        dx, dy = (_on_grid(_stack(self, f"warp {axis}"), *window) for axis in "xy")
+        raw = _at_points(_stack(self, "height"), x + self.warp * dx, y + self.warp * dy)
+        return self._sunk(raw, x, y)
+
+    def _sunk(self, raw: Floats, x: NDArray[Any], y: NDArray[Any]) -> Floats:
+        if not (self.island and self.size):
+            return raw
+        return sink_edges(raw, x, y, self.size, _span(self))
 
 
-def _runs(start: int, length: int, period: int) -> list[tuple[int, int, int]]:
-    """Cut up to a period of samples where it wraps: (start in period, start in output, length)."""
+def _runs(start: int, length: int, period: int, most: int) -> list[tuple[range, int]]:
+    """Cut up to a period of samples where it wraps, and into runs of at most `most`.
+
+    Return each run's samples in the period, and where it starts in the output.
+    """
     first = min(length, period - start % period)
-    return [(start % period, 0, first)] + ([(0, first, length - first)] if first < length else [])
+    parts = (range(start % period, start % period + first), 0), (range(length - first), first)
+    return [
+        (part[at : at + most], to + at) for part, to in parts for at in range(0, len(part), most)
+    ]
 
 
 def _on_grid(stack: list[Octave], top: int, left: int, shape: tuple[int, ...]) -> Floats:
@@ -108,15 +184,18 @@ def _at_points(stack: list[Octave], x: Doubles, y: Doubles) -> Floats:
 def _stack(recipe: Recipe, purpose: str) -> list[Octave]:
     is_height = purpose == "height"
     coarse, fine = KINDS[recipe.kind if is_height else "fbm"]
-    wavelength, amplitude, stack = recipe.wavelength, 1.0, []
-    if recipe.period:
-        wavelength = min(wavelength, max(recipe.period))
+    wavelength, amplitude, stack = _longest_wavelength(recipe), 1.0, []
     for number in range(recipe.octaves if is_height else WARP_OCTAVES):
         lattice = _lattice(f"{recipe.seed % 2**64} {purpose} {number}", wavelength, recipe.period)
         stack.append(Octave(lattice, coarse if number < 2 else fine, amplitude))
         wavelength = max(wavelength / (recipe.lacunarity if is_height else 2), FINEST_WAVELENGTH)
         amplitude *= recipe.gain if is_height else 0.4
     return stack
+
+
+def _longest_wavelength(recipe: Recipe) -> float:
+    limit = recipe.size if recipe.island else recipe.period
+    return min(recipe.wavelength, max(limit)) if limit else recipe.wavelength
 
 
 def _lattice(name: str, wavelength: float, period: tuple[int, int] | None) -> Doubles:
@@ -136,11 +215,31 @@ def _lattice(name: str, wavelength: float, period: tuple[int, int] | None) -> Do
 @lru_cache(maxsize=64)
 def _calibrated(recipe: Recipe) -> Curve:
     """Fit the curve to samples from all over the world: a fit to a window would make seams."""
-    width, height = recipe.period or (1000 * recipe.wavelength,) * 2
+    raw = recipe._sunk(*_surveyed(recipe))
+    return fitted_curve(np.sort(raw, axis=None), recipe.domain, recipe.land_fraction)
+
+
+@lru_cache(maxsize=64)
+def _span(recipe: Recipe) -> tuple[float, float]:
+    raw = _surveyed(recipe)[0]
+    return float(raw.min()), float(raw.max())
+
+
+def _surveyed(recipe: Recipe) -> tuple[Floats, Doubles, Doubles]:
+    limit = recipe.size if recipe.island else recipe.period
+    width, height = limit or (1000 * recipe.wavelength,) * 2
     # Steps of the plastic number spread points evenly and fall in with no lattice.
     count = np.arange(CALIBRATION_SIDE**2).reshape(CALIBRATION_SIDE, -1)
     x, y = count * 0.7548776662466927, count * 0.5698402909980532
-    raw = _at_points(
-        _stack(recipe, "height"), (x - np.floor(x)) * width, (y - np.floor(y)) * height
-    )
-    return fitted_curve(np.sort(raw, axis=None), recipe.domain, recipe.land_fraction)
+    x, y = (x - np.floor(x)) * width, (y - np.floor(y)) * height
+    return _at_points(_stack(recipe, "height"), x, y), x, y
+
+
+@lru_cache(maxsize=64)
+def _landscape(recipe: Recipe) -> Landscape:
+    size, finest = recipe.period or recipe.size, recipe.wavelength
+    assert size
+    for _ in range(recipe.octaves - 1):
+        finest /= recipe.lacunarity
+    wavelength = _longest_wavelength(recipe)
+    return Landscape(recipe, recipe.seed, wavelength, finest, size, bool(recipe.period))

@@ -1,7 +1,7 @@
 """A recipe with a size: as a dask array, as attributes, and found again behind a DataArray."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.array as da
@@ -23,7 +23,7 @@ SOUTHWARD = {"direction": "south"}  # marks a y that grows down the page, unlike
 _PLAIN_FIELDS = ("seed", "kind", "octaves", "wavelength", "lacunarity", "gain", "warp")
 RECIPE_ATTRIBUTES = (
     *("recipe_version", "world_size", *_PLAIN_FIELDS),
-    *("land_fraction", "period", "cell_size", "domain"),
+    *("land_fraction", "period", "island", "cell_size", "domain"),
 )
 
 
@@ -35,6 +35,12 @@ class World:
     cell_size: float
 
     ndim = 2
+
+    @classmethod
+    def of(cls, recipe: Recipe, width: int, height: int, cell_size: float) -> "World":
+        if recipe.island or (recipe.kind == "fluvial" and not recipe.period):
+            recipe = replace(recipe, size=(width, height))
+        return cls(recipe, width, height, cell_size)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -68,6 +74,7 @@ class World:
             **{name: getattr(recipe, name) for name in _PLAIN_FIELDS},
             "land_fraction": recipe.land_fraction,
             "period": list(recipe.period) if recipe.period else None,
+            "island": 1 if recipe.island else None,  # netCDF has no booleans.
             "cell_size": self.cell_size,
             "domain": [domain.min, domain.max, domain.step],
         }
@@ -111,5 +118,6 @@ def _from_attributes(attributes: Mapping[Any, Any]) -> World:
         domain=domain,
         land_fraction=attributes.get("land_fraction"),
         period=tuple(attributes["period"]) if "period" in attributes else None,
+        island=bool(attributes.get("island")),
     )
-    return World(recipe, width, height, attributes["cell_size"])
+    return World.of(recipe, width, height, attributes["cell_size"])

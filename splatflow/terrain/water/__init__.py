@@ -1,0 +1,1 @@
+"""Land cut by running water."""

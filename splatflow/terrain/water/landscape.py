@@ -1,0 +1,238 @@
+"""Any window of a world that drains.
+
+One coarse grid drains the whole world. Each level below it halves the cells: it carries the streams
+down, raises ridges between them, lets the new nodes join as tributaries, and erodes. A level reads
+only `HALO` cells around, so a window costs little more than its own samples.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+from numpy import float32
+from numpy.typing import NDArray
+
+from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import ceil_div
+from splatflow.terrain.water import basins, slopes, streams
+from splatflow.terrain.water.network import (
+    AREA,
+    CHANCE,
+    HEIGHT,
+    OUTLET,
+    PLANES,
+    SEA,
+    UNLINKED,
+    Floats,
+    Network,
+    X,
+    Y,
+    sample_at,
+)
+
+Doubles = NDArray[np.float64]
+
+GATHERINGS, EROSIONS, CREEPS, BASE_EROSIONS = 3, 3, 2, 40
+# Streams reach 4 cells, ridges 2, joining 1, and each round of the others 1.
+HALO = 7 + GATHERINGS + EROSIONS + CREEPS + 1
+BASE_SIDE, MOST_TILEABLE_BASE_CELLS = 64, 256**2
+CELLS_PER_WAVELENGTH = 16  # of the coarsest grid, in a world that is narrow enough
+STEEPNESS, RIDGE_STEEPNESS, FOLLOW = 0.88, 0.65, 0.9
+WIDEST_FLOOR = 1 / 32  # of the wavelength, on either side of a river
+SPREAD = float32(0.8)  # the share of its cell in which a new node may lie
+PROBES = 24
+# A channel lies this far below its banks, so that it still shows in a valley floor of one level.
+BANK_HEIGHT, BANK_AREA = 0.003, 300.0
+SUMMITS = 0.7  # Heights above this are squeezed, so that they never reach 1.
+
+
+class Ground(Protocol):
+    """The noise, as a share of the land's range. It is below 0 at sea."""
+
+    def land_at(self, x: Doubles, y: Doubles) -> Floats: ...
+
+    def land_in(self, rows: range, columns: range) -> Floats: ...
+
+
+@dataclass(frozen=True)
+class Landscape:
+    """Lengths are in samples."""
+
+    ground: Ground
+    seed: int
+    wavelength: float
+    finest_wavelength: float
+    size: tuple[int, int]
+    """Width and height, of the world or of its period."""
+    repeats: bool
+
+    def window(self, rows: range, columns: range) -> tuple[Floats, Floats]:
+        """Return heights in the unit of the ground, and drainage areas, which are 0 at sea."""
+        network, land = self._network(0, rows, columns)
+        i, j = rows.start - network.top, columns.start - network.left
+        inside = np.s_[i : i + len(rows), j : j + len(columns)]
+        at_sea, areas = network.links[inside] == SEA, np.maximum(network.nodes[AREA][inside], 1)
+        # Every step here is monotone even as it is rounded, or it could leave a pit.
+        heights = network.nodes[HEIGHT][inside] + BANK_HEIGHT / (1 + areas / BANK_AREA)
+        high, rest = heights > SUMMITS, 1 - SUMMITS
+        heights[high] = np.maximum(1 - rest * rest / (heights[high] - SUMMITS + rest), SUMMITS)
+        depths = np.minimum(land[inside], float32(-1e-20))
+        return np.where(at_sea, depths, heights), np.where(at_sea, float32(0), areas)
+
+    def streams(self, level: int, rows: range, columns: range) -> Floats:
+        """Return the drainage area of the stream in each cell of a level, in samples."""
+        network = self._network(level, rows, columns)[0].cut(rows, columns)
+        is_sink = (network.links == SEA) | (network.links == OUTLET)
+        return np.where(is_sink, float32(0), network.nodes[AREA]) * float32(4**level)
+
+    @property
+    def base_level(self) -> int:
+        side = max(self.wavelength / CELLS_PER_WAVELENGTH, max(self.size) / BASE_SIDE, 2)
+        level = (math.ceil(side) - 1).bit_length()
+        while self.repeats and any(length % (1 << level) for length in self.size):
+            level -= 1
+        return level
+
+    def check(self) -> None:
+        """Refuse a period in which the network cannot repeat."""
+        width, height = self.size
+        level = self.base_level
+        if self.repeats and (not level or width * height >> 2 * level > MOST_TILEABLE_BASE_CELLS):
+            step = 1 << max((max(self.size) // 256).bit_length(), 1)
+            x, y = (max(round(side / step), 1) * step for side in self.size)
+            raise SplatflowError(
+                f"A fluvial world cannot repeat after {width}x{height} samples: its period must "
+                f"divide into a coarse grid. Give a period such as {x}x{y}."
+            )
+
+    def _network(self, level: int, rows: range, columns: range) -> tuple[Network, Floats]:
+        """Return a level with its noise. It is right in these cells, and spoiled further out."""
+        if level == self.base_level:
+            return _base(self)
+        above = [range((at.start - HALO) // 2, (at.stop + HALO + 1) // 2) for at in (rows, columns)]
+        coarse = self._network(level + 1, *above)[0].cut(*above)
+        streams.round_corners(coarse.nodes, coarse.links)
+        fine = self._scattered(level, *(range(2 * at.start, 2 * at.stop) for at in above))
+        _, _, _, nodes, links = fine
+        streams.split(coarse.nodes, coarse.links, nodes, links)
+        if not level:
+            nodes[X] = nodes[Y] = 0.5
+        land, cell = self._land(fine), 1 << level
+        slopes.flood(nodes, links, land, cell * CELLS_PER_WAVELENGTH >= self.wavelength)
+        if (links == SEA).all():
+            return fine, land
+        steepness, hillside_area, widest = self._erosion(level)
+        root = math.sqrt(1 + float(hillside_area))
+        ridges = RIDGE_STEEPNESS * float(steepness) * math.sqrt(math.sqrt(root)) / root
+        follow = FOLLOW * cell / (cell + self.wavelength / 5)
+        slopes.raise_ridges(nodes, links, land, float32(ridges), float32(follow))
+        slopes.join(nodes, links)
+        rain = self._inside(fine).astype(float32)
+        for _ in range(GATHERINGS):
+            slopes.gather(nodes, links, rain)
+        for _ in range(EROSIONS):
+            slopes.erode(nodes, links, land, steepness, hillside_area, widest)
+        for _ in range(0 if level else CREEPS):
+            slopes.creep(nodes, links)
+        return fine, land
+
+    def _erosion(self, level: int) -> tuple[float32, float32, float32]:
+        """Return the steepness, the area at which streams begin, and the widest floor."""
+        cell, finest = 1 << level, max(self.finest_wavelength, 4)
+        steepness = STEEPNESS * math.sqrt(math.sqrt(cell / self.wavelength))
+        hillside_area, widest = finest * finest / (2 * cell * cell), WIDEST_FLOOR * self.wavelength
+        return float32(steepness), float32(hillside_area), float32(widest / cell)
+
+    def _scattered(self, level: int, rows: range, columns: range) -> Network:
+        shape = len(rows), len(columns)
+        nodes, links = np.zeros((PLANES, *shape), float32), np.full(shape, UNLINKED, np.uint8)
+        network = Network(level, rows.start, columns.start, nodes, links)
+        nodes[CHANCE] = self._random(network, "chance")
+        for plane in (X, Y) if level else ():
+            nodes[plane] = self._places(network, f"place {plane}")
+        return network
+
+    def _random(self, network: Network, purpose: str) -> Floats:
+        name = f"{self.seed % 2**64} water {network.level} {purpose}"
+        key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "little")
+        rows, columns = self._cells(network)
+        out = np.empty(network.links.shape, float32)
+        streams.draw(out, rows.astype(np.uint32), columns.astype(np.uint32), key)
+        return out
+
+    def _places(self, network: Network, purpose: str) -> Floats:
+        return (self._random(network, purpose) - float32(0.5)) * SPREAD + float32(0.5)
+
+    def _cells(self, network: Network) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the numbers of the rows and the columns, within the first period."""
+        (width, height), (down, across) = self.size, network.links.shape
+        rows, columns = network.top + np.arange(down), network.left + np.arange(across)
+        if self.repeats:
+            return rows % (height >> network.level), columns % (width >> network.level)
+        return rows, columns
+
+    def _inside(self, network: Network) -> NDArray[np.bool_]:
+        """Tell which cells have their middle in the world."""
+        rows, columns = (
+            (cells >= 0) & ((2 * cells + 1) << network.level < 2 * side)
+            for cells, side in zip(self._cells(network), self.size[::-1], strict=True)
+        )
+        return np.asarray(rows[:, None] & columns)
+
+    def _land(self, network: Network) -> Floats:
+        """Return the noise under each node, once the new nodes of large cells have sunk.
+
+        Such a cell may hold whole islands. Its stream belongs in its lowest place, or in its sea.
+        """
+        level, top, left, nodes, links = network
+        if not level and not self.repeats:
+            return self.ground.land_in(
+                range(top, top + links.shape[0]), range(left, left + links.shape[1])
+            )
+        rows, columns = self._cells(network)
+        land = self.ground.land_at(
+            sample_at(columns, nodes[X], level), sample_at(rows[:, None], nodes[Y], level)
+        )
+        probes = min(int(PROBES * (1 << level) / self.wavelength), PROBES) * (level > 0)
+        for probe in range(probes if probes > PROBES // 8 else 0):
+            i, j = np.nonzero((links == UNLINKED) & (land >= 0))
+            if not i.size:
+                break
+            x, y = (self._places(network, f"probe {probe} {plane}")[i, j] for plane in (X, Y))
+            places = sample_at(columns[j], x, level)[None], sample_at(rows[i], y, level)[None]
+            found = self.ground.land_at(*places)[0]
+            lower = found < land[i, j]
+            at = i[lower], j[lower]
+            nodes[X][at], nodes[Y][at], land[at] = x[lower], y[lower], found[lower]
+        return land
+
+
+@lru_cache(maxsize=16)
+def _base(landscape: Landscape) -> tuple[Network, Floats]:
+    level, margin = landscape.base_level, 0 if landscape.repeats else 2
+    columns, rows = (range(-margin, ceil_div(n, 1 << level) + margin) for n in landscape.size)
+    network = landscape._scattered(level, rows, columns)
+    _, _, _, nodes, links = network
+    land = landscape._land(network)
+    nodes[HEIGHT] = np.maximum(land, 0) * float32(FOLLOW)
+    if not landscape.repeats:
+        (x, y), (width, height) = network.samples(), landscape.size
+        outside = (x < 0) | (y < 0) | (x >= width) | (y >= height)
+        links[outside] = OUTLET
+        nodes[HEIGHT][outside] *= float32(0.5)
+    links[land < 0] = SEA
+    if (links == UNLINKED).all():
+        raise SplatflowError(
+            "A fluvial world that repeats has no edge, so its rivers need a sea, and this one has "
+            "too little. Lower the land fraction or the domain's min, or do not make it tileable."
+        )
+    basins.drain(nodes, links)
+    whole = network.cut(*(range(at.start - 1, at.stop + 1) for at in (rows, columns)))
+    around = np.pad(land, 1, "wrap")
+    for _ in range(BASE_EROSIONS):
+        slopes.erode(whole.nodes, whole.links, around, *landscape._erosion(level))
+        whole.nodes[...] = np.pad(whole.nodes[:, 1:-1, 1:-1], ((0, 0), (1, 1), (1, 1)), "wrap")
+    return whole.cut(rows, columns), land
