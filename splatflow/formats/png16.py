@@ -1,4 +1,4 @@
-"""A 16-bit grey PNG, compressed in bands of rows that can be made apart and joined.
+"""A PNG of 16-bit or 8-bit values, compressed in bands of rows that can be made apart and joined.
 
 Each band is an IDAT chunk of deflate blocks that ends on a byte and refers to nothing before it.
 The file is `head`, the bands in order, then `tail`.
@@ -7,30 +7,33 @@ The file is `head`, the bands in order, then `tail`.
 import struct
 import zlib
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _ZLIB_HEADER = b"\x78\x01"
 _LAST_BLOCK = b"\x03\x00"
 _ADLER_MODULUS = 65521
 _SUB, _UP = 1, 2
+_COLOUR_TYPES = {1: 0, 3: 2}
 
 
-def head(width: int, height: int) -> bytes:
-    description = struct.pack(">IIBBBBB", width, height, 16, 0, 0, 0, 0)
-    return _SIGNATURE + _chunk(b"IHDR", description) + _chunk(b"IDAT", _ZLIB_HEADER)
+def head(width: int, height: int, bits: int = 16, bands: int = 1) -> bytes:
+    description = struct.pack(">IIBBBBB", width, height, bits, _COLOUR_TYPES[bands], 0, 0, 0)
+    return SIGNATURE + _chunk(b"IHDR", description) + _chunk(b"IDAT", _ZLIB_HEADER)
 
 
-def band(values: NDArray[np.uint16]) -> tuple[bytes, tuple[int, int]]:
+def band(values: NDArray[Any]) -> tuple[bytes, tuple[int, int]]:
     """Return the chunk for these rows, and the (checksum, length) that `tail` needs of it."""
-    plain = np.ascontiguousarray(values, ">u2").view(np.uint8)
+    big_endian = np.ascontiguousarray(values, values.dtype.newbyteorder(">"))
+    plain, pixel = big_endian.reshape(len(values), -1).view(np.uint8), values[0, :1].nbytes
     rows = np.empty((plain.shape[0], 1 + plain.shape[1]), np.uint8)
     # The first row is told from its own left neighbours, since the row above is another band's.
     rows[0, 0], rows[1:, 0] = _SUB, _UP
-    rows[0, 1:3] = plain[0, :2]
-    np.subtract(plain[0, 2:], plain[0, :-2], out=rows[0, 3:])
+    rows[0, 1 : 1 + pixel] = plain[0, :pixel]
+    np.subtract(plain[0, pixel:], plain[0, :-pixel], out=rows[0, 1 + pixel :])
     np.subtract(plain[1:], plain[:-1], out=rows[1:, 1:])
     # Differences of heights hold runs but few longer repeats, so searching for those only costs.
     packer = zlib.compressobj(1, wbits=-15, memLevel=9, strategy=zlib.Z_RLE)

@@ -1,6 +1,6 @@
 """Every terrain format and step. A new one is a module, and an entry here."""
 
-from splatflow.core.records import Option, Output, Step, numbers
+from splatflow.core.records import Input, Option, Output, Step, numbers
 from splatflow.lod.rules import AUDIT
 
 TILE_SIZE = Option(
@@ -10,15 +10,43 @@ TILE_SIZE = Option(
     "N",
 )
 
+LAYER_NAMES = ("flow", "slope", "normal", "land")
+LAYERS = Option(
+    "layers",
+    f"also write these, with commas between: {', '.join(LAYER_NAMES)}",
+    lambda text: [name.strip() for name in text.split(",")],
+    "NAMES",
+    type=list[str],
+)
+FILL_VOIDS = Option("fill_voids", "fill no-data from its rim")
+HEIGHT_RANGE = numbers(
+    "height_range",
+    "LOW,HIGH",
+    "the heights of an image's black and white (default: the domain's ends)",
+    type=tuple[float, float],
+)
+BITS = Option("bits", "8 for a PNG of weights (default: 16)", int, "N", choices=(8, 16))
+COMPACT = Option("compact", "simplify, compress and colour a tileset's meshes")
+
+_GRID = [LAYERS, FILL_VOIDS]
+_IMAGE = [TILE_SIZE, *_GRID, HEIGHT_RANGE]
+_TILES = [TILE_SIZE, AUDIT, FILL_VOIDS, COMPACT]
 OUTPUTS = [
-    Output(".zarr", ".terrain.exports.store:write", readers=["open_terrain"]),
-    Output(".tif", ".terrain.exports.geotiff:write", readers=[]),
-    Output(".tiff", ".terrain.exports.geotiff:write", readers=[]),
-    Output(".png", ".terrain.exports.heightmap:write", [TILE_SIZE], []),
-    Output(".r16", ".terrain.exports.heightmap:write", [TILE_SIZE], []),
-    Output(".raw", ".terrain.exports.heightmap:write", [TILE_SIZE], []),
-    Output("tileset.json", ".terrain.exports.tileset:write", [TILE_SIZE, AUDIT], ["lod_stats"]),
+    Output(".zarr", ".terrain.exports.store:write", _GRID, ["open_terrain"]),
+    Output(".tif", ".terrain.exports.geotiff:write", _GRID, ["open_terrain"]),
+    Output(".tiff", ".terrain.exports.geotiff:write", _GRID, ["open_terrain"]),
+    Output(".png", ".terrain.exports.heightmap:write", [*_IMAGE, BITS], ["open_terrain"]),
+    Output(".r16", ".terrain.exports.heightmap:write", _IMAGE, ["open_terrain"]),
+    Output(".raw", ".terrain.exports.heightmap:write", _IMAGE, ["open_terrain"]),
+    Output("tileset.json", ".terrain.exports.tileset:write", _TILES, ["lod_stats"]),
 ]
+
+_HEIGHTMAP_NAMES = tuple(f".{n}{end}" for n in ("png", "r16", "raw") for end in ("", ".json"))
+INPUTS = [
+    Input("GeoTIFF", ".terrain.sources.geotiff:open_model", (".tif", ".tiff")),
+    Input("heightmap", ".terrain.sources.heightmap:open_model", _HEIGHTMAP_NAMES),
+]
+"""The files that hold terrain. Any other path is taken for a store."""
 
 RECIPE = [
     Option(
@@ -47,6 +75,7 @@ STEPS = [
     Step("heightfield", ".terrain.noise.heightfield:heightfield", takes=None, gives="terrain"),
     Step("noise", ".terrain.noise.grid:noise", takes=None, gives="terrain"),
     Step("open_terrain", ".terrain.store:open_terrain", takes=None, gives="terrain"),
+    Step("terrain_layer", ".terrain.layers:terrain_layer", takes="terrain", gives="terrain"),
     Step("quantize", ".terrain.quantize:quantize", takes="terrain", gives="terrain"),
     Step(
         "write_terrain",

@@ -2,15 +2,19 @@
 
 import math
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from splatflow.core.errors import SplatflowError, require
-from splatflow.terrain.field import Placement
+
+Doubles = NDArray[np.float64]
 
 # A code, PROJ text or WKT. GDAL would also follow a URL or a file name, which data must not choose.
-_DEFINITION = re.compile(r"\s*(?:[A-Za-z][\w-]*:[\w+]+\s*|\+\w.*|[A-Z_]+\s*\[.*)", re.DOTALL)
+_DEFINITION = re.compile(r"\s*(?:[A-Za-z][\w-]*:[\w+:]+\s*|\+\w.*|[A-Z_]+\s*\[.*)", re.DOTALL)
+_GEOGRAPHIC_SPELLINGS = ("EPSG:4326", "OGC:CRS84", "GEOGCS", "GEOGCRS")
 
 
 def parse_crs(text: str) -> Any:
@@ -25,39 +29,57 @@ def parse_crs(text: str) -> Any:
         raise SplatflowError(f"{text!r:.80} is not a CRS ({error!s:.200}). {advice}") from None
 
 
-class TangentPlane(NamedTuple):
-    step_x: float
-    step_y: float
-    """Signed, in metres."""
-    to_earth: list[float]
-    """A column-major 4x4 matrix, from the plane to Earth-centred coordinates."""
+class Units(NamedTuple):
+    is_geographic: bool = False
+    across: float = 1.0
+    """Degrees or metres in one unit of the coordinates."""
+    up: float = 1.0
+    """Metres in one unit of the heights."""
 
 
-def tangent_plane(placement: Placement, shape: tuple[int, ...]) -> TangentPlane:
-    """Return the plane that touches the WGS 84 ellipsoid at the middle of the terrain."""
-    crs = parse_crs(placement.crs or "")
+@lru_cache(maxsize=32)
+def units_of(text: str) -> Units:
+    """Heights take the CRS's vertical unit, or else its horizontal one if that is a length."""
+    try:
+        crs = parse_crs(text)
+        across = float(crs.units_factor[1])
+    except ValueError:  # Formats that only pass the text on need no library to understand it.
+        return Units(text.upper().startswith(_GEOGRAPHIC_SPELLINGS))
+    up = _vertical_unit(crs.to_dict(projjson=True))
+    if crs.is_geographic:
+        return Units(True, round(math.degrees(across), 12), up or 1.0)
+    return Units(False, across, up or across)
+
+
+def _vertical_unit(crs: dict[str, Any]) -> float | None:
+    for axis in crs.get("coordinate_system", {}).get("axis", ()):
+        if axis["direction"] == "up":
+            unit = axis["unit"]
+            return float(unit["conversion_factor"]) if isinstance(unit, dict) else 1.0
+    parts = [*crs.get("components", ()), *([crs["source_crs"]] if "source_crs" in crs else ())]
+    return next(filter(None, map(_vertical_unit, parts)), None)
+
+
+def to_degrees(text: str, x: Doubles, y: Doubles) -> tuple[Doubles, Doubles]:
+    """Return WGS 84 longitudes and latitudes, which are NaN if the CRS has no such places."""
+    return _transformed(_parsed(text), _parsed("EPSG:4326"), x, y)
+
+
+def is_on_earth(text: str, x: Doubles, y: Doubles, tolerance: float) -> bool:
+    """Whether projected places go to the globe and come back, as those beyond its edge do not."""
+    back = _transformed(_parsed("EPSG:4326"), _parsed(text), *to_degrees(text, x, y))
+    return bool((np.hypot(back[0] - x, back[1] - y) <= tolerance).all())
+
+
+_parsed = lru_cache(maxsize=32)(parse_crs)
+
+
+def _transformed(source: Any, target: Any, x: Doubles, y: Doubles) -> tuple[Doubles, Doubles]:
     rasterio, warp = (require(name, "geotiff", "A CRS") for name in ("rasterio", "rasterio.warp"))
-    x = placement.x.start + placement.x.step * (shape[1] - 1) / 2
-    y = placement.y.start + placement.y.step * (shape[0] - 1) / 2
-    dx, dy = abs(placement.x.step) / 2, abs(placement.y.step) / 2
-    xs, ys = [x, x - dx, x + dx, x, x], [y, y, y, y - dy, y + dy]
     try:
         with rasterio.Env():
-            points = np.array(warp.transform(crs, "EPSG:4978", xs, ys, [0.0] * 5)).T
+            places = np.array(warp.transform(source, target, x.ravel(), y.ravel()))
     except Exception:  # GDAL's errors have no public base class.
-        points = np.full((5, 3), np.nan)
-    along_x, along_y = points[2] - points[1], points[4] - points[3]
-    up = np.cross(along_x, along_y) if np.isfinite(points).all() else np.zeros(3)
-    if not up @ points[0] > 0:
-        raise SplatflowError(
-            f"The middle of the terrain, ({x:g}, {y:g}), is no place on Earth in "
-            f"{placement.crs:.80}. Check the CRS and the origin."
-        )
-    step_x, step_y = float(np.linalg.norm(along_x)), float(np.linalg.norm(along_y))
-    east, up = along_x / step_x, up / np.linalg.norm(up)
-    matrix = np.column_stack([[east, np.cross(up, east), up, points[0]], [0, 0, 0, 1]])
-    return TangentPlane(
-        math.copysign(step_x, placement.x.step),
-        math.copysign(step_y, placement.y.step),
-        matrix.ravel().tolist(),
-    )
+        places = np.full((2, x.size), np.nan)
+    places[~np.isfinite(places)] = np.nan
+    return places[0].reshape(x.shape), places[1].reshape(x.shape)

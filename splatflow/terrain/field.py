@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
 from splatflow.core import arguments
 from splatflow.core.errors import SplatflowError
-from splatflow.terrain.noise.world import SOUTHWARD
+from splatflow.terrain.earth import Units, is_on_earth, units_of
+from splatflow.terrain.noise.world import SOUTHWARD, recipe_of
 
 X_NAMES = ("x", "lon", "longitude", "easting")
 Y_NAMES = ("y", "lat", "latitude", "northing")
@@ -32,15 +34,21 @@ class Placement:
     x: Axis
     y: Axis
     crs: str | None
-    in_degrees: bool
+    units: Units
+
+    def steps_at(self, row: Any) -> tuple[Any, float]:
+        """Return the signed steps in x and y at some rows, in the unit of the heights."""
+        is_geographic, across, up = self.units
+        if not is_geographic:
+            return self.x.step * across / up, self.y.step * across / up
+        latitude = np.radians((self.y.start + self.y.step * row) * across)
+        length = across * METRES_PER_DEGREE / up
+        return self.x.step * length * np.maximum(np.cos(latitude), 1e-3), self.y.step * length
 
     def ground_steps(self, rows: int) -> tuple[float, float]:
-        """Return the signed steps in x and y, with degrees turned into metres at mid latitude."""
-        if not self.in_degrees:
-            return self.x.step, self.y.step
-        latitude = math.radians(self.y.start + self.y.step * (rows - 1) / 2)
-        east = METRES_PER_DEGREE * max(math.cos(latitude), 1e-3)
-        return self.x.step * east, self.y.step * METRES_PER_DEGREE
+        """Return the steps in the middle of a terrain of this many rows."""
+        step_x, step_y = self.steps_at((rows - 1) / 2)
+        return float(step_x), step_y
 
 
 def as_field(field: Any) -> xr.DataArray:
@@ -99,9 +107,11 @@ def crs_of(field: xr.DataArray) -> str | None:
 
 
 def positions(field: xr.DataArray, dim: Hashable) -> NDArray[Any] | None:
-    if dim in field.coords and field[dim].dtype.kind in "iuf":
-        return np.asarray(field[dim].values)
-    return None
+    return np.asarray(field[dim].values) if _has_positions(field, dim) else None
+
+
+def _has_positions(field: xr.DataArray, dim: Hashable) -> bool:
+    return dim in field.coords and field[dim].dtype.kind in "iuf"
 
 
 def placement_of(field: xr.DataArray) -> Placement:
@@ -113,18 +123,50 @@ def placement_of(field: xr.DataArray) -> Placement:
     hint = field.attrs.get("cell_size")
     usual = float(hint) if isinstance(hint, int | float) and 0 < hint < math.inf else None
     usual = usual or abs(x.step or y.step) or 1.0
-    if positions(field, rows) is None or SOUTHWARD.items() <= field[rows].attrs.items():
+    if not _has_positions(field, rows) or SOUTHWARD.items() <= field[rows].attrs.items():
         y = Axis(-y.start, -y.step)
     crs = crs_of(field)
-    in_degrees = str(columns).lower() in ("lon", "longitude") or (crs or "").upper().startswith(
-        ("EPSG:4326", "OGC:CRS84", "GEOGCS", "GEOGCRS")
-    )
     return Placement(
         Axis(east + x.start, x.step or usual),
         Axis(north + y.start, y.step or -usual),
         crs,
-        in_degrees,
+        units_of(crs) if crs else Units(str(columns).lower() in ("lon", "longitude")),
     )
+
+
+def check_on_earth(field: xr.DataArray, *, projected: bool) -> None:
+    """Refuse coordinates that the CRS does not have. A whole-world map has `projected` ones."""
+    try:
+        place = placement_of(field)
+    except SplatflowError:
+        return  # The formats that need a place refuse uneven coordinates themselves.
+    axes = zip((place.x, place.y), field.shape[::-1], strict=True)
+    x, y = (axis.start + axis.step * (count - 1) * np.array([0, 0.5, 1]) for axis, count in axes)
+    if place.units.is_geographic:
+        limits = np.array([360, 90]) / place.units.across + 1e-6
+        if np.abs(x).max() <= limits[0] and np.abs(y).max() <= limits[1] and np.ptp(x) <= limits[0]:
+            return
+        advice = "They are longitudes and latitudes there: for metres, give a projected CRS."
+    else:
+        tolerance = max(abs(place.x.step), abs(place.y.step), 1000)
+        if not (projected and place.crs) or is_on_earth(place.crs, *np.meshgrid(x, y), tolerance):
+            return
+        advice = "Check the CRS and the origin."
+    raise SplatflowError(
+        f"Part of the terrain is no place on Earth in {place.crs or 'degrees':.80}: x goes from "
+        f"{x[0]:.10g} to {x[2]:.10g}, and y from {y[0]:.10g} to {y[2]:.10g}. {advice}"
+    )
+
+
+def provenance(field: xr.DataArray) -> dict[str, Any]:
+    """Return for JSON the recipe that a field came from, and where that world begins."""
+    if (recipe := recipe_of(field.attrs)) is None:
+        return {}
+    origin = [0.0, 0.0]
+    with suppress(TypeError, ValueError):
+        shifts = (field.attrs.get(name, origin) for name in ("world_origin", "recipe_origin"))
+        origin = [float(first) + float(second) for first, second in zip(*shifts, strict=True)]
+    return {"recipe": recipe} | ({"recipe_origin": origin} if any(origin) else {})
 
 
 def describe_place(field: xr.DataArray) -> dict[str, Any]:
@@ -141,6 +183,9 @@ def describe_place(field: xr.DataArray) -> dict[str, Any]:
 
 def _axis(field: xr.DataArray, dim: Hashable) -> Axis:
     """Return a step of 0 where the coordinates give none."""
+    index = field.indexes.get(dim)
+    if isinstance(index, pd.RangeIndex) and len(index) > 1:  # A wide world's are never listed.
+        return Axis(float(index.start), float(index.step))
     given = positions(field, dim)
     if given is None:
         return Axis(0.0, 0.0)

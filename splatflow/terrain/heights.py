@@ -5,7 +5,7 @@ computed once into scratch, whatever its chunks, and checked on the way.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate, pairwise, product, starmap
@@ -16,6 +16,7 @@ import xarray as xr
 from dask.base import tokenize
 from numpy.typing import NDArray
 
+from splatflow.core import arguments
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import ceil_div, cut, packed, touched
 from splatflow.engine.blocks import reading_of
@@ -28,76 +29,16 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write
 from splatflow.terrain.field import height_type
-from splatflow.terrain.noise.recipe import Recipe
+from splatflow.terrain.noise.recipe import FLUVIAL_PATCH_BYTES
 from splatflow.terrain.noise.world import unedited_window
+from splatflow.terrain.parcels import Cast, Generated, Heights, Parcels
+from splatflow.terrain.voids import FILLING_BYTES, filling
 from splatflow.terrain.quantize import Domain, claimed_domain, levels_at, no_data_values
 
 PARCEL_SIDE = 2048
 EAGER_BLOCK_SIDE = 1024
-STRIP_COLUMNS = 512
 # A guess at what the steps behind a user's block hold: two float64 arrays of its size.
 UPSTREAM_BYTES_PER_SAMPLE = 16
-
-
-class Heights(Protocol):
-    def read(self, rows: range, columns: range) -> NDArray[Any]: ...
-
-
-@dataclass(frozen=True)
-class Generated:
-    recipe: Recipe
-    top: int
-    left: int
-
-    def read(self, rows: range, columns: range) -> NDArray[Any]:
-        top, left = self.top + rows.start, self.left + columns.start
-        return self.recipe.heights(top, left, len(rows), len(columns))
-
-
-@dataclass(frozen=True)
-class Parcels:
-    """A raster in scratch: a file for each parcel, holding its strips of columns one after another.
-
-    So a window of any shape costs a few ranged reads, and little more than its own bytes.
-    """
-
-    folder: Location
-    row_edges: tuple[int, ...]
-    column_edges: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    def write(self, i: int, j: int, values: NDArray[Any]) -> None:
-        starts = range(0, values.shape[1], STRIP_COLUMNS)
-        strips = [
-            np.ascontiguousarray(values[:, x : x + STRIP_COLUMNS], self.dtype) for x in starts
-        ]
-        (self.folder / f"{i}-{j}").write(*strips)
-
-    def read(self, rows: range, columns: range) -> NDArray[Any]:
-        out = np.empty((len(rows), len(columns)), self.dtype)
-        for i, j in product(touched(self.row_edges, rows), touched(self.column_edges, columns)):
-            top, bottom = self.row_edges[i : i + 2]
-            left, right = self.column_edges[j : j + 2]
-            y0, y1 = max(top, rows.start), min(bottom, rows.stop)
-            skipped = max(columns.start - left, 0) // STRIP_COLUMNS * STRIP_COLUMNS
-            for start in range(left + skipped, min(right, columns.stop), STRIP_COLUMNS):
-                width = min(STRIP_COLUMNS, right - start)
-                strip = np.empty((y1 - y0, width), self.dtype)
-                before = (start - left) * (bottom - top) + (y0 - top) * width
-                (self.folder / f"{i}-{j}").read_into(strip, before * strip.itemsize)
-                x0, x1 = max(start, columns.start), min(start + width, columns.stop)
-                out[y0 - rows.start : y1 - rows.start, x0 - columns.start : x1 - columns.start] = (
-                    strip[:, x0 - start : x1 - start]
-                )
-        return out
-
-    def requests(self, rows: range, columns: range) -> int:
-        """Return the reads that a window takes."""
-        edges, strips = self.column_edges, 0
-        for left, right in (edges[j : j + 2] for j in touched(edges, columns)):
-            first = max(columns.start - left, 0) // STRIP_COLUMNS
-            strips += ceil_div(min(right, columns.stop) - left, STRIP_COLUMNS) - first
-        return strips * len(touched(self.row_edges, rows))
 
 
 class HeightSurvey(NamedTuple):
@@ -107,21 +48,39 @@ class HeightSurvey(NamedTuple):
     high: float
     whole: bool
     in_domain: bool
+    voids: int = 0
+    """The samples that have no height, and of which the rest says nothing."""
 
 
 class Terrain(NamedTuple):
     heights: Heights
+    """Floats with NaN, if the survey has voids."""
     survey: HeightSurvey
     domain: Domain | None
     """The domain that the attributes name, if every height is one of its levels."""
+    layers: Mapping[str, Heights] = {}
 
 
 class Raster:
     """A field's heights, as a writer gets them. Making one computes nothing."""
 
-    def __init__(self, field: xr.DataArray, *, always_staged: bool = False) -> None:
+    def __init__(
+        self,
+        field: xr.DataArray,
+        *,
+        always_staged: bool = False,
+        keep_voids: bool = False,
+        fill_voids: bool = False,
+    ) -> None:
         self.field, self.dtype = field, height_type(field)
         self._window = unedited_window(field)
+        self.fill_voids = bool(arguments.choice("value for fill_voids", fill_voids, (False, True)))
+        self.fill_voids &= self._window is None
+        self._takes_voids = keep_voids or self.fill_voids
+        self.widest_dtype = self.dtype
+        """The type of the heights if there are voids."""
+        if self._takes_voids and no_data_values(field.attrs):
+            self.widest_dtype = np.promote_types(self.dtype, np.float32)
         self._staged = always_staged or self._window is None
         self.name = field.data.name if field.chunks else tokenize(field.variable)
         self._chunks = field.chunks or tuple(cut(side, EAGER_BLOCK_SIDE) for side in field.shape)
@@ -134,6 +93,15 @@ class Raster:
         width = max(sum(column_chunks[at] for at in group) for group in self._across)
         self._down = packed(row_chunks, min(PARCEL_SIDE**2 // width, 4 * PARCEL_SIDE))
         self._starts = [[0, *accumulate(sizes)] for sizes in self._chunks]
+
+    @property
+    def read_bytes(self) -> int:
+        """What reading a window takes, besides the window."""
+        return max(self._generating_bytes, FILLING_BYTES * self.fill_voids)
+
+    @property
+    def _generating_bytes(self) -> int:
+        return FLUVIAL_PATCH_BYTES if str(self.field.attrs.get("kind")) == "fluvial" else 0
 
     def requests(self, setting: Setting, windows: Iterable[tuple[range, range]]) -> int:
         """Return what reading these windows asks of remote storage."""
@@ -149,9 +117,10 @@ class Raster:
             return Plan([], lambda _: Terrain(Generated(world.recipe, top, left), survey, domain))
         reading, layout = reading_of([self._blocks]), self._parcels(setting.scratch)
         heights, widths = (np.diff(at).tolist() for at in (layout.row_edges, layout.column_edges))
-        own = 2 * max(heights) * max(widths) * self.dtype.itemsize
+        itemsize = layout.dtype.itemsize
+        own = 2 * max(heights) * max(widths) * itemsize + self._generating_bytes
         upstream = UPSTREAM_BYTES_PER_SAMPLE * math.prod(map(max, self._chunks))
-        sizes = (h * w * self.dtype.itemsize for h, w in product(heights, widths))
+        sizes = (h * w * itemsize for h, w in product(heights, widths))
         writes = sum(requests_to_write(setting.scratch, size) for size in sizes)
         stage = Stage(
             "Computing",
@@ -159,21 +128,30 @@ class Raster:
             # Chunks that are too large get a warning, and are computed one at a time.
             min(own + max(upstream, reading.block_bytes), setting.budget.most_bytes),
             held_bytes=reading.held_bytes,
-            scratch_bytes=self.field.size * self.dtype.itemsize,
+            scratch_bytes=self.field.size * itemsize,
             requests=reading.requests(0, len(self._blocks.rows)) + writes,
         )
         sharing = reading.plan(setting, own)
+        fills = [filling(self.field.shape, setting)] if self.fill_voids else []
 
         def run(workspace: Workspace) -> Terrain:
             sharing.run(workspace)
             parcels = self._parcels(workspace.folder("heights"))
             claimed = claimed_domain(self.field.attrs)
             found = workspace.run(stage, partial(self._call, reading, parcels, claimed))
-            low, high, whole, in_domain = zip(*found, strict=True)
-            survey = HeightSurvey(min(low), max(high), all(whole), all(in_domain))
-            return Terrain(parcels, survey, claimed if survey.in_domain else None)
+            low, high, whole, in_domain, voids = zip(*found, strict=True)
+            survey = HeightSurvey(min(low), max(high), all(whole), all(in_domain), sum(voids))
+            values: Heights = parcels
+            if survey.voids == self.field.size:
+                raise SplatflowError("No sample of the terrain has a height. Check its window.")
+            if survey.voids and fills:
+                values = fills[0].run(workspace, parcels)
+                survey = HeightSurvey(survey.low, survey.high, False, False)
+            elif not survey.voids and parcels.dtype != self.dtype:
+                values = Cast(parcels, self.dtype)
+            return Terrain(values, survey, claimed if survey.in_domain else None)
 
-        return Plan([sharing, stage], run)
+        return Plan([sharing, stage, *fills], run)
 
     @cached_property
     def _blocks(self) -> Column:
@@ -198,7 +176,7 @@ class Raster:
             (*(starts[group[0]] for group in groups), starts[-1])
             for starts, groups in zip(self._starts, (self._down, self._across), strict=True)
         )
-        return Parcels(folder, rows, columns, self.dtype)
+        return Parcels(folder, rows, columns, self.widest_dtype)
 
     def _call(self, reading: Reading, parcels: Parcels, domain: Domain | None, number: int) -> Call:
         index = divmod(number, len(self._across))
@@ -207,7 +185,8 @@ class Raster:
         columns = self._starts[1][across[0] : across[-1] + 2]
         blocks = reading.stream(0, [i * len(self._chunks[1]) + j for i, j in product(down, across)])
         no_data = no_data_values(self.field.attrs)
-        return Call(_stage, parcels, index, rows, columns, domain, no_data, blocks=blocks)
+        voids = no_data, self._takes_voids and parcels.dtype.kind == "f"
+        return Call(_stage, parcels, index, rows, columns, domain, *voids, blocks=blocks)
 
 
 def _stage(
@@ -218,8 +197,9 @@ def _stage(
     columns: list[int],
     domain: Domain | None,
     no_data: list[float],
+    takes_voids: bool,
 ) -> HeightSurvey:
-    top, left = rows[0], columns[0]
+    top, left, voids = rows[0], columns[0], 0
     values = np.empty((rows[-1] - top, columns[-1] - left), parcels.dtype)
     for ((y0, y1), (x0, x1)), block in zip(
         product(pairwise(rows), pairwise(columns)), blocks, strict=True
@@ -230,9 +210,15 @@ def _stage(
                 f"A block of the terrain is {block.dtype} of shape {block.shape}, where its array "
                 f"promises {values.dtype} of shape {promised}. Check the step that makes it."
             )
-        _refuse_gaps(block, y0, x0, no_data)
-        values[y0 - top : y1 - top, x0 - left : x1 - left] = block
+        part = values[y0 - top : y1 - top, x0 - left : x1 - left]
+        part[...] = block
+        if (gaps := _voids_in(block, y0, x0, no_data, takes_voids)).any():
+            part[gaps], voids = np.nan, voids + int(np.count_nonzero(gaps))
     parcels.write(*index, values)
+    if voids == values.size:
+        return HeightSurvey(math.inf, -math.inf, True, True, voids)
+    if voids:
+        values[np.isnan(values)] = np.nanmin(values)
     low, high = values.min().item(), values.max().item()
     pieces = np.array_split(values.reshape(-1), 1 + values.size // 2**16)
     whole = values.dtype.kind != "f" or all((np.floor(part) == part).all() for part in pieces)
@@ -241,7 +227,7 @@ def _stage(
         in_domain = all(
             (levels_at(level_numbers(part, domain), domain) == part).all() for part in pieces
         )
-    return HeightSurvey(low, high, whole, in_domain)
+    return HeightSurvey(low, high, whole, in_domain, voids)
 
 
 def level_numbers(heights: NDArray[Any], domain: Domain) -> NDArray[np.float64]:
@@ -251,16 +237,23 @@ def level_numbers(heights: NDArray[Any], domain: Domain) -> NDArray[np.float64]:
     return np.rint(numbers, out=numbers)
 
 
-def _refuse_gaps(block: Any, top: int, left: int, no_data: list[float]) -> None:
+def _voids_in(
+    block: Any, top: int, left: int, no_data: list[float], allowed: bool
+) -> NDArray[np.bool_]:
     values = np.ma.getdata(block)
-    gaps = ~np.isfinite(values) | np.ma.getmask(block)
+    gaps = np.isnan(values) | np.ma.getmask(block)
     for value in no_data:
         gaps |= values == value
-    if gaps.any():
-        row, column = np.unravel_index(gaps.argmax(), gaps.shape)
+    refused = np.isinf(values) & ~gaps if allowed else np.isinf(values) | gaps
+    if refused.any():
+        row, column = np.unravel_index(refused.argmax(), refused.shape)
         found = values[row, column]
         what = "NaN" if np.isnan(found) else f"{found}" if np.isinf(found) else f"no data ({found})"
+        advice = "Give it a height first, for example with .where."
+        if gaps[row, column]:
+            advice = "Fill such voids with fill_voids (--fill-voids), or write .tif or .zarr."
         raise SplatflowError(
-            f"The height at row {top + row:,}, column {left + column:,} is {what}, and terrain "
-            "has no holes. Give every sample a height first, for example with .fillna(0) or .where."
+            f"The height at row {top + row:,}, column {left + column:,} is {what}, which this "
+            f"output cannot hold. {advice}"
         )
+    return np.asarray(gaps)

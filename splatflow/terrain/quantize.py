@@ -1,7 +1,9 @@
 """Domains of evenly spaced levels, and the mapping of values onto them."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from functools import cached_property, partial
@@ -13,7 +15,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from splatflow.core import arguments
-from splatflow.core.errors import SplatflowError
+from splatflow.core.errors import SplatflowError, SplatflowWarning, warn
 
 BLOCK_SAMPLES = 2**20
 EXACT_INTEGERS = 2**53
@@ -145,7 +147,8 @@ def quantize(
     stretched from the lowest level to the highest, and each value takes the closest.
 
     A DataArray or dask array gives a lazy one; a numpy array or a list gives a numpy array. The
-    type is ``domain.dtype``. NaN raises `SplatflowError` when it is met.
+    type is ``domain.dtype``. NaN raises `SplatflowError` when it is met, and values
+    that lie mostly outside `input_range` get a warning then.
 
     >>> quantize([-1, -0.66, 0, 0.46, 1], Domain(-5, 5)).tolist()
     [-5, -4, 0, 3, 5]
@@ -164,7 +167,7 @@ def quantize(
     def lazily(array: Any, no_data: Sequence[float] = ()) -> Any:
         _check_numbers(array.dtype)
         meta = np.empty((0,) * array.ndim, domain.dtype)
-        return da.map_blocks(block, array, no_data=no_data, meta=meta)
+        return da.map_blocks(block, array, no_data=no_data, what="values of a block", meta=meta)
 
     if isinstance(values, xr.DataArray):
         source = values if values.chunks is not None else values.chunk(_blocks(values))
@@ -182,6 +185,19 @@ def _blocks(values: xr.DataArray) -> dict[Any, Any]:
     return dict(zip(values.dims, sizes, strict=True))
 
 
+def _warn_of_range(low: float, high: float, what: str) -> None:
+    message = (
+        f"Most {what} lie outside quantize's input_range of {low:g} to {high:g}, and take the "
+        "domain's end levels. For heights, give their own range as input_range."
+    )
+    if distributed := sys.modules.get("distributed"):
+        with suppress(ValueError):  # Not on a worker, whose own warnings nobody sees.
+            distributed.get_worker()
+            distributed.warn(message, SplatflowWarning)
+            return
+    warn(message)
+
+
 def _check_numbers(dtype: np.dtype[Any]) -> None:
     if dtype.kind not in "biuf":
         raise SplatflowError(f"quantize needs real numbers, not values of type {dtype}.")
@@ -195,6 +211,7 @@ def _quantize_block(
     low: float,
     high: float,
     no_data: Sequence[float] = (),
+    what: str = "values",
 ) -> Any:
     try:
         array = np.asanyarray(values)
@@ -209,6 +226,8 @@ def _quantize_block(
             f"Cannot quantize NaN or no-data values (found {missing:,} among {share.size:,}): no "
             "level stands for them. Give them a height first, for example with .fillna(0)."
         )
+    if 2 * np.count_nonzero((share < low) | (share > high)) > share.size:
+        _warn_of_range(low, high, what)
     np.clip(share, low, high, out=share)
     share -= low
     share /= high - low

@@ -3,6 +3,8 @@
 import json
 import os
 import tempfile
+from contextlib import suppress
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -20,9 +22,13 @@ from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write
 from splatflow.terrain.earth import parse_crs
 from splatflow.terrain.exports.job import exporting
-from splatflow.terrain.field import Placement, crs_of, placement_of
-from splatflow.terrain.heights import Heights, Raster, Terrain
-from splatflow.terrain.noise.world import recipe_of
+from splatflow.terrain.field import Placement, crs_of, placement_of, provenance
+from splatflow.terrain.heights import Raster, Terrain
+from splatflow.terrain.catalog import LAYER_NAMES
+from splatflow.terrain.exports.layers import NO_LAYERS, Layers, layer_file
+from splatflow.terrain.parcels import Cast, Heights
+from splatflow.terrain.quantize import no_data_values
+from splatflow.terrain.sources.geotiff import open_geotiff
 
 TILE_SIDE = 512
 COG_TRAILER_BYTES = 4  # follow every tile
@@ -33,40 +39,81 @@ THREAD_BYTES = 40 * MB
 LEAST_BYTES = 40 * MB  # for a terrain too small to fill those
 
 
-def write(field: xr.DataArray, destination: Location) -> Job[Written]:
+def write(
+    field: xr.DataArray, destination: Location, layers: Layers = NO_LAYERS, fill_voids: bool = False
+) -> Job[Written]:
     require("rasterio", "geotiff", "Writing a GeoTIFF")
     if crs := crs_of(field):
         parse_crs(crs)
     # GDAL encodes in one task, so the heights are computed ahead of it, in parallel.
-    raster, placement = Raster(field, always_staged=True), placement_of(field)
-    (rows, columns), size = field.shape, field.size * raster.dtype.itemsize * 4 // 3
+    raster = Raster(field, always_staged=True, keep_voids=True, fill_voids=fill_voids)
+    placement, (rows, columns), beside = placement_of(field), field.shape, layers.of_field(field)
+    names = [layer_file(destination.name, layer.name) for layer in beside]
+    widths = [raster.widest_dtype.itemsize, *(n.dtype.itemsize * len(n.bands) for n in beside)]
+    size = field.size * sum(widths) * 4 // 3
 
     def plan(setting: Setting) -> Plan[None]:
-        budget = setting.budget
-        spare = (budget.most_bytes - GDAL_BYTES) // THREAD_BYTES
+        budget, fixed = setting.budget, GDAL_BYTES + raster.read_bytes * bool(fill_voids or beside)
+        spare = (budget.most_bytes - fixed) // THREAD_BYTES
         threads = 1 if setting.on_cluster else max(1, min(budget.slots, spare))
         windows = product(batches(rows, TILE_SIDE), batches(columns, COLUMNS_PER_READ))
+        requests = raster.requests(setting, windows) + requests_to_write(destination, size // 2)
         stage = Stage(
             "Encoding",
-            [None],
-            min(GDAL_BYTES + threads * THREAD_BYTES, LEAST_BYTES + 12 * size),
+            range(len(widths)),
+            min(fixed + threads * THREAD_BYTES, fixed - GDAL_BYTES + LEAST_BYTES + 12 * size),
             # A plain copy for GDAL to read, and the overviews that it makes beside it.
             scratch_bytes=size * (1 if destination.is_local else 2),
-            requests=raster.requests(setting, windows) + requests_to_write(destination, size // 2),
+            requests=requests * len(widths),
         )
 
         def run(workspace: Workspace, terrain: Terrain) -> None:
-            recipe = recipe_of(field.attrs)
-            tags = {"splatflow_recipe": json.dumps(recipe)} if recipe else {}
-            profile = {"width": columns, "height": rows, "dtype": raster.dtype.name}
-            profile |= {"bands": ("height",)}
-            places = workspace.folder("gdal"), workspace.staged(destination)
-            call = Call(_encode, terrain.heights, profile, placement, tags, threads, *places)
-            workspace.run(stage, lambda _: call)
+            def call(values: Cast, bands: Any, nodata: Any, tags: Any, target: Location) -> Call:
+                profile = {"width": columns, "height": rows, "dtype": values.dtype.name}
+                profile |= {"bands": bands, "nodata": nodata}
+                places = workspace.folder("gdal"), workspace.staged(target)
+                return Call(_encode, values, profile, placement, tags, threads, *places)
 
-        return Plan([stage], run, output_bytes=size, files=1)
+            facts = provenance(field) | ({"layers": list(layers.names)} if beside else {})
+            tags = {f"splatflow_{name}": json.dumps(fact) for name, fact in facts.items()}
+            dtype, void = _stored_type(raster, terrain)
+            heights = Cast(terrain.heights, dtype, np.nan if void is None else void)
+            calls = [call(heights, ("height",), void, tags, destination)]
+            for layer, name in zip(beside, names, strict=True):
+                is_mask = layer.dtype.kind == "b"
+                values = Cast(terrain.layers[layer.name], np.dtype("u1" if is_mask else "f4"))
+                void = np.nan if terrain.survey.voids and not is_mask else None
+                calls.append(call(values, layer.bands, void, {}, destination.parent / name))
+            workspace.run(stage, calls.__getitem__)
 
-    return exporting(raster, destination, plan)
+        return Plan([stage], run, output_bytes=size, files=len(widths))
+
+    obsolete = partial(_earlier_layers, destination)
+    return exporting(raster, destination, plan, layers, companions=names, obsolete=obsolete)
+
+
+def _stored_type(raster: Raster, terrain: Terrain) -> tuple[np.dtype[Any], float | None]:
+    """Return the type and no-data value: those of the field's own file, if they still hold it."""
+    field, (low, high, whole, _, voids) = raster.field, terrain.survey
+    dtype = raster.widest_dtype if voids or not whole else raster.dtype
+    marks = [*no_data_values(field.attrs), *no_data_values(field.encoding)]
+    if marks and not low <= marks[0] <= high:
+        own, mark = np.dtype(field.encoding.get("dtype", raster.dtype)), float(marks[0])
+        if own.kind == "f" and own == dtype:
+            return dtype, mark
+        if own.kind in "iu" and whole and mark.is_integer():
+            limits = np.iinfo(own)
+            if limits.min <= min(low, mark) and max(high, mark) <= limits.max:
+                return own, mark
+    return dtype, np.nan if voids else None
+
+
+def _earlier_layers(destination: Location) -> list[str]:
+    """Return the layers that were written with an earlier file, since they will not fit the new."""
+    with suppress(ValueError, LookupError, TypeError), open_geotiff(destination.pinned()) as file:
+        earlier = json.loads(file.tags()["splatflow_layers"])
+        return [layer_file(destination.name, name) for name in LAYER_NAMES if name in earlier]
+    return []
 
 
 def _encode(

@@ -1,235 +1,163 @@
-"""16-bit PNG or RAW heightmaps, single or in tiles, with a JSON file that scales them."""
+"""PNG or RAW heightmaps and masks, single or in tiles, with a JSON file that scales them."""
 
 import json
+import math
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import product
 from typing import Any
 
-import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
-from splatflow.core import arguments
+from splatflow.core import arguments, progress
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.sizes import MB
 from splatflow.core.written import Written
-from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage
-from splatflow.engine.workspace.joining import filling, joining
+from splatflow.engine.plan import Plan, Setting
 from splatflow.engine.workspace.workspace import Workspace
-from splatflow.formats import png16
 from splatflow.storage.location import Location
-from splatflow.storage.pieces import Assembler, Span, spilled
 from splatflow.storage.requests import requests_to_write
+from splatflow.terrain.catalog import LAYER_NAMES
+from splatflow.terrain.exports import engines
+from splatflow.terrain.exports.coding import Coded, Coding, coding_for, warn_of_terraces
+from splatflow.terrain.exports.images import SMALL_FILE_BYTES, Image
 from splatflow.terrain.exports.job import exporting
-from splatflow.terrain.exports.sixteen_bits import TOP_VALUE, Coding, coding_for
-from splatflow.terrain.field import describe_place
-from splatflow.terrain.heights import Heights, Raster, Terrain
-from splatflow.terrain.noise.world import recipe_of
+from splatflow.terrain.exports.layers import MEANINGS, NO_LAYERS, EightBits, Layers, layer_file
+from splatflow.terrain.field import describe_place, placement_of, provenance
+from splatflow.terrain.heights import Raster, Terrain
 
-BAND_SAMPLES = 2**21
-BAND_BYTES_PER_SAMPLE = 20  # the heights, their float64 copy and the 16-bit values
-SMALL_FILE_BYTES = 4096
-PNG_SHARE = 0.6  # of the raw size, as usual for terrain
 MAX_TILE_SIZE = 16385
-MAX_TILES = 2**18
 MAX_DESCRIPTION_BYTES = 64 * MB
 
 
-def write(field: xr.DataArray, destination: Location, tile_size: int | None = None) -> Job[Written]:
+def write(
+    field: xr.DataArray,
+    destination: Location,
+    tile_size: int | None = None,
+    layers: Layers = NO_LAYERS,
+    fill_voids: bool = False,
+    height_range: tuple[float, float] | None = None,
+    bits: int | None = None,
+) -> Job[Written]:
     """With tiles, the JSON file is the job's destination: it lists them, and appears last."""
-    raster, description = Raster(field), destination.parent / f"{destination.name}.json"
-    tiles = {} if tile_size is None else _tiles(field, destination, tile_size)
+    folder, is_mask = destination.parent, field.dtype.kind == "b"
+    description, stated = folder / f"{destination.name}.json", _checked_range(height_range)
+    raster = Raster(field, always_staged=bool(layers.names), fill_voids=fill_voids)
+    if tile_size is not None:
+        tile_size = arguments.whole_number("tile_size", tile_size, 2, MAX_TILE_SIZE)
+    bits = int(bits or (8 if is_mask and destination.name.lower().endswith(".png") else 16))
+    image = Image(destination, field.shape, tile_size, bits)
+    beside = {
+        layer.name: Image(
+            folder / layer_file(destination.name, layer.name, ".png"),
+            *(field.shape, tile_size, 8, len(layer.bands)),
+        )
+        for layer in layers.of_field(field)
+    }
 
     def plan(setting: Setting) -> Plan[None]:
-        if tile_size is None:
-            images = _single(raster, destination, setting)
-        else:
-            images = _tiled(raster, destination, tiles, int(tile_size), setting)
+        own, *others = (each.plan(raster, setting) for each in (image, *beside.values()))
 
         def run(workspace: Workspace, terrain: Terrain) -> None:
-            coding = coding_for(terrain, str(destination))
-            images.run(workspace, terrain.heights, coding)
-            described = _describe(field, destination, coding)
+            coding = coding_for(field, terrain, str(destination), bits, stated)
+            _warn_of_padding(image)
+            own.run(workspace, Coded(terrain.heights, coding))
+            for name, other in zip(beside, others, strict=True):
+                other.run(workspace, EightBits(name, terrain.layers[name]))
+            described = _describe(field, image, coding, terrain)
             if described["spacing"] is None:
                 warn(f"{description} gives no spacing, since the coordinates are not even.")
+            elif bits == 16 and not is_mask:
+                described |= _for_engines(field, image, coding, terrain)
+            if beside:
+                described["layers"] = {
+                    name: {"values": MEANINGS[name], "files": list(each.files)}
+                    for name, each in beside.items()
+                }
             if tile_size is not None:
-                described["tile_size"] = int(tile_size)
+                described["tile_size"] = tile_size
                 described["tiles"] = [
                     {"file": name, "row": rows.start, "column": columns.start}
-                    for name, (rows, columns) in tiles.items()
+                    for name, (rows, columns) in image.files.items()
                 ]
             workspace.staged(description).write((json.dumps(described, indent=1) + "\n").encode())
 
-        return Plan(
-            [images],
-            run,
-            output_bytes=SMALL_FILE_BYTES,
-            files=1,
-            requests=requests_to_write(destination),
-        )
+        requests = requests_to_write(destination)
+        return Plan([own, *others], run, output_bytes=SMALL_FILE_BYTES, files=1, requests=requests)
 
-    last, companions = (description, list(tiles)) if tiles else (destination, [description.name])
+    last = destination if tile_size is None else description
+    names = [description.name, *(name for each in (image, *beside.values()) for name in each.files)]
+    companions = [name for name in names if name != last.name]
     obsolete = partial(_earlier_images, destination, description)
-    return exporting(raster, last, plan, companions=companions, obsolete=obsolete)
+    return exporting(raster, last, plan, layers, companions=companions, obsolete=obsolete)
 
 
-def _is_png(image: Location) -> bool:
-    return image.name.lower().endswith(".png")
+def _checked_range(given: Any) -> tuple[float, float] | None:
+    if given is None:
+        return None
+    low, high = (arguments.number("height_range", n) for n in arguments.pair("height_range", given))
+    if not 1e-290 < high - low < math.inf:
+        raise SplatflowError(f"height_range must go from low to high, not {low:g} to {high:g}.")
+    return low, high
 
 
-def _single(raster: Raster, image: Location, setting: Setting) -> Plan[None]:
-    rows, columns = raster.field.shape
-    bands, is_png = list(_bands(range(rows), columns)), _is_png(image)
-    requests = raster.requests(setting, ((band, range(columns)) for band in bands))
-    stage = Stage(
-        "Writing",
-        bands,
-        len(bands[0]) * columns * BAND_BYTES_PER_SAMPLE,
-        scratch_bytes=is_png * 2 * rows * columns,
-        requests=requests + is_png * len(bands) * requests_to_write(setting.scratch),
-    )
-    if is_png:
-        file: Plan[Any] = joining(image, int(PNG_SHARE * 2 * rows * columns), len(bands), setting)
-    else:
-        file = filling(
-            image, 2 * rows * columns, [2 * len(band) * columns for band in bands], setting
-        )
-
-    def run_raw(workspace: Workspace, heights: Heights, coding: Coding) -> None:
-        with file.run(workspace) as raw:
-            workspace.run(stage, partial(Call, _write_raw_band, heights, coding, columns, raw))
-
-    def run_png(workspace: Workspace, heights: Heights, coding: Coding) -> None:
-        write = partial(Call, _write_png_band, heights, coding, columns, workspace.folder("bands"))
-        spans, checksums = zip(*workspace.run(stage, write), strict=True)
-        file.run(workspace, [png16.head(columns, rows), *spans, png16.tail(checksums)])
-
-    # Room is asked for an image that does not compress at all.
-    spare = 2 * rows * columns + rows - file.total("output_bytes")
-    return Plan([stage, file], run_png if is_png else run_raw, output_bytes=spare)
-
-
-def _tiles(field: xr.DataArray, image: Location, tile_size: int) -> dict[str, tuple[range, range]]:
-    """Return each tile's name, and the samples of the field that it holds."""
-    side = arguments.whole_number("tile_size", tile_size, 2, MAX_TILE_SIZE)
-    down, across = (range(0, max(count - 1, 1), side - 1) for count in field.shape)
-    if len(down) * len(across) > MAX_TILES:
-        raise SplatflowError(
-            f"{image} would take {len(down) * len(across):,} tiles of {side:,} samples, and the "
-            f"limit is {MAX_TILES:,}. Use a larger tile size, or write a window."
-        )
-    (stem, suffix), (rows, columns) = os.path.splitext(image.name), map(range, field.shape)
-    return {
-        f"{stem}_x{j}_y{i}{suffix}": (rows[top : top + side], columns[left : left + side])
-        for (i, top), (j, left) in product(enumerate(down), enumerate(across))
-    }
-
-
-def _tiled(
-    raster: Raster,
-    image: Location,
-    tiles: dict[str, tuple[range, range]],
-    side: int,
-    setting: Setting,
-) -> Plan[None]:
-    size, (rows, columns) = 2 * side**2, raster.field.shape
-    windows = ((band, across) for down, across in tiles.values() for band in _bands(down, side))
-    written = int(size * (PNG_SHARE if _is_png(image) else 1))
-    stage = Stage(
-        "Writing",
-        list(tiles),
-        size * (1 if image.is_local else 2) + min(side**2, BAND_SAMPLES) * BAND_BYTES_PER_SAMPLE,
-        requests=raster.requests(setting, windows) + len(tiles) * requests_to_write(image, written),
-    )
-
-    def run(workspace: Workspace, heights: Heights, coding: Coding) -> None:
-        bottom, right = (at.start + side for at in list(tiles.values())[-1])
-        if (bottom, right) != (rows, columns):
+def _warn_of_padding(image: Image) -> None:
+    if side := image.tile_side:
+        bottom, right = (at.start + side for at in list(image.files.values())[-1])
+        if (bottom, right) != image.shape:
             warn(
-                f"{image}: {columns:,}x{rows:,} samples do not fill whole tiles of {side:,}, so "
-                f"the last ones repeat the terrain's edge. A size of {right}x{bottom} would fill "
-                "them."
+                f"{image.location}: {image.shape[1]:,}x{image.shape[0]:,} samples do not fill "
+                f"whole tiles of {side:,}, so the last ones repeat the terrain's edge. A size of "
+                f"{right}x{bottom} would fill them."
             )
 
-        def call_for(name: str) -> Call:
-            target = workspace.staged(image.parent / name)
-            return Call(_write_tile, heights, coding, *tiles[name], side, _is_png(image), target)
 
-        workspace.run(stage, call_for)
-
-    return Plan(
-        [stage], run, output_bytes=(size + side + SMALL_FILE_BYTES) * len(tiles), files=len(tiles)
-    )
-
-
-def _describe(field: xr.DataArray, image: Location, coding: Coding) -> dict[str, Any]:
+def _describe(
+    field: xr.DataArray, image: Image, coding: Coding, terrain: Terrain
+) -> dict[str, Any]:
+    domain = terrain.domain if coding.exact and field.dtype.kind != "b" else None
     return {
-        "format": "png" if _is_png(image) else "raw uint16 little-endian",
+        "format": "png" if image.is_png else "raw uint16 little-endian",
+        "bits": coding.bits,
         "width": field.shape[1],
         "height": field.shape[0],
         "offset": coding.offset,
         "scale": coding.scale,
         "exact": coding.exact,
         "min_height": coding.offset,
-        "max_height": coding.offset + TOP_VALUE * coding.scale,
+        "max_height": coding.offset + coding.top * coding.scale,
+        "domain": domain and [domain.min, domain.max, domain.step],
         **describe_place(field),
-        "recipe": recipe_of(field.attrs),
+        "recipe": None,
+        **provenance(field),
     }
+
+
+def _for_engines(
+    field: xr.DataArray, image: Image, coding: Coding, terrain: Terrain
+) -> dict[str, Any]:
+    """Return the engines' settings, show them, and warn of what an engine would not like."""
+    place, (rows, columns), name = placement_of(field), field.shape, str(image.location)
+    sides = image.tile_side or columns, image.tile_side or rows
+    engines.warn_of_size(name, sides)
+    if terrain.domain and coding.exact:
+        warn_of_terraces(terrain.domain, min(map(abs, place.ground_steps(rows))), name)
+    settings = engines.engine_settings(place, rows, sides, coding)
+    for line in engines.engine_lines(settings, image.is_png):
+        progress.note(line)
+    return settings
 
 
 def _earlier_images(image: Location, description: Location) -> list[str]:
     """Return the images that the earlier JSON file scaled, since the new one will not."""
     stem, suffix = map(re.escape, os.path.splitext(image.name))
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
+    tile, layer = r"_x\d+_y\d+", "|".join(LAYER_NAMES)
+    ours = re.compile(rf"{stem}(({tile})?{suffix}|_({layer})({tile})?\.png)")
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         earlier = json.loads(description.read(0, MAX_DESCRIPTION_BYTES))
-        if "tiles" in earlier:
-            names = (tile["file"] for tile in earlier["tiles"])
-            return [name for name in names if re.fullmatch(rf"{stem}_x\d+_y\d+{suffix}", name)]
-        return [image.name] if "min_height" in earlier else []
+        names = [each["file"] for each in earlier.get("tiles", [{"file": image.name}])]
+        names += [name for each in earlier.get("layers", {}).values() for name in each["files"]]
+        return [name for name in names if ours.fullmatch(name)] if "min_height" in earlier else []
     return []
-
-
-def _bands(rows: range, columns: int) -> Iterator[range]:
-    step = max(BAND_SAMPLES // columns, 1)
-    return (rows[start : start + step] for start in range(0, len(rows), step))
-
-
-def _write_raw_band(
-    heights: Heights, coding: Coding, columns: int, file: Assembler, rows: range
-) -> None:
-    file.write(2 * rows.start * columns, coding.values(heights.read(rows, range(columns))))
-
-
-def _write_png_band(
-    heights: Heights, coding: Coding, columns: int, folder: Location, rows: range
-) -> tuple[Span, tuple[int, int]]:
-    chunk, checksum = png16.band(coding.values(heights.read(rows, range(columns))))
-    return spilled(folder / str(rows.start), chunk), checksum
-
-
-def _write_tile(
-    heights: Heights,
-    coding: Coding,
-    rows: range,
-    columns: range,
-    side: int,
-    is_png: bool,
-    target: Location,
-) -> None:
-    def padded(band: range) -> NDArray[np.uint16]:
-        inside = range(min(band.start, rows.stop - 1), min(band.stop, rows.stop))
-        values = coding.values(heights.read(inside, columns))
-        return np.pad(values, ((0, len(band) - len(inside)), (0, side - len(columns))), "edge")
-
-    bands = map(padded, _bands(range(rows.start, rows.start + side), side))
-    if is_png:
-        chunks, checksums = zip(*map(png16.band, bands), strict=True)
-        target.write(png16.head(side, side), *chunks, png16.tail(checksums))
-    else:
-        target.write(*bands)

@@ -3,6 +3,7 @@
 import math
 import re
 import uuid
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,70 +22,89 @@ from splatflow.storage.requests import requests_to_write
 from splatflow.storage.shards import ArraySpec
 from splatflow.storage.store import finish_store, write_shard
 from splatflow.terrain.exports.job import exporting
-from splatflow.terrain.field import crs_of, height_type, positions
-from splatflow.terrain.heights import Heights, Raster, Terrain
-from splatflow.terrain.store import KIND, lazy_heights, shard_window
+from splatflow.terrain.field import crs_of, positions
+from splatflow.terrain.heights import Raster, Terrain
+from splatflow.terrain.exports.layers import NO_LAYERS, Layers
+from splatflow.terrain.layers import UNITS, Layer
+from splatflow.terrain.parcels import Cast, Heights
+from splatflow.terrain.sources.model import HeightFacts
+from splatflow.terrain.sources.store import KIND, lazy_heights, shard_window
 
-SHARD_SIDE, CHUNK_SIDE = 2048, 512
+SHARD_SIDE, LAYER_SHARD_SIDE, CHUNK_SIDE = 2048, 1024, 512
 COORDINATE_SHARD, COORDINATE_CHUNK = 2**20, 2**16
 # xarray would apply these to heights that are already unpacked, or look for what is not stored.
 DECODING_ATTRIBUTES = ("scale_factor", "add_offset", "missing_value", "coordinates", "grid_mapping")
 
 
-def write(field: xr.DataArray, destination: Location) -> Job[Written]:
+def write(
+    field: xr.DataArray, destination: Location, layers: Layers = NO_LAYERS, fill_voids: bool = False
+) -> Job[Written]:
     dims = tuple(map(str, field.dims))
-    if len({*dims, "height"}) < 3 or not all(re.fullmatch(r"[A-Za-z]\w*", dim) for dim in dims):
+    if len({*dims} - {"height", "component", *layers.names}) < 2 or not all(re.fullmatch(r"[A-Za-z]\w*", dim) for dim in dims):
         dims = ("y", "x")
     chunk = tuple(min(side, CHUNK_SIDE) for side in field.shape)
     shard = tuple(min(round_up(n, c), SHARD_SIDE) for n, c in zip(field.shape, chunk, strict=True))
-    raster, itemsize = Raster(field), height_type(field).itemsize
-    spec = ArraySpec("height", dims, field.shape, raster.dtype.name, shard, chunk, "zstd")
+    raster = Raster(field, always_staged=bool(layers.names), keep_voids=True, fill_voids=fill_voids)
+    widest = ArraySpec("height", dims, field.shape, raster.widest_dtype.name, shard, chunk, "zstd")
+    beside = [_layer_spec(widest, layer) for layer in layers.of_field(field)]
     axes = {
         name: (_coordinate_spec(name, values, field[dim].attrs), values)
         for dim, name in zip(field.dims, dims, strict=True)
         if (values := positions(field, dim)) is not None
     }
 
-    def plan(setting: Setting) -> Plan[None]:
-        shards, size = range(math.prod(spec.grid)), math.prod(shard) * itemsize
+    def writing(spec: ArraySpec, setting: Setting) -> Stage:
+        shards, itemsize = range(math.prod(spec.grid)), np.dtype(spec.dtype).itemsize
+        size = math.prod(spec.shard) * itemsize
         # Heights compress to about 0.6 of their size.
         requests = len(shards) * requests_to_write(destination, size * 6 // 10)
         windows = (shard_window(spec, index) for index in np.ndindex(spec.grid))
         requests += raster.requests(setting, windows)
-        stage = Stage("Writing", shards, 3 * size + math.prod(shard), requests=requests)
-        others = 3 + sum(1 + axis.grid[0] for axis, _ in axes.values())
+        task_bytes = 3 * size + math.prod(shard) + raster.read_bytes
+        return Stage("Writing", shards, task_bytes, requests=requests)
+
+    def plan(setting: Setting) -> Plan[None]:
+        specs = [widest, *beside]
+        stages = [writing(spec, setting) for spec in specs]
+        others = 2 + len(specs) + sum(1 + axis.grid[0] for axis, _ in axes.values())
         return Plan(
-            [stage],
-            partial(run, stage),
-            output_bytes=field.size * itemsize,
-            files=len(shards) + others,
+            stages,
+            partial(run, stages),
+            output_bytes=sum(math.prod(n.shape) * np.dtype(n.dtype).itemsize for n in specs),
+            files=sum(len(stage.tasks) for stage in stages) + others,
             requests=others * requests_to_write(destination),
         )
 
-    def run(stage: Stage, workspace: Workspace, terrain: Terrain) -> None:
-        root = workspace.staged(destination)
-        written = workspace.run(stage, partial(Call, _write, terrain.heights, root, spec))
-        sums, summaries, land = zip(*written, strict=True)
+    def run(stages: list[Stage], workspace: Workspace, terrain: Terrain) -> None:
+        root, survey = workspace.staged(destination), terrain.survey
+        dtype = raster.widest_dtype if survey.voids or not survey.whole else raster.dtype
+        spec = replace(widest, dtype=dtype.name, attrs={})
+        written = workspace.run(stages[0], partial(Call, _write, terrain.heights, root, spec))
+        sums, facts = zip(*written, strict=True)
         left_out = (*DECODING_ATTRIBUTES, *(() if terrain.domain else ("domain",)))
         spec.attrs.update({k: v for k, v in field.attrs.items() if k not in left_out})
         if crs := crs_of(field):
             spec.attrs["crs"] = crs
         checksums = {"height": list(sums)}
-        for name, (axis, values) in axes.items():
-            parts = np.split(values, range(axis.shard[0], values.size, axis.shard[0]))
+        for name, (axis, places) in axes.items():
+            parts = np.split(places, range(axis.shard[0], places.size, axis.shard[0]))
             checksums[name] = [
                 write_shard(root, axis, (at,), part) for at, part in enumerate(parts)
             ]
-        total, specs = sum(summaries, Summary()), [spec, *(axis for axis, _ in axes.values())]
-        details = {"min": total.min, "max": total.max, "mean": total.mean}
-        details["land_fraction"] = sum(land) / total.count
+        for layer, stage in zip(beside, stages[1:], strict=True):
+            values = Cast(terrain.layers[layer.name], np.dtype(layer.dtype))
+            checksums[layer.name] = workspace.run(
+                stage, partial(Call, _write_layer, values, root, layer)
+            )
+        specs = [spec, *(axis for axis, _ in axes.values()), *beside]
+        details = sum(facts, HeightFacts()).details()
         finish_store(root, KIND, specs, checksums, attrs=spec.attrs, details=details)
 
     def expected(_: Location) -> xr.DataArray:
-        stand_in = lazy_heights(spec, uuid.uuid4().hex, lambda _: tuple, destination)
+        stand_in = lazy_heights(widest, uuid.uuid4().hex, lambda _: tuple, destination)
         return field.copy(deep=False, data=stand_in)
 
-    return exporting(raster, destination, plan, expected=expected)
+    return exporting(raster, destination, plan, layers, expected=expected)
 
 
 def _coordinate_spec(name: str, values: Any, attrs: dict[Any, Any]) -> ArraySpec:
@@ -96,10 +116,28 @@ def _coordinate_spec(name: str, values: Any, attrs: dict[Any, Any]) -> ArraySpec
     )
 
 
+def _layer_spec(heights: ArraySpec, layer: Layer) -> ArraySpec:
+    extra = (len(layer.bands),) * (len(layer.bands) > 1)
+    return ArraySpec(
+        layer.name,
+        heights.dims + ("component",) * len(extra),
+        heights.shape + extra,
+        "uint8" if layer.dtype.kind == "b" else layer.dtype.name,
+        tuple(min(side, LAYER_SHARD_SIDE) for side in heights.shard) + extra,
+        heights.chunk + extra,
+        "zstd",
+        {"units": UNITS[layer.name]} if layer.name in UNITS else {},
+    )
+
+
 def _write(
     heights: Heights, root: Location, spec: ArraySpec, number: int
-) -> tuple[int, Summary, int]:
+) -> tuple[int, HeightFacts]:
     index = divmod(number, spec.grid[1])
     values = heights.read(*shard_window(spec, index))
-    land = int(np.count_nonzero(values > 0))
-    return write_shard(root, spec, index, values), Summary.of(values), land
+    return write_shard(root, spec, index, values), HeightFacts.of(values)
+
+
+def _write_layer(layer: Heights, root: Location, spec: ArraySpec, number: int) -> int:
+    index = (*divmod(number, spec.grid[1]), 0)[: len(spec.shape)]
+    return write_shard(root, spec, index, layer.read(*shard_window(spec, index)))

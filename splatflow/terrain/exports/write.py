@@ -15,7 +15,8 @@ from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 from splatflow.terrain.catalog import OUTPUTS
 from splatflow.terrain.earth import parse_crs
-from splatflow.terrain.field import as_field, crs_of, cut_window
+from splatflow.terrain.exports.layers import Layers
+from splatflow.terrain.field import as_field, check_on_earth, crs_of, cut_window
 
 MAX_WRITTEN_SIDE = 2**21
 
@@ -36,7 +37,8 @@ def write_terrain(
 
     Args:
         field: Heights with rows first, chunked in any way or in memory. Its coordinates give the
-            spacing; without any it is 1. NaN is refused.
+            spacing; without any it is 1. Voids, which are NaN, are kept by ``.zarr`` and ``.tif``.
+            Booleans give a black and white image.
         destination: A path or URL: ``.zarr``, ``.tif`` (cloud-optimized GeoTIFF), ``.png``,
             ``.r16`` or ``.raw`` (16 bits, with ``NAME.json`` beside it) or ``tileset.json``.
         window: The part to write, as (x, y, width, height) in samples.
@@ -45,6 +47,12 @@ def write_terrain(
             257, and 129 by default.
         crs: The coordinates' reference system, such as ``"EPSG:32633"``. By default, the field's.
         origin: An (easting, northing) that is added to the coordinates.
+        layers: Any of ``"flow"``, ``"slope"``, ``"normal"`` and ``"land"``, to write beside the
+            heights. See `terrain_layer`.
+        fill_voids: Fill voids from their rims.
+        height_range: The heights of an image's black and white. By default, the domain's ends.
+        bits: 8 for a PNG of weights, where 0 to 1 is black to white.
+        compact: Simplify, compress and colour a tileset's meshes.
         statistics: Audit a tileset, by the default rules or by these, and write ``stats.json``
             and ``report.html`` beside it.
         resources: The memory, workers and scratch to use.
@@ -71,14 +79,7 @@ def terrain_job(
 ) -> Job[Written]:
     location = Location.of(destination)
     format, options = output_for(OUTPUTS, location.name, location, options)
-    field = as_field(field)
-    if window is not None:
-        field = cut_window(field, window)
-    if max(field.shape) > MAX_WRITTEN_SIDE:
-        raise SplatflowError(
-            f"{location} would be {field.shape[1]:,}x{field.shape[0]:,} samples, and the limit is "
-            f"{MAX_WRITTEN_SIDE:,} a side. Write a window of it."
-        )
+    field, identity = as_field(field), repr(sorted(options.items()))
     if crs is not None:
         field = field.assign_attrs(crs=f"EPSG:{crs}" if isinstance(crs, int) else str(crs))
         if named := crs_of(field):
@@ -86,5 +87,18 @@ def terrain_job(
     if origin is not None:
         place = [arguments.number("origin", value) for value in arguments.pair("origin", origin)]
         field = field.assign_attrs(world_origin=place)
+    whole = field
+    if window is not None:
+        field = cut_window(whole, window)
+        if format.name in (".png", ".r16", ".raw"):  # They warn of windows that will not match.
+            field = field.assign_attrs({"world_size": list(whole.shape[::-1])} | field.attrs)
+    if max(field.shape) > MAX_WRITTEN_SIDE:
+        raise SplatflowError(
+            f"{location} would be {field.shape[1]:,}x{field.shape[0]:,} samples, and the limit is "
+            f"{MAX_WRITTEN_SIDE:,} a side. Write a window of it."
+        )
+    check_on_earth(field, projected=crs is not None or origin is not None)
+    if "layers" in options:
+        options["layers"] = Layers.of(options["layers"], whole, window)
     job: Job[Written] = load(format.function)(field, location, **options)
-    return replace(job, identity=(job.identity, repr(sorted(options.items()))))
+    return replace(job, identity=(job.identity, identity))

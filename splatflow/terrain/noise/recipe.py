@@ -65,11 +65,6 @@ class Recipe:
     """The world's width and height, where the heights depend on them."""
 
     @property
-    def working_bytes(self) -> int:
-        """What making a window takes, besides the window."""
-        return FLUVIAL_PATCH_BYTES if self.landscape else 0
-
-    @property
     def landscape(self) -> Landscape | None:
         return _landscape(self) if self.kind == "fluvial" else None
 

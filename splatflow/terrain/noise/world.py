@@ -20,9 +20,9 @@ MAX_SIDE = 2**30
 BLOCK_SIDE = 512  # dask computes whole blocks, so a small window must not touch large ones
 SOUTHWARD = {"direction": "south"}  # marks a y that grows down the page, unlike a northing
 
-_PLAIN_FIELDS = ("seed", "kind", "octaves", "wavelength", "lacunarity", "gain", "warp")
+PLAIN_FIELDS = ("seed", "kind", "octaves", "wavelength", "lacunarity", "gain", "warp")
 RECIPE_ATTRIBUTES = (
-    *("recipe_version", "world_size", *_PLAIN_FIELDS),
+    *("recipe_version", "world_size", *PLAIN_FIELDS),
     *("land_fraction", "period", "island", "cell_size", "domain"),
 )
 
@@ -71,7 +71,7 @@ class World:
         values = {
             "recipe_version": RECIPE_VERSION,
             "world_size": [self.width, self.height],
-            **{name: getattr(recipe, name) for name in _PLAIN_FIELDS},
+            **{name: getattr(recipe, name) for name in PLAIN_FIELDS},
             "land_fraction": recipe.land_fraction,
             "period": list(recipe.period) if recipe.period else None,
             "island": 1 if recipe.island else None,  # netCDF has no booleans.
@@ -114,7 +114,7 @@ def _from_attributes(attributes: Mapping[Any, Any]) -> World:
     if domain is None or max(width, height) > MAX_SIDE:
         raise ValueError("not a recipe")
     recipe = Recipe(
-        **{name: attributes[name] for name in _PLAIN_FIELDS},
+        **{name: attributes[name] for name in PLAIN_FIELDS},
         domain=domain,
         land_fraction=attributes.get("land_fraction"),
         period=tuple(attributes["period"]) if "period" in attributes else None,

@@ -1,0 +1,1 @@
+"""Terrain from stores and files."""
