@@ -22,8 +22,9 @@ from .splats.writers.packing import Packed as Packed
 from .splats.writers.packing import pack as pack
 from .splats.writers.write import write_cloud as write_cloud
 from .terrain.exports.write import write_terrain as write_terrain
+from .terrain.layers import terrain_layer as terrain_layer
 from .terrain.noise.grid import noise as noise
 from .terrain.noise.heightfield import heightfield as heightfield
 from .terrain.quantize import Domain as Domain
 from .terrain.quantize import quantize as quantize
-from .terrain.store import open_terrain as open_terrain
+from .terrain.sources.open import open_terrain as open_terrain

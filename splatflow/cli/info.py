@@ -13,7 +13,7 @@ Line = tuple[str, str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    inputs.add_arguments(parser, "PATH", "splat files, stores, URLs or globs, or one terrain store")
+    inputs.add_arguments(parser, "PATH", "splat files, stores, URLs or globs, or one terrain")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options.add_resource_flags(parser, writes=False)
 
@@ -43,7 +43,7 @@ def _cloud_lines(facts: dict[str, Any]) -> Iterator[Line]:
     yield "SH degree", str(facts["sh_degree"])
     yield "Invalid", f"{facts['invalid']:,}"
     yield "Origin", _coordinates(facts["origin"]) if facts["origin"] else "none"
-    for label, name in (("CRS", "crs"), ("Rendering", "render_mode")):
+    for label, name in (("CRS", "crs"), ("Up", "up"), ("Rendering", "render_mode")):
         if facts[name]:
             yield label, facts[name]
     if bulk := facts["bulk_bounds"]:
@@ -72,6 +72,8 @@ def _terrain_lines(facts: dict[str, Any]) -> Iterator[Line]:
         yield "Heights", f"{facts['min']:g} to {facts['max']:g}, mean {facts['mean']:g}"
     if facts["land_fraction"] is not None:
         yield "Land", f"{facts['land_fraction']:.1%}"
+    if facts["voids"]:
+        yield "No data", f"{facts['voids']:,} samples"
     for label, name in (("Spacing", "spacing"), ("Starts at", "first_sample")):
         if facts[name]:
             yield label, _coordinates(facts[name])

@@ -28,13 +28,16 @@ def opened(arguments: argparse.Namespace, resources: Resources) -> "Cloud":
 
 
 def is_terrain(arguments: argparse.Namespace) -> bool:
-    """Whether the one input says that it is a terrain store. Opening it checks the rest."""
+    """Whether the one input is named like a terrain, or is such a store. Opening checks more."""
     import json
 
     from splatflow.storage.location import Location
     from splatflow.storage.store_names import MANIFEST
+    from splatflow.terrain.catalog import input_for
 
     location = Location.of(arguments.inputs[0])
+    if len(arguments.inputs) == 1 and input_for(location.name):
+        return True
     if len(arguments.inputs) > 1 or (location.is_http and location.name.lower().endswith(".ply")):
         return False
     with suppress(SplatflowError, ValueError, LookupError, TypeError, RecursionError):

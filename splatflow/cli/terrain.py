@@ -1,12 +1,30 @@
-"""`splatflow terrain`: generate a world and write it, or a window of it."""
+"""`splatflow terrain`: generate or read a terrain and write it, or a window of it."""
 
 import argparse
 import re
+from dataclasses import replace
 
 from splatflow.cli import options
-from splatflow.core.records import options_of
+from splatflow.core.records import Option, options_of
 from splatflow.terrain.catalog import OUTPUTS, PLACE, RECIPE
 
+
+def _size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,18})\s*(?:[xX×]\s*(\d{1,18})\s*)?", text)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4097x2049")
+    return int(match[1]), int(match[2] or match[1])
+
+
+LEVELS = [
+    Option("min", "lowest height (default: -7500)", float, "H"),
+    Option("max", "highest height (default: 1000)", float, "H"),
+    Option("step", "distance between height levels (default: 1)", float, "H"),
+]
+REPEAT = [
+    Option("tileable", "repeat after --size samples"),
+    Option("period", "repeat after these samples", _size, "WxH"),
+]
 WRITTEN = [*PLACE, *options_of(OUTPUTS)]
 
 
@@ -16,42 +34,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OUTPUT",
         help=f"its name picks the format: {', '.join(format.name for format in OUTPUTS)}",
     )
-    world = parser.add_argument_group("world")
-    world.add_argument(
-        "--size", type=_size, required=True, metavar="WxH", help="in samples, such as 4097x4097"
+    parser.add_argument(
+        "--from",
+        dest="source",
+        metavar="FILE",
+        help="read this store, GeoTIFF, PNG or RAW file, and generate nothing",
     )
-    for name, default, meaning in (
-        ("min", -7500, "lowest height"),
-        ("max", 1000, "highest height"),
-        ("step", 1, "distance between height levels"),
-    ):
-        help_text = f"{meaning} (default: {default})"
-        world.add_argument(f"--{name}", type=float, default=default, metavar="H", help=help_text)
-    options.add_options(world, RECIPE)
-    repeat = world.add_mutually_exclusive_group()
-    repeat.add_argument("--tileable", action="store_true", help="repeat after --size samples")
-    repeat.add_argument("--period", type=_size, metavar="WxH", help="repeat after these samples")
+    parser.add_argument(
+        "--size",
+        type=_size,
+        metavar="WxH",
+        help="in samples, such as 4097x4097. With --from it is optional, and resamples",
+    )
+    world = parser.add_argument_group("generated world")
+    options.add_options(world, [*LEVELS, *RECIPE])
+    options.add_options(world.add_mutually_exclusive_group(), REPEAT)
     output = parser.add_argument_group("output")
     options.add_options(output, WRITTEN)
     options.add_resource_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from splatflow.terrain.exports.write import terrain_job
-    from splatflow.terrain.noise.heightfield import heightfield
-    from splatflow.terrain.quantize import Domain
+    generator = [*LEVELS, *RECIPE, *REPEAT]
+    if arguments.source is None and arguments.size is None:
+        arguments.parser.error("give --size to generate a world, or --from to read one")
+    if arguments.source is not None and (given := options.options_from(arguments, generator)):
+        flags = ", ".join(option.spelling for option in generator if option.name in given)
+        arguments.parser.error(f"--from takes heights and spacing from the file: leave out {flags}")
 
-    domain = Domain(arguments.min, arguments.max, step=arguments.step)
-    recipe = options.options_from(arguments, RECIPE)
-    tileable = arguments.period or arguments.tileable
-    world = heightfield(*arguments.size, domain=domain, tileable=tileable, **recipe)
+    from splatflow.terrain.exports.write import terrain_job
+    from splatflow.terrain.noise.heightfield import DEFAULT_DOMAIN, heightfield
+    from splatflow.terrain.sources.open import open_terrain
+
+    if arguments.source is not None:
+        world = open_terrain(arguments.source, size=arguments.size)
+    else:
+        domain = replace(DEFAULT_DOMAIN, **options.options_from(arguments, LEVELS))
+        recipe, repeat = (options.options_from(arguments, each) for each in (RECIPE, REPEAT))
+        tileable = repeat.get("period", bool(repeat))
+        world = heightfield(*arguments.size, domain=domain, tileable=tileable, **recipe)
     job = terrain_job(world, arguments.output, **options.options_from(arguments, WRITTEN))
     written = job.run(options.resources_from(arguments), arguments.overwrite)
     options.report_written(written, "samples")
-
-
-def _size(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*(\d{1,18})\s*(?:[xX×]\s*(\d{1,18})\s*)?", text)
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4097x2049")
-    return int(match[1]), int(match[2] or match[1])

@@ -48,6 +48,11 @@ INPUTS = [
 ]
 """The files that hold terrain. Any other path is taken for a store."""
 
+
+def input_for(name: str) -> Input | None:
+    return next((format for format in INPUTS if name.lower().endswith(format.names)), None)
+
+
 RECIPE = [
     Option(
         "kind",
@@ -74,7 +79,7 @@ PLACE = [
 STEPS = [
     Step("heightfield", ".terrain.noise.heightfield:heightfield", takes=None, gives="terrain"),
     Step("noise", ".terrain.noise.grid:noise", takes=None, gives="terrain"),
-    Step("open_terrain", ".terrain.store:open_terrain", takes=None, gives="terrain"),
+    Step("open_terrain", ".terrain.sources.open:open_terrain", takes=None, gives="terrain"),
     Step("terrain_layer", ".terrain.layers:terrain_layer", takes="terrain", gives="terrain"),
     Step("quantize", ".terrain.quantize:quantize", takes="terrain", gives="terrain"),
     Step(

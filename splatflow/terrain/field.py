@@ -149,7 +149,8 @@ def check_on_earth(field: xr.DataArray, *, projected: bool) -> None:
         advice = "They are longitudes and latitudes there: for metres, give a projected CRS."
     else:
         tolerance = max(abs(place.x.step), abs(place.y.step), 1000)
-        if not (projected and place.crs) or is_on_earth(place.crs, *np.meshgrid(x, y), tolerance):
+        xs, ys = np.meshgrid(x, y)
+        if not (projected and place.crs) or is_on_earth(place.crs, xs, ys, tolerance):
             return
         advice = "Check the CRS and the origin."
     raise SplatflowError(

@@ -6,10 +6,9 @@ computed once into scratch, whatever its chunks, and checked on the way.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate, pairwise, product, starmap
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 
 from splatflow.core import arguments
 from splatflow.core.errors import SplatflowError
-from splatflow.core.sizes import ceil_div, cut, packed, touched
+from splatflow.core.sizes import cut, packed
 from splatflow.engine.blocks import reading_of
 from splatflow.engine.calls import Call
 from splatflow.engine.columns import Column, Source, sources_of
@@ -32,8 +31,8 @@ from splatflow.terrain.field import height_type
 from splatflow.terrain.noise.recipe import FLUVIAL_PATCH_BYTES
 from splatflow.terrain.noise.world import unedited_window
 from splatflow.terrain.parcels import Cast, Generated, Heights, Parcels
-from splatflow.terrain.voids import FILLING_BYTES, filling
 from splatflow.terrain.quantize import Domain, claimed_domain, levels_at, no_data_values
+from splatflow.terrain.voids import FILLING_BYTES, filling
 
 PARCEL_SIDE = 2048
 EAGER_BLOCK_SIDE = 1024

@@ -1,28 +1,54 @@
-"""What a terrain store holds."""
+"""What a terrain holds."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from splatflow.core.resources import Resources
+from splatflow.core.sizes import batches
+from splatflow.engine.calls import Call
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Stage
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.address import PathLike
 from splatflow.terrain.field import describe_place
 from splatflow.terrain.noise.world import recipe_of
-from splatflow.terrain.store import KIND, field_of, open_terrain_store
+from splatflow.terrain.sources.model import HeightFacts, Model, Read
+from splatflow.terrain.sources.open import open_model
+from splatflow.terrain.sources.store import KIND
+
+BLOCKS_PER_TASK = 4
 
 
 def describe_terrain(path: PathLike, *, resources: Resources | None = None) -> dict[str, Any]:
-    """Describe a store from its manifest and coordinates. No height is read, so no work is run."""
-    store = open_terrain_store(path)
-    field = field_of(store)
+    """A store is described from its manifest. Any other file is read once."""
+    model = open_model(path)
+    field, details = model.lazy(), model.details or _surveyed(model, resources)
     return {
         "kind": KIND,
-        "format": "zarr",
+        "format": model.format,
         "width": field.shape[1],
         "height": field.shape[0],
         "count": field.size,
         "dtype": field.dtype.name,
-        "bytes": None if store.root.is_http else sum(store.root.files().values()),
-        **{name: store.details.get(name) for name in ("min", "max", "mean", "land_fraction")},
+        "bytes": sum(each.total_bytes() for each in model.inputs) or None,
+        **{name: details.get(name) for name in ("min", "max", "mean", "land_fraction")},
+        "voids": details.get("voids", 0),
         "domain": field.attrs.get("domain"),
         **describe_place(field),
         "recipe": recipe_of(field.attrs),
     }
+
+
+def _surveyed(model: Model, resources: Resources | None) -> dict[str, Any]:
+    reads = [read for _, read in model.blocks()]
+    tasks = [Call(_facts, reads[at.start : at.stop]) for at in batches(len(reads), BLOCKS_PER_TASK)]
+    stage = Stage("Reading", tasks, model.block_bytes)
+
+    def run(workspace: Workspace) -> HeightFacts:
+        return sum(workspace.run(stage), HeightFacts())
+
+    return Job(lambda _: Plan([stage], run), inputs=model.inputs).run(resources).details()
+
+
+def _facts(reads: Sequence[Read]) -> HeightFacts:
+    return sum((HeightFacts.of(read()) for read in reads), HeightFacts())

@@ -1,7 +1,8 @@
-"""A picture of a terrain store of any size."""
+"""A picture of a terrain of any size."""
 
 import io
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from splatflow.core import arguments
 from splatflow.core.errors import SplatflowError
 from splatflow.core.resources import Resources
-from splatflow.core.sizes import MB
+from splatflow.core.sizes import MB, batches
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
@@ -17,17 +18,20 @@ from splatflow.engine.plan import Plan, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
-from splatflow.storage.store import Shard
 from splatflow.terrain.field import placement_of
+from splatflow.terrain.noise.recipe import FLUVIAL_PATCH_BYTES
 from splatflow.terrain.relief import draw_relief
-from splatflow.terrain.store import field_of, open_terrain_store, shard_window
+from splatflow.terrain.rivers import Rivers, rivers_of
+from splatflow.terrain.sources.model import HeightFacts, Read, Window
+from splatflow.terrain.sources.open import open_model
 
 Floats = NDArray[np.float32]
 
 HIGHEST = 1e15  # so that squared slopes fit in float32
-SHARDS_PER_TASK = 4
+BLOCKS_PER_TASK = 4
+RIVER_PATCH_SIDE, CHECKED_SIDE = 256, 32
 ROWS_PER_STEP = 128
-DRAWING_BYTES_PER_PIXEL = 24
+DRAWING_BYTES_PER_PIXEL = 32
 
 
 def preview_terrain(
@@ -41,66 +45,103 @@ def preview_terrain(
     """Draw a shaded map, `size` pixels along its longer side, with a legend to its right."""
     size = arguments.whole_number("size", size, 16, 8192)
     target = Location.of(destination)
-    store = open_terrain_store(path)
-    field, spec = field_of(store), store.specs["height"]
-    low, high = store.details["min"], store.details["max"]
-    if max(-low, high) > HIGHEST:
-        raise SplatflowError(
-            f"{store.root} holds heights from {low:g} to {high:g}, and a preview can draw up to "
-            f"{HIGHEST:g}. If those mark missing data, give the samples a height first."
-        )
-    step_x, step_y = placement_of(field).ground_steps(spec.shape[0])
-    extent = abs(step_y) * spec.shape[0], abs(step_x) * spec.shape[1]
+    model = open_model(path)
+    field = model.lazy()
+    step_x, step_y = placement_of(field).ground_steps(model.shape[0])
+    extent = abs(step_y) * model.shape[0], abs(step_x) * model.shape[1]
     rows, columns = (max(round(size * side / max(extent)), 1) for side in extent)
-    shape = min(rows, spec.shape[0]), min(columns, spec.shape[1])
-    shards = [store.shard("height", index) for index in np.ndindex(spec.grid)]
-    batches = [shards[at : at + SHARDS_PER_TASK] for at in range(0, len(shards), SHARDS_PER_TASK)]
-    shard_bytes = 2 * spec.shard[0] * spec.shard[1] * field.dtype.itemsize + 16 * MB
+    shape = min(rows, model.shape[0]), min(columns, model.shape[1])
+    blocks, rivers = list(model.blocks()), rivers_of(field)
+    shrinking = [
+        Call(_shrink, blocks[at.start : at.stop], model.shape, shape, rivers)
+        for at in batches(len(blocks), BLOCKS_PER_TASK)
+    ]
+    patches = list(product(*(batches(side, RIVER_PATCH_SIDE) for side in shape))) if rivers else []
     drawing_bytes = DRAWING_BYTES_PER_PIXEL * rows * columns + 16 * MB
-    stage = Stage("Reading", batches, shard_bytes, purpose=f"a preview of {size:,} pixels")
+    reading = Stage(
+        "Reading", shrinking, model.block_bytes, purpose=f"a preview of {size:,} pixels"
+    )
+    tracing = Stage("Tracing", patches, 2 * FLUVIAL_PATCH_BYTES)
 
     def run(workspace: Workspace) -> Written:
-        workspace.budget.require(drawing_bytes, stage.purpose)
-        heights = np.zeros(shape, np.float32)
-        for pieces in workspace.run(stage, lambda batch: Call(_shrink, batch, shape)):
-            for top, left, piece in pieces:
-                heights[top : top + piece.shape[0], left : left + piece.shape[1]] += piece
-        north_up = heights[:: -1 if step_y > 0 else 1, :: -1 if step_x < 0 else 1]
-        picture = draw_relief(north_up, (rows, columns), extent[1] / columns, low, high)
+        workspace.budget.require(drawing_bytes, reading.purpose)
+        (heights, missing), facts, unedited = np.zeros((2, *shape), np.float32), HeightFacts(), True
+        for pieces, found, as_generated in workspace.run(reading):
+            facts, unedited = facts + found, unedited and as_generated
+            for top, left, planes in pieces:
+                for total, piece in zip((heights, missing), planes, strict=False):
+                    total[top : top + piece.shape[0], left : left + piece.shape[1]] += piece
+        low, high = _checked_range(facts, model.inputs[0])
+        if facts.voids:
+            heights /= np.where(missing < 0.5, 1 - missing, np.float32(np.nan))
+        upright, flow = np.s_[:: -1 if step_y > 0 else 1, :: -1 if step_x < 0 else 1], None
+        if rivers and unedited:
+            flow = np.zeros(shape, np.float32)
+            traced = workspace.run(tracing, lambda at: Call(rivers.shrunk, model.shape, shape, *at))
+            for (down, across), areas in zip(patches, traced, strict=True):
+                flow[down.start : down.stop, across.start : across.stop] = areas
+            flow = flow[upright]
+        pixel_size = extent[1] / columns
+        picture = draw_relief(heights[upright], (rows, columns), pixel_size, low, high, flow)
         encoded = io.BytesIO()
         picture.save(encoded, "PNG", compress_level=4)
         workspace.staged(target).write(encoded.getbuffer())
         return Written(path="", count=picture.width * picture.height, bytes=0)
 
     job = Job(
-        lambda _: Plan([stage], run),
-        identity=(store.token, size),
-        inputs=[store.root],
+        lambda _: Plan([reading, tracing], run),
+        identity=(model.token, size),
+        inputs=model.inputs,
         destination=target,
     )
     return job.run(resources, overwrite)
 
 
-def _shrink(shards: Sequence[Shard], shape: tuple[int, int]) -> list[tuple[int, int, Floats]]:
-    """Return each shard's share of the mean height of the pixels under it, and their corner."""
-    pieces = []
-    for shard in shards:
-        values, (rows, columns) = shard(), shard_window(shard.spec, shard.index)
-        down, across = (samples / n for samples, n in zip(shard.spec.shape, shape, strict=True))
-        narrow = np.concatenate(
-            [
-                _shares(values[at : at + ROWS_PER_STEP], columns.start, across, shape[1])
-                for at in range(0, len(rows), ROWS_PER_STEP)
-            ]
+def _checked_range(facts: HeightFacts, file: Location) -> tuple[float, float]:
+    low, high = facts.heights.min, facts.heights.max
+    if not facts.heights.count:
+        raise SplatflowError(f"{file} holds nothing to draw: every sample is no-data.")
+    if max(-low, high) > HIGHEST:
+        raise SplatflowError(
+            f"{file} holds heights from {low:g} to {high:g}, and a preview can draw up to "
+            f"{HIGHEST:g}. If those mark missing data, give the samples a height first."
         )
-        small = np.concatenate(
-            [
-                _shares(narrow.T[at : at + ROWS_PER_STEP], rows.start, down, shape[0])
-                for at in range(0, narrow.shape[1], ROWS_PER_STEP)
-            ]
-        )
-        pieces.append((int(rows.start / down), int(columns.start / across), small.T))
-    return pieces
+    return low, high
+
+
+def _shrink(
+    blocks: Sequence[tuple[Window, Read]],
+    samples: tuple[int, ...],
+    pixels: tuple[int, int],
+    rivers: Rivers | None,
+) -> tuple[list[tuple[int, int, list[Floats]]], HeightFacts, bool]:
+    """Return each block's corner, and its share of the pixels' mean height and of their voids.
+
+    Then the facts of the heights, and whether a patch of each block is as the rivers cut it.
+    """
+    pieces, facts, unedited = [], HeightFacts(), True
+    down, across = (count / n for count, n in zip(samples, pixels, strict=True))
+    for (rows, columns), read in blocks:
+        planes = [values := read()]
+        facts += (found := HeightFacts.of(values))
+        if max(-found.heights.min, found.heights.max) > HIGHEST:
+            break
+        if rivers and unedited:
+            i, j = len(rows) // 2, len(columns) // 2
+            patch = values[i : i + CHECKED_SIDE, j : j + CHECKED_SIDE]
+            unedited = rivers.made(patch, rows[i], columns[j])
+        if found.voids:
+            planes.append(~np.isfinite(values))
+            values[planes[1]] = 0
+        narrow = [_narrowed(plane, columns.start, across, pixels[1]) for plane in planes]
+        small = [_narrowed(plane.T, rows.start, down, pixels[0]).T for plane in narrow]
+        pieces.append((int(rows.start / down), int(columns.start / across), small))
+    return pieces, facts, unedited
+
+
+def _narrowed(values: NDArray[np.generic], start: int, pixel: float, pixels: int) -> Floats:
+    strips = (values[at : at + ROWS_PER_STEP] for at in range(0, len(values), ROWS_PER_STEP))
+    return np.concatenate([_shares(strip, start, pixel, pixels) for strip in strips])
 
 
 def _shares(values: NDArray[np.generic], start: int, pixel: float, pixels: int) -> Floats:

@@ -21,20 +21,23 @@ LAND = {
 }
 SEA = {0.0: (168, 212, 226), 0.06: (122, 178, 212), 0.4: (66, 124, 180), 1.0: (24, 54, 110)}
 SUN_ALTITUDE = math.radians(45)  # from the north-west
+SUN = (-0.5, 0.5, math.sqrt(0.5))  # the same, as east, north and up
 # Mean slopes that shade well. Terrain outside them is scaled for shading, and the legend says so.
 GENTLEST, STEEPEST = 0.08, 1.0
 SEA_SHADING, LAND_SHADING = 0.16, 1.25
 CONTOURS = 5
 ROWS_PER_STRIP = 64
 LEGEND_WIDTH, LEGEND_LEAST_HEIGHT = 132, 320
+RIVER, VOID = (52, 108, 184), (226, 226, 226)
+LEAST_RIVER = 100  # pixels that drain into it
 PAPER, INK = (250, 249, 246), (40, 40, 40)
 
 
 class Scale(NamedTuple):
     low: float
     high: float
-    land_interval: float
-    sea_interval: float
+    land_interval: float = 1
+    sea_interval: float = 1
 
     def tint(self, heights: NDArray[Any]) -> NDArray[np.float64]:
         floor, ceiling = max(self.low, 0), min(self.high, 0)
@@ -46,6 +49,12 @@ class Scale(NamedTuple):
         place = np.where(self.is_land(heights), 1 + np.maximum(rise, 0), -np.maximum(fall, 0))
         return np.stack([np.interp(place, stops, channel) for channel in colours.T], axis=-1)
 
+    def brightness(self, heights: NDArray[Any], light: NDArray[Any]) -> NDArray[np.float64]:
+        """Return the factor for the tint, where this much of the sun's light falls."""
+        gain = light / math.sin(SUN_ALTITUDE) - 1
+        shading = np.where(self.is_land(heights), LAND_SHADING, SEA_SHADING)
+        return np.asarray(1 + shading * gain * np.where(gain > 0, 0.6, 0.8))
+
     def is_land(self, heights: NDArray[Any]) -> NDArray[np.bool_]:
         return (heights > 0) | (self.low >= 0)
 
@@ -56,9 +65,17 @@ class Scale(NamedTuple):
 
 
 def draw_relief(
-    heights: Floats, shape: tuple[int, int], pixel_size: float, low: float, high: float
+    heights: Floats,
+    shape: tuple[int, int],
+    pixel_size: float,
+    low: float,
+    high: float,
+    flow: Floats | None = None,
 ) -> Image.Image:
-    """Draw north-up heights at `shape` pixels, each `pixel_size` wide in the heights' unit."""
+    """Draw north-up heights at `shape` pixels, each `pixel_size` wide in the heights' unit.
+
+    NaN is a void. `flow` has the drainage area of each height, as a count of them.
+    """
     rows, columns = shape
     if heights.shape != shape:
         small = Image.fromarray(np.ascontiguousarray(heights))
@@ -73,8 +90,23 @@ def draw_relief(
             padded[top : top + ROWS_PER_STRIP + 2], pixel_size / exaggeration, scale
         )
         picture.paste(Image.fromarray(strip), (0, top))
+    if flow is not None:
+        picture.paste(RIVER, (0, 0), _river_mask(flow, scale.is_land(heights)))
     _draw_legend(picture, columns, scale, pixel_size, exaggeration)
     return picture
+
+
+def _river_mask(flow: Floats, on_land: NDArray[np.bool_]) -> Image.Image:
+    """Streams fade in as they grow, and the largest are a pixel wider."""
+    doublings = np.log2(np.maximum(flow / LEAST_RIVER, 1))
+    strength = np.minimum(doublings / 3, 1)
+    banks = np.clip(doublings / 3 - 1.3, 0, 1)
+    np.maximum(strength[1:], banks[:-1], out=strength[1:])
+    np.maximum(strength[:, 1:], banks[:, :-1], out=strength[:, 1:])
+    mask = Image.fromarray((255 * strength).astype(np.uint8))
+    return Image.fromarray(
+        np.asarray(mask.resize(on_land.shape[::-1], Image.Resampling.BICUBIC)) * on_land
+    )
 
 
 def horn_gradient(padded: Floats, pixel_size: float) -> tuple[Floats, Floats]:
@@ -95,7 +127,8 @@ def _exaggeration(padded: Floats, pixel_size: float, scale: Scale) -> float:
     tops = range(0, padded.shape[0] - 2, max(padded.shape[0] // 128, 1))
     slopes = np.concatenate([np.hypot(*horn_gradient(padded[y : y + 3], pixel_size)) for y in tops])
     on_land = scale.is_land(padded[1:-1, 1:-1][:: tops.step])
-    mean = float((slopes[on_land] if on_land.mean() > 0.02 else slopes).mean())
+    slopes = slopes[np.isfinite(slopes) & (on_land | (on_land.mean() <= 0.02))]
+    mean = float(slopes.mean()) if slopes.size else 0
     if scale.low == scale.high or not mean or GENTLEST <= mean <= STEEPEST:
         return 1.0
     return _round_step(0.25 / mean)
@@ -103,16 +136,15 @@ def _exaggeration(padded: Floats, pixel_size: float, scale: Scale) -> float:
 
 def _draw_strip(padded: Floats, pixel_size: float, scale: Scale) -> NDArray[np.uint8]:
     heights = padded[1:-1, 1:-1]
-    on_land = scale.is_land(heights)
-    light = hillshade(*horn_gradient(padded, pixel_size)) / math.sin(SUN_ALTITUDE) - 1
-    brightness = 1 + np.where(on_land, LAND_SHADING, SEA_SHADING) * light * np.where(
-        light > 0, 0.6, 0.8
-    )
+    brightness = scale.brightness(heights, hillshade(*horn_gradient(padded, pixel_size)))
+    brightness[np.isnan(brightness)] = 1
     if scale.low < scale.high:
         for lines, darkness in ((scale.band(padded), 0.85), (scale.is_land(padded), 0.62)):
             here = lines[1:-1, 1:-1]
             brightness[(here != lines[2:, 1:-1]) | (here != lines[1:-1, 2:])] *= darkness
-    return np.asarray(np.clip(scale.tint(heights) * brightness[..., None], 0, 255), np.uint8)
+    colours = np.clip(scale.tint(heights) * brightness[..., None], 0, 255)
+    colours[np.isnan(heights)] = VOID
+    return np.asarray(colours, np.uint8)
 
 
 def _draw_legend(

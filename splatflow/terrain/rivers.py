@@ -50,17 +50,26 @@ class Rivers:
             )
         return self.read(range(top, top + heights.shape[0]), range(left, left + heights.shape[1]))
 
-    def coarse(self, level: int, rows: NDArray[np.int64], columns: NDArray[np.int64]) -> Floats:
-        """Return the stream in the cell of 2 ** `level` samples around each of these, ascending.
+    def shrunk(
+        self, samples: tuple[int, ...], pixels: tuple[int, int], rows: range, columns: range
+    ) -> Floats:
+        """Return the largest drainage area, in pixels, in each of these pixels of a picture.
 
-        That is cheap, and unlike a choice of samples it leaves the rivers unbroken.
+        It comes from a coarse level of the network, which is cheap and leaves rivers unbroken.
         """
         landscape = self.recipe.landscape
         assert landscape
-        level = min(level, landscape.base_level)
-        i, j = (rows + self.top) >> level, (columns + self.left) >> level
-        cells = (range(int(at[0]), int(at[-1]) + 1) for at in (i, j))
-        return np.asarray(landscape.streams(level, *cells)[i - i[0]][:, j - j[0]])
+        down, across = (count / n for count, n in zip(samples, pixels, strict=True))
+        level = int(min(down, across)).bit_length() - 1
+        if level > landscape.base_level:
+            return np.zeros((len(rows), len(columns)), np.float32)
+        i, j = (
+            (first + (np.arange(at.start, at.stop + 1) * side).astype(np.int64)) >> level
+            for first, at, side in ((self.top, rows, down), (self.left, columns, across))
+        )
+        areas = landscape.streams(level, *(range(int(at[0]), int(at[-1])) for at in (i, j)))
+        areas = np.maximum.reduceat(np.maximum.reduceat(areas, i[:-1] - i[0]), j[:-1] - j[0], 1)
+        return np.asarray(areas / np.float32(down * across))
 
 
 def rivers_of(field: xr.DataArray) -> Rivers | None:

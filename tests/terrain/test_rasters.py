@@ -11,8 +11,8 @@ import xarray as xr
 from PIL import Image
 
 import splatflow as sf
+from splatflow import open_terrain
 from splatflow.terrain.exports import heightmap
-from splatflow.terrain.store import open_terrain
 
 pytestmark = pytest.mark.filterwarnings("error::splatflow.SplatflowWarning")
 

@@ -1,6 +1,7 @@
-"""Write one triangle mesh as binary glTF 2.0, with no extension."""
+"""Write one triangle mesh as binary glTF 2.0, plain or compressed with Draco."""
 
 import json
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_FLOAT, _INDEX_TYPES = 5126, {2: 5123, 4: 5125}
+from splatflow.core.errors import require
+
+_DRACO, _UNLIT = "KHR_draco_mesh_compression", "KHR_materials_unlit"
+_DRACO_LEVEL = 7  # 10 saves 8% more, in twice the time.
+_BYTE, _FLOAT, _INDEX_TYPES = 5121, 5126, {2: 5123, 4: 5125}
 _VERTEX_TARGET, _INDEX_TARGET = 34962, 34963
 
 
@@ -28,25 +33,14 @@ def encode_glb(
     """Return the file as buffers to write in turn. The arrays are (n, 3), y up, and contiguous."""
     indices = triangles.astype(index_type(len(positions)), copy=False)
     arrays = [positions, normals, indices]
-    size = sum(array.nbytes for array in arrays)
     vectors = {"componentType": _FLOAT, "count": len(positions), "type": "VEC3"}
-    # Column by column: numpy reduces along the long axis of a narrow array slowly.
-    bounds = {
-        "min": [float(column.min()) for column in positions.T],
-        "max": [float(column.max()) for column in positions.T],
-    }
     primitive = {"attributes": {"POSITION": 0, "NORMAL": 1}, "indices": 2, "material": 0}
     document = {
-        "asset": {"version": "2.0", "generator": "splatflow"},
-        "scene": 0,
-        "scenes": [{"nodes": [0]}],
-        "nodes": [{"mesh": 0, "translation": list(translation)}],
-        "meshes": [{"primitives": [primitive]}],
         "materials": [
             {"pbrMetallicRoughness": {"baseColorFactor": [*colour, 1], "metallicFactor": 0}}
         ],
         "accessors": [
-            {"bufferView": 0, **vectors, **bounds},
+            {"bufferView": 0, **vectors, **_bounds(positions)},
             {"bufferView": 1, **vectors},
             {
                 "bufferView": 2,
@@ -64,6 +58,74 @@ def encode_glb(
             }
             for number, array in enumerate(arrays)
         ],
+    }
+    return _glb(primitive, translation, document, arrays)
+
+
+def encode_draco_glb(
+    positions: NDArray[np.float32],
+    colours: NDArray[np.uint8],
+    triangles: NDArray[Any],
+    *,
+    translation: Sequence[float],
+    step: float,
+) -> list[Any]:
+    """Return an unlit mesh with linear colours, whose positions are rounded to at most `step`."""
+    draco = require("DracoPy", "meshes", "Draco compression")
+    extent = max(float(np.ptp(column)) for column in positions.T)
+    data = draco.encode(
+        positions,
+        np.ascontiguousarray(triangles, np.uint32),
+        quantization_bits=min(math.ceil(extent / step + 1).bit_length(), 30),
+        compression_level=_DRACO_LEVEL,
+        colors=colours,
+    )
+    # Accessors describe what comes out, and Draco may merge vertices and drop empty triangles.
+    decoded = draco.decode(data)
+    ids = {each["attribute_type"]: each["unique_id"] for each in decoded.attributes}
+    points, kinds = np.asarray(decoded.points), draco.AttributeType
+    vectors = {"count": len(points), "type": "VEC3"}
+    packed = {"POSITION": ids[kinds.POSITION], "COLOR_0": ids[kinds.COLOR]}
+    primitive = {
+        "attributes": {"POSITION": 0, "COLOR_0": 1},
+        "indices": 2,
+        "material": 0,
+        "extensions": {_DRACO: {"bufferView": 0, "attributes": packed}},
+    }
+    indices = {"componentType": _INDEX_TYPES[index_type(len(points)).itemsize], "type": "SCALAR"}
+    document = {
+        "extensionsUsed": [_DRACO, _UNLIT],
+        "extensionsRequired": [_DRACO],
+        "materials": [{"pbrMetallicRoughness": {"metallicFactor": 0}, "extensions": {_UNLIT: {}}}],
+        "accessors": [
+            {"componentType": _FLOAT, **vectors, **_bounds(points)},
+            {"componentType": _BYTE, "normalized": True, **vectors},
+            {**indices, "count": np.size(decoded.faces)},
+        ],
+        "bufferViews": [{"buffer": 0, "byteLength": len(data)}],
+    }
+    return _glb(primitive, translation, document, [np.frombuffer(data, np.uint8)])
+
+
+def _bounds(positions: NDArray[Any]) -> dict[str, Any]:
+    # Column by column: numpy reduces along the long axis of a narrow array slowly.
+    return {
+        "min": [float(column.min()) for column in positions.T],
+        "max": [float(column.max()) for column in positions.T],
+    }
+
+
+def _glb(
+    primitive: Any, translation: Sequence[float], rest: dict[str, Any], arrays: list[Any]
+) -> list[Any]:
+    size = sum(array.nbytes for array in arrays)
+    document = {
+        "asset": {"version": "2.0", "generator": "splatflow"},
+        "scene": 0,
+        "scenes": [{"nodes": [0]}],
+        "nodes": [{"mesh": 0, "translation": list(translation)}],
+        "meshes": [{"primitives": [primitive]}],
+        **rest,
         "buffers": [{"byteLength": size}],
     }
     text = json.dumps(document, separators=(",", ":"), allow_nan=False).encode()

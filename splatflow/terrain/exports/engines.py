@@ -40,6 +40,7 @@ def engine_settings(
 
 def engine_lines(settings: dict[str, Any], is_png: bool) -> list[str]:
     unreal, unity = settings["unreal"], settings["unity"]
+    flip = "on" if unity["flip_vertically"] else "off"
     lines = [
         "Unreal: scale X {:.8g}, Y {:.8g}, Z {:.8g}; location Z {:.8g}".format(
             *unreal["scale"], unreal["location_z"]
@@ -47,7 +48,7 @@ def engine_lines(settings: dict[str, Any], is_png: bool) -> list[str]:
         "Unity: size X {:.8g}, Y {:.8g}, Z {:.8g}; position Y {:.8g}; ".format(
             *unity["size"], unity["position_y"]
         )
-        + f"16 bits, byte order Windows, flip vertically {'on' if unity['flip_vertically'] else 'off'}",
+        + f"16 bits, byte order Windows, flip vertically {flip}",
     ]
     return lines[:1] if is_png else lines
 

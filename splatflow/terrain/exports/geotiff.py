@@ -20,12 +20,12 @@ from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write
+from splatflow.terrain.catalog import LAYER_NAMES
 from splatflow.terrain.earth import parse_crs
 from splatflow.terrain.exports.job import exporting
+from splatflow.terrain.exports.layers import NO_LAYERS, Layers, layer_file
 from splatflow.terrain.field import Placement, crs_of, placement_of, provenance
 from splatflow.terrain.heights import Raster, Terrain
-from splatflow.terrain.catalog import LAYER_NAMES
-from splatflow.terrain.exports.layers import NO_LAYERS, Layers, layer_file
 from splatflow.terrain.parcels import Cast, Heights
 from splatflow.terrain.quantize import no_data_values
 from splatflow.terrain.sources.geotiff import open_geotiff

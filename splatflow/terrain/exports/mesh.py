@@ -1,5 +1,6 @@
 """One tile of terrain as a mesh, and how far samples lie from such a mesh."""
 
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -7,82 +8,139 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splatflow.core.jit import kernel
-from splatflow.formats.gltf.glb_mesh import encode_glb, index_type
-from splatflow.terrain.field import Axis
+from splatflow.formats.gltf.glb_mesh import encode_draco_glb, encode_glb, index_type
+from splatflow.terrain.exports.ground import Ground
+from splatflow.terrain.exports.simplify import simplified
+from splatflow.terrain.relief import SUN, Scale
 
 Doubles = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
 GROUND_COLOUR = (0.42, 0.4, 0.3)
+ROUNDING_SHARE = 0.2  # of a compact mesh's tolerance; simplifying has the rest
+MOST_COLOUR_ERROR = 20  # of 255, which keeps coasts where they are
 
 
-def tile_glb(
-    heights: Doubles,
-    rows: Integers,
-    columns: Integers,
-    inner: tuple[range, range],
-    axes: tuple[Axis, Axis],
-    skirt: float,
-) -> list[Any]:
-    """Return the buffers of a glTF file for the vertices `inner` of a grid.
+@dataclass(frozen=True)
+class Patch:
+    """A tile's grid of vertices. Arrays are (vertices, 3), in the tileset's frame."""
 
-    `rows` and `columns` are the samples at which the grid's vertices lie. Normals look one vertex
-    beyond `inner` where the grid goes on, so that they agree along the edges of neighbouring tiles.
-    """
-    (down, across), (x, y) = inner, axes
-    top, left = int(rows[down.start]), int(columns[across.start])
-    triangles, rim = _topology(len(down), len(across), x.step * y.step < 0)
-    count = len(down) * len(across)
-    positions, normals = np.empty((2, count + rim.size, 3), np.float32)
-    east = np.multiply(columns - left, x.step, dtype=np.float64)
-    south = np.multiply(rows - top, -y.step, dtype=np.float64)
-    _vertices(
-        positions, normals, heights, east, south, down.start, down.stop, across.start, across.stop
-    )
-    positions[count:], normals[count:] = positions[rim], normals[rim]
-    positions[count:, 1] -= np.float32(skirt)
-    corner = [x.start + left * x.step, 0, -(y.start + top * y.step)]
-    return encode_glb(positions, normals, triangles, translation=corner, colour=GROUND_COLOUR)
+    shape: tuple[int, int]
+    north_up: bool
+    heights: Doubles
+    points: Doubles
+    ups: Doubles
+    normals: Doubles
+
+    @classmethod
+    def of(
+        cls, ground: Ground, heights: Doubles, rows: Integers, columns: Integers, at: list[range]
+    ) -> "Patch":
+        """Take the vertices `at` of a grid, whose vertices are the samples `rows` and `columns`.
+
+        Normals look one vertex further where the grid goes on, so that neighbouring tiles agree.
+        """
+        down, across = (slice(max(each.start - 1, 0), each.stop + 1) for each in at)
+        heights = heights[down, across]
+        points, ups = ground.points(rows[down], columns[across], heights)
+        shape, top, left = (len(at[0]), len(at[1])), int(at[0].start > 0), int(at[1].start > 0)
+        inner, normals = np.s_[top : top + shape[0], left : left + shape[1]], np.empty((*shape, 3))
+        _normals(normals, points, top, left, 1.0 if ground.north_up else -1.0)
+        if np.isnan(normals).any():  # At a pole a whole row is one point.
+            normals = np.where(np.isnan(normals), ups[inner], normals)
+        vectors = (each.reshape(-1, 3) for each in (points[inner], ups[inner], normals))
+        return cls(shape, ground.north_up, heights[inner].reshape(-1), *vectors)
+
+    def plain_glb(self, skirt: float) -> list[Any]:
+        """Return the buffers of a glTF file that has every vertex."""
+        triangles, rim = _topology(*self.shape, self.north_up)
+        corner = self.points[0] - self.heights[0] * self.ups[0]
+        positions = _y_up(self._with_hem(self.points, rim, skirt), corner)
+        normals = _y_up(np.concatenate([self.normals, self.normals[rim]]), np.zeros(3))
+        translation = corner[0], corner[2], -corner[1]
+        return encode_glb(
+            positions, normals, triangles, translation=translation, colour=GROUND_COLOUR
+        )
+
+    def compact_glb(self, skirt: float, tolerance: float, scale: Scale) -> list[Any]:
+        """Return those of one that is coloured, and within `tolerance` of that."""
+        colours = self._colours(scale)
+        values = np.concatenate([self.points, colours], axis=1).reshape(*self.shape, 6)
+        triangles = simplified(values, (1 - ROUNDING_SHARE) * tolerance, MOST_COLOUR_ERROR)
+        used = np.bincount(triangles.ravel(), minlength=len(colours)) > 0
+        rim = _topology(*self.shape, self.north_up)[1]
+        rim, numbers = rim[used[rim]], np.cumsum(used) - 1
+        points = self._with_hem(self.points[used], rim, skirt)
+        triangles = np.concatenate([numbers[triangles], _skirt(numbers[rim], numbers[-1] + 1)])
+        colours = np.concatenate([colours[used], colours[rim]]) / 255
+        linear = np.where(colours > 0.04045, ((colours + 0.055) / 1.055) ** 2.4, colours / 12.92)
+        return encode_draco_glb(
+            _y_up(points, corner := points[0]),
+            np.rint(255 * linear).astype(np.uint8),
+            triangles if self.north_up else triangles[:, ::-1],
+            translation=(corner[0], corner[2], -corner[1]),
+            # Rounding moves a point by up to 0.87 of this, which leaves room for float32's own.
+            step=ROUNDING_SHARE * tolerance,
+        )
+
+    def _with_hem(self, points: Doubles, rim: Integers, skirt: float) -> Doubles:
+        return np.concatenate([points, self.points[rim] - skirt * self.ups[rim]])
+
+    def _colours(self, scale: Scale) -> Doubles:
+        """Tint and shade as a preview does, with the sun in each place's own north-west."""
+        east = np.cross([0.0, 1.0, 0.0], self.ups)
+        east /= np.maximum(np.sqrt((east * east).sum(axis=1, keepdims=True)), 1e-9)
+        sun = SUN[0] * east + SUN[1] * np.cross(self.ups, east) + SUN[2] * self.ups
+        light = np.maximum((self.normals * sun).sum(axis=1), 0)
+        colours = scale.tint(self.heights) * scale.brightness(self.heights, light)[:, None]
+        return np.asarray(np.clip(colours, 0, 255))
 
 
 @lru_cache(maxsize=8)
 def _topology(rows: int, columns: int, north_up: bool) -> tuple[NDArray[Any], Integers]:
     """Return the triangles of a grid and its skirt, and the vertices that the skirt hangs from."""
     grid = np.arange(rows * columns).reshape(rows, columns)
-    a, b, c, d = grid[:-1, :-1], grid[1:, :-1], grid[1:, 1:], grid[:-1, 1:]
     rim = np.concatenate([grid[:-1, 0], grid[-1, :-1], grid[:0:-1, -1], grid[0, :0:-1]])
-    hem = grid.size + np.arange(rim.size)
-    quads = [(a, b, c, d), (rim, hem, np.roll(hem, -1), np.roll(rim, -1))]
-    triangles = np.concatenate(
-        [np.stack([p, q, r, p, r, s], axis=-1).reshape(-1, 3) for p, q, r, s in quads]
-    )
+    cells = _halves(grid[:-1, :-1], grid[1:, :-1], grid[1:, 1:], grid[:-1, 1:])
+    triangles = np.concatenate([cells, _skirt(rim, grid.size)])
     wound = triangles if north_up else triangles[:, ::-1]
     return np.ascontiguousarray(wound, index_type(grid.size + rim.size)), rim
 
 
+def _skirt(rim: Integers, first: int) -> Integers:
+    hem = first + np.arange(rim.size)
+    return _halves(rim, hem, np.roll(hem, -1), np.roll(rim, -1))
+
+
+def _halves(a: Integers, b: Integers, c: Integers, d: Integers) -> Integers:
+    return np.stack([a, b, c, a, c, d], axis=-1).reshape(-1, 3)
+
+
+def _y_up(vectors: Doubles, origin: Doubles) -> NDArray[np.float32]:
+    out = np.empty(vectors.shape, np.float32)
+    out[:, 0], out[:, 1] = vectors[:, 0] - origin[0], vectors[:, 2] - origin[2]
+    out[:, 2] = origin[1] - vectors[:, 1]
+    return out
+
+
 @kernel
-def _vertices(
-    positions: NDArray[np.float32],
-    normals: NDArray[np.float32],
-    heights: Doubles,
-    east: Doubles,
-    south: Doubles,
-    top: int,
-    bottom: int,
-    left: int,
-    right: int,
-) -> None:
-    at = 0
-    for i in range(top, bottom):
-        above, below = max(i - 1, 0), min(i + 1, south.size - 1)
-        for j in range(left, right):
-            before, after = max(j - 1, 0), min(j + 1, east.size - 1)
-            fall_x = (heights[i, before] - heights[i, after]) / (east[after] - east[before])
-            fall_z = (heights[above, j] - heights[below, j]) / (south[below] - south[above])
-            up = 1 / np.sqrt(fall_x * fall_x + fall_z * fall_z + 1)
-            positions[at, 0], positions[at, 1], positions[at, 2] = east[j], heights[i, j], south[i]
-            normals[at, 0], normals[at, 1], normals[at, 2] = fall_x * up, up, fall_z * up
-            at += 1
+def _normals(out: Doubles, points: Doubles, top: int, left: int, sign: float) -> None:
+    for row in range(out.shape[0]):
+        i = top + row
+        above, below = max(i - 1, 0), min(i + 1, points.shape[0] - 1)
+        for column in range(out.shape[1]):
+            j = left + column
+            before, after = max(j - 1, 0), min(j + 1, points.shape[1] - 1)
+            ax = points[below, j, 0] - points[above, j, 0]
+            ay = points[below, j, 1] - points[above, j, 1]
+            az = points[below, j, 2] - points[above, j, 2]
+            bx = points[i, after, 0] - points[i, before, 0]
+            by = points[i, after, 1] - points[i, before, 1]
+            bz = points[i, after, 2] - points[i, before, 2]
+            x, y, z = ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx
+            unit = sign / np.sqrt(x * x + y * y + z * z)
+            out[row, column, 0], out[row, column, 1] = x * unit, y * unit
+            out[row, column, 2] = z * unit
 
 
 @kernel
@@ -95,11 +153,12 @@ def deviation(
     mesh: Doubles,
     rows: Integers,
     columns: Integers,
+    either: bool,
 ) -> float:
     """Return how far any sample from `top` to `bottom` and `left` to `right` lies from a mesh.
 
     The mesh's vertices are at `rows` and `columns` of `samples`, and may lie outside it. Its cells
-    are split as `_topology` splits them.
+    are split as `_topology` splits them, or with `either` along the worse diagonal.
     """
     furthest = 0.0
     for i in range(rows.size - 1):
@@ -114,4 +173,7 @@ def deviation(
                     u = (column - columns[j]) * share
                     rise = v * (b - a) + u * (c - b) if v > u else u * (d - a) + v * (c - d)
                     furthest = max(furthest, abs(samples[row, column] - a - rise))
+                    if either:
+                        rise = u * (d - a) + v * (b - a) + max(u + v - 1, 0) * (a + c - b - d)
+                        furthest = max(furthest, abs(samples[row, column] - a - rise))
     return furthest

@@ -6,18 +6,19 @@ Vertices and tile edges both follow `marks`, so each level's are among those of 
 
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from splatflow.terrain.field import Axis
+from splatflow.terrain.exports.ground import Ground
 
 # A smooth parent's error, in its own cells. At a viewer's usual 16 pixels, a tile of the default
 # size then gives way when it is 1.6 screens tall, and its children start at 0.8.
 LEAST_ERROR_IN_CELLS = 1.28
 LEAST_ERROR_GROWTH = 1.25
 SKIRT_REACH_LEVELS = 3  # a skirt closes the gap to a neighbour this much coarser or finer
+SIMPLIFYING_ERROR_IN_CELLS = 1 / 16
 FLOAT32_SLACK = 2.0**-21
 
 
@@ -48,8 +49,14 @@ class Pyramid:
     cells: tuple[int, int]
     """Down and across: one less than the samples."""
     tile_cells: int
-    x: Axis
-    y: Axis
+    ground: Ground
+    leaf_error: float = 0
+    """In metres. Above 0, meshes are simplified and rounded."""
+
+    def tolerance(self, level: int) -> float:
+        """Return how far a level's meshes may be from those that have all their vertices."""
+        least = SIMPLIFYING_ERROR_IN_CELLS * self.ground.cell if level else 0
+        return self.leaf_error and max(self.leaf_error, least) * (1 << level)
 
     @property
     def top(self) -> int:
@@ -119,28 +126,22 @@ class Measures:
         """Every figure grows with the level and the area, so a parent's passes its children's."""
         deviations, low, high = self.under(pyramid, tile)
         slack = FLOAT32_SLACK * max(abs(low), abs(high))
-        cell = max(abs(pyramid.x.step), abs(pyramid.y.step)) * 2**tile.level
-        error = 0.0
+        ground, reach = pyramid.ground, tile.level + SKIRT_REACH_LEVELS
+        deviations = deviations + [
+            pyramid.tolerance(level) + ground.sag(level) for level in range(len(deviations))
+        ]
+        cell, error = ground.cell * 2**tile.level, pyramid.leaf_error
         for deviation in deviations[1 : tile.level + 1].tolist():
             error = max(LEAST_ERROR_GROWTH * error, deviation + slack)
         if tile.level:
             error = max(error, LEAST_ERROR_IN_CELLS * cell)
-        own = float(deviations[: tile.level + 1].max())
-        neighbours = float(deviations[: tile.level + SKIRT_REACH_LEVELS + 1].max())
+        own, neighbours = (float(deviations[: last + 1].max()) for last in (tile.level, reach))
         skirt = own + neighbours + cell / 2 + 4 * slack
         return Facts(error, skirt, low - skirt - slack, high + slack)
 
 
-def bounding_box(pyramid: Pyramid, tile: Tile, facts: Facts) -> list[Any]:
-    """Return the twelve numbers of a 3D Tiles box: its middle and three half axes."""
-    top, bottom, left, right = pyramid.corners(tile)
-    x, y = pyramid.x, pyramid.y
-    middle = [x.start + x.step * (left + right) / 2, y.start + y.step * (top + bottom) / 2]
+def bounding_box(pyramid: Pyramid, tile: Tile, facts: Facts) -> list[float]:
     # Vertices are float32 offsets from the tile's corner.
-    slack = (abs(x.step) + abs(y.step)) * 2 * (pyramid.tile_cells << tile.level) * FLOAT32_SLACK
-    half_x, half_y = abs(x.step) * (right - left) / 2, abs(y.step) * (bottom - top) / 2
-    half_z = (facts.high - facts.low) / 2
-    return [
-        *(*middle, facts.low + half_z),
-        *(half_x + slack, 0, 0, 0, half_y + slack, 0, 0, 0, half_z),
-    ]
+    slack = pyramid.ground.cell * 4 * (pyramid.tile_cells << tile.level) * FLOAT32_SLACK
+    margin = slack + pyramid.tolerance(tile.level)
+    return pyramid.ground.box(pyramid.corners(tile), facts.low, facts.high, margin)

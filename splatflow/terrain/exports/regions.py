@@ -1,6 +1,5 @@
 """The task of a tileset: one tile of some level, with several levels of the tiles under it."""
 
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splatflow.core.errors import SplatflowError
+from splatflow.lod.tileset_json import tile_pieces
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import spilled
 from splatflow.terrain.exports import mesh
 from splatflow.terrain.exports.mesh import Doubles, Integers
 from splatflow.terrain.exports.pyramid import Measures, Pyramid, Tile, bounding_box, marks
-from splatflow.terrain.heights import Heights, Parcels
+from splatflow.terrain.parcels import Heights, Parcels
+from splatflow.terrain.relief import Scale
 
 HIGHEST = 1e15  # far inside float32, skirts and squared slopes included
 
@@ -30,6 +31,10 @@ class Storey:
     following: Parcels | None
     """Where the vertices of the level above `top` go."""
     staging: Location
+    scale: Scale
+    """Colours compact meshes."""
+    metres: float
+    """In one unit of `heights`."""
 
 
 class _Window:
@@ -45,7 +50,7 @@ class _Window:
         )
         top, left = (max(span.start - margin, 0) for span in spans)
         window = range(top, top + self.rows.size), range(left, left + self.columns.size)
-        self.values: Doubles = storey.heights.read(*window).astype(np.float64, copy=False)
+        self.values: Doubles = storey.heights.read(*window) * np.float64(storey.metres)
 
     def vertices(self, level: int) -> tuple[Integers, Integers]:
         """Return the rows and columns of a level's vertices, in the region and next to it."""
@@ -97,20 +102,9 @@ def tile_json(
         yield piece
         return
     facts = measures.facts(pyramid, tile)
-    entry = {
-        "boundingVolume": {"box": bounding_box(pyramid, tile, facts)},
-        "geometricError": facts.error,
-        "content": {"uri": tile.path},
-    }
-    text = json.dumps(entry, separators=(",", ":"), allow_nan=False).encode()
-    if not tile.level:
-        yield text
-        return
-    yield text[:-1] + b',"children":['
-    for number, child in enumerate(pyramid.below(tile, tile.level - 1)):
-        yield b",\n" if number else b"\n"
-        yield from tile_json(pyramid, measures, child, ready)
-    yield b"]}"
+    below = pyramid.below(tile, tile.level - 1) if tile.level else []
+    children = (tile_json(pyramid, measures, child, ready) for child in below)
+    yield from tile_pieces(bounding_box(pyramid, tile, facts), facts.error, tile.path, children)
 
 
 def _measure(window: _Window) -> Measures:
@@ -134,7 +128,15 @@ def _measure(window: _Window) -> Measures:
         rows, columns, heights = _mesh_over(window, level)
         for number, (y0, y1, x0, x1) in enumerate(bounds):
             deviations[level, number] = mesh.deviation(
-                window.values, y0, y1, x0, x1, heights, rows - top, columns - left
+                window.values,
+                y0,
+                y1,
+                x0,
+                x1,
+                heights,
+                rows - top,
+                columns - left,
+                bool(pyramid.leaf_error),
             )
     return Measures(
         leaves[0], deviations.reshape(-1, *shape), low.reshape(shape), high.reshape(shape)
@@ -154,7 +156,7 @@ def _mesh_over(window: _Window, level: int) -> tuple[Integers, Integers, Doubles
         [read(range(y, y + 1), range(x, x + 1)).item() for x in columns.tolist()]
         for y in rows.tolist()
     ]
-    return rows, columns, np.array(corners, np.float64)
+    return rows, columns, np.array(corners, np.float64) * window.storey.metres
 
 
 def _reaching(vertices: Integers, start: int, stop: int) -> slice:
@@ -176,8 +178,11 @@ def _write_meshes(window: _Window, measures: Measures) -> None:
             down = range(rows.size)[_reaching(rows, top, bottom)]
             across = range(columns.size)[_reaching(columns, left, right)]
             skirt = measures.facts(pyramid, tile).skirt
-            axes = pyramid.x, pyramid.y
-            buffers = mesh.tile_glb(heights, rows, columns, (down, across), axes, skirt)
+            patch = mesh.Patch.of(pyramid.ground, heights, rows, columns, [down, across])
+            if pyramid.leaf_error:
+                buffers = patch.compact_glb(skirt, pyramid.tolerance(level), storey.scale)
+            else:
+                buffers = patch.plain_glb(skirt)
             (storey.staging / tile.path).write(*buffers)
     if storey.following:
         _, i, j = window.region

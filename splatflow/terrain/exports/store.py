@@ -2,7 +2,6 @@
 
 import math
 import re
-import uuid
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +10,6 @@ import numpy as np
 import xarray as xr
 
 from splatflow.core.sizes import round_up
-from splatflow.core.summary import Summary
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
@@ -22,13 +20,13 @@ from splatflow.storage.requests import requests_to_write
 from splatflow.storage.shards import ArraySpec
 from splatflow.storage.store import finish_store, write_shard
 from splatflow.terrain.exports.job import exporting
+from splatflow.terrain.exports.layers import NO_LAYERS, Layers
 from splatflow.terrain.field import crs_of, positions
 from splatflow.terrain.heights import Raster, Terrain
-from splatflow.terrain.exports.layers import NO_LAYERS, Layers
 from splatflow.terrain.layers import UNITS, Layer
 from splatflow.terrain.parcels import Cast, Heights
 from splatflow.terrain.sources.model import HeightFacts
-from splatflow.terrain.sources.store import KIND, lazy_heights, shard_window
+from splatflow.terrain.sources.store import KIND, shard_window
 
 SHARD_SIDE, LAYER_SHARD_SIDE, CHUNK_SIDE = 2048, 1024, 512
 COORDINATE_SHARD, COORDINATE_CHUNK = 2**20, 2**16
@@ -40,7 +38,9 @@ def write(
     field: xr.DataArray, destination: Location, layers: Layers = NO_LAYERS, fill_voids: bool = False
 ) -> Job[Written]:
     dims = tuple(map(str, field.dims))
-    if len({*dims} - {"height", "component", *layers.names}) < 2 or not all(re.fullmatch(r"[A-Za-z]\w*", dim) for dim in dims):
+    if len({*dims} - {"height", "component", *layers.names}) < 2 or not all(
+        re.fullmatch(r"[A-Za-z]\w*", dim) for dim in dims
+    ):
         dims = ("y", "x")
     chunk = tuple(min(side, CHUNK_SIDE) for side in field.shape)
     shard = tuple(min(round_up(n, c), SHARD_SIDE) for n, c in zip(field.shape, chunk, strict=True))
@@ -100,11 +100,7 @@ def write(
         details = sum(facts, HeightFacts()).details()
         finish_store(root, KIND, specs, checksums, attrs=spec.attrs, details=details)
 
-    def expected(_: Location) -> xr.DataArray:
-        stand_in = lazy_heights(widest, uuid.uuid4().hex, lambda _: tuple, destination)
-        return field.copy(deep=False, data=stand_in)
-
-    return exporting(raster, destination, plan, layers, expected=expected)
+    return exporting(raster, destination, plan, layers)
 
 
 def _coordinate_spec(name: str, values: Any, attrs: dict[Any, Any]) -> ArraySpec:

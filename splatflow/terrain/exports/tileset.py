@@ -1,17 +1,15 @@
 """Terrain as a 3D Tiles 1.1 pyramid of glTF meshes."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from splatflow.core import progress
-from splatflow.core.arguments import whole_number
-from splatflow.core.errors import SplatflowError
+from splatflow.core.arguments import choice, whole_number
+from splatflow.core.errors import SplatflowError, require
 from splatflow.core.sizes import MB, batches
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
@@ -21,22 +19,27 @@ from splatflow.engine.workspace.joining import joining
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.lod.names import AUDIT_FILES
 from splatflow.lod.rules import LodRules, rules_asked_by
+from splatflow.lod.tileset_json import tileset_pieces
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Piece, Span
 from splatflow.storage.requests import requests_to_write
-from splatflow.terrain.earth import tangent_plane
 from splatflow.terrain.exports import regions
+from splatflow.terrain.exports.ground import ground_of
 from splatflow.terrain.exports.job import exporting
-from splatflow.terrain.exports.pyramid import Measures, Pyramid, Tile
+from splatflow.terrain.exports.pyramid import SIMPLIFYING_ERROR_IN_CELLS, Measures, Pyramid, Tile
 from splatflow.terrain.exports.regions import Storey, following_edges
-from splatflow.terrain.field import Axis, placement_of
-from splatflow.terrain.heights import Heights, Parcels, Raster, Terrain
+from splatflow.terrain.field import check_on_earth, placement_of
+from splatflow.terrain.heights import Raster, Terrain
 from splatflow.terrain.noise.world import recipe_of
+from splatflow.terrain.parcels import Heights, Parcels
+from splatflow.terrain.relief import Scale
 
 DEFAULT_TILE_SIZE, LEAST_TILE_SIZE, MOST_TILE_SIZE = 129, 17, 257
 REGION_CELLS = 1024
 MOST_LEVELS_PER_STOREY = 4
 JSON_BYTES_PER_TILE = 210
+LEAST_ERROR_IN_EXTENTS = 2.0**-18  # Vertices are float32.
+MOST_COMPACT_BYTES_PER_VERTEX = 10
 AUDITED = "tiles/.audited"  # says that the audit files beside the tileset are of this tileset
 
 
@@ -45,6 +48,8 @@ def write(
     destination: Location,
     tile_size: int = DEFAULT_TILE_SIZE,
     statistics: bool | LodRules = False,
+    fill_voids: bool = False,
+    compact: bool = False,
 ) -> Job[Written]:
     (rows, columns), rules = field.shape, rules_asked_by(statistics)
     if min(rows, columns) < 2:
@@ -52,8 +57,14 @@ def write(
             f"{destination} needs at least 2x2 samples to make a mesh, not {columns}x{rows}."
         )
     size = whole_number("A tileset's tile_size", tile_size, LEAST_TILE_SIZE, MOST_TILE_SIZE)
-    x, y, to_earth = _frame(field)
-    raster, pyramid = Raster(field), Pyramid((rows - 1, columns - 1), size - 1, x, y)
+    if choice("value for compact", compact, (False, True)):
+        require("DracoPy", "meshes", "A compact tileset")
+    check_on_earth(field, projected=True)
+    raster, ground = (
+        Raster(field, fill_voids=fill_voids),
+        ground_of(placement_of(field), field.shape),
+    )
+    pyramid = Pyramid((rows - 1, columns - 1), size - 1, ground)
 
     def plan(setting: Setting) -> Plan[None]:
         meshing, levels = _meshing(raster, pyramid, destination, setting), range(pyramid.top + 1)
@@ -67,12 +78,12 @@ def write(
             audits.append(auditing(destination, rules, AUDITED, None, tiles, setting))
 
         def run(workspace: Workspace, terrain: Terrain) -> None:
-            measures, spans = meshing.run(workspace, terrain.heights)
-            file.run(workspace, _json(field, pyramid, to_earth, measures, spans))
+            built = replace(pyramid, leaf_error=_leaf_error(pyramid, terrain) if compact else 0)
+            file.run(workspace, _json(field, built, *meshing.run(workspace, built, terrain)))
             for audit in audits:
                 progress.show(audit.run(workspace).text())
 
-        meshes = sum(_level_bytes(pyramid, level) for level in levels)
+        meshes = sum(_level_bytes(pyramid, level, compact) for level in levels)
         requests = tiles * requests_to_write(destination)
         return Plan(
             [meshing, file, *audits],
@@ -96,22 +107,30 @@ def _meshing(
     """Plan a stage for each storey. Its result is the measures, and each region's JSON."""
     levels = min((REGION_CELLS // pyramid.tile_cells).bit_length(), MOST_LEVELS_PER_STOREY)
     storeys = [(at.start, at.stop - 1) for at in batches(pyramid.top + 1, levels)]
+    metres = pyramid.ground.place.units.up
     side = (pyramid.tile_cells << levels) * 3 // 4 + 64  # a region that a sliver has joined
-    task_bytes = 16 * math.prod(min(side, samples) for samples in raster.field.shape) + 16 * MB
+    task_bytes = 16 * math.prod(min(side, samples) for samples in raster.field.shape)
+    task_bytes += 8 * MB + 700 * pyramid.tile_cells**2 + raster.read_bytes
     first, *later = (
         Stage("Coarsening" if base else "Meshing", range(math.prod(pyramid.grid(top))), task_bytes)
         for base, top in storeys
     )
 
-    def storey(workspace: Workspace, heights: Heights, base: int, top: int) -> Storey:
-        following = None
+    def storey(
+        workspace: Workspace, built: Pyramid, scale: Scale, heights: Heights, base: int, top: int
+    ) -> Storey:
+        following, staging = None, workspace.staged(destination).parent
         if top < pyramid.top:
             rows, columns = (following_edges(n, pyramid.tile_cells, top) for n in pyramid.cells)
             following = Parcels(workspace.folder("vertices"), rows, columns, np.dtype(np.float64))
-        return Storey(pyramid, base, top, heights, following, workspace.staged(destination).parent)
+        return Storey(built, base, top, heights, following, staging, scale, 1 if base else metres)
 
-    def run(workspace: Workspace, heights: Heights) -> tuple[Measures, dict[Tile, Span]]:
-        below, folder = storey(workspace, heights, *storeys[0]), workspace.folder("listings")
+    def run(
+        workspace: Workspace, built: Pyramid, terrain: Terrain
+    ) -> tuple[Measures, dict[Tile, Span]]:
+        scale = Scale(terrain.survey.low * metres, terrain.survey.high * metres)
+        below = storey(workspace, built, scale, terrain.heights, *storeys[0])
+        folder = workspace.folder("listings")
         tiles = pyramid.tiles(below.top)
         calls = [Call(regions.write_leaves, below, at, folder / f"{at.i}-{at.j}") for at in tiles]
         spans, deviations, low, high = zip(*workspace.run(replace(first, tasks=calls)), strict=True)
@@ -124,7 +143,7 @@ def _meshing(
         )
         for stage, (base, top) in zip(later, storeys[1:], strict=True):
             assert below.following
-            below = storey(workspace, below.following, base, top)
+            below = storey(workspace, built, scale, below.following, base, top)
             calls = [Call(regions.write_parents, below, measures, at) for at in pyramid.tiles(top)]
             workspace.run(replace(stage, tasks=calls))
         return measures, dict(zip(tiles, spans, strict=True))
@@ -137,45 +156,33 @@ def _meshing(
 
 
 def _json(
-    field: xr.DataArray,
-    pyramid: Pyramid,
-    to_earth: list[float] | None,
-    measures: Measures,
-    spans: dict[Tile, Span],
+    field: xr.DataArray, pyramid: Pyramid, measures: Measures, spans: dict[Tile, Span]
 ) -> list[Piece]:
     root, recipe = Tile(pyramid.top, 0, 0), recipe_of(field.attrs)
     facts = measures.facts(pyramid, root)
-    sides = abs(pyramid.y.step) * pyramid.cells[0], abs(pyramid.x.step) * pyramid.cells[1]
-    opening: dict[str, Any] = {
-        "asset": {"version": "1.1"} | ({"extras": {"recipe": recipe}} if recipe else {}),
-        # What leaving out the whole terrain would cost.
-        "geometricError": max(*sides, facts.high - facts.low, 2 * facts.error),
-        "root": {"refine": "REPLACE"} | ({"transform": to_earth} if to_earth else {}),
-    }
-    first, *rest = regions.tile_json(pyramid, measures, root, spans.get)
-    # The root's own members follow those above, in place of its opening brace.
-    first = first[1:] if isinstance(first, bytes) else Span(first.location, 1, first.size - 1)
-    return [json.dumps(opening).encode()[:-2] + b",\n", first, *rest, b"}\n"]
+    # What leaving out the whole terrain would cost.
+    error = max(pyramid.ground.cell * max(pyramid.cells), facts.high - facts.low, 2 * facts.error)
+    tiles = regions.tile_json(pyramid, measures, root, spans.get)
+    return tileset_pieces(
+        tiles, error, pyramid.ground.to_earth, {"recipe": recipe} if recipe else {}
+    )
 
 
-def _frame(field: xr.DataArray) -> tuple[Axis, Axis, list[float] | None]:
-    """Return the axes in the tileset's own metres, and the matrix that puts those on Earth."""
-    placement, (rows, columns) = placement_of(field), field.shape
-    if placement.crs:
-        step_x, step_y, to_earth = tangent_plane(placement, field.shape)
-    elif placement.in_degrees:
-        (step_x, step_y), to_earth = placement.ground_steps(rows), None
-    else:
-        return placement.x, placement.y, None
-    x, y = Axis(-step_x * (columns - 1) / 2, step_x), Axis(-step_y * (rows - 1) / 2, step_y)
-    return x, y, to_earth
+def _leaf_error(pyramid: Pyramid, terrain: Terrain) -> float:
+    """Return one step of the heights, or less where that would flatten them."""
+    (low, high, whole, *_), ground = terrain.survey, pyramid.ground
+    step = terrain.domain.step if terrain.domain else 1 if whole else (high - low) / (2**16 - 1)
+    extent = max(2 * pyramid.tile_cells * ground.cell, (high - low) * ground.place.units.up)
+    error = min(step * ground.place.units.up, SIMPLIFYING_ERROR_IN_CELLS * ground.cell)
+    return max(error, LEAST_ERROR_IN_EXTENTS * extent)
 
 
-def _level_bytes(pyramid: Pyramid, level: int) -> int:
+def _level_bytes(pyramid: Pyramid, level: int, compact: bool) -> int:
     down, across = pyramid.grid(level)
     # Each tile repeats its neighbours' edge, and has a skirt on either side.
     rows, columns = (
         (n >> level) + 1 + 3 * t for n, t in zip(pyramid.cells, (down, across), strict=True)
     )
     index_bytes = 2 if pyramid.tile_cells <= 168 else 4
-    return rows * columns * (24 + 6 * index_bytes) + 4096 * down * across
+    vertex_bytes = MOST_COMPACT_BYTES_PER_VERTEX if compact else 24 + 6 * index_bytes
+    return rows * columns * vertex_bytes + 4096 * down * across
