@@ -15,6 +15,7 @@ SPANS = 2048
 TAIL_SHARE = 0.002
 TAIL_RANGE = 0.1
 FLOOR_RANGE = 0.025
+MOST_USUAL_ISLAND_LAND = 0.4  # With more, the coast begins to follow the world's edge.
 DOME_DROP, RIM_WIDTH = 0.9, 0.25
 
 
@@ -26,7 +27,9 @@ class Curve(NamedTuple):
     table: Doubles
 
 
-def fitted_curve(ranked: Floats, domain: Domain, land_fraction: float | None) -> Curve:
+def fitted_curve(
+    ranked: Floats, domain: Domain, land_fraction: float | None, island: bool
+) -> Curve:
     """Fit the curve to sorted samples of the noise."""
     sea_levels = levels_up_to_zero(domain)
     land_levels = domain.count - sea_levels
@@ -34,6 +37,7 @@ def fitted_curve(ranked: Floats, domain: Domain, land_fraction: float | None) ->
     if land is None and domain.min < 0 < domain.top:
         # Favours the shorter side of sea level: -7500..1000 gets 27% of land, and -100..100 half.
         land = math.sqrt(land_levels) / (math.sqrt(land_levels) + math.sqrt(sea_levels))
+        land = min(land, MOST_USUAL_ISLAND_LAND) if island else land
 
     def value_at(share: float) -> float:
         return float(ranked[round(share * (ranked.size - 1))])

@@ -211,7 +211,7 @@ def _lattice(name: str, wavelength: float, period: tuple[int, int] | None) -> Do
 def _calibrated(recipe: Recipe) -> Curve:
     """Fit the curve to samples from all over the world: a fit to a window would make seams."""
     raw = recipe._sunk(*_surveyed(recipe))
-    return fitted_curve(np.sort(raw, axis=None), recipe.domain, recipe.land_fraction)
+    return fitted_curve(np.sort(raw, axis=None), recipe.domain, recipe.land_fraction, recipe.island)
 
 
 @lru_cache(maxsize=64)

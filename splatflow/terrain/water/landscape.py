@@ -20,6 +20,7 @@ from splatflow.core.sizes import ceil_div
 from splatflow.terrain.water import basins, slopes, streams
 from splatflow.terrain.water.network import (
     AREA,
+    BOUNDLESS,
     CHANCE,
     HEIGHT,
     OUTLET,
@@ -36,11 +37,12 @@ from splatflow.terrain.water.network import (
 Doubles = NDArray[np.float64]
 
 GATHERINGS, EROSIONS, CREEPS, BASE_EROSIONS = 3, 3, 2, 40
-# Streams reach 4 cells, ridges 2, joining 1, and each round of the others 1.
-HALO = 7 + GATHERINGS + EROSIONS + CREEPS + 1
+# Streams reach 4 cells, the sea 1, ridges 2, joining 1, and each round of the others 1.
+HALO = 8 + GATHERINGS + EROSIONS + CREEPS + 1
 BASE_SIDE, MOST_TILEABLE_BASE_CELLS = 64, 256**2
 CELLS_PER_WAVELENGTH = 16  # of the coarsest grid, in a world that is narrow enough
 STEEPNESS, RIDGE_STEEPNESS, FOLLOW = 0.88, 0.65, 0.9
+SHORE = 0.03  # of a ridge's steepness: how high a node may be that the sea comes in beside
 WIDEST_FLOOR = 1 / 32  # of the wavelength, on either side of a river
 SPREAD = float32(0.8)  # the share of its cell in which a new node may lie
 PROBES = 24
@@ -121,12 +123,13 @@ class Landscape:
         if not level:
             nodes[X] = nodes[Y] = 0.5
         land, cell = self._land(fine), 1 << level
-        slopes.flood(nodes, links, land, cell * CELLS_PER_WAVELENGTH >= self.wavelength)
-        if (links == SEA).all():
-            return fine, land
         steepness, hillside_area, widest = self._erosion(level)
         root = math.sqrt(1 + float(hillside_area))
         ridges = RIDGE_STEEPNESS * float(steepness) * math.sqrt(math.sqrt(root)) / root
+        is_coarse = cell * CELLS_PER_WAVELENGTH >= self.wavelength
+        slopes.flood(nodes, links, land, BOUNDLESS if is_coarse else float32(SHORE * ridges))
+        if (links[1:-1, 1:-1] == SEA).all():
+            return fine, land
         follow = FOLLOW * cell / (cell + self.wavelength / 5)
         slopes.raise_ridges(nodes, links, land, float32(ridges), float32(follow))
         slopes.join(nodes, links)

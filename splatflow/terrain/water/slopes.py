@@ -29,9 +29,10 @@ from splatflow.terrain.water.network import (
 
 ZERO, HALF, ONE = float32(0), float32(0.5), float32(1)
 FLOOR_SLOPE = float32(0.03)  # of a valley floor, as a share of a hillside's
-FLOOR_WIDTH = float32(0.035)  # on either side, over the square root of the area
+FLOOR_WIDTH = float32(0.05)  # on either side, over the square root of the area
 BANKED_AREA = 60  # no new node lies below a stream of this many cells beside it
 RIVER_AREA = 400  # a stream of this many cells goes on where the noise has a pond
+BANK_PER_DEPTH = float32(4)  # how much higher the shore may be, where the noise is deep
 CHANNEL_AREA = float32(100)  # soil creeps half as fast in a channel of this many samples
 
 
@@ -54,13 +55,24 @@ def _beyond(floor: Any, distance: Any) -> Any:
 
 
 @kernel
-def flood(nodes: Floats, links: Links, land: Floats, everywhere: bool) -> None:
-    """Let the sea in. A river that is about to reach it has the sea's area, and ends here."""
-    for i in range(links.shape[0]):
-        for j in range(links.shape[1]):
+def flood(nodes: Floats, links: Links, land: Floats, shore: Any) -> None:
+    """Let the sea in, beside nodes no higher than `shore`: on a hill it would be a sinkhole.
+
+    A river that is about to reach it has the sea's area, and ends here. With a `shore` of
+    BOUNDLESS the sea comes in wherever the noise has it.
+    """
+    rows, columns = links.shape
+    before = np.where(links == UNLINKED, BOUNDLESS, nodes[HEIGHT])
+    for i in range(1, rows - 1):
+        for j in range(1, columns - 1):
             area = nodes[AREA, i, j]
-            if land[i, j] < 0 and (everywhere or area < RIVER_AREA or area == BOUNDLESS):
-                links[i, j], nodes[HEIGHT, i, j], nodes[AREA, i, j] = SEA, 0, BOUNDLESS
+            if land[i, j] < 0 and (shore == BOUNDLESS or area < RIVER_AREA or area == BOUNDLESS):
+                lowest = BOUNDLESS
+                for u in range(-1, 2):
+                    for v in range(-1, 2):
+                        lowest = min(lowest, before[i + u, j + v])
+                if lowest <= shore - BANK_PER_DEPTH * land[i, j]:
+                    links[i, j], nodes[HEIGHT, i, j], nodes[AREA, i, j] = SEA, 0, BOUNDLESS
 
 
 @kernel

@@ -24,7 +24,8 @@ from splatflow.terrain.water.network import (
     Y,
 )
 
-ALMOST_ONE = float32(1 - 2**-12)
+# A stream cannot leave its cells, so one that came near their edge would run straight along it.
+MARGIN = 0.25
 BEND = 0.35  # the most that a link's middle moves aside, in its own lengths
 MEANDER = 0.3  # and how much more, where its valley floor has the room
 
@@ -70,15 +71,15 @@ def round_corners(nodes: Floats, links: Links) -> None:
             if most > 0:
                 x = half * (x + float32(across) + xs[i + down, j + across])
                 y = half * (y + float32(down) + ys[i + down, j + across])
-                nodes[X, i, j] = min(max(half * (xs[i, j] + x), float32(0)), ALMOST_ONE)
-                nodes[Y, i, j] = min(max(half * (ys[i, j] + y), float32(0)), ALMOST_ONE)
+                nodes[X, i, j] = min(max(half * (xs[i, j] + x), MARGIN), 1 - MARGIN)
+                nodes[Y, i, j] = min(max(half * (ys[i, j] + y), MARGIN), 1 - MARGIN)
 
 
 @inline
 def _facing(place: float, step: int, first: int) -> tuple[int, float]:
     """Move a place into those of the cells `first` and the next that lie towards `step`."""
     low, high = first + (step > 0), first + 1 - (step < 0)
-    place = min(max(place, low + 0.05), high + 0.95)
+    place = min(max(place, low + MARGIN), high + 1 - MARGIN)
     return int(np.floor(place)), place - np.floor(place)
 
 
