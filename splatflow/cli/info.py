@@ -76,7 +76,7 @@ def _terrain_lines(facts: dict[str, Any]) -> Iterator[Line]:
         yield "No data", f"{facts['voids']:,} samples"
     for label, name in (("Spacing", "spacing"), ("Starts at", "first_sample")):
         if facts[name]:
-            yield label, _coordinates(facts[name])
+            yield label, _coordinates(facts[name], 12)
     for label, name in (("CRS", "crs"), ("Domain", "domain"), ("Recipe", "recipe")):
         if isinstance(value := facts[name], dict):
             yield label, ", ".join(f"{key} {item}" for key, item in value.items())
@@ -84,5 +84,5 @@ def _terrain_lines(facts: dict[str, Any]) -> Iterator[Line]:
             yield label, str(value)
 
 
-def _coordinates(values: list[float]) -> str:
-    return ", ".join(f"{value:.15g}" for value in values)
+def _coordinates(values: list[float], digits: int = 15) -> str:
+    return ", ".join(f"{value:.{digits}g}" for value in values)

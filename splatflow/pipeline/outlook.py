@@ -88,6 +88,10 @@ class Lookout:
         if not all(part.known for part in parts):
             return Outlook.unknown(table.step.gives)
         if table.step.gives == "terrain":
+            if "size" in table.options:
+                return Outlook.unknown(
+                    "terrain", f"it resamples what [{writers[0][0].title}] writes"
+                )
             return Outlook(parts[0].value)
         from splatflow.splats.merge import merged
 

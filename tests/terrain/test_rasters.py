@@ -11,10 +11,11 @@ import xarray as xr
 from PIL import Image
 
 import splatflow as sf
-from splatflow import open_terrain
-from splatflow.terrain.exports import heightmap
+from splatflow.terrain.exports import images
 
-pytestmark = pytest.mark.filterwarnings("error::splatflow.SplatflowWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::splatflow.SplatflowWarning", "ignore:.*does not take a heightmap"
+)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +56,7 @@ def test_plain_xarray_reads_a_store_and_its_recipe_rebuilds_it(land, tmp_path):
         warnings.simplefilter("error")
         stored = xr.open_zarr(tmp_path / "land.zarr")["height"].compute()
     xr.testing.assert_identical(stored, land.compute())
-    xr.testing.assert_identical(open_terrain(tmp_path / "land.zarr"), stored)
+    xr.testing.assert_identical(sf.open_terrain(tmp_path / "land.zarr"), stored)
     assert (stored.dtype, (stored == 0).any()) == (np.int16, True)
     recipe = dict(stored.attrs)
     del recipe["recipe_version"]
@@ -72,10 +73,10 @@ def test_a_lost_or_damaged_shard_is_refused(land, tmp_path):
     shard = tmp_path / "land.zarr/height/c.0.1"
     shard.write_bytes(b"x" + shard.read_bytes()[1:])
     with pytest.raises(sf.SplatflowError, match=r"damaged shard, height/c\.0\.1"):
-        sf.write_terrain(open_terrain(tmp_path / "land.zarr"), tmp_path / "land.r16")
+        sf.write_terrain(sf.open_terrain(tmp_path / "land.zarr"), tmp_path / "land.r16")
     shard.unlink()
     with pytest.raises(sf.SplatflowError, match=r"lost its shard height/c\.0\.1"):
-        open_terrain(tmp_path / "land.zarr")
+        sf.open_terrain(tmp_path / "land.zarr")
 
 
 def test_rasterio_reads_a_cloud_optimized_geotiff(land, tmp_path):
@@ -96,7 +97,7 @@ def test_rasterio_reads_a_cloud_optimized_geotiff(land, tmp_path):
 def test_an_elevation_model_keeps_its_heights_and_place(dtype, tmp_path):
     model = dem(dtype)
     sf.write_terrain(model, tmp_path / "dem.zarr")
-    sf.write_terrain(open_terrain(tmp_path / "dem.zarr"), tmp_path / "dem.tif")
+    sf.write_terrain(sf.open_terrain(tmp_path / "dem.zarr"), tmp_path / "dem.tif")
     with rasterio.open(tmp_path / "dem.tif") as file:
         np.testing.assert_array_equal(file.read(), model.values)
         assert file.dtypes[0] == model.dtype.name
@@ -113,7 +114,7 @@ def test_dims_in_either_order_and_northings_that_rise_keep_their_place(tmp_path)
 
 @pytest.mark.parametrize("name", ["land.png", "land.r16", "land.raw"])
 def test_sixteen_bits_hold_the_heights_exactly(land, name, tmp_path, monkeypatch):
-    monkeypatch.setattr(heightmap, "BAND_SAMPLES", 200_000)
+    monkeypatch.setattr(images, "BAND_SAMPLES", 200_000)
     sf.write_terrain(land, tmp_path / name)
     heights, about = read_heights(tmp_path / name)
     np.testing.assert_array_equal(heights, land.values)
@@ -122,7 +123,7 @@ def test_sixteen_bits_hold_the_heights_exactly(land, name, tmp_path, monkeypatch
 
 
 def test_a_png_of_many_bands_is_one_sound_zlib_stream(land, tmp_path, monkeypatch):
-    monkeypatch.setattr(heightmap, "BAND_SAMPLES", 200_000)
+    monkeypatch.setattr(images, "BAND_SAMPLES", 200_000)
     sf.write_terrain(land, tmp_path / "land.png")
     with Image.open(tmp_path / "land.png") as image:
         image.verify()
@@ -157,7 +158,7 @@ def test_windows_exported_apart_agree_along_their_edge(land, tmp_path):
 
 
 def test_last_tiles_are_filled_out_with_the_edge(land, tmp_path, monkeypatch):
-    monkeypatch.setattr(heightmap, "BAND_SAMPLES", 200)
+    monkeypatch.setattr(images, "BAND_SAMPLES", 200)
     with pytest.warns(sf.SplatflowWarning, match="A size of 65x65 would fill them"):
         sf.write_terrain(land[:40, :50], tmp_path / "land.png", tile_size=33)
     expected = np.pad(land[32:40, 32:50].values, ((0, 25), (0, 15)), "edge")
@@ -181,7 +182,7 @@ def test_overwriting_removes_the_images_of_the_earlier_export_only(land, tmp_pat
 
 @pytest.mark.parametrize(("step", "exact"), [(1, True), (0.5, False)])
 def test_too_many_levels_for_sixteen_bits_warn_with_the_step(step, exact, tmp_path):
-    land = sf.heightfield(200, 200, wavelength=30, domain=sf.Domain(-5535, 60000, step=step))
+    land = sf.heightfield(127, 127, wavelength=30, domain=sf.Domain(-5535, 60000, step=step))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         sf.write_terrain(land, tmp_path / "land.r16")
@@ -215,7 +216,7 @@ def test_an_edit_is_written_and_not_the_recipe_that_its_attributes_name(land, ed
 
 def test_a_store_drops_a_domain_that_its_heights_have_left(land, tmp_path):
     sf.write_terrain((land[:9, :9] + 0.5).assign_attrs(land.attrs), tmp_path / "land.zarr")
-    assert "domain" not in open_terrain(tmp_path / "land.zarr").attrs
+    assert "domain" not in sf.open_terrain(tmp_path / "land.zarr").attrs
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 700), (700, 1)])

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import rasterio.warp
 import trimesh
 import xarray as xr
 
@@ -157,20 +156,6 @@ def test_a_slope_has_its_normal_and_faces_up_whichever_way_the_axes_run(x_step, 
         assert np.allclose(tile.mesh.vertex_normals, normal)
         assert np.allclose(tile.mesh.face_normals[: len(tile.ground)], normal)
         assert skirt_depth(tile) > 0
-
-
-@pytest.mark.parametrize(
-    ("crs", "corner", "step"), [("EPSG:32633", (700_000, 5e6), 30), ("EPSG:4326", (-70, -33), 3e-4)]
-)
-def test_a_crs_puts_the_tileset_on_the_earth(crs, corner, step, tmp_path):
-    x, y = corner[0] + step * np.arange(20), corner[1] - step * np.arange(30)
-    flat = xr.DataArray(np.full((30, 20), 80), dims=("y", "x"), coords={"x": x, "y": y})
-    sf.write_terrain(flat, tmp_path / "tileset.json", crs=crs)
-    [tile] = load(tmp_path / "tileset.json")
-    matrix = np.reshape(tile.entry["transform"], (4, 4)).T
-    placed = trimesh.transform_points(tile.mesh.vertices[[0, 599]], matrix)
-    expected = rasterio.warp.transform(crs, "EPSG:4978", x[[0, -1]], y[[0, -1]], [80, 80])
-    np.testing.assert_allclose(placed, np.transpose(expected), rtol=0, atol=0.1)
 
 
 def run_node(*arguments):

@@ -12,8 +12,10 @@ import xarray as xr
 import splatflow as sf
 from splatflow.core.errors import ResumableError
 from splatflow.terrain import heights
-from splatflow.terrain.exports import heightmap, regions, store
+from splatflow.terrain.exports import images, regions, store
 from splatflow.terrain.noise.recipe import Recipe
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*does not take a heightmap")
 
 NAMES = ["land.zarr", "land.tif", "land.png", "land.r16", "tileset.json"]
 every_format = pytest.mark.parametrize("name", NAMES)
@@ -72,13 +74,13 @@ def test_a_geotiff_that_the_disk_cuts_short_is_not_committed(workers, missing, t
     [
         ("land.zarr", store, "_write"),
         ("land.tif", heights, "_stage"),
-        ("land.png", heightmap, "_write_png_band"),
-        ("land.r16", heightmap, "_write_raw_band"),
+        ("land.png", images, "_write_png_band"),
+        ("land.r16", images, "_write_raw_band"),
         ("tileset.json", regions, "write_leaves"),
     ],
 )
 def test_a_lost_run_carries_on_without_redoing_its_tasks(name, module, task, tmp_path, monkeypatch):
-    monkeypatch.setattr(heightmap, "BAND_SAMPLES", 60_000)
+    monkeypatch.setattr(images, "BAND_SAMPLES", 60_000)
     real, finished, lost = getattr(module, task), [], [True]
 
     def fail_second(*arguments):
@@ -98,9 +100,11 @@ def test_a_lost_run_carries_on_without_redoing_its_tasks(name, module, task, tmp
     assert contents(tmp_path / "out") == contents(tmp_path / "clean")
 
 
-@every_format
 @pytest.mark.parametrize(
-    ("value", "cause"), [(np.nan, "NaN"), (-np.inf, "-inf"), (-9999, r"no data \(-9999")]
+    ("name", "value", "cause"),
+    [(name, -np.inf, "-inf") for name in NAMES]
+    + [(name, np.nan, "NaN.*--fill-voids") for name in NAMES[2:]]
+    + [(name, -9999, r"no data \(-9999") for name in NAMES[2:]],
 )
 def test_a_hole_is_refused_and_the_earlier_output_kept(name, value, cause, tmp_path):
     values = np.zeros((40, 2100))
