@@ -1,18 +1,24 @@
-"""Terrain: generation against pyfastnoiselite, a window of a wide world, and memory of exports.
+"""Terrain: generation, memory of exports, fluvial worlds, elevation models and compact tiles.
 
-Needs `pip install pyfastnoiselite`, and 30 GB of disk for the full-size tileset.
+`speed` needs `pip install pyfastnoiselite`, `memory` 30 GB of disk for the full-size tileset, and
+`tiles` Chromium and $SPLATFLOW_NODE_MODULES.
 """
 
 import itertools
+import json
 import shutil
 import statistics
 import time
 
 import dask
 import numpy as np
-from harness import SPLATFLOW, floor, measure, parser, report, work_folder
+import rasterio
+import rasterio.warp
+from harness import SPLATFLOW, floor, measure, parser, report, side_by_side, work_folder
+from PIL import Image
 
 import splatflow as sf
+from tests.terrain import drainage, placed
 
 DOMAIN = sf.Domain(-7500, 1000, step=1)
 SIDE, OCTAVES, WAVELENGTH = 2048, 6, 256
@@ -97,16 +103,122 @@ def memory(folder, side):
         shutil.rmtree(folder)
 
 
+def rivers():
+    for seed in (1, 2, 3):
+        world = sf.heightfield(2049, 2049, seed=seed, kind="fluvial")
+        heights, flow = world.values, sf.terrain_layer(world, "flow").values
+        eroded = drainage.closed_share(sf.heightfield(2049, 2049, seed=seed).values)
+        closed, detail = drainage.closed_share(heights), f"(eroded: {eroded:.1%})"
+        report(f"Seed {seed}, share of land in closed basins", closed, at_most=0, detail=detail)
+        largest, whole = drainage.largest_rivers(heights, flow)
+        report("  rivers that end inland", np.sum(~whole), at_most=0, detail=f"of {whole.size}")
+        near = drainage.share_near_peer(heights, flow, largest)
+        report("  share of the largest within 2 samples of pyflwdir's", near, at_least=0.9)
+
+    def cut(side, first, count, seed):
+        part = slice(first, first + count)
+        return sf.heightfield(side, side, seed=seed, kind="fluvial")[part, part].values
+
+    # Each world is new, so nothing of it is cached. The window touches four blocks.
+    jobs = {"whole": lambda: cut(513, 0, 513, next(seeds))}
+    jobs["window"] = lambda: cut(2**20, 300_000, 513, next(seeds))
+    with dask.config.set(scheduler="synchronous"):
+        took = median_seconds(jobs)
+    ratio = took["window"] / took["whole"]
+    detail = f"({took['window'] * 1e3:.0f} ms and {took['whole'] * 1e3:.0f} ms)"
+    report("513² window of 2^20, time over a whole 513² world", ratio, at_most=10, detail=detail)
+    window = cut(2**20, 300_000, 513, 1)
+    wider = sf.heightfield(2**20, 2**20, seed=1, kind="fluvial", chunks=1500)
+    around = wider[299_500:301_000, 299_500:301_000].values[500:1013, 500:1013]
+    detail = f"({np.mean(window > 0):.0%} land)"
+    report("  samples unlike a larger window's", np.sum(window != around), at_most=0, detail=detail)
+
+
+def fluvial(folder, side):
+    flags = "--size", side, "--seed", 7, "--memory", f"{BUDGET_MB}MB", "--overwrite"
+    command = [*SPLATFLOW, "terrain", folder / "land.zarr", *flags, "--kind"]
+    costs = side_by_side({kind: [*command, kind] for kind in ("eroded", "fluvial")}, repeats=1)
+    ours, eroded = costs["fluvial"], costs["eroded"]
+    detail = f"({ours.seconds:.1f} s and {eroded.seconds:.1f} s; CPU {ours.cpu_seconds:.1f} s and "
+    detail += f"{eroded.cpu_seconds:.1f} s)"
+    ratio = ours.seconds / eroded.seconds
+    report(f"{side}² fluvial to zarr, time over eroded", ratio, at_most=15, detail=detail)
+    report("  peak MB", ours.peak_mb, at_most=BUDGET_MB)
+    shutil.rmtree(folder)
+
+
+def models(folder, side):
+    """Resample a tile like SRTM's, and then read large exports back."""
+    folder.mkdir()
+    values = sf.heightfield(3601, 3601, kind="fluvial", domain=sf.Domain(200, 3000)).values
+    values = values.astype("i2")
+    values[900:1100, 2000:2300] = -32768
+    grid = rasterio.Affine(1 / 3600, 0, 8, 0, -1 / 3600, 47)
+    profile = 3601, 3601, 1, "EPSG:4326", grid, "int16", -32768
+    with rasterio.open(folder / "dem.tif", "w", "GTiff", *profile) as file:
+        file.write(values, 1)
+    flags = "--from", folder / "dem.tif", "--size", 1009, "--fill-voids"
+    cost = measure([*SPLATFLOW, "terrain", folder / "map.png", *flags])
+    about, expected = json.loads((folder / "map.png.json").read_text()), np.empty((1009, 1009))
+    rasterio.warp.reproject(
+        np.where(values < 0, np.nan, values), expected, grid, src_crs="EPSG:4326",
+        src_nodata=np.nan, dst_transform=grid * grid.scale(3601 / 1009), dst_crs="EPSG:4326",
+        dst_nodata=np.nan, resampling=rasterio.enums.Resampling.bilinear,
+    )  # fmt: skip
+    heights = about["offset"] + about["scale"] * np.array(Image.open(folder / "map.png"))
+    known = sf.open_terrain(folder / "dem.tif", size=(1009, 1009)).notnull().values
+    worst = np.nanmax(np.abs(heights - expected)[known]) / about["scale"]
+    detail = f"(of {about['scale']:.3f} m, {cost.seconds:.1f} s)"
+    report("3601² with a void to 1009², 16-bit steps from GDAL", worst, at_most=0.51, detail=detail)
+    for name in ("land.tif", "land.png"):
+        measure([*SPLATFLOW, "terrain", folder / name, "--size", side])
+        flags = "--from", folder / name, "--memory", f"{BUDGET_MB}MB", "--overwrite"
+        for more in [], ["--size", 4033]:
+            cost = measure([*SPLATFLOW, "terrain", folder / "out.zarr", *flags, *more])
+            what = f"{side}² {name} to zarr{' at 4033²' * bool(more)}, peak MB"
+            report(what, cost.peak_mb, at_most=BUDGET_MB, detail=f"({cost.seconds:.1f} s)")
+        (folder / name).unlink()
+    shutil.rmtree(folder)
+
+
+def tiles(folder):
+    side, crs, (east, north) = 6668, "EPSG:32633", (400_000, 5_200_000)  # 200 km
+    flags = "--size", side, "--seed", 7, "--crs", crs, "--origin", f"{east},{north}", "--compact"
+    path = folder / "tileset.json"
+    cost = measure([*SPLATFLOW, "terrain", path, *flags, "--stats", "--memory", f"{BUDGET_MB}MB"])
+    size = path.stat().st_size + sum(each.stat().st_size for each in folder.rglob("*.glb"))
+    report("200 km of compact tiles, bytes per sample", size / side**2, at_most=8)
+    report("  peak MB", cost.peak_mb, at_most=BUDGET_MB, detail=cost.stages)
+    audit = (folder / "stats.json").read_text()
+    report("  faults in the audit", sum(map(audit.count, placed.FAULTS)), at_most=0)
+    world = sf.heightfield(side, side, seed=7)
+    survey = placed.Survey(world.values, east + world.x.values, north - world.y.values, crs)
+    shares = (survey.vertex_error(at) / at.entry["geometricError"] for at in placed.tiles_of(path))
+    report("  furthest vertex from pyproj's place, over its tile's error", max(shares), at_most=1)
+    views = [[0, 0, 4000, 0, -35], [-80e3, -80e3, 2000, 45, -30], [0, -60e3, 45e3, 0, -55]]
+    cracks, levels = placed.cracks_in_cesium(folder, views)
+    report("  pixels of cracks in CesiumJS", cracks, at_most=0, detail=f"(levels drawn: {levels})")
+
+
 def main():
+    parts = "speed", "memory", "rivers", "fluvial", "models", "tiles"
     arguments = parser(__doc__)
     arguments.add_argument("--side", type=int, default=16384, help="of exports; zarr's is twice it")
-    arguments.add_argument("--only", choices=("speed", "memory"))
+    arguments.add_argument("--only", choices=parts)
     options = arguments.parse_args()
-    if options.only != "memory":
-        speed()
-    if options.only != "speed":
-        with work_folder(options.work) as folder:
-            memory(folder / "terrain-output", options.side)
+    with work_folder(options.work) as work:
+        folder, side = work / "terrain-output", options.side
+        runs = {
+            "speed": speed,
+            "memory": lambda: memory(folder, side),
+            "rivers": rivers,
+            "fluvial": lambda: fluvial(folder, side),
+            "models": lambda: models(folder, side),
+            "tiles": lambda: tiles(folder),
+        }
+        for part in [options.only] if options.only else parts:
+            shutil.rmtree(folder, ignore_errors=True)
+            runs[part]()
 
 
 if __name__ == "__main__":

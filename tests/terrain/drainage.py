@@ -31,7 +31,7 @@ def largest_rivers(heights, flow, count=10):
 
 
 def share_near_peer(heights, flow, rivers):
-    """Return the share of `rivers` within 2 samples of one of pyflwdir's, at least half as large."""
+    """Return the share of `rivers` within 2 samples of one by pyflwdir with half the area."""
     areas = pyflwdir.from_dem(_land(heights), nodata=-1).upstream_area()
     disc = np.hypot(*np.mgrid[-2:3, -2:3]) <= 2
     return np.mean(ndimage.maximum_filter(areas, footprint=disc)[rivers] >= flow[rivers] / 2)

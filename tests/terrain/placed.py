@@ -13,6 +13,13 @@ from PIL import Image
 from tests.support.node import run_node
 
 Z_UP = np.array([[1, 0, 0], [0, 0, 1], [0, -1, 0]])
+FAULTS = (
+    "MissingContent",
+    "ContentOutsideBoundingVolume",
+    "TooManyTrianglesInTile",
+    "GeometricErrorNotDecreasing",
+    "ZeroGeometricErrorWithChildren",
+)
 
 
 class Tile(NamedTuple):

@@ -67,12 +67,13 @@ def test_any_blocks_give_the_same_heights_and_flow(name):
 
 
 def test_the_halo_is_wide_enough(monkeypatch):
-    world = small("default", 2**20, 2**20, land_fraction=0.8, chunks=64)[640:768, 640:768]
+    world = small("default", 2**20, 2**20, land_fraction=0.8)
+    world = world[490:540, 490:540]
     heights = world.values
     monkeypatch.setattr(landscape, "HALO", 40)
-    np.testing.assert_array_equal(world, heights)
+    np.testing.assert_array_equal(world.values, heights)
     monkeypatch.setattr(landscape, "HALO", 4)
-    assert (world != heights).any()
+    assert (world.values != heights).any()
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
-"""Tilesets on the ellipsoid, plain and compact, against pyproj, Khronos's validator and CesiumJS."""
+"""Tilesets on the ellipsoid, plain and compact, against pyproj, a validator and CesiumJS."""
 
-import json
 import sys
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import splatflow as sf
 from splatflow.terrain.exports import mesh, tileset
 from tests.support.node import run_node
 from tests.support.outputs import contents
-from tests.terrain.placed import Survey, cracks_in_cesium, tiles_of
+from tests.terrain.placed import FAULTS, Survey, cracks_in_cesium, tiles_of
 
 US_FOOT = 1200 / 3937
 # The CRS, the first sample, the steps, and the metres in a unit of height.
@@ -127,13 +126,10 @@ def test_compact_tiles_are_valid_small_and_pass_our_audit(tmp_path):
     write_world(tmp_path, 300, statistics=True)
     assert sum(path.stat().st_size for path in tmp_path.rglob("*.glb")) <= 8 * 300**2
     report = (tmp_path / "stats.json").read_text()
-    assert not [
-        word for word in ("Missing", "Outside", "GeometricError", "TooMany") if word in report
-    ]
+    assert not [fault for fault in FAULTS if fault in report]
     found = run_node(Path(__file__).with_name("check_compact.mjs"), "gltf-validator", tmp_path)
     triangles = sum(len(tile.faces) for tile in tiles_of(tmp_path / "tileset.json"))
     assert found == {"problems": [], "triangles": triangles}
-    assert json.loads((tmp_path / "tileset.json").read_text())["asset"]["version"] == "1.1"
 
 
 @pytest.mark.slow

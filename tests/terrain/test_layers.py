@@ -99,9 +99,9 @@ def test_masks_and_weights_are_eight_bit_images(tmp_path):
     np.testing.assert_array_equal(pixels(tmp_path / "rock.png"), np.rint(255 * weights))
 
 
-@pytest.mark.filterwarnings("ignore:.*16 bits cannot hold")
 def test_windows_of_a_blend_match_or_warn(tmp_path):
     def gap(field, **options):
+        warnings.filterwarnings("ignore", ".*16 bits cannot hold")
         for at in (0, 126):
             window = at, 0, 127, 127
             sf.write_terrain(
@@ -116,7 +116,6 @@ def test_windows_of_a_blend_match_or_warn(tmp_path):
         assert gap(3 * blend) > 0
 
 
-@pytest.mark.filterwarnings("default::splatflow.SplatflowWarning")
 def test_the_numbers_for_engines_and_the_step_against_terraces(cli, tmp_path):
     flags = ["--size", "127", "--cell-size", "2", "--min", "-100", "--max", "600", "--overwrite"]
     said = cli("terrain", tmp_path / "h.raw", *flags).err

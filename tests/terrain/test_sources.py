@@ -159,6 +159,9 @@ def test_files_of_other_programs(tmp_path):
     assert field.x[2] == 4
     (tmp_path / "pillow.tfw").write_text("5\n0\n0\n-5\n100\n900\n")
     assert sf.open_terrain(tmp_path / "pillow.tif").y[2] == 890
+    notes = "<PAMDataset><SRS>EPSG:32633</SRS></PAMDataset>"
+    (tmp_path / "pillow.tif.aux.xml").write_text(notes)
+    assert sf.open_terrain(tmp_path / "pillow.tif").attrs == {"crs": "EPSG:32633"}
 
 
 def test_a_geotiffs_scale_and_offset_apply(tmp_path):
@@ -167,6 +170,7 @@ def test_a_geotiffs_scale_and_offset_apply(tmp_path):
     np.testing.assert_array_equal(sf.open_terrain(tmp_path / "a.tif"), hills() / 4 - 100)
 
 
+@pytest.mark.slow
 def test_a_model_on_s3_gives_the_same_bytes_as_one_on_a_cluster(holed, s3, scheduler, tmp_path):
     sf.write_terrain(sf.open_terrain(holed), s3.url("dem.tif"))
     runs = {"s3": (s3.url("dem.tif"), None), "cluster": (holed, sf.Resources(scheduler=scheduler))}

@@ -17,7 +17,7 @@ from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write
-from splatflow.storage.shards import ArraySpec
+from splatflow.storage.shards import ArraySpec, Index
 from splatflow.storage.store import finish_store, write_shard
 from splatflow.terrain.exports.job import exporting
 from splatflow.terrain.exports.layers import NO_LAYERS, Layers
@@ -26,7 +26,7 @@ from splatflow.terrain.heights import Raster, Terrain
 from splatflow.terrain.layers import UNITS, Layer
 from splatflow.terrain.parcels import Cast, Heights
 from splatflow.terrain.sources.model import HeightFacts
-from splatflow.terrain.sources.store import KIND, shard_window
+from splatflow.terrain.sources.store import KIND
 
 SHARD_SIDE, LAYER_SHARD_SIDE, CHUNK_SIDE = 2048, 1024, 512
 COORDINATE_SHARD, COORDINATE_CHUNK = 2**20, 2**16
@@ -124,6 +124,12 @@ def _layer_spec(heights: ArraySpec, layer: Layer) -> ArraySpec:
         "zstd",
         {"units": UNITS[layer.name]} if layer.name in UNITS else {},
     )
+
+
+def shard_window(spec: ArraySpec, index: Index) -> tuple[range, range]:
+    top, left, *_ = (at * side for at, side in zip(index, spec.shard, strict=True))
+    rows, columns, *_ = spec.shape_at(index)
+    return range(top, top + rows), range(left, left + columns)
 
 
 def _write(

@@ -3,9 +3,11 @@
 import io
 import json
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from splatflow.core.errors import SplatflowError, require
 from splatflow.core.sizes import round_up
 from splatflow.core.tokens import token
 from splatflow.formats.damage import describe_unknown
+from splatflow.formats.lenient_json import decode_text
 from splatflow.storage.location import Location
 from splatflow.storage.ranged_file import as_file
 from splatflow.terrain.field import Axis
@@ -28,8 +31,9 @@ from splatflow.terrain.sources.model import (
 
 BLOCK_SIDE = 1024
 MOST_BLOCK_SAMPLES = 2**26
-UNIT_WORLD_FILE = b"1\n0\n0\n-1\n0\n0\n"  # places a TIFF that says nothing of its place
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+_filtering = Lock()  # The filters of warnings belong to the whole process.
 
 
 def open_model(location: Location) -> Model:
@@ -38,16 +42,15 @@ def open_model(location: Location) -> Model:
     file = location.pinned(found)
     if not (start := file.read(0, 1024)).startswith(SIGNATURES):
         raise SplatflowError(f"{file} {describe_unknown(start, 'is not a TIFF')}.")
-    # A world file or GDAL's own notes may say where a plain TIFF lies.
-    names = f"{os.path.splitext(file.name)[0]}.tfw", f"{file.name}.aux.xml"
-    beside = [file.parent / name for name in names if file.is_local]
-    files = [file, *(each.pinned() for each in beside if each.exists())]
+    # GDAL's own notes may hold the CRS or the no-data value.
+    notes = file.parent / f"{file.name}.aux.xml"
+    files = [file, *([notes.pinned()] if file.is_local and notes.exists() else [])]
     with open_geotiff(*files) as tiff:
         return _model(tiff, files)
 
 
 def _model(tiff: Any, files: Sequence[Location]) -> Model:
-    file, grid, stored = files[0], tiff.transform, tiff.dtypes[0]
+    file, stored = files[0], tiff.dtypes[0]
     bands = sum(meaning.name != "alpha" for meaning in tiff.colorinterp)
     if bands != 1 or "complex" in stored or tiff.colorinterp[0].name == "palette":
         held = f"{bands} bands" if bands != 1 else stored if "complex" in stored else "a palette"
@@ -55,10 +58,7 @@ def _model(tiff: Any, files: Sequence[Location]) -> Model:
             f"{file} holds {held}, where an elevation model has one band of heights. Take one with "
             "gdal_translate -b."
         )
-    if grid.b or grid.d or not (grid.a and grid.e and np.isfinite(grid[:6]).all()):
-        raise SplatflowError(
-            f"The rows of {file} do not run along the axes of its CRS. Straighten it with gdalwarp."
-        )
+    x, y = _axes(file, tiff.transform)
     check_size(file, tiff.shape)
     native = tiff.block_shapes[0]
     wanted = band_shape(tiff.width) if native[1] >= tiff.width else (BLOCK_SIDE, BLOCK_SIDE)
@@ -67,8 +67,6 @@ def _model(tiff: Any, files: Sequence[Location]) -> Model:
             f"{file} is stored in blocks of {native[1]:,}x{native[0]:,} samples, which are too "
             "large to read in parts. Copy it with gdal_translate -co TILED=YES."
         )
-    # A sample is the middle of its pixel.
-    x, y = Axis(grid.c + grid.a / 2, grid.a), Axis(grid.f + grid.e / 2, grid.e)
     attrs, tags = dict[str, Any](), tiff.tags()
     with suppress(ValueError, RecursionError):
         written = (tags.get(f"splatflow_{name}", "null") for name in ("recipe", "recipe_origin"))
@@ -93,6 +91,25 @@ def _model(tiff: Any, files: Sequence[Location]) -> Model:
     )
 
 
+def _axes(file: Location, grid: Any) -> tuple[Axis, Axis]:
+    """A sample is the middle of its pixel. A plain TIFF may have a world file beside it."""
+    numbers = [grid.a, grid.d, grid.b, grid.e, *(grid * (0.5, 0.5))]
+    if grid.is_identity:
+        numbers, world = [1, 0, 0, -1, 0, 0], file.parent / f"{os.path.splitext(file.name)[0]}.tfw"
+        if file.is_local and world.exists():
+            words = decode_text(world.read(0, 4096)).replace(",", ".").split()
+            try:
+                numbers = np.array(words, float).reshape(6).tolist()
+            except ValueError:
+                raise SplatflowError(f"{world} must hold the six numbers of a place.") from None
+    across, *turn, down, east, north = numbers
+    if any(turn) or not (across and down and np.isfinite(numbers).all()):
+        raise SplatflowError(
+            f"The rows of {file} do not run along the axes of its CRS. Straighten it with gdalwarp."
+        )
+    return Axis(east, across), Axis(north, down)
+
+
 def _read(
     files: Sequence[Location],
     dtype: np.dtype[Any],
@@ -112,25 +129,23 @@ def _read(
 
 
 @contextmanager
-def open_geotiff(file: Location, *beside: Location) -> Iterator[Any]:
-    """Open a pinned file. GDAL sees only these files, so it can follow no name that one holds."""
+def open_geotiff(*files: Location) -> Iterator[Any]:
+    """Open a pinned file, with any notes. GDAL sees no other, so it follows no name in them."""
     rasterio = require("rasterio", "geotiff", "Reading a GeoTIFF")
     failures: list[SplatflowError] = []
-    served = dict(zip(map(_served_name, (file, *beside)), (file, *beside), strict=True))
+    served = dict(zip(("model.tif", "model.tif.aux.xml"), files, strict=False))
 
-    def opener(name: str, mode: str = "rb") -> io.IOBase:
-        if name == "model.tfw" and name not in served:
-            return io.BytesIO(UNIT_WORLD_FILE)
+    def opener(name: str, mode: str = "rb") -> _Served:
         if name not in served or "r" not in mode:
             raise FileNotFoundError(name)
         return _Served(served[name], failures)
 
     try:
-        with (
-            rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE"),
-            rasterio.open("model.tif", driver="GTiff", opener=opener) as tiff,
-        ):
-            yield tiff
+        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE"):
+            with _filtering, warnings.catch_warnings(action="ignore"):  # of a TIFF with no place
+                tiff = rasterio.open("model.tif", driver="GTiff", opener=opener)
+            with tiff:
+                yield tiff
     except SplatflowError:
         raise
     except Exception as error:  # GDAL's errors have no public base class.
@@ -139,15 +154,10 @@ def open_geotiff(file: Location, *beside: Location) -> Iterator[Any]:
             cause = cause.__cause__
         said = str(cause).rpartition("model.tif")[2].strip(" :.,'")
         failures.append(
-            SplatflowError(f"{file} is damaged or cut short ({said}). Export or copy it again.")
+            SplatflowError(f"{files[0]} is damaged or cut short ({said}). Export or copy it again.")
         )
     if failures:
         raise failures[0]
-
-
-def _served_name(file: Location) -> str:
-    ending = file.name.lower().rpartition(".")[2]
-    return {"tfw": "model.tfw", "xml": "model.tif.aux.xml"}.get(ending, "model.tif")
 
 
 class _Served(io.RawIOBase):

@@ -7,17 +7,10 @@ import xarray as xr
 
 from splatflow.core.errors import SplatflowError
 from splatflow.storage.location import Location
-from splatflow.storage.shards import ArraySpec, Index
 from splatflow.storage.store import Shard, Store, open_store
 from splatflow.terrain.sources.model import Model
 
 KIND = "terrain"
-
-
-def shard_window(spec: ArraySpec, index: Index) -> tuple[range, range]:
-    top, left = (at * side for at, side in zip(index, spec.shard, strict=True))
-    rows, columns = spec.shape_at(index)
-    return range(top, top + rows), range(left, left + columns)
 
 
 def _checked(root: Location) -> Store:
