@@ -8,16 +8,19 @@ import itertools
 import json
 import shutil
 import statistics
+import sys
 import time
 
 import dask
 import numpy as np
 import rasterio
 import rasterio.warp
-from harness import SPLATFLOW, floor, measure, parser, report, side_by_side, work_folder
+from harness import ROOT, SPLATFLOW, floor, measure, parser, report, side_by_side, work_folder
 from PIL import Image
 
 import splatflow as sf
+
+sys.path.insert(0, str(ROOT))
 from tests.terrain import drainage, placed
 
 DOMAIN = sf.Domain(-7500, 1000, step=1)

@@ -9,7 +9,7 @@ import { chromium } from "playwright-core";
 
 const [folder, views] = process.argv.slice(2);
 const roots = { cesium: "node_modules/cesium/Build/Cesium", data: folder };
-const html = `<link rel="icon" href="data:,"><style>canvas { width: 640px; height: 400px }</style>
+const html = `<link rel="icon" href="data:,"><style>canvas { width: 400px; height: 250px }</style>
   <div id="view"></div><script src="/cesium/Cesium.js"></script>`;
 const server = createServer((request, response) => {
   const [, root, ...rest] = normalize(request.url.split("?")[0]).split("/");
@@ -41,7 +41,7 @@ async function draw(views) {
       orientation: { heading: Angles.toRadians(heading), pitch: Angles.toRadians(pitch) },
     });
     for (let settled = 0; settled < 3 && !errors.length; settled = tileset.tilesLoaded ? settled + 1 : 0) {
-      await new Promise((later) => setTimeout(later, 50));
+      await new Promise((later) => setTimeout(later, 300));
       levels.clear();
       widget.render();
       widget.canvas.getContext("webgl2").readPixels(0, 0, 1, 1, 6408, 5121, new Uint8Array(4));

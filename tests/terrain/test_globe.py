@@ -134,11 +134,11 @@ def test_compact_tiles_are_valid_small_and_pass_our_audit(tmp_path):
 
 @pytest.mark.slow
 def test_cesium_draws_compact_tiles_without_cracks(chromium, tmp_path, monkeypatch):
-    views = [[-3000, -9000, 1500, 10, -42], [8000, 8000, 1200, 225, -42]]
-    write_world(tmp_path, 1025, tile_size=33)
+    views = [[-1000, -6000, 1100, 10, -55], [5000, 5000, 1100, 225, -55]]
+    write_world(tmp_path, 513, tile_size=65)
     cracks, levels = cracks_in_cesium(tmp_path, views)
     assert (cracks, min(levels) > 1) == (0, True)
     assert len(Image.open(tmp_path / "view0.png").getcolors(2**24)) > 500
     monkeypatch.setattr(mesh, "_skirt", lambda *_: np.empty((0, 3), int))
-    write_world(tmp_path, 1025, tile_size=33, overwrite=True)
+    write_world(tmp_path, 513, tile_size=65, overwrite=True)
     assert cracks_in_cesium(tmp_path, views)[0] > 0

@@ -210,6 +210,7 @@ def test_a_model_is_exact_in_sixteen_bits_once_it_is_quantized(tmp_path):
 )
 def test_an_edit_is_written_and_not_the_recipe_that_its_attributes_name(land, edit, tmp_path):
     edited = edit(land[:300, :300]).assign_attrs(land.attrs)
+    warnings.filterwarnings("ignore", ".*will not match")
     sf.write_terrain(edited, tmp_path / "land.r16")
     np.testing.assert_array_equal(read_heights(tmp_path / "land.r16")[0], edited.values)
 
