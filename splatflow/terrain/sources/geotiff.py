@@ -93,7 +93,7 @@ def _model(tiff: Any, files: Sequence[Location]) -> Model:
 
 def _axes(file: Location, grid: Any) -> tuple[Axis, Axis]:
     """A sample is the middle of its pixel. A plain TIFF may have a world file beside it."""
-    numbers = [grid.a, grid.d, grid.b, grid.e, *(grid * (0.5, 0.5))]
+    numbers = [grid.a, grid.d, grid.b, grid.e, grid.c + grid.a / 2, grid.f + grid.e / 2]
     if grid.is_identity:
         numbers, world = [1, 0, 0, -1, 0, 0], file.parent / f"{os.path.splitext(file.name)[0]}.tfw"
         if file.is_local and world.exists():

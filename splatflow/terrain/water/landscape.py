@@ -38,7 +38,7 @@ Doubles = NDArray[np.float64]
 
 GATHERINGS, EROSIONS, CREEPS, BASE_EROSIONS = 3, 3, 2, 40
 # Streams reach 4 cells, the sea 1, ridges 2, joining 1, and each round of the others 1.
-HALO = 8 + GATHERINGS + EROSIONS + CREEPS + 1
+HALO = 8 + GATHERINGS + 2 * EROSIONS + CREEPS
 BASE_SIDE, MOST_TILEABLE_BASE_CELLS = 64, 256**2
 CELLS_PER_WAVELENGTH = 16  # of the coarsest grid, in a world that is narrow enough
 STEEPNESS, RIDGE_STEEPNESS, FOLLOW = 0.88, 0.65, 0.9
@@ -46,6 +46,7 @@ SHORE = 0.03  # of a ridge's steepness: how high a node may be that the sea come
 WIDEST_FLOOR = 1 / 32  # of the wavelength, on either side of a river
 SPREAD = float32(0.8)  # the share of its cell in which a new node may lie
 PROBES = 24
+COASTAL = 0.15  # Where the noise is lower than this, the sea may be near.
 # A channel lies this far below its banks, so that it still shows in a valley floor of one level.
 BANK_HEIGHT, BANK_AREA = 0.003, 300.0
 SUMMITS = 0.7  # Heights above this are squeezed, so that they never reach 1.
@@ -126,8 +127,8 @@ class Landscape:
         steepness, hillside_area, widest = self._erosion(level)
         root = math.sqrt(1 + float(hillside_area))
         ridges = RIDGE_STEEPNESS * float(steepness) * math.sqrt(math.sqrt(root)) / root
-        is_coarse = cell * CELLS_PER_WAVELENGTH >= self.wavelength
-        slopes.flood(nodes, links, land, BOUNDLESS if is_coarse else float32(SHORE * ridges))
+        shore = BOUNDLESS if self._is_coarse(level) else float32(SHORE * ridges)
+        slopes.flood(nodes, links, land, shore)
         if (links[1:-1, 1:-1] == SEA).all():
             return fine, land
         follow = FOLLOW * cell / (cell + self.wavelength / 5)
@@ -136,11 +137,16 @@ class Landscape:
         rain = self._inside(fine).astype(float32)
         for _ in range(GATHERINGS):
             slopes.gather(nodes, links, rain)
-        for _ in range(EROSIONS):
+        for turn in range(EROSIONS):
+            if turn:
+                slopes.capture(nodes, links)
             slopes.erode(nodes, links, land, steepness, hillside_area, widest)
         for _ in range(0 if level else CREEPS):
             slopes.creep(nodes, links)
         return fine, land
+
+    def _is_coarse(self, level: int) -> bool:
+        return CELLS_PER_WAVELENGTH << level >= self.wavelength
 
     def _erosion(self, level: int) -> tuple[float32, float32, float32]:
         """Return the steepness, the area at which streams begin, and the widest floor."""
@@ -189,6 +195,7 @@ class Landscape:
         """Return the noise under each node, once the new nodes of large cells have sunk.
 
         Such a cell may hold whole islands. Its stream belongs in its lowest place, or in its sea.
+        A cell with any sea must find it, or a river would later cross that bay on a dam.
         """
         level, top, left, nodes, links = network
         if not level and not self.repeats:
@@ -199,15 +206,17 @@ class Landscape:
         land = self.ground.land_at(
             sample_at(columns, nodes[X], level), sample_at(rows[:, None], nodes[Y], level)
         )
-        probes = min(int(PROBES * (1 << level) / self.wavelength), PROBES) * (level > 0)
-        for probe in range(probes if probes > PROBES // 8 else 0):
-            i, j = np.nonzero((links == UNLINKED) & (land >= 0))
+        sinking = int(PROBES * (1 << level) / self.wavelength)
+        sinking *= sinking > PROBES // 8
+        for probe in range(PROBES if level and self._is_coarse(level) else 0):
+            is_near = (probe < sinking) | (land < COASTAL)
+            i, j = np.nonzero((links == UNLINKED) & (land >= 0) & is_near)
             if not i.size:
                 break
             x, y = (self._places(network, f"probe {probe} {plane}")[i, j] for plane in (X, Y))
             places = sample_at(columns[j], x, level)[None], sample_at(rows[i], y, level)[None]
             found = self.ground.land_at(*places)[0]
-            lower = found < land[i, j]
+            lower = found < (land[i, j] if probe < sinking else 0)
             at = i[lower], j[lower]
             nodes[X][at], nodes[Y][at], land[at] = x[lower], y[lower], found[lower]
         return land

@@ -33,6 +33,7 @@ FLOOR_WIDTH = float32(0.05)  # on either side, over the square root of the area
 BANKED_AREA = 60  # no new node lies below a stream of this many cells beside it
 RIVER_AREA = 400  # a stream of this many cells goes on where the noise has a pond
 BANK_PER_DEPTH = float32(4)  # how much higher the shore may be, where the noise is deep
+CAPTURED_AREA, CAPTURING_SLOPE = 16, float32(2)  # at most, and in the slopes of its own link
 CHANNEL_AREA = float32(100)  # soil creeps half as fast in a channel of this many samples
 
 
@@ -129,6 +130,28 @@ def join(nodes: Floats, links: Links) -> None:
                     if is_way & (slope > steepest):
                         steepest, chosen = slope, 3 * u + v + OUTLET
             links[i, j] = chosen
+
+
+@kernel
+def capture(nodes: Floats, links: Links) -> None:
+    """Turn a small stream down a much steeper slope, into one that is at least as large.
+
+    Or it would stay behind as a wall or a pillar, where the land around it is cut away.
+    """
+    rows, columns = links.shape
+    for i in range(1, rows - 1):
+        for j in range(1, columns - 1):
+            down, across = DOWN[links[i, j]], ACROSS[links[i, j]]
+            height, area = nodes[HEIGHT, i, j], nodes[AREA, i, j]
+            if not (down or across) or area > CAPTURED_AREA:
+                continue
+            drop = height - nodes[HEIGHT, i + down, j + across]
+            steepest = CAPTURING_SLOPE * drop / _distance(nodes, i, j, down, across)
+            for u in range(-1, 2):
+                for v in range(-1, 2):
+                    slope = (height - nodes[HEIGHT, i + u, j + v]) / _distance(nodes, i, j, u, v)
+                    if (slope > steepest) & (nodes[AREA, i + u, j + v] >= area):
+                        steepest, links[i, j] = slope, 3 * u + v + OUTLET
 
 
 @kernel
