@@ -2,6 +2,7 @@
 
 import json
 import struct
+import warnings
 import zipfile
 
 import DracoPy
@@ -96,6 +97,23 @@ def store(_):
         | {f"{name}/{key}": data for key, data in files_in(stores / name, "zarr.json").items()}
         for name in ("cloud.zarr", "terrain.zarr")
     ]
+
+
+def heights(folder):
+    world = sf.heightfield(
+        33, 33, kind="fluvial", domain=sf.Domain(-20, 60, step=0.5), wavelength=20
+    )
+    holed, samples = world.where(world > 0), []
+    for field, name, first, options in [
+        (holed, "a.tif", "a.tif", {"crs": "EPSG:32633", "origin": (5e5, 5e6)}),
+        (world, "a.png", "a.png", {}),
+        (world, "a.raw", "a.raw", {}),
+        (world, "a.r16", "a.r16.json", {"tile_size": 17}),
+    ]:
+        with warnings.catch_warnings(action="ignore"):
+            sf.write_terrain(field, folder / name / name, **options)
+        samples.append(files_in(folder / name, first))
+    return samples
 
 
 def content(_):

@@ -43,6 +43,12 @@ def read_store(path):
         read_cloud(path)
 
 
+def read_heights(path):
+    sf.open_terrain(path)[:64, :64].compute(scheduler="synchronous")
+    command("info", path, "--workers", 1)
+    command("preview", path, "map.out.png", "--size", 16, "--workers", 1)
+
+
 def crop_to(path):
     assert sf.crop(site(20), polygon=path).keep.values.dtype == bool
 
@@ -69,6 +75,7 @@ TARGETS = {
     "gltf": (samples.gltf, read_cloud),
     "polygon": (samples.polygon, crop_to),
     "store": (samples.store, read_store),
+    "heights": (samples.heights, read_heights),
     "content": (samples.content, audit),
     "tileset": (samples.tileset, audit),
     "hierarchy": (samples.cogs_and_streamed, audit),
