@@ -1,7 +1,7 @@
 """A recipe with a size: as a dask array, as attributes, and found again behind a DataArray."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.array as da
@@ -20,10 +20,10 @@ MAX_SIDE = 2**30
 BLOCK_SIDE = 512  # dask computes whole blocks, so a small window must not touch large ones
 SOUTHWARD = {"direction": "south"}  # marks a y that grows down the page, unlike a northing
 
-_PLAIN_FIELDS = ("seed", "kind", "octaves", "wavelength", "lacunarity", "gain", "warp")
+PLAIN_FIELDS = ("seed", "kind", "octaves", "wavelength", "lacunarity", "gain", "warp")
 RECIPE_ATTRIBUTES = (
-    *("recipe_version", "world_size", *_PLAIN_FIELDS),
-    *("land_fraction", "period", "cell_size", "domain"),
+    *("recipe_version", "world_size", *PLAIN_FIELDS),
+    *("land_fraction", "period", "island", "cell_size", "domain"),
 )
 
 
@@ -35,6 +35,12 @@ class World:
     cell_size: float
 
     ndim = 2
+
+    @classmethod
+    def of(cls, recipe: Recipe, width: int, height: int, cell_size: float) -> "World":
+        if recipe.island or (recipe.kind == "fluvial" and not recipe.period):
+            recipe = replace(recipe, size=(width, height))
+        return cls(recipe, width, height, cell_size)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -65,9 +71,10 @@ class World:
         values = {
             "recipe_version": RECIPE_VERSION,
             "world_size": [self.width, self.height],
-            **{name: getattr(recipe, name) for name in _PLAIN_FIELDS},
+            **{name: getattr(recipe, name) for name in PLAIN_FIELDS},
             "land_fraction": recipe.land_fraction,
             "period": list(recipe.period) if recipe.period else None,
+            "island": 1 if recipe.island else None,  # netCDF has no booleans.
             "cell_size": self.cell_size,
             "domain": [domain.min, domain.max, domain.step],
         }
@@ -107,9 +114,10 @@ def _from_attributes(attributes: Mapping[Any, Any]) -> World:
     if domain is None or max(width, height) > MAX_SIDE:
         raise ValueError("not a recipe")
     recipe = Recipe(
-        **{name: attributes[name] for name in _PLAIN_FIELDS},
+        **{name: attributes[name] for name in PLAIN_FIELDS},
         domain=domain,
         land_fraction=attributes.get("land_fraction"),
         period=tuple(attributes["period"]) if "period" in attributes else None,
+        island=bool(attributes.get("island")),
     )
-    return World(recipe, width, height, attributes["cell_size"])
+    return World.of(recipe, width, height, attributes["cell_size"])

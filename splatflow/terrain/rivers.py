@@ -1,0 +1,96 @@
+"""The rivers of a field that came from a fluvial world."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from splatflow.core.errors import SplatflowError
+from splatflow.terrain.field import placement_of
+from splatflow.terrain.noise.heightfield import heightfield
+from splatflow.terrain.noise.recipe import Recipe
+from splatflow.terrain.noise.world import PLAIN_FIELDS, unedited_window
+from splatflow.terrain.parcels import Generated
+from splatflow.terrain.quantize import claimed_domain
+
+Floats = NDArray[np.float32]
+
+NOT_FLUVIAL = (
+    "The flow layer needs the heights of a fluvial world, or of a window of one, as they were "
+    "generated."
+)
+
+
+@dataclass(frozen=True)
+class Rivers:
+    """A window of a fluvial world, in the rows and columns of the field."""
+
+    recipe: Recipe
+    top: int
+    left: int
+
+    def read(self, rows: range, columns: range) -> Floats:
+        top, left = self.top + rows.start, self.left + columns.start
+        return self.recipe.flow(top, left, len(rows), len(columns))
+
+    def made(self, heights: NDArray[Any], top: int, left: int) -> bool:
+        """Whether these are the world's own heights, at this row and column of the field."""
+        rows, columns = range(top, top + heights.shape[0]), range(left, left + heights.shape[1])
+        own = Generated(self.recipe, self.top, self.left).read(rows, columns)
+        return bool((own == heights).all())
+
+    def under(self, heights: NDArray[Any], top: int, left: int) -> Floats:
+        """Return the flow for heights that may have been edited, or refuse them."""
+        if not self.made(heights, top, left):
+            raise SplatflowError(
+                f"{NOT_FLUVIAL} These differ from their recipe near row {top:,}, column {left:,}."
+            )
+        return self.read(range(top, top + heights.shape[0]), range(left, left + heights.shape[1]))
+
+    def shrunk(
+        self, samples: tuple[int, ...], pixels: tuple[int, int], rows: range, columns: range
+    ) -> Floats:
+        """Return the largest drainage area, in pixels, in each of these pixels of a picture.
+
+        It comes from a coarse level of the network, which is cheap and leaves rivers unbroken.
+        """
+        landscape = self.recipe.landscape
+        assert landscape
+        down, across = (count / n for count, n in zip(samples, pixels, strict=True))
+        level = int(min(down, across)).bit_length() - 1
+        if level > landscape.base_level:
+            return np.zeros((len(rows), len(columns)), np.float32)
+        i, j = (
+            (first + (np.arange(at.start, at.stop + 1) * side).astype(np.int64)) >> level
+            for first, at, side in ((self.top, rows, down), (self.left, columns, across))
+        )
+        areas = landscape.streams(level, *(range(int(at[0]), int(at[-1])) for at in (i, j)))
+        areas = np.maximum.reduceat(np.maximum.reduceat(areas, i[:-1] - i[0]), j[:-1] - j[0], 1)
+        return np.asarray(areas / np.float32(down * across))
+
+
+def rivers_of(field: xr.DataArray) -> Rivers | None:
+    """Return the rivers that a field's attributes and place suggest. Its heights may be edited."""
+    attributes = field.attrs
+    if str(attributes.get("kind")) != "fluvial":
+        return None
+    with suppress(ArithmeticError, LookupError, TypeError, ValueError):
+        # Through the public function, since a file may hold any numbers.
+        options: dict[str, Any] = {name: attributes[name] for name in (*PLAIN_FIELDS, "cell_size")}
+        options |= {"domain": claimed_domain(attributes), "island": bool(attributes.get("island"))}
+        options["tileable"] = attributes.get("period", False)
+        options["land_fraction"] = attributes.get("land_fraction")
+        window = unedited_window(heightfield(*attributes["world_size"], **options))
+        assert window
+        world, cell = window[0], window[0].cell_size
+        east, north = attributes.get("recipe_origin", (0, 0))
+        place = placement_of(field.assign_attrs(world_origin=(-east, -north)))
+        top, left = round(-place.y.start / cell), round(place.x.start / cell)
+        rows, columns = field.shape
+        inside = 0 <= top <= world.height - rows and 0 <= left <= world.width - columns
+        if inside and np.allclose([place.x.step, -place.y.step], cell):
+            return Rivers(world.recipe, top, left)
+    return None
