@@ -17,6 +17,7 @@ from .splats.merge import merge_clouds as merge_clouds
 from .splats.quantities import colour as colour
 from .splats.quantities import opacity as opacity
 from .splats.quantities import scale as scale
+from .splats.render.picture import render as render
 from .splats.sources.open import open_cloud as open_cloud
 from .splats.writers.packing import Packed as Packed
 from .splats.writers.packing import pack as pack

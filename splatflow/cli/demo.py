@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     from splatflow.splats.accuracy import position_error
     from splatflow.splats.datasets import from_dataset
     from splatflow.splats.demo_scene import demo_scene
-    from splatflow.splats.render.preview import preview_cloud
+    from splatflow.splats.render.picture import preview_cloud
     from splatflow.splats.sources.open import open_cloud
     from splatflow.splats.writers.write import write_cloud
     from splatflow.storage.location import Location

@@ -1,7 +1,7 @@
-"""Where a preview looks from, and how it frames the bulk of a cloud."""
+"""A view of a cloud, in the coordinates of its positions."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 import numpy as np
 
@@ -10,64 +10,46 @@ from splatflow.formats.splat_values import Array
 
 UP_AXES = ("x", "y", "z", "-x", "-y", "-z")
 
-# What is drawn lies within three quarters of a side of the box that holds all but these tails.
-_TAIL, _FENCE = 0.1, 0.75
-# The frame takes in all but the strays, unless that puts it far from the body, as a haze would.
-_STRAYS, _BODY_TAIL, _BODY_REACH, _MARGIN = 0.001, 0.01, 0.25, 0.04
-# Lower than this against its narrower side, a cloud is taken for ground.
-_FLAT = 0.35
-# An end of a cloud, as a share of its height, and how much broader it must be to be its base.
-_END, _BROADER = 0.15, 4
+
+def _everywhere() -> Array:
+    return np.array([[-np.inf] * 3, [np.inf] * 3])
 
 
 @dataclass(frozen=True)
 class Camera:
-    """An orthographic view."""
-
     width: int
     height: int
-    matrix: Array
-    """Rows that take (x, y, z, 1) to pixels rightwards, pixels downwards, and depth in pixels."""
-    fence: Array
-    """The lowest and highest corner of what is drawn. A far background would hide the subject."""
+    axes: Array
+    """The picture's right, down and forward directions."""
+    eye: Array
+    """It is seen at the middle of the picture, and depths count from it."""
+    zoom: float
+    """Pixels per unit; in perspective, at a depth of 1."""
+    _: KW_ONLY
+    perspective: bool = False
+    fence: Array = field(default_factory=_everywhere)
+    """The lowest and highest corner of what is drawn."""
+    enormous: float = math.inf
+    """A splat with a larger standard deviation is left out, if that also passes the picture."""
+    skips_specks: bool = False
+    """Whether to leave out splats far smaller than a pixel, as viewers do."""
 
-    @classmethod
-    def framing(
-        cls, sample: Array, size: int, up: str | None, azimuth: float, elevation: float
-    ) -> "Camera":
-        """Frame a sample of splats: rows of a finite position, and how far the splat reaches."""
-        points, usual = sample[:, :3], float(np.quantile(sample[:, 3], 0.75))
-        low, high = _trimmed(points, _TAIL)
-        slack = _FENCE * (high - low).max() or np.ptp(points, axis=0).max()
-        slack = slack + usual or 1.0
-        fence = np.array([low - slack, high + slack])
-        sample = sample[((points >= fence[0]) & (points <= fence[1])).all(axis=1)]
+    def moved(self, shift: Array) -> "Camera":
+        return replace(self, eye=self.eye + shift, fence=self.fence + shift)
 
-        axes = _axes(up or _likely_up(sample[:, :3]), azimuth, elevation)
-        seen, reach = np.einsum("ij,nj->ni", axes, sample[:, :3]), sample[:, 3:]
-        low, high = _trimmed(seen, _BODY_TAIL)
-        room = _BODY_REACH * (high - low)[:2].max() + usual
-        start = np.maximum(_trimmed(seen - reach, _STRAYS)[0], low - room)
-        stop = np.minimum(_trimmed(seen + reach, _STRAYS)[1], high + room)
-        sides = (stop - start)[:2]
-        sides += 2 * _MARGIN * sides.max() or slack
-        zoom = size / sides.max()
-        width, height = (max(round(zoom * side), size // 2) for side in sides)
-        shift = np.array([width / 2, height / 2, 0]) - zoom * (start + stop) / 2
-        return cls(width, height, np.column_stack([zoom * axes, shift]), fence)
+    def seen(self, points: Array) -> tuple[Array, Array]:
+        """Return where points fall, and the pixels per unit there: 0 if they are not drawn."""
+        local = turned(self.axes, points - self.eye)
+        zoom = np.full(len(points), self.zoom)
+        if self.perspective:
+            zoom = np.where(local[:, 2] > 0, zoom / np.maximum(local[:, 2], 1e-30), 0)
+        zoom *= ((points >= self.fence[0]) & (points <= self.fence[1])).all(axis=1)
+        return local[:, :2] * zoom[:, None] + (self.width / 2, self.height / 2), zoom
 
-    @property
-    def zoom(self) -> float:
-        """Pixels a unit."""
-        return math.hypot(*self.matrix[0, :3])
 
-    @property
-    def depths(self) -> tuple[float, float]:
-        """The nearest and furthest depth within the fence."""
-        ends = self.fence * self.matrix[2, :3]
-        return ends.min(axis=0).sum() + self.matrix[2, 3], ends.max(axis=0).sum() + self.matrix[
-            2, 3
-        ]
+def turned(axes: Array, points: Array) -> Array:
+    # Not a matrix product, whose rounding depends on the processor.
+    return np.asarray(sum(points[:, k : k + 1] * axes[:, k] for k in range(3)))
 
 
 def checked_up(up: object) -> str:
@@ -77,23 +59,7 @@ def checked_up(up: object) -> str:
     return axis
 
 
-def _trimmed(points: Array, share: float) -> tuple[Array, Array]:
-    ranked, tail = np.sort(points, axis=0), int(share * len(points))
-    return ranked[tail], ranked[-1 - tail]
-
-
-def _likely_up(points: Array) -> str:
-    """Surveys have z up. Trainers take their axes from a camera, whose y points down."""
-    low, high = _trimmed(points, _BODY_TAIL)
-    sides = high - low
-    if sides[2] < _FLAT * sides[:2].min():
-        return "z"
-    ends = points[:, 1] <= low[1] + _END * sides[1], points[:, 1] >= high[1] - _END * sides[1]
-    at_low, at_high = (points[end, ::2].std(axis=0).prod() for end in ends)
-    return "y" if at_low > _BROADER * at_high else "-y"
-
-
-def _axes(up: str, azimuth: float, elevation: float) -> Array:
+def orbit_axes(up: str, azimuth: float, elevation: float) -> Array:
     """Return the picture's right, down and forward directions, which are right-handed."""
     upward = np.eye(3)["xyz".index(up[-1])] * (-1 if up[0] == "-" else 1)
     # From the front, x points right where it can.
@@ -103,4 +69,13 @@ def _axes(up: str, azimuth: float, elevation: float) -> Array:
     level = math.cos(turn) * front + math.sin(turn) * right
     right = math.cos(turn) * right - math.sin(turn) * front
     forward = -math.cos(tilt) * level - math.sin(tilt) * upward
-    return np.array([right, np.cross(forward, right), forward])
+    # Rounding makes the view from above exact, and hides what differs between maths libraries.
+    return np.asarray(np.round([right, np.cross(forward, right), forward], 14) + 0.0)
+
+
+def axes_towards(up: str, direction: Array) -> Array:
+    """Return the axes of an upright picture that looks along `direction`."""
+    right, down, forward = turned(orbit_axes(up, 0, 0), direction[None])[0].tolist()
+    azimuth = math.atan2(-right, forward) if right or forward else 0.0
+    elevation = math.atan2(down, math.hypot(right, forward))
+    return orbit_axes(up, math.degrees(azimuth), math.degrees(elevation))

@@ -1,0 +1,197 @@
+"""The plan of drawing: project every splat into scratch, then sort and blend tile by tile."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from splatflow.core.sizes import MB, batches, ceil_div, packed
+from splatflow.engine.calls import Call
+from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.splat_values import Array
+from splatflow.splats.cloud import Cloud
+from splatflow.splats.render import bins
+from splatflow.splats.render.bins import Run, Strip, Tiling
+from splatflow.splats.render.blend import LARGEST_SIDE, PLANES
+from splatflow.splats.render.camera import Camera
+from splatflow.splats.render.project import REACH
+from splatflow.splats.render.sample import Sample
+from splatflow.splats.scan import Scan
+from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_read, requests_to_write
+
+STRIP_PIXELS = LARGEST_SIDE**2
+# A strip's planes, a tile's canvas with two copies, and what is made of the planes.
+STRIP_BYTES = 6 * 4 * PLANES * STRIP_PIXELS
+
+_TASKS_PER_SLOT = 8
+_FEWEST_HELD, _MOST_HELD = 2**16, 2**20
+_MOST_TILES = 4096
+# A footprint is copied for each tile that it touches. Tiles grow until the copies are this few.
+_MOST_COPIES, _FEW_FOOTPRINTS = 1.3, 10**6
+_DENSE_SPLATS_PER_PIXEL = 16
+
+Develop = Callable[[Array], Array]
+"""Turns planes into (row, column, value)."""
+
+
+@dataclass(frozen=True)
+class Footprints:
+    """A cloud as some cameras see it, in scratch."""
+
+    tiling: Tiling
+    folder: Location
+    runs: Sequence[Run]
+
+    def strip(self, tiles: range, capacity: int) -> Strip:
+        return Strip.of(self.runs, self.tiling, tiles, self.folder, capacity)
+
+
+class Patch(NamedTuple):
+    """A developed strip, in scratch."""
+
+    file: Location
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+def projecting(
+    cloud: Cloud,
+    cameras: Sequence[Camera],
+    sample: Sample | None,
+    setting: Setting,
+    least_side: int = 32,
+) -> Plan[Footprints]:
+    """Plan the projection for cameras of one size. Without a sample, the plan is provisional."""
+    scan, mode = Scan(cloud, cloud.variables), str(cloud.attrs.get("render_mode"))
+    tiling, expected = _tiling(cameras, sample, scan.rows, least_side)
+    least = max(_FEWEST_HELD, tiling.across * tiling.down)
+    block_bytes = scan.plan("", 1, setting).stages()[-1].task_bytes
+    room = (setting.budget.task_bytes - block_bytes) // bins.SPILLING_BYTES
+    capacity = max(least, min(room, _MOST_HELD, expected))
+    tasks = min(_TASKS_PER_SLOT, ceil_div(scan.rows, 2 * _MOST_HELD)) * setting.budget.slots
+    spilling = scan.plan("Projecting", tasks, setting, capacity * bins.SPILLING_BYTES, "drawing")
+    size, runs = expected * bins.RECORD_BYTES, ceil_div(expected, capacity) + tasks
+
+    def run(workspace: Workspace) -> Footprints:
+        folder = workspace.folder("footprints")
+        spilled = spilling.run(workspace, bins.spill, cameras, mode, tiling, capacity, folder)
+        return Footprints(tiling, folder, list(chain.from_iterable(spilled)))
+
+    writes = runs * requests_to_write(setting.scratch, size // runs)
+    return Plan([spilling], run, scratch_bytes=size, requests=writes, provisional=sample is None)
+
+
+def drawing(
+    cloud: Cloud,
+    cameras: Sequence[Camera],
+    sample: Sample | None,
+    develop: Develop,
+    setting: Setting,
+) -> Plan[list[list[Patch]]]:
+    """Plan pictures of one size, in one pass over the cloud. Each comes back as its patches."""
+    projection, budget = projecting(cloud, cameras, sample, setting), setting.budget
+    expected = projection.scratch_bytes // bins.RECORD_BYTES
+    pixels = cameras[0].width * cameras[0].height
+    fixed = MB + STRIP_BYTES * min(pixels, STRIP_PIXELS) // STRIP_PIXELS
+    room = (budget.task_bytes - fixed) // bins.SORTING_BYTES
+    capacity = max(_FEWEST_HELD, min(room, 4 * _MOST_HELD, expected))
+    strips = len(cameras) * max(ceil_div(cameras[0].height, 64), pixels // STRIP_PIXELS)
+    requests = requests_to_write(setting.scratch) + requests_to_read(setting.scratch) * (
+        1 + ceil_div(expected, _MOST_HELD)
+    )
+    stage = Stage(
+        "Drawing",
+        range(strips),
+        fixed + capacity * bins.SORTING_BYTES,
+        scratch_bytes=len(cameras) * pixels * develop(blank_planes()).nbytes,
+        requests=strips * requests,
+        purpose="drawing",
+    )
+
+    def run(workspace: Workspace) -> list[list[Patch]]:
+        footprints: Footprints = projection.run(workspace)
+        tiling, folder = footprints.tiling, workspace.folder("patches")
+        tasks = list(_strips(footprints, _TASKS_PER_SLOT * budget.slots))
+
+        def call_for(tiles: range) -> Call:
+            strip = footprints.strip(tiles, capacity)
+            return Call(_draw, strip, develop, folder / str(tiles.start))
+
+        workspace.run(replace(stage, tasks=tasks), call_for)
+        footprints.folder.remove()
+        pictures: list[list[Patch]] = [[] for _ in cameras]
+        for tiles in tasks:
+            patch = Patch(folder / str(tiles.start), *tiling.box(tiles))
+            pictures[tiles.start // (tiling.across * tiling.down)].append(patch)
+        return pictures
+
+    return Plan([projection, stage], run, provisional=sample is None)
+
+
+def blank_planes() -> Array:
+    """Return the planes of one pixel in which nothing is drawn."""
+    return np.array([0, 0, 0, 0, np.nan], np.float32).reshape(PLANES, 1, 1)
+
+
+def assembled(patches: Sequence[Patch], camera: Camera, develop: Develop) -> Array:
+    blank = develop(blank_planes())
+    picture = np.empty((camera.height, camera.width, blank.shape[2]), blank.dtype)
+    picture[:] = blank
+    for file, left, top, width, height in patches:
+        file.read_into(values := np.empty((height, width, blank.shape[2]), blank.dtype))
+        picture[top : top + height, left : left + width] = values
+    return picture
+
+
+def _draw(strip: Strip, develop: Develop, file: Location) -> None:
+    file.write(np.ascontiguousarray(develop(strip.draw())))
+
+
+def _strips(footprints: Footprints, tasks: int) -> Iterator[range]:
+    """Cut each row of tiles into strips of like work, and leave out those that are empty."""
+    tiling = footprints.tiling
+    counts = np.zeros(tiling.tiles, np.int64)
+    for run in footprints.runs:
+        counts += np.diff(run.offsets)
+    share, longest = max(int(counts.sum()) // tasks, _FEWEST_HELD), STRIP_PIXELS // tiling.side**2
+    sizes = (counts + 1).tolist()
+    for row in batches(tiling.tiles, tiling.across):
+        for tiles in packed(sizes, share, row, longest):
+            if counts[tiles].any():
+                yield range(tiles[0], tiles[-1] + 1)
+
+
+def _tiling(
+    cameras: Sequence[Camera], sample: Sample | None, rows: int, side: int
+) -> tuple[Tiling, int]:
+    """Choose the tiles, which change the work and never a pixel. Also estimate the footprints."""
+    width, height = cameras[0].width, cameras[0].height
+    if rows < _DENSE_SPLATS_PER_PIXEL * width * height:
+        side = max(side, 64)
+    if sample is None:
+        return Tiling(width, height, len(cameras), max(side, 256)), rows * len(cameras)
+    boxes = np.concatenate([_boxes(camera, sample) for camera in cameras])
+    weight = sample.kept / len(sample.position)
+    while True:
+        tiling = Tiling(width, height, len(cameras), side)
+        copies = float((boxes[:, 1] // side - boxes[:, 0] // side + 1).prod(axis=1).sum())
+        are_few = copies <= max(_MOST_COPIES * len(boxes), _FEW_FOOTPRINTS / weight)
+        if side == LARGEST_SIDE or (are_few and tiling.tiles <= _MOST_TILES):
+            return tiling, int((copies + 1) * weight)
+        side *= 2
+
+
+def _boxes(camera: Camera, sample: Sample) -> Array:
+    """Return about the pixels that each sampled splat spans: (splat, first or last, x or y)."""
+    pixels, zoom = camera.seen(sample.position)
+    size = np.array([camera.width, camera.height])
+    radius = REACH * np.hypot(np.sqrt(sample.radius * sample.longest) * zoom, 0.5)[:, None]
+    radius = radius.clip(max=size.min()) if camera.perspective else radius
+    shows = (zoom > 0) & ((pixels + radius > 0) & (pixels - radius < size)).all(axis=1)
+    return np.asarray(np.stack([pixels - radius, pixels + radius], 1)[shows].clip(0, size - 1))

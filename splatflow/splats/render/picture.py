@@ -1,0 +1,186 @@
+"""`render`, and the PNG that `preview` writes."""
+
+import io
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from splatflow.core.arguments import Triple
+from splatflow.core.errors import SplatflowError, warn
+from splatflow.core.resources import Resources
+from splatflow.core.sizes import MB
+from splatflow.core.written import Written
+from splatflow.engine.calls import Call
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Result, Setting, Stage
+from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.splat_values import Array
+from splatflow.splats.cloud import Cloud
+from splatflow.splats.datasets import from_dataset
+from splatflow.splats.render.camera import Camera
+from splatflow.splats.render.drawing import Develop, Patch, assembled, drawing
+from splatflow.splats.render.framing import View, body_of, origin_of
+from splatflow.splats.render.sample import sampling
+from splatflow.storage.address import PathLike
+from splatflow.storage.location import Location
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+BACKGROUND = "#181a20"
+
+
+def render(
+    cloud: "xr.Dataset",
+    *,
+    size: int | tuple[int, int] = 1024,
+    eye: Sequence[float] | None = None,
+    target: Sequence[float] | None = None,
+    fov: float | None = None,
+    up: str | None = None,
+    azimuth: float | None = None,
+    elevation: float | None = None,
+    background: str = BACKGROUND,
+    resources: Resources | None = None,
+) -> "xr.Dataset":
+    """Draw a cloud's kept splats as a viewer would, on the CPU. This computes when called.
+
+    The view is orthographic and framed on the bulk of the cloud, unless `eye` or `fov` is given.
+
+    Args:
+        size: (width, height) in pixels, or the longer side; from 16 to 8,192.
+        eye: Where the camera is, in world coordinates.
+        target: The point in the middle of the picture; by default the middle of the bulk.
+        fov: The vertical field of view in degrees; 45 if only `eye` is given.
+        up: "x", "y", "z", or one of them after a "-". By default the cloud's own, or a guess.
+        azimuth: Without `eye`, degrees that the camera is moved to the right; by default 30.
+        elevation: Without `eye`, degrees that it is raised; by default 25. 90 looks straight down.
+        background: The colour behind the splats, as "#RRGGBB".
+        resources: The memory, workers and scratch to use. The picture comes on top of the memory.
+
+    Returns:
+        Float32 over (y, x), top row first: `colour` by `channel` and `alpha`, both from 0 to 1,
+        and `depth` along the view, where alpha reaches a half. It is NaN where nothing is drawn.
+
+    >>> picture = splatflow.render(splatflow.open_cloud("scan.ply"), size=(320, 200), fov=50)
+    >>> picture.colour.shape
+    (200, 320, 3)
+    """
+    import xarray as xr
+
+    splats, develop = from_dataset(cloud), partial(_layers, checked_colour(background))
+    placing = {"eye": eye, "target": target, "fov": fov, "azimuth": azimuth, "elevation": elevation}
+
+    def then(camera: Camera, _: Setting) -> Plan[Array]:
+        return Plan([], lambda _, patches: assembled(patches, camera, develop))
+
+    plan = partial(_plan, splats, View.of(splats, size, up, **placing), develop, then)
+    layers = Job(plan, inputs=splats.inputs).run(resources)
+    return xr.Dataset(
+        {
+            "colour": (("y", "x", "channel"), layers[..., :3]),
+            "alpha": (("y", "x"), layers[..., 3]),
+            "depth": (("y", "x"), layers[..., 4]),
+        }
+    )
+
+
+def preview_cloud(
+    cloud: Cloud,
+    destination: PathLike,
+    *,
+    size: int | tuple[int, int] = 1024,
+    background: str = BACKGROUND,
+    resources: Resources | None = None,
+    overwrite: bool = False,
+    **placing: Any,
+) -> Written:
+    """Write what `render` draws as a PNG."""
+    target, view = Location.of(destination), View.of(cloud, size, **placing)
+    develop = partial(colour_bytes, checked_colour(background))
+
+    def then(camera: Camera, _: Setting) -> Plan[Written]:
+        pixels = camera.width * camera.height
+        purpose = f"a preview of {camera.width:,}x{camera.height:,} pixels"
+        # The picture as an array, as Pillow's image and as a PNG.
+        stage = Stage("Joining", [None], 10 * pixels + 2 * MB, purpose=purpose)
+
+        def run(workspace: Workspace, patches: list[Patch]) -> Written:
+            staged = workspace.staged(target)
+            workspace.run(stage, lambda _: Call(_write_png, patches, camera, develop, staged))
+            return Written(path="", count=pixels, bytes=0)
+
+        return Plan([stage], run, output_bytes=3 * pixels)
+
+    identity = cloud.kept_blocks(cloud.variables).name, repr((view, background, cloud.attrs))
+    plan = partial(_plan, cloud, view, develop, then)
+    job = Job(plan, identity=identity, inputs=cloud.inputs, destination=target)
+    return job.run(resources, overwrite)
+
+
+def checked_colour(colour: object) -> Triple:
+    if not isinstance(colour, str) or not re.fullmatch("#?[0-9a-fA-F]{6}", colour):
+        raise SplatflowError(f"background must be a colour like '#1a2b3c', not {colour!r:.40}.")
+    red, green, blue = (byte / 255 for byte in bytes.fromhex(colour[-6:]))
+    return red, green, blue
+
+
+def over(background: Triple, planes: Array) -> Array:
+    """Return the colours as (channel, row, column), from 0 to 1."""
+    behind = np.array(background, np.float32)[:, None, None] * (1 - planes[3])
+    return np.asarray((planes[:3] + behind).clip(0, 1))
+
+
+def to_bytes(shares: Array) -> Array:
+    return np.asarray(shares * np.float32(255) + np.float32(0.5), np.uint8)
+
+
+def colour_bytes(background: Triple, planes: Array) -> Array:
+    return to_bytes(over(background, planes)).transpose(1, 2, 0)
+
+
+def png_of(pixels: Array) -> memoryview:
+    from PIL import Image
+
+    Image.fromarray(pixels).save(encoded := io.BytesIO(), "PNG", compress_level=3)
+    return encoded.getbuffer()
+
+
+def _plan(
+    cloud: Cloud,
+    view: View,
+    develop: Develop,
+    then: Callable[[Camera, Setting], Plan[Result]],
+    setting: Setting,
+) -> Plan[Result]:
+    """Plan a survey, and the picture that follows from it. `then` plans the use of its patches."""
+    surveying = sampling(cloud, setting)
+
+    def run(workspace: Workspace) -> Result:
+        sample = surveying.run(workspace)
+        camera = view.camera(sample)
+        picturing, using = drawing(cloud, [camera], sample, develop, setting), then(camera, setting)
+
+        def finish(workspace: Workspace) -> Result:
+            (patches,) = picturing.run(workspace)
+            if not patches:
+                corners = (body_of(sample) + origin_of(cloud)).tolist()
+                low, high = (", ".join(f"{at:.8g}" for at in corner) for corner in corners)
+                warn(f"No splat shows in this view. Most lie between ({low}) and ({high}).")
+            result: Result = using.run(workspace, patches)
+            return result
+
+        return workspace.execute(Plan([picturing, using], finish))
+
+    return Plan([surveying], run)
+
+
+def _layers(background: Triple, planes: Array) -> Array:
+    return np.concatenate([over(background, planes), planes[3:]]).transpose(1, 2, 0)
+
+
+def _write_png(patches: list[Patch], camera: Camera, develop: Develop, target: Location) -> None:
+    target.write(png_of(assembled(patches, camera, develop)))
