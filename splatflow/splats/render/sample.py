@@ -1,7 +1,7 @@
 """The first pass of a picture: a sample of the kept splats, which no order or blocks can change."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -59,8 +59,6 @@ class Sample:
     def within(self, box: Array) -> Array:
         return np.asarray(((self.position >= box[0]) & (self.position <= box[1])).all(axis=1))
 
-    def moved(self, shift: Array) -> "Sample":
-        return replace(self, position=self.position + shift)
 
 
 def trimmed(points: Array, share: float) -> tuple[Array, Array]:
