@@ -13,7 +13,10 @@ from .splats.edits.floaters import drop_floaters as drop_floaters
 from .splats.edits.transforms import limit_sh_degree as limit_sh_degree
 from .splats.edits.transforms import transform as transform
 from .splats.levels.decimation import decimate as decimate
+from .splats.maps.grids import orthophoto as orthophoto
+from .splats.maps.grids import surface_model as surface_model
 from .splats.merge import merge_clouds as merge_clouds
+from .splats.quality.compare import compare as compare
 from .splats.quantities import colour as colour
 from .splats.quantities import opacity as opacity
 from .splats.quantities import scale as scale

@@ -9,13 +9,17 @@ from splatflow.core import progress
 from splatflow.core.arguments import number
 from splatflow.core.errors import printable
 from splatflow.core.sizes import format_size
+from splatflow.splats.catalog import UP
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help="the original: a file, store, URL or glob")
     parser.add_argument("b", metavar="B", help="the cloud to judge")
     parser.add_argument(
-        "--level", type=int, metavar="N", help="level to read from B, if it is streamed (default: 0)"
+        "--level",
+        type=int,
+        metavar="N",
+        help="level to read from B, if it is streamed (default: 0)",
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument(
@@ -29,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     views = parser.add_argument_group("views")
     viewpoint.add_size(views, 512, "each picture's side, or its width and height (default: 512)")
-    viewpoint.add_up(parser, views)
+    options.add_options(views, [UP])
     options.add_resource_flags(parser)
 
 
@@ -42,7 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
     if report := checked_report(arguments.report):
         check_replaceable(report, [], arguments.overwrite)
     a, b = Side.of(arguments.a, resources), Side.of(arguments.b, resources, level=arguments.level)
-    job = comparison_job(a, b, size=size, up=arguments.up, report=arguments.report)
+    job = comparison_job(
+        a, b, size=size, report=arguments.report, **options.options_from(arguments, [UP])
+    )
     found = job.run(resources, arguments.overwrite)
     print(json.dumps(found, indent=2) if arguments.json else _text(found))
     if report:

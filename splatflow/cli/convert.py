@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from splatflow.cli import edits, inputs, options
 from splatflow.core.records import options_of, output_for
 from splatflow.core.resources import Resources
-from splatflow.splats.catalog import OUTPUTS
+from splatflow.splats.catalog import OUTPUTS, counted_in
 from splatflow.storage.page_cache import read_ahead
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
         cloud = finished(step(cloud), staging)
     source_bytes = sum(location.total_bytes() for location in sources)
     written = cloud_job(cloud, output, **settings).run(resources, arguments.overwrite)
-    options.report_written(written, "splats", source_bytes)
+    options.report_written(written, counted_in(output.name), source_bytes)
 
 
 def _with_scratch_beside(output: "Location", resources: Resources) -> Resources:

@@ -19,6 +19,8 @@ COMMANDS = {
     "convert": "read, edit, merge and write splat clouds",
     "info": "tell what a file or store holds",
     "preview": "draw a picture of a cloud or a terrain",
+    "compare": "score how alike two clouds look",
+    "view": "open a cloud or a tileset in a viewer, in the browser",
     "terrain": "generate and write terrain",
     "lod-stats": "audit a tiled asset level by level",
     "run": "run a pipeline file or an AssetStats batch file",
@@ -30,8 +32,8 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today could become ambiguous when a flag is added.
         super().__init__(allow_abbrev=False, **settings)
-        # So that `--translate -1,0,2` and `--min -1e3` are values and not flags.
-        self._negative_number_matcher = re.compile(r"-(\.?\d|inf)")
+        # So that `--translate -1,0,2`, `--min -1e3` and `--up -y` are values and not flags.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf|[xyzXYZ]$)")
 
 
 def build_parser(only: Sequence[str] = tuple(COMMANDS)) -> argparse.ArgumentParser:

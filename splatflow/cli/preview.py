@@ -5,9 +5,10 @@ import argparse
 from splatflow.cli import inputs, options, viewpoint
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Option, numbers
+from splatflow.splats.catalog import UP
 from splatflow.storage.location import Location
 
-_ORBIT = ("up", "azimuth", "elevation")
+_ORBIT = ("azimuth", "elevation")
 _CAMERA = [
     numbers("eye", "X,Y,Z", "look from here in perspective, in the cloud's world coordinates"),
     numbers("target", "X,Y,Z", "look at this point (default: the middle of the bulk)"),
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     viewpoint.add_size(
         view, 1024, "the longer side, or the width and height, from 16 to 8192 (default: 1024)"
     )
-    viewpoint.add_up(parser, view)
+    options.add_options(view, [UP])
     view.add_argument(
         "--azimuth",
         type=float,
@@ -48,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     resources = options.resources_from(arguments)
     shared = {"size": arguments.size, "resources": resources, "overwrite": arguments.overwrite}
     view = {name: value for name in _ORBIT if (value := getattr(arguments, name)) is not None}
-    view |= options.options_from(arguments, _CAMERA)
+    view |= options.options_from(arguments, [UP, *_CAMERA])
     if inputs.is_terrain(arguments):
         from splatflow.terrain.preview import preview_terrain
 

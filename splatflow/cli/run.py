@@ -8,6 +8,7 @@ from splatflow.cli import options
 from splatflow.cli.lod_stats import report_audit
 from splatflow.core import progress
 from splatflow.core.written import Written
+from splatflow.splats.catalog import counted_in
 from splatflow.storage.location import Location
 
 if TYPE_CHECKING:
@@ -83,7 +84,8 @@ def _findings_of_run(plan: "PipelinePlan", overwrite: bool) -> int:
                 progress.note(f"[{step.title}] was finished by an earlier run.")
         for step, result in outputs:
             if isinstance(result, Written):
-                noun = "splats" if step.function == "write_cloud" else "samples"
+                is_cloud = step.function == "write_cloud"
+                noun = counted_in(step.destination.name) if is_cloud else "samples"
                 options.report_written(result, noun)
             else:
                 report_audit(result, step.options["destination"])

@@ -1,22 +1,8 @@
-"""The flags that the commands which draw share."""
+"""The `--size` of the commands that draw."""
 
 import argparse
 import re
 from typing import Any
-
-
-def add_up(parser: argparse.ArgumentParser, group: Any) -> None:
-    group.add_argument(
-        "--up",
-        type=lambda text: text.lower().removeprefix("+"),
-        choices=("x", "y", "z", "-x", "-y", "-z"),
-        metavar="AXIS",
-        help="the axis of a cloud that points up: x, y, z, -x, -y or -z (default: the cloud's own, "
-        "z if it has a CRS or is flat along z, else -y unless it then stands on its head)",
-    )
-    # So that `--up -y` is a value and not a flag.
-    negative = parser._negative_number_matcher
-    parser._negative_number_matcher = re.compile(rf"{negative.pattern}|-[xyzXYZ]$")
 
 
 def add_size(group: Any, default: int, description: str) -> None:

@@ -106,7 +106,10 @@ class Lookout:
                 warnings.simplefilter("ignore", SplatflowWarning)
             result = table.call([source.value for source in inputs])
             if isinstance(result, Job):
-                return Outlook(result.expected(self.scratch), result, known)
+                if (value := result.expected(self.scratch)) is None and table.step.gives:
+                    note = "its size is known once it has run"
+                    return replace(Outlook.unknown(table.step.gives, note), job=result)
+                return Outlook(value, result, known)
             return Outlook(result, known=known)
 
     def _paths_of_others(self, table: Table, writers: Sequence[Table]) -> list[str]:

@@ -53,6 +53,7 @@ AUDIT = Step("lod_stats", ".lod.audit:audit_job", takes=None, gives=None, writes
 
 def functions() -> dict[str, Step]:
     steps = [splats.OPEN, splats.MERGE, *splats.EDITS, splats.WRITE, *terrain.STEPS, AUDIT]
+    steps.append(splats.SURFACE)
     return {step.name: step for step in steps}
 
 

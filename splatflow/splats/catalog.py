@@ -3,11 +3,14 @@
 The command line imports this to build its flags, so it imports nothing heavy.
 """
 
+import os
 import re
+from dataclasses import replace
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Input, Option, Output, Step, numbers
+from splatflow.core.sizes import parse_size
 from splatflow.formats import sniff
 from splatflow.lod.rules import AUDIT
 
@@ -78,6 +81,56 @@ OUTPUTS = [
         ("open_cloud", "lod_stats"),
     ),
 ]
+
+UP = Option(
+    "up",
+    "the axis that points up: x, y, z, -x, -y or -z (default: the cloud's own; z if it has a CRS "
+    "or is flat along z; else -y, unless it then stands on its head)",
+    lambda text: text.lower().removeprefix("+"),
+    "AXIS",
+    choices=("x", "y", "z", "-x", "-y", "-z"),
+    type=str,
+)
+VIEWER = Option(
+    "viewer",
+    "take the viewer's npm package from this folder, or from its node_modules, and not from a CDN",
+    str,
+    "DIR",
+    type=str | os.PathLike[str],
+)
+MAX_SIZE = Option(
+    "max_size",
+    "write the best-looking output of at most this size, such as 25MB, with fewer splats or "
+    "fewer harmonics",
+    parse_size,
+    "SIZE",
+    type=int | str,
+)
+_MAP = [
+    Option(
+        "pixel_size",
+        "side of a pixel of a .tif, in the cloud's unit (default: about the usual splat's size)",
+        float,
+        "LENGTH",
+    ),
+    numbers(
+        "bounds",
+        "WEST,SOUTH,EAST,NORTH",
+        "what a .tif covers, in world coordinates (default: the bulk of the cloud)",
+        type=tuple[float, float, float, float],
+    ),
+    Option("surface", "write heights to a .tif, in place of an orthophoto"),
+    UP,
+]
+OUTPUTS += [Output(".html", ".splats.viewer.embedded:write", [UP, VIEWER], ())]
+OUTPUTS = [replace(format, options=[*format.options, MAX_SIZE]) for format in OUTPUTS]
+OUTPUTS += [Output(name, ".splats.maps.geotiff:write", _MAP, ()) for name in (".tif", ".tiff")]
+
+
+def counted_in(file: str) -> str:
+    """Return what the `count` of an output of this name counts."""
+    return "pixels" if file.lower().endswith((".tif", ".tiff")) else "splats"
+
 
 _CROP = [
     numbers(
@@ -171,4 +224,5 @@ EDITS = [
 
 OPEN = Step("open_cloud", ".splats.sources.open:opened", takes=None, formats=INPUTS)
 MERGE = Step("merge_clouds", ".splats.merge:merged")
+SURFACE = Step("surface_model", ".splats.maps.grids:surface_job", gives="terrain")
 WRITE = Step("write_cloud", ".splats.writers.write:cloud_job", gives=None, formats=OUTPUTS)

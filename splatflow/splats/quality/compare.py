@@ -20,7 +20,7 @@ from splatflow.splats.datasets import from_dataset
 from splatflow.splats.quality.metrics import Score
 from splatflow.splats.quality.report import WORST_VIEWS, write_report
 from splatflow.splats.quality.scoring import PIXEL_BYTES, SIZE, reference_pictures, scored
-from splatflow.splats.render.framing import FOV, checked_size, known_up, origin_of
+from splatflow.splats.render.framing import FOV, checked_size, known_up, origin_of, point_text
 from splatflow.splats.render.sample import Sample, sampling, trimmed
 from splatflow.splats.sources.open import opened
 from splatflow.storage.address import PathLike
@@ -110,7 +110,7 @@ def comparison_job(
     a: Side, b: Side, *, size: Any = SIZE, up: str | None = None, report: PathLike | None = None
 ) -> Job[dict[str, Any]]:
     """Return the job whose result is what `compare --json` prints."""
-    size, up, target = checked_size(size), known_up(a.cloud, up), checked_report(report)
+    size, upward, target = checked_size(size), known_up(a.cloud, up), checked_report(report)
     systems = [side.cloud.attrs.get("crs") for side in (a, b)]
     if all(systems) and len({epsg_code(crs) or str(crs) for crs in systems}) > 1:
         raise SplatflowError(
@@ -124,7 +124,7 @@ def comparison_job(
         def run(workspace: Workspace) -> dict[str, Any]:
             samples = [survey.run(workspace) for survey in surveys]
             shift = _shift(a, b, *samples)
-            reference = reference_pictures(workspace, a.cloud, samples[0], size, up)
+            reference = reference_pictures(workspace, a.cloud, samples[0], size, upward)
             other, scores = scored(workspace, reference, b.cloud, samples[1], shift)
             total, origin = Score.pooled(scores), origin_of(a.cloud)
             found: dict[str, Any] = {"psnr": total.psnr, "ssim": total.ssim}
@@ -136,7 +136,10 @@ def comparison_job(
             found |= {"size": [camera.width, camera.height], "up": reference.up, "fov": FOV}
             found["views"] = [
                 {"psnr": score.psnr, "ssim": score.ssim, "pixels": score.pixels}
-                | {"eye": (at.camera.eye + origin).tolist(), "target": (at.target + origin).tolist()}
+                | {
+                    "eye": (at.camera.eye + origin).tolist(),
+                    "target": (at.target + origin).tolist(),
+                }
                 for at, score in zip(reference.views, scores, strict=True)
             ]
             if target:
@@ -156,12 +159,15 @@ def comparison_job(
 def _shift(a: Side, b: Side, first: Sample, second: Sample) -> Array:
     """Return what takes the positions of `a` to those of `b`, or refuse clouds that lie apart."""
     boxes = [
-        np.array(trimmed(each.subject.position, _STRAYS)) + [[-each.usual_reach], [each.usual_reach]]
+        np.array(trimmed(each.subject.position, _STRAYS))
+        + [[-each.usual_reach], [each.usual_reach]]
         for each in (first, second)
     ]
 
     def overlap(shift: Array) -> bool:
-        return bool(((boxes[0][0] + shift <= boxes[1][1]) & (boxes[0][1] + shift >= boxes[1][0])).all())
+        return bool(
+            ((boxes[0][0] + shift <= boxes[1][1]) & (boxes[0][1] + shift >= boxes[1][0])).all()
+        )
 
     names = a.path or "the first cloud", b.path or "the second cloud"
     shift: Array = origin_of(a.cloud) - origin_of(b.cloud)
@@ -172,7 +178,7 @@ def _shift(a: Side, b: Side, first: Sample, second: Sample) -> Array:
         warn(f"There is no origin in {lost}, so it was given that of {other}.")
         return np.zeros(3)
     spans = [
-        " to ".join(f"({', '.join(f'{at:.8g}' for at in corner)})" for corner in corners.tolist())
+        " to ".join(map(point_text, corners))
         for corners in (boxes[0] + origin_of(a.cloud), boxes[1] + origin_of(b.cloud))
     ]
     raise SplatflowError(

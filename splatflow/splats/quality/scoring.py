@@ -13,7 +13,7 @@ from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.quality.metrics import Score
 from splatflow.splats.quality.views import Viewpoint, viewpoints
-from splatflow.splats.render.camera import Camera
+from splatflow.splats.render.camera import Camera, Up
 from splatflow.splats.render.drawing import Patch, assembled, drawing
 from splatflow.splats.render.framing import likely_up
 from splatflow.splats.render.picture import over
@@ -31,7 +31,7 @@ class Pictures:
     """A cloud from every viewpoint, in scratch."""
 
     views: Sequence[Viewpoint]
-    up: str
+    up: Up
     patches: Sequence[Sequence[Patch]]
 
     def only(self, view: int) -> "Picture":
@@ -51,7 +51,7 @@ class Picture:
 
 
 def reference_pictures(
-    workspace: Workspace, cloud: Cloud, sample: Sample, size: int | tuple[int, int], up: str | None
+    workspace: Workspace, cloud: Cloud, sample: Sample, size: int | tuple[int, int], up: Up | None
 ) -> Pictures:
     up = up or likely_up(sample)
     views = viewpoints(sample, size, up)

@@ -5,8 +5,16 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.formats.splat_values import Array
-from splatflow.splats.render.camera import Camera, orbit_axes
-from splatflow.splats.render.framing import FOV, View, as_in_a_viewer, body_of, is_flat, looking
+from splatflow.splats.render.camera import Camera, Up, orbit_axes
+from splatflow.splats.render.framing import (
+    FOV,
+    View,
+    as_in_a_viewer,
+    body_of,
+    is_flat,
+    looking,
+    middle_of_view,
+)
 from splatflow.splats.render.sample import Sample
 
 # Azimuths and elevations. None is along an axis, where a regular scene lines up with the pixels.
@@ -24,13 +32,10 @@ class Viewpoint(NamedTuple):
     target: Array
 
 
-def viewpoints(sample: Sample, size: int | tuple[int, int], up: str) -> list[Viewpoint]:
-    middle = body_of(sample).mean(axis=0)
-
+def viewpoints(sample: Sample, size: int | tuple[int, int], up: Up) -> list[Viewpoint]:
     def around(azimuth: float, elevation: float) -> Viewpoint:
         camera = as_in_a_viewer(View(size, up, azimuth, elevation, fov=FOV).camera(sample), sample)
-        forward = camera.axes[2]
-        return Viewpoint(camera, camera.eye + forward * ((middle - camera.eye) * forward).sum())
+        return Viewpoint(camera, middle_of_view(camera, sample))
 
     whole, target = around(*_AROUND_A_SITE[0])
     far = float(np.sqrt(((target - whole.eye) ** 2).sum()))

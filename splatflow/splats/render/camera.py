@@ -5,10 +5,12 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 
 import numpy as np
 
-from splatflow.core.errors import SplatflowError
+from splatflow.core.arguments import Triple
+from splatflow.formats.axes import direction_of
 from splatflow.formats.splat_values import Array
 
-UP_AXES = ("x", "y", "z", "-x", "-y", "-z")
+Up = str | Triple
+"""An axis, or the unit vector of a cloud that lies on the globe."""
 
 
 def _everywhere() -> Array:
@@ -52,18 +54,13 @@ def turned(axes: Array, points: Array) -> Array:
     return np.asarray(sum(points[:, k : k + 1] * axes[:, k] for k in range(3)))
 
 
-def checked_up(up: object) -> str:
-    axis = up.lower().removeprefix("+") if isinstance(up, str) else None
-    if axis is None or axis not in UP_AXES:
-        raise SplatflowError(f"up must be one of {', '.join(UP_AXES)}, not {up!r:.40}.")
-    return axis
-
-
-def orbit_axes(up: str, azimuth: float, elevation: float) -> Array:
+def orbit_axes(up: Up, azimuth: float, elevation: float) -> Array:
     """Return the picture's right, down and forward directions, which are right-handed."""
-    upward = np.eye(3)["xyz".index(up[-1])] * (-1 if up[0] == "-" else 1)
-    # From the front, x points right where it can.
-    right = np.eye(3)[int(up[-1] == "x")]
+    if isinstance(up, str):
+        # From the front, x points right where it can.
+        upward, right = direction_of(up), np.eye(3)[int(up[-1] == "x")]
+    else:
+        upward, right = np.array(up), np.array([-up[1], up[0], 0]) / math.hypot(*up[:2])
     front = np.cross(right, upward)
     turn, tilt = math.radians(azimuth % 360), math.radians(elevation)
     level = math.cos(turn) * front + math.sin(turn) * right
@@ -73,7 +70,7 @@ def orbit_axes(up: str, azimuth: float, elevation: float) -> Array:
     return np.asarray(np.round([right, np.cross(forward, right), forward], 14) + 0.0)
 
 
-def axes_towards(up: str, direction: Array) -> Array:
+def axes_towards(up: Up, direction: Array) -> Array:
     """Return the axes of an upright picture that looks along `direction`."""
     right, down, forward = turned(orbit_axes(up, 0, 0), direction[None])[0].tolist()
     azimuth = math.atan2(-right, forward) if right or forward else 0.0

@@ -65,11 +65,10 @@ def projecting(
     cameras: Sequence[Camera],
     sample: Sample | None,
     setting: Setting,
-    least_side: int = 32,
 ) -> Plan[Footprints]:
     """Plan the projection for cameras of one size. Without a sample, the plan is provisional."""
     scan, mode = Scan(cloud, cloud.variables), str(cloud.attrs.get("render_mode"))
-    tiling, expected = _tiling(cameras, sample, scan.rows, least_side)
+    tiling, expected = _tiling(cameras, sample, scan.rows)
     least = max(_FEWEST_HELD, tiling.across * tiling.down)
     block_bytes = scan.plan("", 1, setting).stages()[-1].task_bytes
     room = (setting.budget.task_bytes - block_bytes) // bins.SPILLING_BYTES
@@ -99,8 +98,7 @@ def drawing(
     expected = projection.scratch_bytes // bins.RECORD_BYTES
     pixels = cameras[0].width * cameras[0].height
     fixed = MB + STRIP_BYTES * min(pixels, STRIP_PIXELS) // STRIP_PIXELS
-    room = (budget.task_bytes - fixed) // bins.SORTING_BYTES
-    capacity = max(_FEWEST_HELD, min(room, 4 * _MOST_HELD, expected))
+    capacity = footprints_held(budget.task_bytes - fixed, expected)
     strips = len(cameras) * max(ceil_div(cameras[0].height, 64), pixels // STRIP_PIXELS)
     requests = requests_to_write(setting.scratch) + requests_to_read(setting.scratch) * (
         1 + ceil_div(expected, _MOST_HELD)
@@ -134,19 +132,39 @@ def drawing(
     return Plan([projection, stage], run, provisional=sample is None)
 
 
+def footprints_held(room: int, expected: int) -> int:
+    """Return how many of the `expected` footprints a drawing task sorts at once in `room` bytes."""
+    return max(_FEWEST_HELD, min(room // bins.SORTING_BYTES, 4 * _MOST_HELD, expected))
+
+
 def blank_planes() -> Array:
     """Return the planes of one pixel in which nothing is drawn."""
     return np.array([0, 0, 0, 0, np.nan], np.float32).reshape(PLANES, 1, 1)
 
 
+class Mosaic(NamedTuple):
+    """A developed picture in scratch. It is blank where it has no patch."""
+
+    patches: Sequence[Patch]
+    develop: Develop
+
+    def read(self, rows: range, columns: range) -> Array:
+        blank = self.develop(blank_planes())
+        window = np.empty((len(rows), len(columns), blank.shape[2]), blank.dtype)
+        window[:] = blank
+        for file, left, top, width, height in self.patches:
+            y0, y1 = max(top, rows.start), min(top + height, rows.stop)
+            x0, x1 = max(left, columns.start), min(left + width, columns.stop)
+            if y0 < y1 and x0 < x1:
+                values = np.empty((y1 - y0, width, blank.shape[2]), blank.dtype)
+                file.read_into(values, (y0 - top) * values[0].nbytes)
+                into = window[y0 - rows.start :, x0 - columns.start :]
+                into[: y1 - y0, : x1 - x0] = values[:, x0 - left : x1 - left]
+        return window
+
+
 def assembled(patches: Sequence[Patch], camera: Camera, develop: Develop) -> Array:
-    blank = develop(blank_planes())
-    picture = np.empty((camera.height, camera.width, blank.shape[2]), blank.dtype)
-    picture[:] = blank
-    for file, left, top, width, height in patches:
-        file.read_into(values := np.empty((height, width, blank.shape[2]), blank.dtype))
-        picture[top : top + height, left : left + width] = values
-    return picture
+    return Mosaic(patches, develop).read(range(camera.height), range(camera.width))
 
 
 def _draw(strip: Strip, develop: Develop, file: Location) -> None:
@@ -167,15 +185,12 @@ def _strips(footprints: Footprints, tasks: int) -> Iterator[range]:
                 yield range(tiles[0], tiles[-1] + 1)
 
 
-def _tiling(
-    cameras: Sequence[Camera], sample: Sample | None, rows: int, side: int
-) -> tuple[Tiling, int]:
+def _tiling(cameras: Sequence[Camera], sample: Sample | None, rows: int) -> tuple[Tiling, int]:
     """Choose the tiles, which change the work and never a pixel. Also estimate the footprints."""
     width, height = cameras[0].width, cameras[0].height
-    if rows < _DENSE_SPLATS_PER_PIXEL * width * height:
-        side = max(side, 64)
+    side = 64 if rows < _DENSE_SPLATS_PER_PIXEL * width * height else 32
     if sample is None:
-        return Tiling(width, height, len(cameras), max(side, 256)), rows * len(cameras)
+        return Tiling(width, height, len(cameras), 256), rows * len(cameras)
     boxes = np.concatenate([_boxes(camera, sample) for camera in cameras])
     weight = sample.kept / len(sample.position)
     while True:

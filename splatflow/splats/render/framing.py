@@ -8,9 +8,11 @@ import numpy as np
 
 from splatflow.core.arguments import Triple, number, number_between, pair, triple, whole_number
 from splatflow.core.errors import SplatflowError
+from splatflow.formats.axes import checked_axis, nearest_axis
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.render.camera import Camera, axes_towards, checked_up, orbit_axes, turned
+from splatflow.splats.frames import up_direction
+from splatflow.splats.render.camera import Camera, Up, axes_towards, orbit_axes, turned
 from splatflow.splats.render.project import SPECK_VARIANCE
 from splatflow.splats.render.sample import Sample, trimmed
 
@@ -32,7 +34,7 @@ class View:
     """What is asked for. Points are relative to the cloud's origin."""
 
     size: int | tuple[int, int]
-    up: str | None = None
+    up: Up | None = None
     azimuth: float = AZIMUTH
     elevation: float = ELEVATION
     eye: Triple | None = None
@@ -85,7 +87,7 @@ class View:
 
 
 def looking(
-    sample: Sample, size: int | tuple[int, int], up: str, eye: Any, target: Any, fov: float
+    sample: Sample, size: int | tuple[int, int], up: Up, eye: Any, target: Any, fov: float
 ) -> Camera:
     """Return a view in perspective of all the splats, by default towards the subject's middle."""
     direction = np.subtract(np.mean(body_of(sample), axis=0) if target is None else target, eye)
@@ -95,6 +97,13 @@ def looking(
     axes, zoom = axes_towards(up, direction), _focal_length(height, fov)
     camera = Camera(width, height, axes, np.array(eye), zoom, perspective=True)
     return as_in_a_viewer(replace(camera, enormous=enormous_for(sample)), sample)
+
+
+def middle_of_view(camera: Camera, sample: Sample) -> Array:
+    """Return the point ahead of the eye that is as deep as the subject's middle."""
+    forward = camera.axes[2]
+    depth = ((body_of(sample).mean(axis=0) - camera.eye) * forward).sum()
+    return np.asarray(camera.eye + depth * forward)
 
 
 def checked_size(size: Any) -> int | tuple[int, int]:
@@ -111,11 +120,23 @@ def origin_of(cloud: Cloud) -> Array:
     return np.array(cloud.origin or (0.0, 0.0, 0.0))
 
 
-def known_up(cloud: Cloud, up: object = None) -> str | None:
+def whereabouts(cloud: Cloud, sample: Sample) -> str:
+    low, high = map(point_text, body_of(sample) + origin_of(cloud))
+    return f"Most lie between {low} and {high}."
+
+
+def point_text(point: Any) -> str:
+    return f"({', '.join(f'{value:.9g}' for value in point)})"
+
+
+def known_up(cloud: Cloud, up: object = None) -> Up | None:
     """Return the axis that the user or else the cloud says points up, if either does."""
     if up is not None:
-        return checked_up(up)
-    return "z" if cloud.attrs.get("crs") else None
+        return checked_axis(up)
+    if (direction := up_direction(cloud)) is None:
+        return None
+    x, y, z = direction.tolist()
+    return nearest_axis(direction) if abs(direction).max() == 1 else (x, y, z)
 
 
 def likely_up(sample: Sample) -> str:
@@ -129,9 +150,10 @@ def likely_up(sample: Sample) -> str:
     return "y" if at_low > _BROADER * at_high else "-y"
 
 
-def is_flat(sample: Sample, up: str) -> bool:
-    sides, axis = np.ptp(body_of(sample), axis=0), "xyz".index(up[-1])
-    return bool(sides[axis] < _FLAT * np.delete(sides, axis).min())
+def is_flat(sample: Sample, up: Up) -> bool:
+    from_above = turned(orbit_axes(up, 0, 90), sample.subject.position)
+    sides = np.ptp(trimmed(from_above, _BODY_TAIL), axis=0)
+    return bool(sides[2] < _FLAT * sides[:2].min())
 
 
 def body_of(sample: Sample) -> Array:
@@ -187,8 +209,7 @@ def _focal_length(height: int, fov: float) -> float:
 
 
 def _no_direction(eye: Any) -> SplatflowError:
-    where = ", ".join(f"{value:.12g}" for value in eye)
     return SplatflowError(
-        f"The eye and the target are both at ({where}), so there is no direction to look in. "
-        "Move one of them."
+        f"The eye and the target are both at {point_text(eye)}, so there is no direction to "
+        "look in. Move one of them."
     )

@@ -22,7 +22,7 @@ from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import from_dataset
 from splatflow.splats.render.camera import Camera
 from splatflow.splats.render.drawing import Develop, Patch, assembled, drawing
-from splatflow.splats.render.framing import View, body_of, origin_of
+from splatflow.splats.render.framing import View, whereabouts
 from splatflow.splats.render.sample import sampling
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
@@ -167,9 +167,7 @@ def _plan(
         def finish(workspace: Workspace) -> Result:
             (patches,) = picturing.run(workspace)
             if not patches:
-                corners = (body_of(sample) + origin_of(cloud)).tolist()
-                low, high = (", ".join(f"{at:.8g}" for at in corner) for corner in corners)
-                warn(f"No splat shows in this view. Most lie between ({low}) and ({high}).")
+                warn(f"No splat shows in this view. {whereabouts(cloud, sample)}")
             result: Result = using.run(workspace, patches)
             return result
 

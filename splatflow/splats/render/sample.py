@@ -60,7 +60,6 @@ class Sample:
         return np.asarray(((self.position >= box[0]) & (self.position <= box[1])).all(axis=1))
 
 
-
 def trimmed(points: Array, share: float) -> tuple[Array, Array]:
     """Return the corners of the box that holds all but this share at each end of each axis."""
     ranked, tail = np.sort(points, axis=0), int(share * len(points))

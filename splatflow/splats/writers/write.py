@@ -1,6 +1,7 @@
 """`write_cloud`: the output's name picks the writer."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from splatflow.core.records import load, output_for, taking_options_of
@@ -31,7 +32,8 @@ def write_cloud(
     Args:
         cloud: Any Dataset of the cloud schema, backed by numpy or by dask in any chunks.
         destination: A path or URL. Its name picks the format: ``.compressed.ply``, ``.ply``,
-            ``.zarr``, ``.splat``, ``.spz``, ``.sog``, ``meta.json`` or ``lod-meta.json``.
+            ``.zarr``, ``.splat``, ``.spz``, ``.sog``, ``meta.json`` or ``lod-meta.json``;
+            ``.html`` for a page with a viewer; ``.tif`` for an orthophoto.
         order: "tight", "morton" or "keep". The default is "tight" for a compressed PLY, "morton"
             for a store and SOG, and "keep" for the others.
         extra_properties: Write extra variables to a ``.ply``, as properties after the usual ones.
@@ -41,6 +43,10 @@ def write_cloud(
         levels: Levels of a streamed SOG; by default enough for its size.
         level_ratio: The share of splats that each coarser level keeps; by default 0.5.
         statistics: Audit a streamed SOG, by the default rules or by these `LodRules`.
+        max_size: Write the best-looking output of at most this size, such as "25MB".
+        viewer: A folder with the viewer's npm package, to put inside a page.
+        pixel_size, bounds, up: As for `orthophoto`. A page takes `up` too.
+        surface: Write heights to a ``.tif``, as `surface_model` gives them.
         overwrite: Replace an earlier output, once the new one is whole.
 
     >>> cloud = splatflow.open_cloud("scan.ply")
@@ -53,6 +59,11 @@ def write_cloud(
 def cloud_job(cloud: Cloud, destination: PathLike | Location, **options: Any) -> Job[Written]:
     location = Location.of(destination)
     format, options = output_for(OUTPUTS, location.name, location, options)
+    if "max_size" in options:
+        from splatflow.splats.quality.size_limit import limited_job
+
+        limit, reopens = options.pop("max_size"), "open_cloud" in format.readers
+        return limited_job(cloud, location, partial(cloud_job, **options), limit, reopens)
     job: Job[Written] = load(format.function)(cloud, location, **options)
     settings = repr((sorted(options.items()), cloud.origin, cloud.attrs))
     return replace(job, identity=(job.identity, settings))

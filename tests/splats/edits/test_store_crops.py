@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from splatflow.splats.render.preview import preview_cloud
 
 import splatflow as sf
 from splatflow.splats.datasets import from_dataset
 from splatflow.splats.info import describe_cloud
+from splatflow.splats.render.picture import preview_cloud
 from splatflow.splats.writers import store as store_writer
 from splatflow.storage.store import Shard
 from tests.splats.edits.scenes import UTM, cloud_at, georeferenced, ground

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from PIL import Image
-from splatflow.splats.render.preview import BACKGROUND, preview_cloud
 
 import splatflow as sf
 from splatflow.splats.datasets import from_dataset
+from splatflow.splats.render.picture import BACKGROUND, preview_cloud
 from tests.splats.edits.scenes import ball, cloud_at, georeferenced, ground, with_floaters
 from tests.splats.reference import SH_C0
 

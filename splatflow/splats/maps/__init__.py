@@ -1,0 +1,1 @@
+"""A cloud from straight above: orthophotos and surface models."""

@@ -1,0 +1,89 @@
+"""An orthophoto or a surface model as a cloud-optimized GeoTIFF."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from splatflow.core.errors import require, warn
+from splatflow.core.written import Written
+from splatflow.engine.calls import Call
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.workspace.workspace import Workspace
+from splatflow.splats.cloud import Cloud
+from splatflow.splats.maps import bands
+from splatflow.splats.maps.grids import labelled
+from splatflow.splats.maps.sheet import Request, Sheet
+from splatflow.splats.render.drawing import Mosaic, drawing
+from splatflow.splats.render.framing import whereabouts
+from splatflow.splats.render.sample import Sample
+from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_write
+from splatflow.terrain.earth import parse_crs
+from splatflow.terrain.exports.geotiff import GDAL_BYTES, LEAST_BYTES, THREAD_BYTES, _encode
+from splatflow.terrain.field import Axis, placement_of
+
+_PIXEL_BYTES = 4
+
+
+def write(
+    cloud: Cloud,
+    destination: Location,
+    pixel_size: float | None = None,
+    bounds: Any = None,
+    surface: bool = False,
+    up: str | None = None,
+) -> Job[Written]:
+    require("rasterio", "geotiff", "Writing a GeoTIFF")
+    if crs := cloud.attrs.get("crs"):
+        parse_crs(str(crs))
+    request = Request.of(cloud, pixel_size, bounds, up)
+
+    def writing(sheet: Sheet, sample: Sample | None, setting: Setting) -> Plan[Written]:
+        camera, budget, step = sheet.camera, setting.budget, sheet.pixel_size
+        develop = partial(bands.heights, sheet.datum) if surface else bands.colours
+        picturing = drawing(cloud, [camera], sample, develop, setting)
+        size = camera.width * camera.height * _PIXEL_BYTES * 4 // 3
+        spare = (budget.most_bytes - GDAL_BYTES) // THREAD_BYTES
+        threads = 1 if setting.on_cluster else max(1, min(budget.slots, spare))
+        stage = Stage(
+            "Encoding",
+            [None],
+            min(GDAL_BYTES + threads * THREAD_BYTES, LEAST_BYTES + 12 * size),
+            # A plain copy for GDAL to read, and the overviews that it makes beside it.
+            scratch_bytes=size * (1 if destination.is_local else 2),
+            requests=requests_to_write(destination, size // 2),
+            purpose="encoding a GeoTIFF",
+        )
+
+        def run(workspace: Workspace) -> Written:
+            (patches,) = picturing.run(workspace)
+            if sample and not patches:
+                warn(f"No splat shows in this map. {whereabouts(cloud, sample)}")
+            profile: dict[str, Any] = {"dtype": "uint8", "bands": bands.COLOURS}
+            if surface:
+                profile = {"dtype": "float32", "bands": ("height",), "nodata": np.nan}
+            profile |= {"width": camera.width, "height": camera.height}
+            grid = labelled(np.broadcast_to(0, (camera.height, camera.width)), sheet, cloud)
+            # Steps that are worked out from the coordinates would be off in their last digits.
+            x, y = Axis(sheet.west + step / 2, step), Axis(sheet.north - step / 2, -step)
+            placement = replace(placement_of(grid), x=x, y=y)
+            places = workspace.folder("gdal"), workspace.staged(destination)
+            call = Call(_encode, Mosaic(patches, develop), profile, placement, {}, threads, *places)
+            workspace.run(stage, lambda _: call)
+            return Written(path="", count=grid.size, bytes=0)
+
+        return Plan([picturing, stage], run, output_bytes=size, files=1, provisional=not sample)
+
+    def plan(setting: Setting) -> Plan[Written]:
+        surveying = request.plan(cloud, setting)
+
+        def run(workspace: Workspace) -> Written:
+            return workspace.execute(writing(*surveying.run(workspace), setting))
+
+        return Plan([surveying, writing(request.stand_in(cloud), None, setting)], run)
+
+    identity = cloud.kept_blocks(cloud.variables).name
+    return Job(plan, identity=identity, inputs=cloud.inputs, destination=destination)

@@ -1,0 +1,172 @@
+"""The grid of a map: what it covers, in pixels of what size, and the camera that draws it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from splatflow.core.arguments import number, parts
+from splatflow.core.errors import SplatflowError
+from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.splat_values import Array, Block
+from splatflow.splats.cloud import Cloud
+from splatflow.splats.render.camera import Camera, orbit_axes, turned
+from splatflow.splats.render.framing import enormous_for, known_up, likely_up, origin_of
+from splatflow.splats.render.sample import Sample, sampling
+from splatflow.splats.scan import Scan
+
+LARGEST_SIDE = 2**17
+"""A footprint's centre is a float32, which here still has 1/128 of a pixel."""
+
+_USUAL_SIDE = 2**14
+# From its body outwards, the bulk takes in what is this dense against the body, and a margin.
+_BODY_TAIL, _SPARSEST, _MARGIN = 0.02, 0.03, 0.02
+_TASKS_PER_SLOT = 3
+
+
+@dataclass(frozen=True)
+class Sheet:
+    camera: Camera
+    west: float
+    north: float
+    pixel_size: float
+    datum: float
+    """The height at a depth of 0."""
+
+    def middles(self) -> tuple[Array, Array]:
+        """Return the eastings and northings of the pixels."""
+        x, y = (np.arange(side) + 0.5 for side in (self.camera.width, self.camera.height))
+        return self.west + x * self.pixel_size, self.north - y * self.pixel_size
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a user asks of a map."""
+
+    pixel_size: float | None
+    bounds: tuple[float, ...] | None
+    up: str | None
+
+    @classmethod
+    def of(cls, cloud: Cloud, pixel_size: Any, bounds: Any, up: Any) -> "Request":
+        if pixel_size is not None:
+            pixel_size = number("pixel_size", pixel_size, positive=True)
+        if bounds is not None:
+            sides = parts("bounds", bounds, 4, "four numbers: west, south, east and north")
+            west, south, east, north = bounds = tuple(number("bounds", side) for side in sides)
+            if west >= east or south >= north:
+                raise SplatflowError(
+                    f"The bounds go from ({west:.12g}, {south:.12g}) to ({east:.12g}, "
+                    f"{north:.12g}), which is no area. Give west, south, east and north."
+                )
+            if pixel_size:
+                _sides(np.array([east - west, north - south]), pixel_size)
+        upward = known_up(cloud, up)
+        if isinstance(known_up(cloud), tuple) or isinstance(upward, tuple):
+            raise SplatflowError(
+                f"The cloud is in Earth-centred coordinates ({cloud.attrs['crs']!s:.60}), which "
+                "have no map plane. Put it in a projected CRS first."
+            )
+        if cloud.attrs.get("crs") and upward != "z":
+            raise SplatflowError(
+                f"In {cloud.attrs['crs']!s:.60} z is up, so a map from {upward} would lie in the "
+                "wrong place. Leave out the up axis."
+            )
+        return cls(pixel_size, bounds, upward)
+
+    def stand_in(self, cloud: Cloud) -> Sheet:
+        """Return a sheet for a dry run. Unless its size was asked for, a splat gets 16 pixels."""
+        width = height = min(4 * math.isqrt(cloud.count) + 1, LARGEST_SIDE)
+        if self.bounds and self.pixel_size:
+            width, height = _sides(np.subtract(self.bounds[2:], self.bounds[:2]), self.pixel_size)
+        return Sheet(Camera(width, height, np.eye(3), np.zeros(3), 1.0), 0, 0, 1, 0)
+
+    def plan(self, cloud: Cloud, setting: Setting) -> Plan[tuple[Sheet, Sample]]:
+        surveying, tasks = sampling(cloud, setting), _TASKS_PER_SLOT * setting.budget.slots
+        measuring = Scan(cloud, ["position"]).plan("Measuring", tasks, setting)
+
+        def run(workspace: Workspace) -> tuple[Sheet, Sample]:
+            sample = surveying.run(workspace)
+            # Rows that point east, north and up.
+            axes = orbit_axes(self.up or likely_up(sample), 0, 90) * [[1], [-1], [-1]]
+            origin = turned(axes, origin_of(cloud)[None])[0]
+            if self.bounds:
+                area = np.reshape(self.bounds, (2, 2))
+            else:
+                boxes = np.array(measuring.run(workspace, _boxes, _bulk(sample)))
+                area = np.sort(turned(axes, _extent(cloud, sample, boxes)), axis=0)[:, :2]
+                area += origin[:2]
+            size = self.pixel_size or _usual_pixel(sample, area)
+            _sides(area[1] - area[0], size)
+            if not self.bounds:  # So that the pixels of all maps of one pixel size line up.
+                low, high = np.round(area / size, 4)
+                area = np.array([np.floor(low), np.ceil(high)]) * size
+            (width, height), west, north = _sides(area[1] - area[0], size), area[0, 0], area[1, 1]
+            middle = np.array([west + width * size / 2, north - height * size / 2]) - origin[:2]
+            eye = turned(axes.T, np.array([[*middle, 0]]))[0]
+            camera = Camera(width, height, axes * [[1], [-1], [-1]] + 0.0, eye, 1 / size)
+            # Nothing is fenced off sideways, since the bounds may lie anywhere.
+            fence = np.where(axes[2] != 0, sample.fence, camera.fence)
+            camera = replace(camera, fence=fence, enormous=enormous_for(sample))
+            return Sheet(camera, float(west), float(north), size, float(origin[2])), sample
+
+        return Plan([surveying] if self.bounds else [surveying, measuring], run)
+
+
+def _sides(extent: Array, size: float) -> tuple[int, int]:
+    across, down = extent.tolist()
+    width, height = round(across / size, 4), round(down / size, 4)
+    if max(width, height) > LARGEST_SIDE:
+        raise SplatflowError(
+            f"An area of {across:,.6g} by {down:,.6g} in pixels of {size:g} would be "
+            f"{width:,.7g}x{height:,.7g} pixels, and the limit is {LARGEST_SIDE:,} a side. Give a "
+            f"--pixel-size of at least {1.01 * max(across, down) / LARGEST_SIDE:.3g}, or smaller "
+            "--bounds."
+        )
+    return max(math.ceil(width), 1), max(math.ceil(height), 1)
+
+
+def _usual_pixel(sample: Sample, area: Array) -> float:
+    """Return 1, 2 or 5 times a power of ten, no finer than the usual splat."""
+    wanted = max(float(np.median(sample.subject.radius)), np.ptp(area, axis=0).max() / _USUAL_SIDE)
+    power = math.floor(math.log10(wanted or 1))
+    return next(size for step in (1, 2, 5, 10) if (size := float(f"{step}e{power}")) >= wanted)
+
+
+def _bulk(sample: Sample) -> Array:
+    """Return the corners of a box that ends where the splats thin out to floaters."""
+    ranked = np.sort(sample.subject.position, axis=0)
+    tail = int(_BODY_TAIL * len(ranked))
+    side = ranked[-1 - tail] - ranked[tail]
+    corners = []
+    for outwards in (ranked[tail::-1], ranked[-1 - tail :]):
+        shares = np.arange(len(outwards))[:, None] / len(ranked)
+        gain = shares * side - _SPARSEST * abs(outwards - outwards[0])
+        corners.append(outwards[gain.argmax(axis=0), range(3)])
+    return np.asarray(corners + (_MARGIN * side + sample.usual_reach) * np.array([[-1], [1]]))
+
+
+def _boxes(blocks: Iterator[Block], _: Sequence[int], bulk: Array) -> Array:
+    """Return (all or the bulk, low or high, axis) of the kept, finite positions."""
+    found = np.array([[[np.inf] * 3, [-np.inf] * 3]] * 2)
+    for block in blocks:
+        lines = np.ascontiguousarray(block["position"].T)
+        finite = np.isfinite(lines).all(axis=0) & block.get("keep", True)
+        inside = ((lines >= bulk[0, :, None]) & (lines <= bulk[1, :, None])).all(axis=0)
+        for (low, high), chosen in zip(found, (finite, finite & inside), strict=True):
+            own = lines.compress(chosen, axis=1)
+            np.minimum(low, own.min(axis=1, initial=np.inf), out=low)
+            np.maximum(high, own.max(axis=1, initial=-np.inf), out=high)
+    return found
+
+
+def _extent(cloud: Cloud, sample: Sample, boxes: Array) -> Array:
+    """Cover every splat, but only the bulk along an axis that has far floaters."""
+    whole, bulk = np.stack([boxes[:, :, 0].min(axis=0), boxes[:, :, 1].max(axis=0)], axis=1)
+    is_near = (whole[0] >= sample.fence[0]) & (whole[1] <= sample.fence[1])
+    is_cropped = any(each.name.startswith("crop") for each in cloud.filters)
+    rim = 0 if is_cropped else sample.usual_reach
+    return np.asarray(np.where(is_near, whole, bulk) + np.array([[-rim], [rim]]))

@@ -1,0 +1,1 @@
+"""A cloud or a tileset in a browser: the pages, and the server behind `view`."""

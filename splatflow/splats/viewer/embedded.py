@@ -1,0 +1,107 @@
+"""Write one page that has the scene inside it, as a compressed PLY in base64."""
+
+import base64
+from dataclasses import replace
+
+from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import MB, batches, ceil_div, format_size
+from splatflow.core.written import Written
+from splatflow.engine.calls import Call
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.workspace.joining import filling
+from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.splat_values import COEFFS_BY_DEGREE
+from splatflow.splats.cloud import Cloud
+from splatflow.splats.edits.transforms import with_coeffs
+from splatflow.splats.render.framing import known_up
+from splatflow.splats.render.sample import sampling
+from splatflow.splats.validity import valid_mask
+from splatflow.splats.viewer.packages import SUPERSPLAT
+from splatflow.splats.viewer.pages import first_view, page
+from splatflow.splats.writers import compressed_ply
+from splatflow.storage.address import PathLike
+from splatflow.storage.location import Location
+from splatflow.storage.pieces import Assembler
+
+SCENE = "scene.compressed.ply"
+LARGEST_PAGE = 1000 * MB
+
+# The scene is cut into elements, since a browser limits the length of a string and of a URL.
+_PART_BYTES = 3 * 2**20
+_OPENING, _CLOSING = b'<script type="text/plain" class="scene">', b"</script>\n"
+
+
+def write(
+    cloud: Cloud, destination: Location, up: str | None = None, viewer: PathLike | None = None
+) -> Job[Written]:
+    upward, cloud = known_up(cloud, up), viewable(cloud)
+    script, style = SUPERSPLAT.cdn + SUPERSPLAT.script, SUPERSPLAT.cdn + SUPERSPLAT.style
+    if viewer is not None:
+        local = SUPERSPLAT.copy_in(viewer)
+        script = _data_url("text/javascript", local / SUPERSPLAT.script)
+        style = _data_url("text/css", local / SUPERSPLAT.style)
+
+    def text(view: object) -> bytes:
+        title = destination.name.rpartition(".")[0]
+        return page("cloud", title, script, style, view=view, name=SCENE, url=None)
+
+    def scene_job(splats: Cloud, folder: Location) -> Job[Written]:
+        return compressed_ply.write(splats, folder / SCENE)
+
+    def embedding(head: bytes, size: int, setting: Setting) -> Plan[None]:
+        parts = batches(size, _PART_BYTES)
+        lengths = [_length(len(part)) for part in parts]
+        file = filling(destination, len(head) + sum(lengths), lengths, setting)
+        stage = Stage("Embedding", range(len(parts)), 3 * _PART_BYTES)
+
+        def run(workspace: Workspace, scene: Location) -> None:
+            with file.run(workspace) as output:
+                output.write(0, head)
+                starts = range(len(head), output.size, lengths[0])
+                workspace.run(stage, lambda at: Call(_embed, scene, parts[at], output, starts[at]))
+
+        return Plan([stage, file], run)
+
+    def plan(setting: Setting) -> Plan[Written]:
+        surveying = sampling(cloud, setting)
+        packing = scene_job(cloud, setting.scratch).plan(setting)
+        size = packing.total("output_bytes")
+
+        def run(workspace: Workspace) -> Written:
+            sample, folder = surveying.run(workspace), workspace.folder("scene")
+            if (expected := _length(size * sample.kept // cloud.count)) > LARGEST_PAGE:
+                raise SplatflowError(
+                    f"A page with these {sample.kept:,} splats would have {format_size(expected)}, "
+                    f"and the limit is {format_size(LARGEST_PAGE)}. Give --max-size, or write "
+                    "lod-meta.json and open that with `splatflow view`."
+                )
+            resources = replace(workspace.resources, scratch=folder.url)
+            written = scene_job(cloud, folder).run(resources)
+            finishing = embedding(text(first_view(sample, upward)), written.bytes, setting)
+            finishing.run(workspace, folder / SCENE)
+            return written
+
+        # What the scene's own job writes is scratch to this one.
+        packed = Plan(packing.stages(), print, scratch_bytes=size + packing.total("scratch_bytes"))
+        later = Plan([packed, embedding(text(None), size, setting)], print, provisional=True)
+        return Plan([surveying, later], run)
+
+    return Job(plan, inputs=cloud.inputs, destination=destination, expected=lambda _: cloud)
+
+
+def viewable(cloud: Cloud) -> Cloud:
+    """Return the splats and the harmonics that the viewer can draw."""
+    return with_coeffs(cloud.narrowed(valid_mask(cloud), "invalid"), COEFFS_BY_DEGREE[3])
+
+
+def _length(size: int) -> int:
+    return len(_OPENING) + 4 * ceil_div(size, 3) + len(_CLOSING)
+
+
+def _embed(scene: Location, part: range, output: Assembler, start: int) -> None:
+    output.write(start, _OPENING, base64.b64encode(scene.read(part.start, part.stop)), _CLOSING)
+
+
+def _data_url(kind: str, file: Location) -> str:
+    return f"data:{kind};base64,{base64.b64encode(file.read()).decode()}"
