@@ -109,7 +109,7 @@ MAX_SIZE = Option(
 _MAP = [
     Option(
         "pixel_size",
-        "side of a pixel of a .tif, in the cloud's unit (default: about the usual splat's size)",
+        "side of a pixel of a .tif, in the cloud's unit (default: about that of the splats)",
         float,
         "LENGTH",
     ),

@@ -21,4 +21,4 @@ def colours(planes: Array) -> Array:
 def heights(datum: float, planes: Array) -> Array:
     found = (datum - planes[4].astype(np.float64)).astype(np.float32)
     found[planes[3] < _LEAST_COVER] = np.nan
-    return found[:, :, None]
+    return np.atleast_3d(found)

@@ -48,7 +48,7 @@ def orthophoto(
     when it is computed. For a GeoTIFF, give `write_cloud` a name that ends in ``.tif``.
 
     Args:
-        pixel_size: A pixel's side, in the cloud's unit; by default about the usual splat's size.
+        pixel_size: A pixel's side, in the cloud's unit; by default about that of the splats.
         bounds: (west, south, east, north) in world coordinates. By default the grid covers the
             kept splats, without far floaters. It may have 131,072 pixels a side.
         up: "x", "y", "z", or one of them after a "-". By default the cloud's own, or a guess.

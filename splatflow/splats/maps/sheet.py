@@ -14,7 +14,7 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.render.camera import Camera, orbit_axes, turned
-from splatflow.splats.render.framing import enormous_for, known_up, likely_up, origin_of
+from splatflow.splats.render.framing import body_of, enormous_for, known_up, likely_up, origin_of
 from splatflow.splats.render.sample import Sample, sampling
 from splatflow.splats.scan import Scan
 
@@ -130,8 +130,10 @@ def _sides(extent: Array, size: float) -> tuple[int, int]:
 
 
 def _usual_pixel(sample: Sample, area: Array) -> float:
-    """Return 1, 2 or 5 times a power of ten, no finer than the usual splat."""
-    wanted = max(float(np.median(sample.subject.radius)), np.ptp(area, axis=0).max() / _USUAL_SIDE)
+    """Return 1, 2 or 5 times a power of ten, no finer than the splats' size or their spacing."""
+    subject = sample.subject
+    spacing = math.sqrt(np.sort(np.ptp(body_of(sample), axis=0))[1:].prod() / subject.kept)
+    wanted = max(np.median(subject.radius), spacing, np.ptp(area, axis=0).max() / _USUAL_SIDE)
     power = math.floor(math.log10(wanted or 1))
     return next(size for step in (1, 2, 5, 10) if (size := float(f"{step}e{power}")) >= wanted)
 

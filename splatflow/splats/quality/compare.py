@@ -159,8 +159,7 @@ def comparison_job(
 def _shift(a: Side, b: Side, first: Sample, second: Sample) -> Array:
     """Return what takes the positions of `a` to those of `b`, or refuse clouds that lie apart."""
     boxes = [
-        np.array(trimmed(each.subject.position, _STRAYS))
-        + [[-each.usual_reach], [each.usual_reach]]
+        trimmed(each.subject.position, _STRAYS) + each.usual_reach * np.array([[-1], [1]])
         for each in (first, second)
     ]
 

@@ -79,7 +79,8 @@ def limited_job(
         return Plan([surveying, outline(cloud, setting), writing], run)
 
     def expected(scratch: Location) -> Cloud:
-        return replace(whole.expected(scratch), exact=False)
+        written: Cloud = whole.expected(scratch)
+        return replace(written, exact=False)
 
     # What a killed run finished may belong to any trial, so nothing resumes.
     return replace(whole, plan=plan, identity=None, expected=expected, sorts=False)

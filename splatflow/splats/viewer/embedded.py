@@ -80,7 +80,7 @@ def write(
             written = scene_job(cloud, folder).run(resources)
             finishing = embedding(text(first_view(sample, upward)), written.bytes, setting)
             finishing.run(workspace, folder / SCENE)
-            return written
+            return replace(written, dropped={why: n for why, n in written.dropped.items() if n})
 
         # What the scene's own job writes is scratch to this one.
         packed = Plan(packing.stages(), print, scratch_bytes=size + packing.total("scratch_bytes"))

@@ -1,0 +1,47 @@
+// Open a page in headless Chromium, and save a picture before and after a drag. A request for
+// anything but the page's own server is refused, and listed in the JSON that this prints.
+import { chromium } from 'playwright-core';
+
+const [program, url, folder] = process.argv.slice(2);
+const browser = await chromium.launch({
+  executablePath: program,
+  args: ['--use-angle=swiftshader', '--enable-unsafe-swiftshader', '--disable-background-networking',
+    '--disable-component-update', '--disable-sync', '--disable-quic'],
+});
+try {
+  const tab = await browser.newPage({ viewport: { width: 480, height: 360 } });
+  const outside = [], errors = [];
+  const isOwn = (asked) => (url.startsWith('http') ? asked.href.startsWith(url) : asked.href === url);
+  await tab.context().route((asked) => !isOwn(asked), (route) => {
+    outside.push(route.request().url());
+    return route.abort();
+  });
+  tab.on('pageerror', (error) => errors.push(error.message));
+  tab.on('response', (answer) => answer.ok() || errors.push(`${answer.status()} ${answer.url()}`));
+  await tab.goto(url);
+  await tab.waitForFunction(
+    () => 'shown' in document.body.dataset || document.getElementById('problem').textContent,
+    null, { timeout: 120000, polling: 250 });
+  const problem = await tab.textContent('#problem');
+
+  // Splats are sorted in a worker and the camera glides, so a picture counts once it stays.
+  const settled = async (name) => {
+    const style = '#view * { visibility: hidden !important } #view canvas { visibility: visible !important }';
+    for (let last, still = 0, tries = 0; still < 3 && tries < 40; tries++) {
+      await tab.waitForTimeout(400);
+      const picture = await tab.screenshot({ path: `${folder}/${name}.png`, style, timeout: 120000 });
+      still = last?.equals(picture) ? still + 1 : 0;
+      last = picture;
+    }
+  };
+  await settled('before');
+  await tab.mouse.move(180, 150);
+  await tab.mouse.down();
+  await tab.mouse.move(300, 150, { steps: 4 });
+  await tab.waitForTimeout(500);
+  await tab.mouse.up();
+  await settled('after');
+  console.log(JSON.stringify({ title: await tab.title(), problem, outside, errors }));
+} finally {
+  await browser.close();
+}
