@@ -118,9 +118,14 @@ def picture(folder, arguments):
 
 
 def orthophoto(folder, arguments):
-    scan, marker, where = city(folder, arguments.count), folder / "marker.ply", (431.27, -377.71, 90)
+    scan, marker, where = (
+        city(folder, arguments.count),
+        folder / "marker.ply",
+        (431.27, -377.71, 90),
+    )
     splat = sf.open_cloud(scan).isel(splat=[0]).compute()
-    splat.position[:], splat.log_scale[:], splat.opacity_logit[:] = where, np.log(0.04), 9
+    splat.position.values[:] = where
+    splat.log_scale[:], splat.opacity_logit[:] = np.log(0.04), 9
     splat.sh_dc[:] = np.array([0.5, -0.5, 0.5]) / SH_C0
     sf.write_cloud(splat, marker, overwrite=True)
     grid = ["--pixel-size", 1000 / 16_384, "--bounds", "-500,-500,500,500"]
@@ -137,7 +142,9 @@ def orthophoto(folder, arguments):
         row, column = one.index(*where[:2])
         red, green, blue, alpha = one.read(window=((row - 2, row + 3), (column - 2, column + 3)))
     found = np.unravel_index(((red / 2 + blue / 2 - green) * alpha).argmax(), red.shape)
-    report("  pixels from the marker to where GDAL puts it", max(abs(np.subtract(found, 2))), at_most=0)
+    report(
+        "  pixels from the marker to where GDAL puts it", max(abs(np.subtract(found, 2))), at_most=0
+    )
     cost = measure([*command, second, *grid, "--surface", *LIMITS])
     report("Its surface model, peak MB", cost.peak_mb, at_most=512, detail=f"{cost.seconds:.1f} s")
     first.unlink()

@@ -6,20 +6,23 @@ and drawn, so that its score includes what the format itself loses.
 
 import math
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, repeat
 from typing import NamedTuple
 
 import numpy as np
 
 from splatflow.core import progress
 from splatflow.core.arguments import whole_number
-from splatflow.core.errors import SplatflowError, SplatflowWarning
-from splatflow.core.resources import Resources
-from splatflow.core.sizes import format_size, parse_size
+from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import cut, format_size, parse_size
 from splatflow.core.written import Written
-from splatflow.engine.job import Job, finished
+from splatflow.engine.job import Job
+from splatflow.engine.nested import run_inside
 from splatflow.engine.plan import Plan, Setting
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE
@@ -29,16 +32,17 @@ from splatflow.splats.levels.decimation import decimation_job
 from splatflow.splats.quality.metrics import Score
 from splatflow.splats.quality.scoring import SIZE, Pictures, outline, reference_pictures, scored
 from splatflow.splats.render.framing import known_up, origin_of
-from splatflow.splats.render.sample import Sample, sampling
+from splatflow.splats.render.sample import sampling
 from splatflow.splats.sources.open import opened
 from splatflow.splats.validity import valid_mask
 from splatflow.storage.location import Location
 
 Writer = Callable[[Cloud, Location], Job[Written]]
 
-_FULL, _MOST_TRIALS = 0.99, 12
-# Where the size is no smooth function of the count, a few trials settle for this share.
-_FULL_ENOUGH, _USUAL_TRIALS = 0.9, 4
+# The share of the limit that is enough after each trial. A size may be no smooth function of the
+# count, so later trials settle for less, and at last bisect.
+_ENOUGH = 0.998, 0.998, 0.998, 0.995, 0.99, 0.98, 0.95, 0.9
+_AIM = 0.999
 
 
 class Choice(NamedTuple):
@@ -66,13 +70,14 @@ def limited_job(
 
         def run(workspace: Workspace) -> Written:
             sample, folder = surveying.run(workspace), workspace.folder("trials")
-            resources = replace(workspace.resources, scratch=folder.url)
-            file = folder / "file" / destination.name
-            trials = _Trials(cloud, sample, write, limit, file, resources, workspace, reopens)
+            with progress.shown(False):
+                reference = reference_pictures(workspace, cloud, sample, SIZE, known_up(cloud))
+            form = _Format(write, destination.name, reopens)
+            trials = _Trials(cloud, sample.kept, reference, form, limit, folder, workspace)
             best = trials.best()
             progress.note(f"Chose {best}.")
-            with progress.shown(False):
-                chosen = trials.reduced(best.degree, best.splats)
+            folder.remove()
+            chosen = trials.reduced(best.degree, best.splats)
             return workspace.execute(write(chosen, destination).plan(setting))
 
         writing = replace(whole.plan(setting), provisional=True)
@@ -86,101 +91,110 @@ def limited_job(
     return replace(whole, plan=plan, identity=None, expected=expected, sorts=False)
 
 
+class _Format(NamedTuple):
+    write: Writer
+    name: str
+    reopens: bool
+
+
 @dataclass
 class _Trials:
     cloud: Cloud
-    sample: Sample
-    write: Writer
+    total: int
+    """Its valid, kept splats."""
+    reference: Pictures
+    format: _Format
     limit: int
-    file: Location
-    resources: Resources
+    folder: Location
     workspace: Workspace
-    reopens: bool
-    _reference: Pictures | None = None
-    _latest: tuple[tuple[int, int], Cloud] | None = None
     _smallest: float = math.inf
     """The size of the smallest file that was too large."""
 
     def best(self) -> Choice:
         choices: list[Choice] = []
         degree = COEFFS_BY_DEGREE.index(self.cloud.coeffs)
-        while degree >= 0:
-            with progress.shown(False), warnings.catch_warnings():
-                warnings.simplefilter("ignore", SplatflowWarning)
-                choice = self._choice(degree)
+        while degree >= 0 and not (choices and choices[-1].splats == self.total):
+            with progress.shown(False), warnings.catch_warnings(action="ignore"):
+                splats, size = self._most_that_fit(degree)
+                choice = self._judged(degree, splats, size) if splats else None
             if choice:
                 progress.note(f"Tried {choice}.")
                 choices.append(choice)
-                if choice.splats == self.sample.kept:
-                    break
             degree = (choice.degree if choice else degree) - 1
         if not choices:
             raise SplatflowError(
-                f"No {self.file.name} can be as small as {self.limit:,} bytes: with one splat it "
+                f"No {self.format.name} can be as small as {self.limit:,} bytes: with one splat it "
                 f"has {self._smallest:,} bytes. Raise --max-size."
             )
         return max(choices, key=lambda choice: choice.score.psnr)
 
     def reduced(self, degree: int, splats: int) -> Cloud:
         cloud = with_coeffs(self.cloud, COEFFS_BY_DEGREE[degree])
-        if splats == self.sample.kept:
-            return cloud
-        return decimation_job(cloud, count=splats).run(self.resources)
+        return self._done(cloud if splats == self.total else decimation_job(cloud, count=splats))
 
-    def _choice(self, degree: int) -> Choice | None:
-        if not (fitting := self._most_that_fit(degree)):
-            return None
-        splats, size = fitting
-        if not self._latest or self._latest[0] != (degree, splats):
-            self._size_of(degree, splats)
-        assert self._latest
-        cloud = finished(opened(self.file.url), self.resources) if self.reopens else self._latest[1]
-        # A format may hold no origin, or fewer harmonics.
-        shift = origin_of(self.cloud) - origin_of(cloud) if cloud.origin else np.zeros(3)
-        degree = min(degree, COEFFS_BY_DEGREE.index(cloud.coeffs))
-        space, up = self.workspace, known_up(self.cloud)
-        self._reference = self._reference or reference_pictures(
-            space, self.cloud, self.sample, SIZE, up
-        )
-        sample = space.execute(sampling(cloud, space.setting))
-        _, scores = scored(space, self._reference, cloud, sample, shift)
+    def _judged(self, degree: int, splats: int, size: int) -> Choice:
+        space = self.workspace
+        with self._passing_scratch():
+            if self.format.reopens:
+                cloud = self._done(opened(self._file(splats).url))
+            else:
+                cloud = self.reduced(degree, splats)
+            # A format may hold no origin, or fewer harmonics.
+            shift = origin_of(self.cloud) - origin_of(cloud) if cloud.origin else np.zeros(3)
+            degree = min(degree, COEFFS_BY_DEGREE.index(cloud.coeffs))
+            sample = space.execute(sampling(cloud, space.setting))
+            _, scores = scored(space, self.reference, cloud, sample, shift)
+        self._file(splats).parent.remove()
         return Choice(degree, splats, size, Score.pooled(scores))
 
-    def _most_that_fit(self, degree: int) -> tuple[int, int] | None:
-        """Return a count and its file's size, by secants between what fits and what does not."""
-        total = self.sample.kept
-        tried = [(count, self._planned_size(degree, count)) for count in (1, total)]
-        fits, too_many, aim = (0, 0), total + 1, float(self.limit)
-        for trial in range(_MOST_TRIALS + total.bit_length()):
-            count = min(max(_count_for(aim, *tried[-2:]), fits[0] + 1), too_many - 1)
-            count = count if trial < _MOST_TRIALS else (fits[0] + too_many) // 2
-            size = self._size_of(degree, count)
-            tried = [tried[-1] if trial else (0, tried[0][1]), (count, size)]
-            if size <= self.limit:
-                fits = count, size
+    def _most_that_fit(self, degree: int) -> tuple[int, int]:
+        """Return a count and its size, by secants, and leave its file. 0 if not even one fits."""
+        planned = partial(self._planned_size, degree)
+        count = bisect_right(range(1, self.total + 1), self.limit, key=planned)
+        fits, too_many, last = (0, 0), self.total + 1, (0, planned(1))
+        for enough in chain(_ENOUGH, repeat(0.0)):
+            count = min(max(count, fits[0] + 1), too_many - 1)
+            if (size := self._written(degree, count)) <= self.limit:
+                spare, fits = fits[0], (count, size)
             else:
-                too_many, self._smallest = count, min(self._smallest, size)
-            enough = _FULL if trial + 1 < _USUAL_TRIALS else _FULL_ENOUGH
-            if fits[0] + 1 == too_many or fits[1] >= enough * self.limit:
+                spare, too_many, self._smallest = count, count, min(self._smallest, size)
+            self._file(spare).parent.remove()
+            if fits[0] + 1 == too_many or fits[1] >= (enough or _ENOUGH[-1]) * self.limit:
                 break
-            aim = self.limit * (1 + _FULL) / 2
-        return fits if fits[0] else None
+            guess, last = _count_for(_AIM * self.limit, last, (count, size)), (count, size)
+            count = guess if enough else (fits[0] + too_many) // 2
+        return fits
 
     def _planned_size(self, degree: int, count: int) -> int:
         """Exact for a format whose rows have one width, and otherwise a first guess."""
         cloud = with_coeffs(self.cloud, COEFFS_BY_DEGREE[degree])
-        block = min(count, max(cloud.rows))
-        rows = [block] * (count // block) + [count % block] * (count % block > 0)
-        with suppress(SplatflowError):  # More splats than the format holds.
-            job = self.write(replace(cloud.stand_in(rows), exact=True), self.file)
-            return job.plan(self.workspace.setting).total("output_bytes")
-        return 16 * count
+        like = replace(cloud.stand_in(cut(count, max(cloud.rows))), exact=True)
+        try:
+            plan = self.format.write(like, self._file(count)).plan(self.workspace.setting)
+        except SplatflowError:  # More splats than the format holds, or too few for its options.
+            return self.limit + 1
+        return plan.total("output_bytes")
 
-    def _size_of(self, degree: int, splats: int) -> int:
-        self._latest = None  # Its scratch goes before the next is made.
-        self._latest = (degree, splats), self.reduced(degree, splats)
-        self.file.parent.remove()
-        return self.write(self._latest[1], self.file).run(self.resources).bytes
+    def _written(self, degree: int, splats: int) -> int:
+        with self._passing_scratch():
+            job = self.format.write(self.reduced(degree, splats), self._file(splats))
+            return run_inside(self.workspace, job, self.folder).bytes
+
+    def _file(self, splats: int) -> Location:
+        return self.folder / str(splats) / self.format.name
+
+    def _done(self, step: Cloud | Job[Cloud]) -> Cloud:
+        space = self.workspace
+        return space.execute(step.plan(space.setting)) if isinstance(step, Job) else step
+
+    @contextmanager
+    def _passing_scratch(self) -> Iterator[None]:
+        """Remove what the steps inside leave in scratch, or each trial would add a cloud to it."""
+        scratch = self.workspace.scratch
+        before = {*scratch.names(), self.folder.name}
+        yield
+        for name in set(scratch.names()) - before:
+            (scratch / name).remove()
 
 
 def _count_for(size: float, one: tuple[int, int], other: tuple[int, int]) -> int:

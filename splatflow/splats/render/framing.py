@@ -178,7 +178,8 @@ def as_in_a_viewer(camera: Camera, sample: Sample) -> Camera:
 
 def _frame(subject: Sample, axes: Array) -> tuple[Array, Array]:
     """Return the corners of what the picture must hold, along its axes."""
-    seen, reach = turned(axes, subject.position), subject.reach[:, None]
+    seen = turned(axes, subject.position)
+    reach = (subject.reach * (subject.longest <= enormous_for(subject)))[:, None]
     low, high = trimmed(seen, _BODY_TAIL)
     side = (high - low)[:2].max()
     room, tip = _BODY_REACH * side + subject.usual_reach, _TIP * side

@@ -8,6 +8,7 @@ from splatflow.core.sizes import MB, batches, ceil_div, format_size
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
+from splatflow.engine.nested import run_inside
 from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.joining import filling
 from splatflow.engine.workspace.workspace import Workspace
@@ -76,8 +77,7 @@ def write(
                     f"and the limit is {format_size(LARGEST_PAGE)}. Give --max-size, or write "
                     "lod-meta.json and open that with `splatflow view`."
                 )
-            resources = replace(workspace.resources, scratch=folder.url)
-            written = scene_job(cloud, folder).run(resources)
+            written = run_inside(workspace, scene_job(cloud, folder), folder)
             finishing = embedding(text(first_view(sample, upward)), written.bytes, setting)
             finishing.run(workspace, folder / SCENE)
             return replace(written, dropped={why: n for why, n in written.dropped.items() if n})

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import load, output_for
 from splatflow.engine.job import finished
+from splatflow.engine.nested import run_inside
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply.comments import parse_comments
 from splatflow.formats.sog.json_fields import check_json_size
@@ -63,7 +63,7 @@ def site_of(
         sample = workspace.execute(sampling(cloud, workspace.setting))
         manifest = folder / "scene" / (SCENE if sample.kept <= MOST_UNSTREAMED else _STREAMED)
         write = load(output_for(OUTPUTS, manifest.name, manifest, {})[0].function)
-        write(cloud, manifest).run(replace(resources, scratch=folder.url))
+        run_inside(workspace, write(cloud, manifest), folder)
         view = first_view(sample, known_up(cloud, up))
     return _site("cloud", title, manifest, package, local, view=view, name=manifest.name)
 

@@ -6,18 +6,11 @@ from PIL import Image
 
 import splatflow as sf
 from splatflow.splats.datasets import from_dataset
-from splatflow.splats.render.picture import BACKGROUND, preview_cloud
+from splatflow.splats.render.picture import preview_cloud
 from tests.splats.edits.scenes import ball, cloud_at, georeferenced, ground, with_floaters
-from tests.splats.reference import SH_C0
+from tests.splats.render.scenes import painted
 
 FRONT = {"up": "y", "azimuth": 0, "elevation": 0}
-
-
-def painted(position, colour, size=0.03, logit=9):
-    cloud = cloud_at(position, size)
-    cloud.sh_dc.values[:] = (np.array(colour) - 0.5) / SH_C0
-    cloud.opacity_logit.values[:] = logit
-    return cloud
 
 
 @pytest.fixture
@@ -34,7 +27,7 @@ def draw(tmp_path):
 
 
 def covered(pixels):
-    return abs(pixels - BACKGROUND).max(axis=2) > 20
+    return abs(pixels - (0x18, 0x1A, 0x20)).max(axis=2) > 20
 
 
 @pytest.mark.parametrize(

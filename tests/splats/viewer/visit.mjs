@@ -35,9 +35,9 @@ try {
     }
   };
   await settled('before');
-  await tab.mouse.move(180, 150);
+  await tab.mouse.move(240, 180);
   await tab.mouse.down();
-  await tab.mouse.move(300, 150, { steps: 4 });
+  await tab.mouse.move(340, 180, { steps: 4 });
   await tab.waitForTimeout(500);
   await tab.mouse.up();
   await settled('after');
