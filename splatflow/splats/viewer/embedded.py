@@ -26,7 +26,7 @@ from splatflow.storage.location import Location
 from splatflow.storage.pieces import Assembler
 
 SCENE = "scene.compressed.ply"
-LARGEST_PAGE = 1000 * MB
+LARGEST_PAGE = 500 * MB
 
 # The scene is cut into elements, since a browser limits the length of a string and of a URL.
 _PART_BYTES = 3 * 2**20

@@ -74,7 +74,7 @@ def _manifest(path: Location) -> Location | None:
         return path
     if path.name.lower().endswith(".json"):
         start = path.read(0, FIRST_BYTES)
-        return path if b'"geometricError"' in start or b'"boundingVolume"' in start else None
+        return path if path.name == _TILESET or b'"geometricError"' in start else None
     for name in (_STREAMED, _TILESET):
         with suppress(SplatflowError):
             if (path / name).read(0, FIRST_BYTES).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
