@@ -10,6 +10,7 @@ const browser = await chromium.launch({
 });
 try {
   const tab = await browser.newPage({ viewport: { width: 480, height: 360 } });
+  tab.setDefaultTimeout(120000); // Drawing with no GPU is slow on a busy machine.
   const outside = [], errors = [];
   const isOwn = (asked) => (url.startsWith('http') ? asked.href.startsWith(url) : asked.href === url);
   await tab.context().route((asked) => !isOwn(asked), (route) => {
@@ -21,7 +22,7 @@ try {
   await tab.goto(url);
   await tab.waitForFunction(
     () => 'shown' in document.body.dataset || document.getElementById('problem').textContent,
-    null, { timeout: 120000, polling: 250 });
+    null, { polling: 250 });
   const problem = await tab.textContent('#problem');
 
   // Splats are sorted in a worker and the camera glides, so a picture counts once it stays.
@@ -29,7 +30,7 @@ try {
     const style = '#view * { visibility: hidden !important } #view canvas { visibility: visible !important }';
     for (let last, still = 0, tries = 0; still < 3 && tries < 40; tries++) {
       await tab.waitForTimeout(400);
-      const picture = await tab.screenshot({ path: `${folder}/${name}.png`, style, timeout: 120000 });
+      const picture = await tab.screenshot({ path: `${folder}/${name}.png`, style });
       still = last?.equals(picture) ? still + 1 : 0;
       last = picture;
     }
