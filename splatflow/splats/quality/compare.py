@@ -106,13 +106,18 @@ def checked_report(report: PathLike | None) -> Location | None:
     return target
 
 
+def crs_key(cloud: Cloud) -> str | None:
+    """Return what two spellings of one CRS have in common, or None for a cloud with none."""
+    return (epsg_code(crs) or str(crs)) if (crs := cloud.attrs.get("crs")) else None
+
+
 def comparison_job(
     a: Side, b: Side, *, size: Any = SIZE, up: str | None = None, report: PathLike | None = None
 ) -> Job[dict[str, Any]]:
     """Return the job whose result is what `compare --json` prints."""
     size, upward, target = checked_size(size), known_up(a.cloud, up), checked_report(report)
     systems = [side.cloud.attrs.get("crs") for side in (a, b)]
-    if all(systems) and len({epsg_code(crs) or str(crs) for crs in systems}) > 1:
+    if all(systems) and crs_key(a.cloud) != crs_key(b.cloud):
         raise SplatflowError(
             f"The clouds are in different coordinate systems, {systems[0]!s:.60} and "
             f"{systems[1]!s:.60}, so they have no views in common. Put both in one."

@@ -29,6 +29,7 @@ from splatflow.formats.splat_values import COEFFS_BY_DEGREE
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.transforms import with_coeffs
 from splatflow.splats.levels.decimation import decimation_job
+from splatflow.splats.quality.compare import crs_key
 from splatflow.splats.quality.metrics import Score
 from splatflow.splats.quality.scoring import SIZE, Pictures, outline, reference_pictures, scored
 from splatflow.splats.render.framing import known_up, origin_of
@@ -135,9 +136,9 @@ class _Trials:
     def _judged(self, degree: int, splats: int, size: int) -> Choice:
         space = self.workspace
         with self._passing_scratch():
-            if self.format.reopens:
-                cloud = self._done(opened(self._file(splats).url))
-            else:
+            cloud = self._done(opened(self._file(splats).url)) if self.format.reopens else None
+            # A format that moves the splats to another CRS has no views in common with them.
+            if cloud is None or crs_key(cloud) not in (None, crs_key(self.cloud)):
                 cloud = self.reduced(degree, splats)
             # A format may hold no origin, or fewer harmonics.
             shift = origin_of(self.cloud) - origin_of(cloud) if cloud.origin else np.zeros(3)
