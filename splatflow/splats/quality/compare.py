@@ -122,6 +122,12 @@ def comparison_job(
             f"The clouds are in different coordinate systems, {systems[0]!s:.60} and "
             f"{systems[1]!s:.60}, so they have no views in common. Put both in one."
         )
+    # A copy may lose its CRS and keep its axes. One that gains this CRS has been turned.
+    if not systems[0] and isinstance(known_up(b.cloud), tuple):
+        raise SplatflowError(
+            f"The second cloud stands on the globe, in {systems[1]!s:.60}, and the first has no "
+            "CRS, so they have no views in common. Compare a copy that was given no place."
+        )
 
     def plan(setting: Setting) -> Plan[dict[str, Any]]:
         surveys = [sampling(side.cloud, setting) for side in (a, b)]

@@ -73,6 +73,9 @@ def test_origins_are_honoured_and_clouds_apart_are_refused():
         sf.compare(globe(), sf.transform(globe(), translate=(50, 0, 0)))
     with pytest.raises(sf.SplatflowError, match="EPSG:32651 and EPSG:2056"):
         sf.compare(cloud, cloud.assign_attrs(crs="EPSG:2056"))
+    placed = globe().assign_coords(origin=("axis", [4e6, 3e6, 4e6])).assign_attrs(crs="EPSG:4978")
+    with pytest.raises(sf.SplatflowError, match="stands on the globe, in EPSG:4978"):
+        sf.compare(globe(), placed)
 
 
 def test_the_command_its_status_and_its_report(cli, tmp_path):
