@@ -32,7 +32,8 @@ class Camera:
     fence: Array = field(default_factory=_everywhere)
     """The lowest and highest corner of what is drawn."""
     enormous: float = math.inf
-    """A splat with a larger standard deviation is left out, if that also passes the picture."""
+    """A splat with a larger standard deviation is left out. With no fence it may be part of a sky,
+    so that must also pass the picture."""
     skips_specks: bool = False
     """Whether to leave out splats far smaller than a pixel, as viewers do."""
 

@@ -49,6 +49,7 @@ class _Lens(NamedTuple):
     most_variance: float
     least_share: float
     enormous: float
+    sky_variance: float
 
 
 def project(
@@ -60,7 +61,7 @@ def project(
     """
     assert len(records) >= len(rows) <= len(boxes)
     vectors = (tuple(map(float, row)) for row in (*camera.axes, camera.eye, *camera.fence))
-    shorter = min(camera.width, camera.height)
+    shorter, longer = sorted((camera.width, camera.height))
     lens = _Lens._make(
         (
             *vectors,
@@ -72,6 +73,7 @@ def project(
             (shorter / REACH) ** 2 if camera.perspective else math.inf,
             _LEAST_MIP_SHARE * (not camera.skips_specks),
             float(camera.enormous),
+            float(longer**2 * np.isinf(camera.fence).all()),
         )
     )
     names = "position", "log_scale", "rotation", "opacity_logit", "sh_dc"
@@ -122,7 +124,7 @@ def _sheared(across: Vector, ray: float, deep: Vector, zoom: float) -> Vector:
 @inline
 def _ellipses(batch: Array, lens: _Lens) -> None:
     """Find each splat's ellipse and its peak opacity, which is 0 if it is not to be drawn."""
-    blur, longer = _MIP_BLUR if lens.mip else _BLUR, max(lens.width, lens.height)
+    blur = _MIP_BLUR if lens.mip else _BLUR
     for j in range(_BATCH):
         px, py, pz = _three(batch, _POSITION, j)
         s0, s1, s2 = _three(batch, _LOG_SCALE, j)
@@ -155,7 +157,7 @@ def _ellipses(batch: Array, lens: _Lens) -> None:
         major = (a + c) / 2 + spread
         minor = max(major - 2 * spread, 0.0)
         shown &= major >= lens.least_variance
-        shown &= (major < longer * longer) | (_dot(sizes, sizes) < lens.enormous * lens.enormous)
+        shown &= (major < lens.sky_variance) | (_dot(sizes, sizes) < lens.enormous * lens.enormous)
 
         blurred = (major + blur) * (minor + blur)
         share = max(np.sqrt(major * minor / blurred), lens.least_share) if lens.mip else 1.0

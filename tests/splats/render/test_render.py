@@ -130,6 +130,12 @@ def test_invalid_and_enormous_splats_change_nothing(view):
     assert abs(spoilt - sf.render(cloud, **view).colour).mean(skipna=False) < 0.02
 
 
+def test_a_splat_larger_than_the_subject_does_not_veil_a_wide_picture():
+    view = {"size": (400, 32), "up": "-y"}
+    veiled = sf.merge_clouds([globe(), painted([(0, 0, -1.5)], (1, 0, 1), size=4)])
+    assert abs(sf.render(veiled, **view).colour - sf.render(globe(), **view).colour).mean() < 0.01
+
+
 def test_the_command_writes_what_render_returns(cli, tmp_path):
     scan, png = save_ply(globe(), tmp_path / "scan.ply"), tmp_path / "out.png"
     flags = "--size 80x50 --eye -3,1,2 --target 0,0.5,0 --fov 30 --background #ff8000 --up -y"
