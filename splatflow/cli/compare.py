@@ -9,7 +9,7 @@ from splatflow.core import progress
 from splatflow.core.arguments import number
 from splatflow.core.errors import printable
 from splatflow.core.sizes import format_size
-from splatflow.splats.catalog import UP
+from splatflow.splats.catalog import VIEW_UP
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     views = parser.add_argument_group("views")
     viewpoint.add_size(views, 512, "each picture's side, or its width and height (default: 512)")
-    options.add_options(views, [UP])
+    options.add_options(views, [VIEW_UP])
     options.add_resource_flags(parser)
 
 
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         check_replaceable(report, [], arguments.overwrite)
     a, b = Side.of(arguments.a, resources), Side.of(arguments.b, resources, level=arguments.level)
     job = comparison_job(
-        a, b, size=size, report=arguments.report, **options.options_from(arguments, [UP])
+        a, b, size=size, report=arguments.report, **options.options_from(arguments, [VIEW_UP])
     )
     found = job.run(resources, arguments.overwrite)
     print(json.dumps(found, indent=2) if arguments.json else _text(found))

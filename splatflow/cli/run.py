@@ -84,7 +84,7 @@ def _findings_of_run(plan: "PipelinePlan", overwrite: bool) -> int:
                 progress.note(f"[{step.title}] was finished by an earlier run.")
         for step, result in outputs:
             if isinstance(result, Written):
-                is_cloud = step.function == "write_cloud"
+                is_cloud = step.function != "write_terrain"
                 noun = counted_in(step.destination.name) if is_cloud else "samples"
                 options.report_written(result, noun)
             else:

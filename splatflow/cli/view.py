@@ -8,12 +8,12 @@ from splatflow.core import progress
 from splatflow.core.arguments import whole_number
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import options_of
-from splatflow.splats.catalog import INPUTS, UP, VIEWER
+from splatflow.splats.catalog import INPUTS, VIEW_UP, VIEWER
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_arguments(parser, "PATH", "splat files, stores, URLs or globs, or one tileset")
-    options.add_options(parser, [UP, VIEWER])
+    options.add_options(parser, [VIEW_UP, VIEWER])
     parser.add_argument(
         "--port", type=int, default=0, metavar="N", help="on 127.0.0.1 (default: any free one)"
     )
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
             f"{arguments.inputs[0]} is a terrain store, which no viewer reads. Write it as "
             "FOLDER/tileset.json, and view that."
         )
-    given = options.options_from(arguments, [UP, VIEWER, *options_of(INPUTS)])
+    given = options.options_from(arguments, [VIEW_UP, VIEWER, *options_of(INPUTS)])
     port = whole_number("The port", arguments.port, 0, 65_535)
     with Server(port) as server, Workspace(options.resources_from(arguments)) as workspace:
         server.site = site_of(arguments.inputs, workspace, **given)
