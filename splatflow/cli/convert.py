@@ -4,7 +4,7 @@ import argparse
 
 from splatflow.cli import edits, inputs, options
 from splatflow.core.records import options_of
-from splatflow.splats.catalog import INPUTS, OUTPUTS, PLACING
+from splatflow.splats.catalog import INPUTS, OUTPUTS, PLACING, counted_in
 from splatflow.storage.page_cache import read_ahead
 
 
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
         if "trim_overlap" in given:
             arguments.parser.error("--trim-overlap merges inputs, and --each keeps them apart")
         batch = converting_each(arguments.inputs, arguments.output, edits=steps, **given)
-        options.report_written(batch.run(resources, arguments.overwrite), "splats")
+        options.report_written(batch.run(resources, arguments.overwrite), counted_in(output.name))
         return
     # All is checked before the inputs are opened and edited, which can be work in itself.
     conversion, sources = Conversion.of(output, steps, **given), expand(arguments.inputs)
@@ -52,4 +52,4 @@ def run(arguments: argparse.Namespace) -> None:
         check_replaceable(output, sources, arguments.overwrite)
     source_bytes = sum(location.total_bytes() for location in sources)
     written = conversion.run(arguments.inputs, output, resources, arguments.overwrite)
-    options.report_written(written, "splats", source_bytes)
+    options.report_written(written, counted_in(output.name), source_bytes)

@@ -19,6 +19,8 @@ COMMANDS = {
     "convert": "read, edit, merge and write splat clouds",
     "info": "tell what a file or store holds",
     "preview": "draw a picture of a cloud or a terrain",
+    "compare": "score how alike two clouds look",
+    "view": "open a cloud or a tileset in a viewer, in the browser",
     "terrain": "generate and write terrain",
     "lod-stats": "audit a tiled asset level by level",
     "run": "run a pipeline file or an AssetStats batch file",
