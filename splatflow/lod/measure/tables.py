@@ -2,15 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.measure.figures import LEVEL_ROW, TILE_ROW
-from splatflow.lod.sources.hierarchy import Hierarchy, Kind
+from splatflow.lod.measure.figures import LEVEL_ROW, TILE_ROW, blank_rows
+from splatflow.lod.sources.boxes import oriented_boxes
+from splatflow.lod.sources.hierarchy import Hierarchy, Kind, tile_spans
+from splatflow.lod.sources.volumes import NO_VOLUME, REGION, in_world
 
 Columns = Mapping[str, Array]
+
+BOX_PARTS = ("centre", "x", "y", "z")
+_SHAPES = np.array(["", "box", "sphere", "region"], object)
 
 
 @dataclass(frozen=True)
@@ -20,14 +26,30 @@ class Tables:
     levels: Columns
     tiles: Columns
 
-    @property
+    @cached_property
     def level_count(self) -> int:
-        return len(self.levels["node_count"])
+        return int(self.tiles["level"][self.tiles["content_count"] > 0].max(initial=0)) + 1
 
     @property
+    def is_tileset(self) -> bool:
+        return self.kind == "3D Tiles"
+
+    @property
+    def is_sog(self) -> bool:
+        return self.kind == "streamed SOG"
+
+    @cached_property
     def unit(self) -> str:
         """What the asset is made of, in the singular."""
-        return "splat" if self.kind == "streamed SOG" else "triangle"
+        only_splats = self.is_sog or (
+            self.tiles["splat_count"].any() and not self.tiles["triangle_count"].any()
+        )
+        return "splat" if only_splats else "triangle"
+
+    @property
+    def noun(self) -> str:
+        """What its format calls a tile."""
+        return "node" if self.is_sog else "tile"
 
 
 def level_columns(kind: Kind, rows: Any) -> dict[str, Any]:
@@ -47,10 +69,21 @@ def declared_columns(hierarchy: Hierarchy) -> dict[str, Array]:
     """Return what the hierarchy's own files say of each tile."""
     tiles = hierarchy.tiles
     columns = {name: tiles[name] for name in ("name", "parent", "depth", "level", "content_count")}
+    columns |= {name: tiles[name] for name in ("index_count", "index_bytes")}
+    columns |= _volume_columns("volume", tiles["volume"])
     if hierarchy.kind == "3D Tiles":
         columns["external_count"] = tiles["externals"]
         columns["refine"] = np.array(["REPLACE", "ADD"], object)[tiles["adds"].astype(int)]
         columns["geometric_error"], columns["parent_error"] = tiles["near"], tiles["far"]
+        columns |= {name: tiles[name] for name in ("tileset_error", "error_absent", "implicit")}
+        of_contents = [each[0].volume if len(each) == 1 else None for each in tiles["contents"]]
+        for name, given in (("content", of_contents), ("request", tiles["request_volume"])):
+            if any(given):
+                volumes = np.empty((len(tiles), len(NO_VOLUME)))
+                for rows in tile_spans(len(tiles)):
+                    own = np.array([volume or NO_VOLUME for volume in given[rows]], np.float64)
+                    volumes[rows] = in_world(own, np.array(tiles["transform"][rows].tolist()))
+                columns |= _volume_columns(f"{name}_volume", volumes)
     elif hierarchy.kind == "streamed SOG":
         columns["lod"] = tiles["near"].astype(np.int32)
     else:
@@ -58,7 +91,32 @@ def declared_columns(hierarchy: Hierarchy) -> dict[str, Array]:
     return columns
 
 
+def completed(kind: Kind, tiles: Columns) -> dict[str, Array]:
+    """Fill in the columns that statistics saved by an earlier version lack."""
+    count = len(tiles["parent"])
+    blank = measured_columns(kind, blank_rows(1))
+    blank |= _volume_columns("volume", np.array([NO_VOLUME]))
+    blank |= {name: np.zeros(1, int) for name in ("index_count", "index_bytes")}
+    blank |= {name: np.zeros(1, bool) for name in ("error_absent", "implicit")}
+    blank["tileset_error"] = np.full(1, np.nan)
+    columns = {name: np.broadcast_to(row, (count, *row.shape[1:])) for name, row in blank.items()}
+    return columns | {f"aligned_{side}": tiles[side] for side in ("low", "high")} | dict(tiles)
+
+
+def _volume_columns(name: str, volumes: Array) -> dict[str, Array]:
+    boxes = np.empty((len(volumes), len(BOX_PARTS), 3))
+    with np.errstate(all="ignore"):
+        for rows in tile_spans(len(volumes)):
+            boxes[rows] = oriented_boxes(volumes[rows])
+    columns = {f"{name}_shape": _SHAPES[volumes[:, 0].astype(int)]}
+    columns |= {f"{name}_{part}": boxes[:, index] for index, part in enumerate(BOX_PARTS)}
+    if (regions := volumes[:, :1] == REGION).any():
+        columns[f"{name}_region_low"] = np.where(regions, volumes[:, [1, 2, 5]], np.nan)
+        columns[f"{name}_region_high"] = np.where(regions, volumes[:, [3, 4, 6]], np.nan)
+    return columns
+
+
 def _applies(column: str, kind: Kind) -> bool:
     if kind == "streamed SOG":
-        return "triangle" not in column and column != "point_count"
-    return "splat" not in column
+        return not any(word in column for word in ("triangle", "texture", "point", "primitive"))
+    return "splat_size" not in column
