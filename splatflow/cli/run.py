@@ -8,6 +8,7 @@ from splatflow.cli import options
 from splatflow.cli.lod_stats import add_failure_flags, report_audit
 from splatflow.core import progress
 from splatflow.core.written import Written
+from splatflow.splats.catalog import counted_in
 from splatflow.storage.location import Location
 
 if TYPE_CHECKING:
@@ -85,7 +86,8 @@ def _execute(plan: "PipelinePlan", overwrite: bool) -> None:
                 progress.note(f"[{step.title}] was finished by an earlier run.")
         for step, result in outputs:
             if isinstance(result, Written):
-                noun = "splats" if step.function != "write_terrain" else "samples"
+                is_cloud = step.function != "write_terrain"
+                noun = counted_in(step.destination.name) if is_cloud else "samples"
                 options.report_written(result, noun)
             else:
                 report_audit(result, step.options["destination"])

@@ -88,6 +88,10 @@ class Lookout:
         if not all(part.known and part.value is not None for part in parts):
             return Outlook.unknown(table.step.gives)
         if table.step.gives == "terrain":
+            if "size" in table.options:
+                return Outlook.unknown(
+                    "terrain", f"it resamples what [{writers[0][0].title}] writes"
+                )
             return Outlook(parts[0].value)
         from splatflow.splats.merge import merged
 
@@ -106,7 +110,10 @@ class Lookout:
                 warnings.simplefilter("ignore", SplatflowWarning)
             result = table.call([source.value for source in inputs])
             if isinstance(result, Job):
-                return Outlook(result.expected(self.scratch), result, known)
+                if (value := result.expected(self.scratch)) is None and table.step.gives:
+                    note = "its size is known once it has run"
+                    return replace(Outlook.unknown(table.step.gives, note), job=result)
+                return Outlook(value, result, known)
             return Outlook(result, known=known)
 
     def _paths_of_others(self, table: Table, writers: Sequence[Table]) -> list[str]:

@@ -58,6 +58,7 @@ def functions() -> dict[str, Step]:
         *splats.EDITS,
         splats.WRITE,
         splats.EACH,
+        splats.SURFACE,
         *terrain.STEPS,
         AUDIT,
     ]
