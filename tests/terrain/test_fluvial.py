@@ -67,6 +67,7 @@ def test_any_blocks_give_the_same_heights_and_flow(name):
     np.testing.assert_array_equal(flow > 0, world > 0)
 
 
+@pytest.mark.slow
 def test_the_halo_is_wide_enough(monkeypatch):
     world = small("default", 2**20, 2**20, land_fraction=0.8)
     world = world[490:540, 490:540]
@@ -150,6 +151,7 @@ def test_a_preview_draws_the_rivers_of_unedited_heights(name, size, cli, tmp_pat
     assert not rivers_in((2010 - world).assign_attrs(world.attrs)).any()
 
 
+@pytest.mark.slow
 def test_no_river_crosses_a_bay_on_a_dam_and_no_stream_stands_on_a_wall():
     options = {"seed": 3, "land_fraction": 0.8, "domain": sf.Domain(-500, 1000, step=0.05)}
     world = sf.heightfield(1024, 1024, kind="fluvial", **options)

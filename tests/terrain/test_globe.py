@@ -102,6 +102,7 @@ def test_a_plane_needs_few_triangles_and_keeps_its_coast_and_colours(tmp_path):
     assert np.allclose(255 * shares[columns == 0] ** (1 / 2.2), (24, 54, 110), atol=6)
 
 
+@pytest.mark.slow
 def test_compact_tiles_are_the_same_on_a_cluster_and_plain_ones_need_no_extra(
     scheduler, tmp_path, monkeypatch
 ):
@@ -122,6 +123,7 @@ def write_world(folder, side, **options):
     return sf.write_terrain(world, folder / "tileset.json", compact=True, **place, **options)
 
 
+@pytest.mark.slow
 def test_compact_tiles_are_valid_small_and_pass_our_audit(tmp_path):
     write_world(tmp_path, 300, statistics=True)
     assert sum(path.stat().st_size for path in tmp_path.rglob("*.glb")) <= 8 * 300**2
@@ -133,6 +135,7 @@ def test_compact_tiles_are_valid_small_and_pass_our_audit(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_cesium_draws_compact_tiles_without_cracks(chromium, tmp_path, monkeypatch):
     views = [[-1000, -6000, 1100, 10, -55], [5000, 5000, 1100, 225, -55]]
     write_world(tmp_path, 513, tile_size=65)

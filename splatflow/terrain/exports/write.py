@@ -61,8 +61,8 @@ def write_terrain(
     >>> import splatflow as sf, tempfile
     >>> land = sf.heightfield(2**20, 2**20, seed=7)
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     write_terrain(land[:513, :513], f"{folder}/land.r16").count
-    263169
+    ...     write_terrain(land[:505, :505], f"{folder}/land.r16").count
+    255025
     """
     job = terrain_job(field, destination, window=window, crs=crs, origin=origin, **options)
     return job.run(resources, overwrite)

@@ -117,9 +117,9 @@ def test_info_agrees_with_numpy(cli, tmp_path):
 
 def test_info_gives_the_up_axis_when_it_is_known(cli, tmp_path):
     sf.write_cloud(random_cloud(10), tmp_path / "plain.ply")
-    sf.write_cloud(random_cloud(10).assign_attrs(up="+z"), tmp_path / "up.ply")
+    sf.write_cloud(random_cloud(10).assign_attrs(up="z"), tmp_path / "up.ply")
     assert "\nUp " not in cli("info", tmp_path / "plain.ply").out
-    assert "\nUp          +z\n" in cli("info", tmp_path / "up.ply").out
+    assert "\nUp          z\n" in cli("info", tmp_path / "up.ply").out
 
 
 def test_info_is_the_same_for_any_blocks_and_on_a_cluster(scheduler):
