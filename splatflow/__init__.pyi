@@ -4,6 +4,7 @@ from .core.resources import Resources as Resources
 from .core.version import __version__ as __version__
 from .core.written import Written as Written
 from .lod.check import check_lod as check_lod
+from .lod.check import view_costs as view_costs
 from .lod.rules import LodRules as LodRules
 from .lod.stats import lod_stats as lod_stats
 from .splats.each import convert_each as convert_each
@@ -15,10 +16,14 @@ from .splats.edits.reprojection import reproject as reproject
 from .splats.edits.transforms import limit_sh_degree as limit_sh_degree
 from .splats.edits.transforms import transform as transform
 from .splats.levels.decimation import decimate as decimate
+from .splats.maps.grids import orthophoto as orthophoto
+from .splats.maps.grids import surface_model as surface_model
 from .splats.merge import merge_clouds as merge_clouds
+from .splats.quality.compare import compare as compare
 from .splats.quantities import colour as colour
 from .splats.quantities import opacity as opacity
 from .splats.quantities import scale as scale
+from .splats.render.picture import render as render
 from .splats.sources.open import open_cloud as open_cloud
 from .splats.writers.packing import Packed as Packed
 from .splats.writers.packing import pack as pack
