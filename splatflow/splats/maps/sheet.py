@@ -68,7 +68,7 @@ class Request:
         if isinstance(known_up(cloud), tuple) or isinstance(upward, tuple):
             raise SplatflowError(
                 f"The cloud is in Earth-centred coordinates ({cloud.attrs['crs']!s:.60}), which "
-                "have no map plane. Put it in a projected CRS first."
+                "have no map plane. Give a projected CRS as --to-crs."
             )
         if cloud.attrs.get("crs") and upward != "z":
             raise SplatflowError(

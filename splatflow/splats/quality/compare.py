@@ -120,7 +120,8 @@ def comparison_job(
     if all(systems) and crs_key(a.cloud) != crs_key(b.cloud):
         raise SplatflowError(
             f"The clouds are in different coordinate systems, {systems[0]!s:.60} and "
-            f"{systems[1]!s:.60}, so they have no views in common. Put both in one."
+            f"{systems[1]!s:.60}, so they have no views in common. Put both in one, with "
+            "convert --to-crs."
         )
     # A copy may lose its CRS and keep its axes. One that gains this CRS has been turned.
     if not systems[0] and isinstance(known_up(b.cloud), tuple):

@@ -42,8 +42,8 @@ Writer = Callable[[Cloud, Location], Job[Written]]
 
 # The share of the limit that is enough after each trial. A size may be no smooth function of the
 # count, so later trials settle for less, and at last bisect.
-_ENOUGH = 0.998, 0.998, 0.998, 0.995, 0.99, 0.98, 0.95, 0.9
-_AIM = 0.999
+_ENOUGH = 0.9997, 0.9997, 0.9995, 0.998, 0.995, 0.99, 0.98, 0.95, 0.9
+_AIM = 0.9999
 
 
 class Choice(NamedTuple):

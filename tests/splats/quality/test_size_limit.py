@@ -1,5 +1,7 @@
 """`max_size` fills the limit with whichever looks better: more splats, or more harmonics."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -41,6 +43,17 @@ def test_every_kind_of_output_fills_its_limit(name, tmp_path):
     written = sf.write_cloud(globe(), tmp_path / "limited" / name, max_size=limit)
     size = sum(file.stat().st_size for file in (tmp_path / "limited").rglob("*") if file.is_file())
     assert 0.9 * limit < size == written.bytes <= limit
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"), [("a.glb", []), ("tileset.json", ["--location", "11,48,500"])]
+)
+def test_an_output_that_turns_or_moves_the_splats_is_still_scored(name, flags, cli, tmp_path):
+    scan = save_ply(globe(), tmp_path / "scan.ply")
+    done = cli("convert", scan, tmp_path / "out" / name, "--max-size", "30kB", *flags)
+    count, psnr = re.search(r"Chose ([\d,]+) splats.* PSNR (\S+) dB", done.err).groups()
+    fewer = sf.decimate(globe(), count=int(count.replace(",", "")))
+    assert float(psnr) == pytest.approx(float(sf.compare(globe(), fewer, size=64).psnr), abs=0.1)
 
 
 def test_a_cloud_that_fits_is_written_as_it_is(tmp_path):

@@ -210,3 +210,14 @@ def test_a_terrain_is_drawn_whole_in_cesium(place, chromium, viewing, tmp_path):
     ground = abs(picture - picture[0, 0]).max(axis=2) > 0.05
     assert ground.mean() == pytest.approx(ground[5:-5, 5:-5].sum() / ground.size)
     assert ground.mean() > 0.08
+
+
+@pytest.mark.slow
+def test_a_tileset_of_splats_is_framed_on_its_bulk_in_cesium(chromium, viewing, tmp_path):
+    ball = sf.transform(globe(), translate=(5, 2, 7))
+    cloud = sf.merge_clouds([ball, painted([(90, -90, 90)], (1, 1, 1))])
+    sf.write_cloud(cloud, tmp_path / "out" / "tileset.json", location=(11, 48, 500), up="z")
+    with viewing(tmp_path / "out", "--viewer", node_modules()) as url:
+        _, picture = visit(chromium, "cesium", url, tmp_path)
+    expected = sf.render(ball, size=(480, 360), fov=46, up="z", elevation=30).colour.values
+    assert abs(picture - expected).mean() < 0.04
