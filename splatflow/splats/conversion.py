@@ -22,7 +22,7 @@ from splatflow.splats.sources.open import opened
 from splatflow.splats.writers.write import cloud_job
 from splatflow.storage.location import Location
 
-_OPENING = ("crs", "to_crs", "trim_overlap", *(option.name for option in options_of(INPUTS)))
+_OPENING = ("crs", "to_crs", "trim_overlap")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Conversion:
     ) -> "Conversion":
         """Check all that can be checked with no input."""
         options = {name: value for name, value in options.items() if value is not None}
-        opening = {name: options.pop(name) for name in _OPENING if name in options}
+        for_opening = *_OPENING, *(option.name for option in options_of(INPUTS))
+        opening = {name: options.pop(name) for name in for_opening if name in options}
         if "to_crs" in opening and "height_offset" in options:
             opening["height_offset"] = options.pop("height_offset")
             options |= {"height_offset": 0.0} if output.name.lower() == "tileset.json" else {}
