@@ -155,6 +155,7 @@ def terrain(destination, more="", *, stored=None):
 
 
 CLOUDS = [format.name if format.name[0] != "." else f"a{format.name}" for format in CLOUD_OUTPUTS]
+CLOUDS = [name for name in CLOUDS if ".tif" not in name]  # A map's tasks depend on its splats.
 TERRAINS = ["a.zarr", "a.tif", "a.png", "a.r16", "tileset.json"]
 SMALL = "window = [0, 0, 1300, 700]\n"
 
@@ -201,6 +202,18 @@ def test_a_cloud_on_s3_takes_the_planned_tasks_and_requests(name, more, run, s3,
     assert_as_planned(
         text, run, s3, "--memory", "400MB" if "meta" in name or "sog" in name else "320MB"
     )
+
+
+def test_a_map_on_s3_takes_the_planned_stages_and_no_more_tasks_or_requests(run, s3, large):
+    text = convert(s3.put("scan.ply", large.read_bytes()), s3.url("out/a.tif"))
+    flags = "--scratch", s3.url("temp"), "--workers", "2"
+    plan = run(text, "--dry-run", "--connect", *flags).out
+    s3.server.proxy.reset()
+    status, _, log = run(text, *flags)
+    assert status == 0, log
+    assert tasks_planned(plan).keys() == tasks_run(log).keys()
+    assert tasks_run(log) <= tasks_planned(plan)
+    assert 1 <= int(figure(plan, r"about (\S+) storage")) / len(s3.server.proxy.requests) < 3
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from splatflow.core.sizes import MB, batches, ceil_div, format_size
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.nested import run_inside
+from splatflow.engine.nested import planned_inside, run_inside
 from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.joining import filling
 from splatflow.engine.workspace.workspace import Workspace
@@ -24,6 +24,7 @@ from splatflow.splats.writers import compressed_ply
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Assembler
+from splatflow.storage.requests import requests_to_read
 
 SCENE = "scene.compressed.ply"
 LARGEST_PAGE = 500 * MB
@@ -54,7 +55,8 @@ def write(
         parts = batches(size, _PART_BYTES)
         lengths = [_length(len(part)) for part in parts]
         file = filling(destination, len(head) + sum(lengths), lengths, setting)
-        stage = Stage("Embedding", range(len(parts)), 3 * _PART_BYTES)
+        reads = len(parts) * requests_to_read(setting.scratch)
+        stage = Stage("Embedding", range(len(parts)), 3 * _PART_BYTES, requests=reads)
 
         def run(workspace: Workspace, scene: Location) -> None:
             with file.run(workspace) as output:
@@ -66,8 +68,8 @@ def write(
 
     def plan(setting: Setting) -> Plan[Written]:
         surveying = sampling(cloud, setting)
-        packing = scene_job(cloud, setting.scratch).plan(setting)
-        size = packing.total("output_bytes")
+        packing = scene_job(cloud, setting.scratch)
+        size = packing.plan(setting).total("output_bytes")
 
         def run(workspace: Workspace) -> Written:
             sample, folder = surveying.run(workspace), workspace.folder("scene")
@@ -82,8 +84,7 @@ def write(
             finishing.run(workspace, folder / SCENE)
             return replace(written, dropped={why: n for why, n in written.dropped.items() if n})
 
-        # What the scene's own job writes is scratch to this one.
-        packed = Plan(packing.stages(), print, scratch_bytes=size + packing.total("scratch_bytes"))
+        packed = planned_inside(packing, setting)
         later = Plan([packed, embedding(text(None), size, setting)], print, provisional=True)
         return Plan([surveying, later], run)
 
