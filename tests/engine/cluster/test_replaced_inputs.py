@@ -15,7 +15,7 @@ from tests.support import traps
 from tests.support.outputs import random_cloud
 
 NAMES = ["a.ply", "a.compressed.ply", "a.splat", "a.spz", "a.sog", "meta.json", "lod-meta.json"]
-pytestmark = pytest.mark.filterwarnings("ignore::sf.SplatflowWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::splatflow.SplatflowWarning")
 
 
 def export(folder, name, seed):
