@@ -50,6 +50,6 @@ def run(arguments: argparse.Namespace) -> None:
     conversion, sources = Conversion.of(output, steps, **given), expand(arguments.inputs)
     if output.is_local and conversion.has_passes:
         check_replaceable(output, sources, arguments.overwrite)
-    source_bytes = sum(location.total_bytes() for location in sources)
     written = conversion.run(arguments.inputs, output, resources, arguments.overwrite)
+    source_bytes = sum(location.total_bytes() for location in sources)
     options.report_written(written, counted_in(output.name), source_bytes)

@@ -85,6 +85,8 @@ async def _describe(system: Any, location: Address) -> Stat:
     # Not HEAD, for which a signed URL is not signed.
     async with _answer(system, location, 0, 1) as response:
         size = stated = _size(response)
+        if response.status == _PAST_THE_END and size:
+            raise _wrong_range(location)
         if response.status != _WHOLE:
             await response.read()  # So that the connection can be used again.
         elif size is None or _is_packed(response):
@@ -106,7 +108,7 @@ async def _read(system: Any, location: Address, start: int, stop: int | None) ->
             match = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
             position = int(match[1]) if match and match[1] else -1
             if not 0 <= position <= start:
-                raise SplatflowError(f"The server of {location} sent a wrong range. Download it.")
+                raise _wrong_range(location)
         elif start > LONGEST_SKIP:
             key = location.url, f"{_size(response)}-{_stamp(response)}"
             return _copies.setdefault(key, _Copy(key))
@@ -116,6 +118,10 @@ async def _read(system: Any, location: Address, start: int, stop: int | None) ->
             if stop is not None and position >= stop:
                 break
         return data
+
+
+def _wrong_range(location: Address) -> SplatflowError:
+    return SplatflowError(f"The server of {location} sent a wrong range. Download it.")
 
 
 async def _download(system: Any, location: Address) -> IO[bytes]:

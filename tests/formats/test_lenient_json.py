@@ -83,7 +83,8 @@ def test_what_cannot_be_read_is_refused_with_its_cause(text, message):
 
 def test_converting_a_ply_imports_neither_library(tmp_path):
     (tmp_path / "a.splat").write_bytes(bytes(12) + b"\0\0\x80?" * 3 + b"\xff" * 8)
-    program = "import sys; from splatflow.cli import main; main.main(); print(*sys.modules)"
+    program = "from splatflow.cli import main, process; process.prepare(); main.main()"
+    program += "; import sys; print(*sys.modules)"
     for source, target in (("a.splat", "b.ply"), ("b.ply", "c.compressed.ply")):
         command = [sys.executable, "-c", program, "convert", tmp_path / source, tmp_path / target]
         modules = subprocess.run(command, capture_output=True, check=True, text=True).stdout.split()

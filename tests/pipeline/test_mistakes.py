@@ -71,7 +71,7 @@ MISTAKES = {
     "true for a number": ("[transform.it]\nscale = true #!" + EDITED, "must be a number, not true"),
     "date": (WRITE + "destination = 2026-01-01 #!", "must be a path in quotes, not the date"),
     "short corner": ("[crop.it]\nbox = [[0, 0], [1, 1, 1]] #!" + EDITED, "box"),
-    "box and sphere missing": ("[crop.it] #!" + EDITED, "either a box or a sphere"),
+    "box and sphere missing": ("[crop.it] #!" + EDITED, "either a box, a sphere or a polygon"),
     "condition": (
         '[keep_where.it]\ncondition = "opacty > 0.1" #!' + EDITED,
         "Did you mean 'opacity'?",
@@ -147,7 +147,7 @@ def test_mistakes_of_every_kind_come_in_one_message(run):
         condition = "alpha > 0.5"
         [write_cloud.out]
         cloud = "solid"
-        destination = "out.gltf"
+        destination = "out.obj"
     """)
     heading, *lines = err.splitlines()
     assert status == 1

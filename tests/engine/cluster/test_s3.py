@@ -38,8 +38,8 @@ def run(jobs, s3, cli):
     def run_job(job, *flags):
         scan = s3.put("in/scan.ply", jobs.scan.read_bytes())
         for path in jobs.expected("tileset") if job == "audit" else ():
-            s3.put(f"in/{path}", (jobs.folder / "tileset" / path).read_bytes())
-        command = jobs.command(job, s3.url("out"), scan, s3.url("in"))
+            s3.put(f"tileset/{path}", (jobs.folder / "tileset" / path).read_bytes())
+        command = jobs.command(job, s3.url("out"), scan, s3.url("tileset"))
         return cli(*command, "--scratch", s3.url("scratch"), *flags)
 
     return run_job
@@ -84,7 +84,7 @@ def test_every_change_survives_a_fault_on_its_first_try(fault, run, jobs, s3):
 
     s3.server.proxy.fault = on_first_try
     assert_done(run("standard"), jobs.expected("standard"), s3)
-    assert any("out/scan.ply?" in path and "partNumber=3" in path for _, path in seen)
+    assert any("out/scan.ply?" in path and "partNumber=3" in path for _, path, _ in seen)
 
 
 def test_a_worker_is_killed_while_uploading(run, jobs, s3, cluster_on_s3, tmp_path, monkeypatch):
@@ -208,7 +208,7 @@ async def drop():
 fsspec.asyn.sync(fsspec.asyn.get_loop(), drop)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
-    assert any(path.endswith("/staged") for _, path in s3.server.proxy.requests)
+    assert any(path.endswith("/staged") for _, path, _ in s3.server.proxy.requests)
     assert (s3.names(), done.stderr) == ([], b"")
 
 
@@ -333,9 +333,9 @@ def test_a_bucket_can_serve_what_was_written(s3, cli):
 
 @pytest.mark.parametrize("name", ["scan.zarr", "scan"])
 def test_a_store_opens_where_listing_is_denied(name, jobs, s3, cluster_on_s3, cli, tmp_path):
-    files = {f"{name}/{at.partition('/')[2]}": data for at, data in jobs.expected("store").items()}
-    for key, data in files.items():
-        s3.put(key, data)
+    files = {f"{name}/{at.partition('/')[2]}": at for at in jobs.expected("store")}
+    for key, at in files.items():
+        s3.put(key, (jobs.folder / "store" / at).read_bytes())
     # Such a bucket also denies a key that it lacks.
     s3.server.proxy.fault = lambda seen: seen.path.partition(s3.prefix)[2] not in files and "deny"
     command = jobs.command("compressed", tmp_path, s3.url(name))

@@ -129,7 +129,7 @@ def test_any_text_gives_a_mask_or_a_refusal(pieces):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda c: sf.crop(c), "either a box or a sphere"),
+        (lambda c: sf.crop(c), "either a box, a sphere or a polygon"),
         (lambda c: sf.crop(c, box=(0, 0, 0, 1, 1, 1)), "two corners"),
         (lambda c: sf.crop(c, box=((0, 5, 0), (1, 1, 1))), "y runs backwards, from 5 to 1"),
         (lambda c: sf.crop(c, box=((0, np.nan, 0), (1, 1, 1))), "The y of a box's corner"),
