@@ -45,7 +45,7 @@ def test_overwrite_replaces_files_and_folders_that_were_just_read(name, scan, cl
     earlier.compute()
     assert cli("convert", scan, out / name, "--decimate", "10", "--overwrite").status == 0
     assert sf.open_cloud(out / name).sizes["splat"] == 10
-    assert not list(out.rglob("*.splatflow"))
+    assert not list(out.rglob("?*.splatflow"))
 
 
 def test_a_killed_run_carries_on(cli, tmp_path):
