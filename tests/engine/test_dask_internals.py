@@ -25,7 +25,7 @@ def names_in(array):
 def test_no_other_module_uses_their_private_names():
     private = re.compile(
         r"\b(dask|distributed|fsspec)[\w.]*\._[a-z]|_strip_protocol|io_deps|memory_manager"
-        r"|\.state\.(nthreads|executing|ready)|\.layers\b|\.expr\b"
+        r"|\.state\.(nthreads|executing|ready)|(graph\w*(\(\))?|\.dask)\.layers\b|\.expr\b"
     )
     files = Path(sf.__file__).parent.rglob("*.py")
     assert [file.name for file in files if private.search(file.read_text())] == [

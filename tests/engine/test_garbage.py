@@ -19,6 +19,7 @@ COMMANDS = [
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.slow
 def test_no_large_array_waits_for_the_collector(command, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_ply(random_cloud(40_000), tmp_path / "in.ply")

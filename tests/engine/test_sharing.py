@@ -85,6 +85,7 @@ def spilling(monkeypatch):
 
 @pytest.mark.usefixtures("spilling")
 @pytest.mark.parametrize("step", GRID_STEPS.values(), ids=GRID_STEPS)
+@pytest.mark.slow
 def test_a_terrain_step_keeps_few_blocks_alive(step, tmp_path):
     census, heights = Census(), grid(32)
     watched = heights.copy(data=census.watching(heights.data))
@@ -96,6 +97,7 @@ def test_a_terrain_step_keeps_few_blocks_alive(step, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["centred", "overlap", "rechunked"])
+@pytest.mark.slow
 def test_what_is_shared_does_not_gather_in_memory(name, tmp_path):
     with dask.config.set({"array.chunk-size": "4MiB"}):  # The most that a rechunk joins on its way.
         heights = GRID_STEPS[name](grid(320))
@@ -120,6 +122,7 @@ CLOUD_STEPS = {
 @pytest.mark.usefixtures("spilling")
 @pytest.mark.parametrize("name", ["a.compressed.ply", "a.ply"])
 @pytest.mark.parametrize("step", CLOUD_STEPS.values(), ids=CLOUD_STEPS)
+@pytest.mark.slow
 def test_a_cloud_step_keeps_few_blocks_alive(step, name, tmp_path):
     census, cloud = Census(), random_cloud(BLOCKS * 1000).chunk(splat=1000)
     position = cloud.position.copy(data=census.watching(cloud.position.data))

@@ -150,6 +150,7 @@ def test_own_step_example(folder):
     np.testing.assert_array_equal(after["x"], before["x"])
 
 
+@pytest.mark.slow
 def test_cluster_example(folder):
     subprocess.run([sys.executable, ROOT / "examples/cluster.py", "scan.ply", "out"], check=True)
     sf.write_cloud(sf.open_cloud("scan.ply"), "local/scan.compressed.ply")

@@ -196,6 +196,7 @@ def assert_as_planned(text, run, s3, *flags):
         ("lod-meta.json", "statistics = true"),
     ],
 )
+@pytest.mark.slow
 def test_a_cloud_on_s3_takes_the_planned_tasks_and_requests(name, more, run, s3, large):
     text = convert(s3.put("scan.ply", large.read_bytes()), s3.url(f"out/{name}")) + more
     # With little memory, the sort goes through scratch.
@@ -225,6 +226,7 @@ def test_a_map_on_s3_takes_the_planned_stages_and_no_more_tasks_or_requests(run,
     ],
 )
 @pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.slow
 def test_a_terrain_on_s3_takes_the_planned_tasks_and_requests(name, more, stored, run, s3):
     if stored:
         sf.write_terrain(sf.heightfield(4300, 2100), "land.zarr")

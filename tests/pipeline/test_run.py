@@ -214,4 +214,6 @@ def test_the_manual_lists_exactly_what_a_file_may_hold():
         for option, parameter in parameters_of(functions()[name]).items():
             if option not in NOT_IN_FILES:
                 columns[parameter.default is not parameter.empty].append(option)
+    assert listed["convert_each"][1][-4:] == ["and", "those", "of", "write_cloud"]
+    listed["convert_each"][1][-4:] = listed["write_cloud"][1]
     assert listed == actual

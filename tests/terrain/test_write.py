@@ -46,6 +46,7 @@ def test_same_bytes_for_any_chunks_budget_and_scheduler(name, scheduler, tmp_pat
 
 
 @every_format
+@pytest.mark.slow
 def test_same_bytes_with_output_and_scratch_on_s3(name, s3, tmp_path):
     resources = sf.Resources(scratch=s3.url("scratch"))
     sf.write_terrain(land()[:, :200].compute(), s3.url(f"out/{name}"), resources=resources)

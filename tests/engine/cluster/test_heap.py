@@ -44,6 +44,7 @@ def other_tasks_get_fresh_pages(cluster):
     return faults > 0.05 * size / mmap.PAGESIZE
 
 
+@pytest.mark.slow
 def test_only_our_tasks_reuse_freed_memory(tmp_path):
     with DaskCluster(tmp_path) as cluster:
         cluster.add_workers(nanny=True)

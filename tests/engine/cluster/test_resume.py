@@ -43,6 +43,7 @@ def kill_in_each_stage(command, folder, after_kill):
         ("tileset", ["meshing", "joining"]),
     ],
 )
+@pytest.mark.slow
 def test_killed_in_each_stage_on_a_cluster(job, stages, jobs, cluster, tmp_path):
     out, scratch = tmp_path / "out", tmp_path / "scratch"
 
@@ -80,6 +81,7 @@ def test_killed_in_each_stage_on_one_machine(job, is_tight, redone, tight, jobs,
 
 
 @pytest.mark.parametrize(("job", "last"), [("standard", "uploading"), ("store", "publishing")])
+@pytest.mark.slow
 def test_killed_in_each_stage_on_s3(job, last, jobs, s3, cluster_on_s3, tmp_path):
     def after_kill(stage):
         cluster_on_s3.wait_until_idle()
@@ -178,6 +180,7 @@ def test_forgetting_overwrite_does_not_cost_the_finished_work(killed, tight, job
 
 @pytest.mark.parametrize("name", ["land.r16", "land.zarr", "tileset.json"])
 @pytest.mark.parametrize("replacing", [False, True])
+@pytest.mark.slow
 def test_killed_at_each_step_of_a_commit(name, replacing, cli, tmp_path):
     def command(folder, seed):
         return ["terrain", tmp_path / folder / name, "--size", "33x33", "--seed", seed]

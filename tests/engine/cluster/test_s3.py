@@ -60,6 +60,7 @@ def every(nth):
 
 
 @pytest.mark.parametrize("job", ["standard", "store", "decimated", "picture", "tileset", "audit"])
+@pytest.mark.slow
 def test_a_cluster_on_faulty_s3_writes_what_a_local_run_does(job, run, jobs, s3, cluster_on_s3):
     s3.server.proxy.fault = every(7)
     assert_done(run(job, "--scheduler", cluster_on_s3.address), jobs.expected(job), s3)

@@ -34,6 +34,7 @@ def test_a_cluster_writes_what_a_local_run_does(job, jobs, cluster, cli, tmp_pat
         ("audit", {"measuring"}),
     ],
 )
+@pytest.mark.slow
 def test_a_worker_is_killed_in_each_stage(job, stages, jobs, cluster, cli, tmp_path, monkeypatch):
     expected, marks = jobs.expected(job), tmp_path / "marks"
     marks.mkdir()
@@ -49,6 +50,7 @@ def test_a_worker_is_killed_in_each_stage(job, stages, jobs, cluster, cli, tmp_p
 
 
 @pytest.mark.parametrize("job", ["store", "heights", "audit"])
+@pytest.mark.slow
 def test_a_worker_joins_late(job, jobs, cluster, cli, tmp_path, monkeypatch):
     expected, late = jobs.expected(job), []
     (seen := tmp_path / "processes").mkdir()
@@ -169,6 +171,7 @@ def test_no_splat_data_passes_through_the_client(jobs, cluster, cli, tmp_path):
 
 
 @pytest.mark.parametrize("annotated", ["a step", "a shared step", "the call"])
+@pytest.mark.slow
 def test_annotations_choose_the_worker(annotated, jobs, cluster, tmp_path):
     def only_with_a_gpu(block):
         assert distributed.get_worker().state.total_resources == {"GPU": 1}
