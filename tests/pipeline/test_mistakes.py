@@ -144,7 +144,7 @@ def test_mistakes_of_every_kind_come_in_one_message(run):
         rotation = [0, 0, 90]
         [keep_where.solid]
         cloud = "moved"
-        condition = "alpha > 0.5"
+        condition = "opacity >"
         [write_cloud.out]
         cloud = "solid"
         destination = "out.obj"
