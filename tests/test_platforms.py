@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import rasterio
 
 import splatflow as sf
 from tests.splats.reference import random_cloud, save_ply
@@ -34,7 +35,19 @@ def both(tmp_path_factory):
 @pytest.mark.parametrize("name", platforms.COMMANDS)
 def test_outputs_have_the_bytes_of_another_system(name, both):
     here, other = both
-    assert contents(platforms.run(name, here)) == contents(other / name)
+    found, expected = contents(platforms.run(name, here)), contents(other / name)
+    assert found.keys() == expected.keys()
+    for file in (file for file in found if found[file] != expected[file]):
+        assert meaning(here / name / file) == meaning(other / name / file)
+
+
+def meaning(file):
+    """Return what the manual says is the same in the files whose bytes may differ."""
+    if file.name == "stats.json":
+        return json.loads(file.read_text(), parse_float=lambda text: f"{float(text):.9g}")
+    assert file.name in ("scan.png", "land.tif"), "its bytes differ"
+    with rasterio.open(file) as image:
+        return image.read().tobytes(), image.tags(), image.transform
 
 
 @pytest.mark.parametrize("name", ["a.compressed.ply", "a.zarr", "a/meta.json", "a/lod-meta.json"])

@@ -31,6 +31,8 @@ class Location(Address):
         with self._explained("read"), suppress(FileNotFoundError, NotADirectoryError):
             if not self.is_local:
                 return Stat(*_remote().stat(self))
+            if os.name == "nt" and re.search(r"[*?]", os.path.splitdrive(self.url)[1]):
+                return None  # No file can have such a name there, and to ask is an error.
             found = os.stat(self.url)
             is_folder = stat.S_ISDIR(found.st_mode)
             if not is_folder and not stat.S_ISREG(found.st_mode):

@@ -162,7 +162,10 @@ def test_paths_are_relative_to_the_file(cli, folder):
     resources = '[resources]\nscratch = "temp"\n'
     text = resources + OPEN.replace("scan.ply", "tiles/*.ply") + writes("scan", "a.ply")
     (home / "job.toml").write_text(text)
-    assert f"Scratch is in {home.name}/temp" in cli("run", f"{home.name}/job.toml", "--dry-run").out
+    assert (
+        f"Scratch is in {Path(home.name, 'temp')}"
+        in cli("run", f"{home.name}/job.toml", "--dry-run").out
+    )
     assert cli("run", home / "job.toml").status == 0
     assert sorted(contents(home)) == ["job.toml", "out/a.ply", "tiles/a.ply"]
 

@@ -18,6 +18,8 @@ COMMANDS = {
     "sog": "convert ../scan.ply scan.sog",
     "decimated": "convert ../scan.ply few.ply --decimate 25%",
     "streamed": "convert ../scan.ply lod-meta.json --levels 2",
+    "gltf": "convert ../scan.ply scan.glb",
+    "tiles": "convert ../scan.ply tileset.json",
     "preview": "preview ../scan.ply scan.png --size 128",
     "heights": f"terrain land.zarr {_WORLD}",
     "heightmap": f"terrain land.png {_WORLD}",

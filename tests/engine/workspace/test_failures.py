@@ -51,6 +51,7 @@ def test_an_output_that_exists_needs_overwrite(name, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "mode"), [("out.bin", 0o600), ("out.d", 0o750)])
+@pytest.mark.posix
 def test_overwriting_keeps_the_mode(name, mode, tmp_path):
     write(tmp_path / name, b"old")
     (tmp_path / name).chmod(mode)
@@ -91,6 +92,7 @@ def test_an_output_that_appears_during_the_run_is_not_replaced(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["in/scan.ply", "link.ply", "hard.ply", "linked/scan.ply", "in"])
+@pytest.mark.posix
 def test_an_input_is_never_replaced_under_any_name(name, tmp_path):
     (tmp_path / "in").mkdir()
     (scan := tmp_path / "in/scan.ply").write_bytes(b"input")

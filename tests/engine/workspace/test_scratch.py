@@ -150,7 +150,9 @@ def test_sweeping_brings_back_an_output_that_was_set_aside(tmp_path, monkeypatch
     write(b"old")
     with monkeypatch.context() as killed:
         killed.setattr(
-            os, "replace", lambda old, new: old.endswith("output/out.d") or os.rename(old, new)
+            os,
+            "replace",
+            lambda old, new: old.endswith(f"output{os.sep}out.d") or os.rename(old, new),
         )
         killed.setattr(Folders, "remove", lambda _: None)
         write(b"new")
