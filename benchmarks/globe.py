@@ -135,12 +135,12 @@ def pictures(folder):
         )
         far = target + 10 * (eye - target)
         picture, drawn = engine.draw_tiles(out, PLACE, far, target)
-        covered = engine.covered(picture) / engine.covered(engine.draw(source, far, target))
+        holes = engine.holes(picture, engine.draw(source, far, target))
         report(
             f"{name} from ten times as far: share of the splats drawn",
             drawn["splats"] / cloud.sizes["splat"],
             at_most=1 / 3,
-            detail=f"covering {covered:.2f} of the engine's pixels",
+            detail=f"{holes:.1%} of the pixels inside the engine's outline are empty",
         )
         shutil.rmtree(out.parent)
 

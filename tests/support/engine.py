@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from scipy.ndimage import binary_erosion
 
 ROOT = Path(__file__).resolve().parents[2]
 REFERENCE = Path(os.environ.get("SPLATFLOW_REFERENCE", ROOT.parent / "shared"))
@@ -75,7 +76,16 @@ def psnr(picture, reference):
 
 def covered(picture):
     """Return the share of pixels that show something: two empty pictures agree perfectly."""
-    return float(np.mean(np.abs(picture.astype(np.int16) - BACKGROUND).max(axis=-1) > 2))
+    return float(np.mean(_shows(picture)))
+
+
+def holes(picture, reference):
+    """Return the share of pixels inside the reference's outline at which the picture is empty."""
+    return float(np.mean(~_shows(picture)[binary_erosion(_shows(reference))]))
+
+
+def _shows(picture):
+    return np.abs(picture.astype(np.int16) - BACKGROUND).max(axis=-1) > 2
 
 
 def _node_modules():

@@ -208,6 +208,4 @@ def test_cesium_draws_what_the_engine_does(name, level, degree, engine, real_dat
     far = target + 10 * (eye - target)
     picture, report = engine.draw_tiles(tmp_path / "tileset.json", PLACE, far, target)
     assert report["splats"] <= cloud.sizes["splat"] / 3
-    assert engine.covered(picture) >= 0.95 * engine.covered(
-        engine.draw(tmp_path / "in.ply", far, target)
-    )
+    assert engine.holes(picture, engine.draw(tmp_path / "in.ply", far, target)) < 0.02
