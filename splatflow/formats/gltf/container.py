@@ -2,23 +2,20 @@
 
 import json
 import struct
-from collections.abc import Sequence
 from typing import Any
 
 MOST_BYTES = 2**32 - 1
 
 
 def glb_frame(
-    primitive: dict[str, Any], translation: Sequence[float], members: dict[str, Any], size: int
+    primitive: dict[str, Any], node: dict[str, Any], members: dict[str, Any], size: int
 ) -> tuple[bytes, bytes]:
     """Return what goes before and after a buffer of `size` bytes."""
-    # CesiumJS places splats by a node's matrix alone.
-    matrix = [1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 0, *translation, 1]
     document = {
         "asset": {"version": "2.0", "generator": "splatflow"},
         "scene": 0,
         "scenes": [{"nodes": [0]}],
-        "nodes": [{"mesh": 0} | ({"matrix": matrix} if any(translation) else {})],
+        "nodes": [{"mesh": 0} | node],
         "meshes": [{"primitives": [primitive]}],
         **members,
         "buffers": [{"byteLength": size}],

@@ -1,8 +1,6 @@
 """Write one triangle mesh as binary glTF 2.0, plain or compressed with Draco."""
 
-import json
 import math
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splatflow.core.errors import require
+from splatflow.formats.gltf.container import glb_frame
 
 _DRACO, _UNLIT = "KHR_draco_mesh_compression", "KHR_materials_unlit"
 _DRACO_LEVEL = 7  # 10 saves 8% more, in twice the time.
@@ -119,18 +118,5 @@ def _glb(
     primitive: Any, translation: Sequence[float], rest: dict[str, Any], arrays: list[Any]
 ) -> list[Any]:
     size = sum(array.nbytes for array in arrays)
-    document = {
-        "asset": {"version": "2.0", "generator": "splatflow"},
-        "scene": 0,
-        "scenes": [{"nodes": [0]}],
-        "nodes": [{"mesh": 0, "translation": list(translation)}],
-        "meshes": [{"primitives": [primitive]}],
-        **rest,
-        "buffers": [{"byteLength": size}],
-    }
-    text = json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
-    text += b" " * (-len(text) % 4)
-    padding = bytes(-size % 4)
-    size += len(padding)
-    start = struct.pack("<4sIII4s", b"glTF", 2, 28 + len(text) + size, len(text), b"JSON")
-    return [start + text + struct.pack("<I4s", size, b"BIN\0"), *arrays, padding]
+    head, tail = glb_frame(primitive, {"translation": list(translation)}, rest, size)
+    return [head, *arrays, tail]

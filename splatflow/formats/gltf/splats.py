@@ -61,7 +61,7 @@ def plain_frame(count: int, coeffs: int, box: Array, extras: Any) -> tuple[bytes
     primitive = {"mode": 0, "attributes": attributes, "extensions": {EXTENSION: _SETTINGS}}
     members = {"extensionsUsed": [EXTENSION], "accessors": accessors, "bufferViews": views}
     asset = {"version": "2.0", "generator": "splatflow", "extras": extras}
-    return glb_frame(primitive, (0, 0, 0), members | {"asset": asset}, size)
+    return glb_frame(primitive, {}, members | {"asset": asset}, size)
 
 
 def packed_frame(
@@ -79,7 +79,9 @@ def packed_frame(
         "accessors": accessors,
         "bufferViews": [{"buffer": 0, "byteLength": size}],
     }
-    return glb_frame(primitive, centre, members, size)
+    # CesiumJS places splats by a node's matrix alone.
+    matrix = [1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 0, *centre, 1]
+    return glb_frame(primitive, {"matrix": matrix} if any(centre) else {}, members, size)
 
 
 def spz_view(primitive: Mapping[str, Any]) -> Any:
