@@ -115,7 +115,7 @@ def byte_compile():
 def work_folder(kept):
     """Yield `kept`, or a temporary folder that is deleted afterwards."""
     byte_compile()
-    folder = kept or Path(tempfile.mkdtemp(prefix="benchmark-"))
+    folder = (kept or Path(tempfile.mkdtemp(prefix="benchmark-"))).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     try:
         yield folder
