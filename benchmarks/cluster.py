@@ -47,7 +47,9 @@ def main():
             if {"plan", "estimate"} & set(arguments.parts):
                 large, seconds = large_plan(city, own)
             if "estimate" in arguments.parts:
-                estimate(city, own, arguments.limit, large, seconds)
+                estimate(
+                    harness.city(folder, arguments.count // 5), own, arguments.limit, large, seconds
+                )
         finally:
             shutil.rmtree(own)
 

@@ -100,10 +100,10 @@ class Hosts:
             ip link set {name} master wire; ip link set near master wire; ip link set far master net
             for link in wire near far; do ip link set $link up; done""",
         )
-        hub = f"hub{milliseconds}"
-        self.start("switch", ["vde_switch", "--nostdin", "--hub", "--tap", "near", "--sock", hub])
+        hub = f"hub-{uuid.uuid4().hex[:8]}"
+        self.start("switch", ["sh", "-c", f"sleep infinity | vde_switch --hub -t near -s {hub}"])
         wait_for((self.folder / "switch" / hub / "ctl").exists, "the hub")
-        wire = f"sleep infinity | wirefilter -v ./{hub}:tap://far -d {milliseconds / 2}"
+        wire = f"sleep infinity | wirefilter -v $PWD/{hub}:tap://far -d {milliseconds / 2}"
         self.start("switch", ["sh", "-c", wire])
 
     def bytes_moved(self, name):
