@@ -1,5 +1,6 @@
 """`dask scheduler` and `dask worker` as separate processes on loopback, as a user starts them."""
 
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -20,6 +21,8 @@ class DaskCluster:
     def __init__(self, folder, environment=None):
         self._folder, self._environment = folder, environment or {}
         self._processes = []
+        # Collecting an earlier test's client closes it, which can block the thread that connects.
+        gc.collect()
         (port,) = free_ports(1)
         self.address = f"tcp://{HOST}:{port}"
         self.scheduler = self._start("scheduler", "--port", port)
