@@ -4,20 +4,16 @@ Hand dask a plain function that calls the kernel, since a pickled kernel loses i
 Keep a kernel's callees in its own file, since the cache misses edits to any other.
 """
 
-import gc
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import update_wrapper
 from typing import Any, TypeVar, cast
-
-import numba
-from numba.core import event
-
-from splatflow.core import progress
-from splatflow.core.heap import release_freed_memory
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_waiting: list[Callable[[], None]] = []
+_lock = threading.RLock()
+_told_of_misses: list[Callable[[str], None]] = []
 
 
 def kernel(function: Function) -> Function:
@@ -26,50 +22,46 @@ def kernel(function: Function) -> Function:
     No fast-math flag is set, so results do not depend on the processor or on where a vectorized
     loop leaves its remainder.
     """
-    return _compiled(function)
+    return cast(Function, _Deferred(function, is_kernel=True))
 
 
 def inline(function: Function) -> Function:
     """Mark a small helper that kernels call, so that their loops can still vectorize."""
-    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(forceinline=True, **options)(function))
+    return cast(Function, _Deferred(function, is_kernel=False))
 
 
 @contextmanager
-def on_first_compiling(action: Callable[[], None]) -> Iterator[None]:
-    """Do this if a kernel turns out not to be in the cache."""
-    _waiting.append(action)
+def on_cache_miss(action: Callable[[str], None]) -> Iterator[None]:
+    """Call `action` with the name of each kernel that the cache lacks, and then look again."""
+    _told_of_misses.append(action)
     try:
         yield
     finally:
-        _waiting.clear()
+        _told_of_misses.remove(action)
 
 
-def _compiled(function: Function) -> Function:
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # No cache folder is writable.
-        return cast(Function, numba.njit(**options)(function))
+class _Deferred:
+    """Imports numba when first used, so that a job can plan, refuse or begin before that."""
 
+    def __init__(self, function: Callable[..., Any], is_kernel: bool) -> None:
+        update_wrapper(self, function)
+        self._function, self._is_kernel = function, is_kernel
+        self._dispatcher: Any = None
 
-class _CompileNotice(event.Listener):  # type: ignore[misc]
-    def on_start(self, started: Any) -> None:
-        if _is_ours(started):
-            progress.note_once("Compiling kernels for this machine; later runs skip this.")
-            if _waiting:
-                _waiting.pop()()
+    def __call__(self, *args: Any) -> Any:
+        return (self._dispatcher or self._made())(*args)
 
-    def on_end(self, ended: Any) -> None:
-        # The compiler's garbage is tens of MB per kernel, which no plan has counted.
-        if _is_ours(ended) and ended.data["dispatcher"].targetoptions.get("nogil"):
-            gc.collect()
-            release_freed_memory()
+    @property
+    def _numba_type_(self) -> Any:
+        """How numba takes it, inside another kernel."""
+        return self._made()._numba_type_
 
+    def _made(self) -> Any:
+        with _lock:
+            from splatflow.core import compiler
 
-def _is_ours(heard: Any) -> bool:
-    # The user's functions are heard too, and a generated one may have no module.
-    return str(heard.data["dispatcher"].py_func.__module__).startswith("splatflow.")
-
-
-event.register("numba:compile", _CompileNotice())
+            if self._dispatcher is None and self._is_kernel:
+                self._dispatcher = compiler.cached(self._function, _told_of_misses)
+            elif self._dispatcher is None:
+                self._dispatcher = compiler.inlined(self._function)
+        return self._dispatcher

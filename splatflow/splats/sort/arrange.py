@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, pairwise
@@ -12,6 +13,7 @@ import numpy as np
 
 from splatflow.core.arguments import choice
 from splatflow.core.errors import SplatflowError
+from splatflow.core.heap import touching
 from splatflow.core.sizes import batches, ceil_div, packed, touched
 from splatflow.core.tokens import token
 from splatflow.core.written import Written
@@ -94,6 +96,8 @@ class Arrangement:
         self._contents = cloud.kept_blocks(sink.layout.variables)
         self._kept_before = self._starts
         self._runs: Location | Array | None = None
+        self._room: Array | None = None
+        self._sorts_in_memory = False
 
     @property
     def identity(self) -> tuple[str, str, list[str]]:
@@ -138,7 +142,8 @@ class Arrangement:
         def run(workspace: Workspace) -> Result:
             sharing.run(workspace)
             if is_needed:
-                survey = CloudSurvey.joined(workspace.run(stage, self._survey_call))
+                with self._making_room():
+                    survey = CloudSurvey.joined(workspace.run(stage, self._survey_call))
                 if self._masks:
                     self._count_kept(survey.kept)
                 if self.sorts:
@@ -168,6 +173,7 @@ class Arrangement:
         tasks = max(slots * sizes.read_bytes, min(slots, len(ranges)) * peak)
         fits = records + held + tasks <= setting.budget.most_bytes and self.count <= _MOST_ROWS_HELD
         spills = setting.on_cluster or not fits
+        self._sorts_in_memory = not spills
         # The cap on blocks keeps a sparse filter from putting all the reading in one task.
         lengths, cap = np.diff(self._kept_before).tolist(), max(16, sizes.run_rows // WINDOW_ROWS)
         runs = packed(lengths, sizes.run_rows, np.flatnonzero(lengths).tolist(), cap)
@@ -196,7 +202,7 @@ class Arrangement:
         """Free the sort's scratch or memory, before the job ends."""
         if isinstance(self._runs, Location):
             self._runs.remove()
-        self._runs = None
+        self._runs = self._room = None
 
     def _sort_shape(self) -> SortShape:
         tight, budget = self.order == "tight", self._setting.budget
@@ -227,6 +233,13 @@ class Arrangement:
 
     def _stream(self, which: int, blocks: Iterable[int]) -> BlockStream:
         return self._reading.stream(which, [self._live[block] for block in blocks])
+
+    def _making_room(self) -> AbstractContextManager[None]:
+        """A sort in memory gets its pages while the survey's kernel loads, which takes one core."""
+        if self._masks or not self._sorts_in_memory:
+            return nullcontext()
+        self._room = np.empty((self.count, self.sink.layout.words), np.uint32)
+        return touching(self._room)
 
     def _survey_call(self, group: range) -> Call:
         rate = SAMPLES_PER_BUCKET / self._surveyed_sizes.bucket_rows
@@ -291,7 +304,11 @@ class Arrangement:
         if stage.scratch_bytes:
             home = workspace.folder(f"runs-{token(self.identity)[:8]}")
         else:
-            home = np.empty((self.count, layout.words), np.uint32)
+            shape = self.count, layout.words
+            home, self._room = (
+                np.empty(shape, np.uint32) if self._room is None else self._room,
+                None,
+            )
 
         def run_of(blocks: list[int]) -> SpillRun:
             rows, name = self._rows_of(blocks), str(bisect_left(firsts, blocks[0]))

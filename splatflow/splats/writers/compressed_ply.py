@@ -47,7 +47,7 @@ def write(cloud: Cloud, destination: Location, order: str | None = None) -> Job[
     job = rows.job(destination, plan)
     if rows.order != "tight" or not rows.sorts:
         return job
-    return replace(job, plan=lambda setting: rehearsed(job.plan(setting), setting.budget))
+    return replace(job, plan=lambda setting: rehearsed(job.plan(setting), setting))
 
 
 def _place(

@@ -1,4 +1,4 @@
-"""Compile a compressed PLY's kernels in two processes, since numba compiles one at a time."""
+"""Compile a compressed PLY's last kernels in a second process, since numba does one at a time."""
 
 import subprocess
 import sys
@@ -8,53 +8,55 @@ from typing import Any
 
 import numpy as np
 
-from splatflow.core.jit import on_first_compiling
+from splatflow.core.jit import on_cache_miss
 from splatflow.core.sizes import MB
-from splatflow.engine.budget import PROCESS_BYTES, Budget
-from splatflow.engine.plan import Plan, Result
+from splatflow.engine.budget import PROCESS_BYTES
+from splatflow.engine.plan import Plan, Result, Setting
 from splatflow.formats.ply import compressed_encode
 from splatflow.formats.strided import counting
-from splatflow.splats.sort.morton import morton_keys
-from splatflow.splats.sort.radix import stable_argsort
 from splatflow.splats.sort.tight import tighten
 
 _ROWS = 512
 _HELPER_BYTES = 250 * MB
+_REHEARSED = ("_regroup", "_encode")
+_PROGRAM = (
+    "from splatflow.cli import process; process.prepare(); "
+    f"import {__name__} as it; it._rehearse(); process.leave(0)"
+)
 
 
-def rehearsed(plan: Plan[Result], budget: Budget) -> Plan[Result]:
+def rehearsed(plan: Plan[Result], setting: Setting) -> Plan[Result]:
     """Only a command does so: a program that embeds Python may have no interpreter to start."""
 
     def run(*arguments: Any) -> Result:
-        with ExitStack() as helpers, on_first_compiling(lambda: _start_helper(helpers)):
-            _first_half()
-        return plan.run(*arguments)
+        with ExitStack() as stack, on_cache_miss(_Helper(stack).share_compiling):
+            return plan.run(*arguments)
 
-    has_room = budget.slots > 1 and budget.most_bytes >= _HELPER_BYTES
+    budget = setting.budget
+    spare = budget.most_bytes - max(stage.peak_bytes(setting) for stage in plan.stages())
+    has_room = budget.slots > 1 and spare >= _HELPER_BYTES
     return replace(plan, run=run) if has_room and budget.overhead == PROCESS_BYTES else plan
 
 
-def _start_helper(helpers: ExitStack) -> None:
+class _Helper:
     """It leaves its kernels in the cache. If it fails, they are compiled when they are needed."""
-    program = f"import os, {__name__} as it; it._second_half(); os._exit(0)"
-    silent = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    with suppress(OSError):
-        helpers.enter_context(subprocess.Popen([sys.executable, "-Pc", program], **silent))  # type: ignore[call-overload]
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def share_compiling(self, kernel: str) -> None:
+        if self._process and kernel in _REHEARSED:
+            self._process.wait()
+        elif not self._process and kernel not in _REHEARSED:
+            silent: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+            with suppress(OSError):
+                self._process = subprocess.Popen([sys.executable, "-Pc", _PROGRAM], **silent)
+                self._stack.enter_context(self._process)
+                self._stack.callback(self._process.kill)
 
 
-def _first_half() -> None:
-    records, rows = _records(), counting(_ROWS)
-    stable_argsort(morton_keys(records.view(np.float32)[:, :3], rows, np.ones(7)))
+def _rehearse() -> None:
+    records, rows = np.zeros((_ROWS, compressed_encode.record_words(0)), np.uint32), counting(_ROWS)
+    tighten(records.view(np.float32)[:, :3], rows, _ROWS, _ROWS)
     compressed_encode.encode(records, [rows], _ROWS, 0)
-
-
-def _second_half() -> None:
-    values, rows = np.zeros((_ROWS, 4), np.float32), counting(_ROWS)
-    tighten(values[:, :3], rows, _ROWS, _ROWS)
-    block = dict.fromkeys(("position", "log_scale", "sh_dc"), values[:, :3])
-    block |= {"rotation": values, "opacity_logit": values[:, 0]}
-    compressed_encode.prepack(block, rows, _records(), rows)
-
-
-def _records() -> Any:
-    return np.zeros((_ROWS, compressed_encode.record_words(0)), np.uint32)
