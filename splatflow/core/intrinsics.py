@@ -16,3 +16,11 @@ def prefetch(array: Any, at: Any) -> None:
 
 def least_lanes(first: Any, second: Any) -> Any:
     """Return the minimum of two uint64 in each of their four unsigned 16-bit lanes."""
+
+
+def gather_columns(columns: Any, source: Any, stride: Any, rows: Any, width: Any) -> None:
+    """Put the first `width` items of row `rows[j]` in `columns[:, j]`, as far as both reach.
+
+    Row i starts at `source[i * stride]`, and later rows are prefetched. Items have four bytes, and
+    `width` is a constant.
+    """

@@ -4,23 +4,27 @@ Cached kernels do not notice an edit to this file: delete `__pycache__` after on
 """
 
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import lower_builtin, type_callable
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin
 
 from splatflow.core import intrinsics
 
+_LANES, _ROWS_AHEAD = 8, 64
+
 
 def _code_of(declared: Any, result: Any) -> Callable[[Any], Any]:
-    @wraps(declared)
-    def typer(*arguments: Any) -> Any:
-        return result
+    @infer_global(declared)
+    class Typing(AbstractTemplate):  # type: ignore[misc]
+        prefer_literal = True
 
-    type_callable(declared)(lambda context: typer)
+        def generic(self, arguments: Any, _: Any) -> Any:
+            return result(*arguments)
+
     return lower_builtin(declared, types.VarArg(types.Any))  # type: ignore[no-any-return]
 
 
@@ -39,11 +43,14 @@ def _copy_items(context: Any, builder: Any, signature: Any, values: Any) -> None
 
 @_code_of(intrinsics.prefetch, types.void)
 def _prefetch(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    _fetch(builder, _address(context, builder, signature, values, 0))
+
+
+def _fetch(builder: Any, address: Any) -> None:
     pointer, word = cgutils.voidptr_t, ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    address = builder.bitcast(_address(context, builder, signature, values, 0), pointer)
-    builder.call(function, [address, word(0), word(3), word(1)])
+    builder.call(function, [builder.bitcast(address, pointer), word(0), word(3), word(1)])
 
 
 @_code_of(intrinsics.least_lanes, types.uint64)
@@ -51,3 +58,53 @@ def _least_lanes(context: Any, builder: Any, signature: Any, values: Any) -> Any
     a, b = (builder.bitcast(value, ir.VectorType(ir.IntType(16), 4)) for value in values)
     least = builder.select(builder.icmp_unsigned("<", a, b), a, b)
     return builder.bitcast(least, ir.IntType(64))
+
+
+@_code_of(intrinsics.gather_columns, types.void)
+def _gather_columns(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    kinds, width = signature.args, signature.args[4].literal_value
+    columns, source, rows = (
+        context.make_array(kinds[n])(context, builder, values[n]) for n in (0, 1, 3)
+    )
+    stride, number = context.cast(builder, values[2], kinds[2], types.intp), cgutils.intp_t
+    item, pitch = context.get_data_type(kinds[0].dtype), builder.extract_value(columns.shape, 1)
+
+    def least(first: Any, second: Any) -> Any:
+        return builder.select(builder.icmp_signed("<", first, second), first, second)
+
+    def row(at: Any, lane: int) -> Any:
+        found = builder.load(builder.gep(rows.data, [builder.add(at, number(lane))]))
+        start = builder.mul(context.cast(builder, found, kinds[3].dtype, types.intp), stride)
+        return builder.gep(source.data, [start])
+
+    def place(column: int, at: Any) -> Any:
+        return builder.gep(columns.data, [builder.add(builder.mul(pitch, number(column)), at)])
+
+    def as_vector(address: Any, length: int) -> Any:
+        return builder.bitcast(address, ir.VectorType(item, length).as_pointer())
+
+    def picked(first: Any, second: Any, places: range) -> Any:
+        mask = ir.Constant(ir.VectorType(ir.IntType(32), len(places)), list(places))
+        return builder.shuffle_vector(first, second, mask)
+
+    def transpose(at: Any) -> None:
+        later = least(builder.add(at, number(_ROWS_AHEAD)), builder.sub(rows.nitems, lanes))
+        parts = []
+        for lane in range(_LANES):
+            _fetch(builder, row(later, lane))
+            parts.append(builder.load(as_vector(row(at, lane), width), align=4))
+        while parts[2:]:
+            both = range(2 * parts[0].type.count)
+            parts = [picked(a, b, both) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        for k in range(width):
+            column = picked(parts[0], parts[1], range(k, _LANES * width, width))
+            builder.store(column, as_vector(place(k, at), _LANES), align=4)
+
+    count, lanes = least(pitch, rows.nitems), number(_LANES)
+    with builder.if_else(builder.icmp_signed(">=", count, lanes)) as (in_groups, singly):
+        with in_groups, cgutils.for_range_slice(builder, number(0), count, lanes) as (at, _):
+            transpose(least(at, builder.sub(count, lanes)))  # The last overlaps the one before.
+        with singly, cgutils.for_range(builder, count) as loop:
+            for k in range(width):
+                value = builder.load(builder.gep(row(loop.index, 0), [number(k)]))
+                builder.store(value, place(k, loop.index))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from splatflow.core.intrinsics import copy_items, prefetch
+from splatflow.core.intrinsics import copy_items, gather_columns, prefetch
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.ply.compressed import CHUNK_ROWS, MOST_COEFFS, Packed
 from splatflow.formats.splat_values import SH_C0, Array, Block, coeffs_of
@@ -20,8 +20,10 @@ from splatflow.formats.strided import flat_rows
 SCALE_LIMIT = 20.0
 SMALLEST_RANGE = 1e-5
 
-_ALPHA_BYTE = 40
+_ALPHA_BYTE, _FIXED_WORDS = 40, 11
 _TILE, _SLOTS_AHEAD = 256, 24
+# Keeps rows of a table from starting on the same lines of the cache.
+_STAGGER = 16
 _INT_MAX, _INFINITY_BITS = 2**31 - 1, 0x7F800000
 
 # The alpha byte without `exp`, which is slow and differs between maths libraries. A table step is
@@ -43,13 +45,10 @@ def prepack(block: Block, rows: Array, records: Array, slots: Array) -> None:
     """Make `records[slots]` from the splats `rows` of a block."""
     names = ("position", "log_scale", "sh_dc", "rotation", "opacity_logit")
     arguments: list[Any] = [part for name in names for part in flat_rows(block[name])]
-    arguments += [rows, records.reshape(-1), records.shape[1], slots]
+    coeffs = min(coeffs_of(block), MOST_COEFFS)
+    arguments += flat_rows(block["sh_rest"][:, :, :coeffs] if coeffs else block["sh_dc"])
+    arguments += [3 * coeffs, rows, records.reshape(-1), records.shape[1], slots]
     _prepack(*arguments)
-    if coeffs := min(coeffs_of(block), MOST_COEFFS):
-        harmonics, stride = flat_rows(block["sh_rest"][:, :, :coeffs])
-        as_bytes = records.view(np.uint8)
-        target = as_bytes.reshape(-1)[_ALPHA_BYTE + 1 :]
-        _pack_harmonics(harmonics, stride, 3 * coeffs, rows, target, as_bytes.shape[1], slots)
 
 
 def encode(records: Array, orders: Iterable[Array], count: int, coeffs: int) -> tuple[Packed, int]:
@@ -64,7 +63,7 @@ def encode(records: Array, orders: Iterable[Array], count: int, coeffs: int) -> 
     for order in orders:
         stop = start + len(order)
         bounds = chunks[start // CHUNK_ROWS : -(-stop // CHUNK_ROWS)]
-        tables = bounds, vertices[start:stop], sh[start:stop].ravel()
+        tables = bounds, vertices[start:stop].ravel(), sh[start:stop].ravel()
         lost += _encode(flat, flat.view(np.uint8), records.shape[1], order, *tables)
         start = stop
     return Packed(chunks, vertices, sh if coeffs else None), lost
@@ -98,6 +97,18 @@ def _rotation_word(w: float, x: float, y: float, z: float) -> int:
     return index << 30 | _ten_bits(a) << 20 | _ten_bits(b) << 10 | _ten_bits(c)
 
 
+@inline
+def _harmonic_codes(values: Array, wide: Array, codes: Array) -> None:
+    f = np.float32
+    for k in range(len(values)):
+        code = np.floor(values[k] * f(32)) + f(128)
+        code = code if code == code else f(128)
+        code = code if code > f(0) else f(0)
+        wide[k] = np.int32(code if code < f(255) else f(255))
+    for k in range(len(values)):
+        codes[k] = wide[k]
+
+
 @kernel
 def _prepack(
     position: Array,
@@ -110,23 +121,31 @@ def _prepack(
     rotation_stride: int,
     logit: Array,
     logit_stride: int,
+    harmonics: Array,
+    harmonics_stride: int,
+    width: int,
     rows: Array,
     records: Array,
     words: int,
     slots: Array,
 ) -> None:
     # Rotations go through a tile of columns, where their square roots and divisions vectorize.
-    quats = np.empty((4, _TILE), np.float64)
+    quats = np.empty((4, _TILE), np.float32)
     packed = np.empty(_TILE, np.uint32)
+    # A row's harmonics are too few for a vector loop, so the span of several rows is done whole.
+    span, first, stop = 8 * harmonics_stride, 0, 0
+    wide, codes, as_bytes = (
+        np.empty(span, np.int32),
+        np.empty(span, np.uint8),
+        records.view(np.uint8),
+    )
     u, last = np.uint64, np.uint64(len(rows) - 1)
     for start in range(0, len(rows), _TILE):
         size = min(_TILE, len(rows) - start)
+        gather_columns(quats, rotation, rotation_stride, rows[start:], 4)
         for j in range(size):
-            at = u(rows[u(start + j)]) * u(rotation_stride)
-            for k in range(4):
-                quats[k, j] = rotation[at + u(k)]
-        for j in range(size):
-            packed[j] = _rotation_word(quats[0, j], quats[1, j], quats[2, j], quats[3, j])
+            w, x = np.float64(quats[0, j]), np.float64(quats[1, j])
+            packed[j] = _rotation_word(w, x, np.float64(quats[2, j]), np.float64(quats[3, j]))
         for j in range(size):
             row, out = u(rows[u(start + j)]), u(slots[u(start + j)]) * u(words)
             # Or the loop above would wait for its reads, and this one for its scattered writes.
@@ -136,9 +155,9 @@ def _prepack(
             prefetch(records, due)
             prefetch(records, due + u(words - 1))
             at = row * u(position_stride)
-            x, y, z = position[at], position[at + u(1)], position[at + u(2)]
+            px, py, pz = position[at], position[at + u(1)], position[at + u(2)]
             # NaN if any is not finite, so that such a splat widens no chunk on any axis.
-            poison = (x - x) + (y - y) + (z - z)
+            poison = (px - px) + (py - py) + (pz - pz)
             for k in range(3):
                 value = np.float32(position[at + u(k)] + poison)
                 records[out + u(k)] = value.view(np.uint32)
@@ -151,30 +170,15 @@ def _prepack(
             records[out + u(10)] = (
                 _alpha(np.float64(logit[row * u(logit_stride)])) if poison == 0 else 0
             )
-
-
-@kernel
-def _pack_harmonics(
-    harmonics: Array, stride: int, width: int, rows: Array, target: Array, size: int, slots: Array
-) -> None:
-    # A row is too short for a vector loop, so the span that a tile of rows covers is done whole.
-    u, f = np.uint64, np.float32
-    span = 32 * stride
-    wide, codes = np.empty(span, np.int32), np.empty(span, np.uint8)
-    first, stop = 0, 0
-    for j in range(len(rows)):
-        at = int(rows[j]) * stride
-        if at < first or at + width > stop:
-            first, stop = at, min(at + span, len(harmonics))
-            values = harmonics[first:stop]
-            for k in range(len(values)):
-                code = np.floor(values[k] * f(32)) + f(128)
-                code = code if code == code else f(128)
-                code = code if code > f(0) else f(0)
-                wide[k] = np.int32(code if code < f(255) else f(255))
-            for k in range(len(values)):
-                codes[k] = wide[k]
-        copy_items(target, u(slots[j]) * u(size), codes, at - first, width)
+            if width:
+                begin = int(rows[u(start + j)]) * harmonics_stride
+                for line in range(0, width + 16, 16):
+                    prefetch(harmonics, later * u(harmonics_stride) + u(line))
+                prefetch(records, due + u(words // 2))
+                if begin < first or begin + width > stop:
+                    first, stop = begin, min(begin + span, len(harmonics))
+                    _harmonic_codes(harmonics[first:stop], wide, codes)
+                copy_items(as_bytes, out * u(4) + u(_ALPHA_BYTE + 1), codes, begin - first, width)
 
 
 @inline
@@ -222,20 +226,24 @@ def _encode(
     sh: Array,
 ) -> int:
     u, limit = np.uint64, np.float32(SCALE_LIMIT)
-    bits = np.empty((9, CHUNK_ROWS), np.int32)
+    bits = np.empty((_FIXED_WORDS, CHUNK_ROWS + _STAGGER), np.int32)
     values = bits.view(np.float32)
     packed = np.empty((3, CHUNK_ROWS), np.uint32)
     lost, sh_bytes = 0, len(sh) // max(1, len(order))
     for chunk in range(len(chunks)):
         start = chunk * CHUNK_ROWS
         size = min(CHUNK_ROWS, len(order) - start)
-        for j in range(size):
-            at = u(order[u(start + j)]) * u(words)
-            for k in range(9):
-                bits[k, j] = records[at + u(k)]
+        rows = order[start : start + size]
+        gather_columns(bits, records, words, rows, _FIXED_WORDS)
         for j in range(size):
             lost += values[0, j] != values[0, j]
         for k in range(9):
+            # The next chunk is fetched a part at a time, while this one's arithmetic goes on.
+            for j in range(k * CHUNK_ROWS // 9, (k + 1) * CHUNK_ROWS // 9):
+                ahead = u(order[u(min(start + CHUNK_ROWS + j, len(order) - 1))]) * u(words)
+                prefetch(records, ahead)
+                prefetch(records, ahead + u(words // 2))
+                prefetch(records, ahead + u(words - 1))
             group, axis = k // 3, k % 3
             column = values[k]
             if group == 1:
@@ -246,19 +254,11 @@ def _encode(
             chunks[chunk, 6 * group + axis], chunks[chunk, 6 * group + 3 + axis] = low, high
             width = 8 if group == 2 else 10 if axis == 1 else 11
             _append_field(column, size, np.float64(low), np.float64(high), width, packed[group])
+        out = vertices[4 * start : 4 * (start + size)]
         for j in range(size):
-            row = u(start + j)
-            at = u(order[row]) * u(words)
-            vertices[row, 0], vertices[row, 1] = packed[0, j], records[at + u(9)]
-            vertices[row, 2] = packed[1, j]
-            vertices[row, 3] = packed[2, j] << 8 | records[at + u(10)] & 255
-            if sh_bytes:
-                copy_items(
-                    sh, row * u(sh_bytes), as_bytes, at * u(4) + u(_ALPHA_BYTE + 1), sh_bytes
-                )
-            if start + j + CHUNK_ROWS < len(order):
-                ahead = u(order[row + u(CHUNK_ROWS)]) * u(words)
-                prefetch(records, ahead)
-                prefetch(records, ahead + u(words // 2))
-                prefetch(records, ahead + u(words - 1))
+            out[4 * j], out[4 * j + 1], out[4 * j + 2] = packed[0, j], bits[9, j], packed[1, j]
+            out[4 * j + 3] = packed[2, j] << 8 | bits[10, j] & 255
+        for j in range(size if sh_bytes else 0):
+            at = u(rows[j]) * u(4 * words) + u(_ALPHA_BYTE + 1)
+            copy_items(sh, (start + j) * sh_bytes, as_bytes, at, sh_bytes)
     return lost

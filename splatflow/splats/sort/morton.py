@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splatflow.core.intrinsics import prefetch
+from splatflow.core.intrinsics import gather_columns
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import flat_rows
@@ -27,7 +27,8 @@ _TAIL, _FENCE = 0.005, 0.25
 _MARGIN = 1 / 256
 # A void spans this ratio of distances. Beyond it, landmarks must differ in these leading bits.
 _VOID, _SKY_BITS = 2, 7
-_TILE, _AHEAD = 256, 64
+# Positions go through a tile of columns, so that the work on them vectorizes.
+_TILE = 64
 
 
 class Landmarks(NamedTuple):
@@ -42,7 +43,7 @@ class Landmarks(NamedTuple):
 
     def including(self, position: Array, rows: Array) -> "Landmarks":
         hashes = np.empty(len(rows), np.uint64)
-        _hash_positions(*flat_rows(position, np.uint32), rows, hashes)
+        _hash_positions(*flat_rows(position), rows, hashes)
         ceiling = int(self.hashes[-1]) if len(self.hashes) == LANDMARKS else NOT_FINITE
         # Most rows cannot be among the lowest. If duplicates leave too few, look at all of them.
         for bound in (min(ceiling, NOT_FINITE * 2 * LANDMARKS // max(len(rows), 1)), ceiling):
@@ -99,19 +100,21 @@ def morton_keys(position: Array, rows: Array, grid: Array) -> Array:
 
 
 @kernel
-def _hash_positions(bits: Array, stride: int, rows: Array, hashes: Array) -> None:
+def _hash_positions(position: Array, stride: int, rows: Array, hashes: Array) -> None:
     u, exponent = np.uint64, np.uint64(0x7F800000)
-    for j in range(len(rows)):
-        at = u(rows[j]) * u(stride)
-        prefetch(bits, at + u(_AHEAD * stride))
-        x, y, z = u(bits[at]), u(bits[at + u(1)]), u(bits[at + u(2)])
-        mixed = (x << u(32) | y) * u(0x9E3779B97F4A7C15)
-        mixed = (mixed ^ mixed >> u(32) ^ z) * u(0xD6E8FEB86659FD93)
-        mixed = (mixed ^ mixed >> u(32)) * u(0xD6E8FEB86659FD93)
-        finite = (
-            (x & exponent != exponent) & (y & exponent != exponent) & (z & exponent != exponent)
-        )
-        hashes[j] = mixed >> u(1) << u(1) if finite else u(NOT_FINITE)
+    points = np.empty((3, _TILE), np.float32)
+    bits = points.view(np.uint32)
+    for start in range(0, len(rows), _TILE):
+        gather_columns(points, position, stride, rows[start:], 3)
+        found = hashes[start : start + _TILE]
+        for j in range(len(found)):
+            x, y, z = u(bits[0, j]), u(bits[1, j]), u(bits[2, j])
+            mixed = (x << u(32) | y) * u(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ mixed >> u(32) ^ z) * u(0xD6E8FEB86659FD93)
+            mixed = (mixed ^ mixed >> u(32)) * u(0xD6E8FEB86659FD93)
+            finite = (x & exponent != exponent) & (y & exponent != exponent)
+            finite &= z & exponent != exponent
+            found[j] = mixed >> u(1) << u(1) if finite else u(NOT_FINITE)
 
 
 @inline
@@ -151,15 +154,11 @@ def _keys(position: Array, stride: int, rows: Array, grid: Array, keys: Array) -
     x0, y0, z0, scale = grid[0], grid[1], grid[2], _CELLS / side
     x1, y1, z1 = (grid[3] - x0) * scale, (grid[4] - y0) * scale, (grid[5] - z0) * scale
     margin = _MARGIN * _CELLS
-    # Through a tile of columns, so that the bulk's keys vectorize. The few others are redone.
     points = np.empty((3, _TILE), np.float32)
     for start in range(0, len(rows), _TILE):
         some, found = rows[start : start + _TILE], keys[start : start + _TILE]
-        for j in range(len(some)):
-            prefetch(position, u(rows[u(min(start + j + _TILE, len(rows) - 1))]) * u(stride))
-            at = u(some[j]) * u(stride)
-            for k in range(3):
-                points[k, j] = position[at + u(k)]
+        gather_columns(points, position, stride, rows[start:], 3)
+        # All are taken to be of the bulk. The few others are redone.
         flags = u(0)
         for j in range(len(some)):
             x, y = (points[0, j] - x0) * scale, (points[1, j] - y0) * scale

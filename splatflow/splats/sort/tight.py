@@ -8,16 +8,16 @@ what stands on it where a median would not. The work is done on 64-bit items, 16
 
 import numpy as np
 
-from splatflow.core.intrinsics import least_lanes, prefetch
+from splatflow.core.intrinsics import gather_columns, least_lanes
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.ply.compressed import CHUNK_ROWS
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import flat_rows
 from splatflow.splats.sort.seam import fill_seam
 
-_TOP = 0xFFFF
-# How many splats ahead of their use positions are fetched.
-_AHEAD = 48
+_TOP, _INT_MAX = 0xFFFF, 2**31 - 1
+# Keeps rows of a table from starting on the same lines of the cache.
+_STAGGER = 16
 # A part that spans fewer steps than this is measured again from its floats.
 _COARSE = 512
 # Cuts are chosen from this many splats of a window, sorted into at most this many slabs an axis.
@@ -44,20 +44,26 @@ def tighten(position: Array, window: Array, bulk: int, finite: int) -> None:
 
 
 @inline
+def _span(values: Array) -> tuple[np.float64, np.float64]:
+    """Return the least and the greatest, through integers of the same order, which vectorize."""
+    bits, i = values.view(np.int32), np.int32
+    low, high = i(_INT_MAX), i(-_INT_MAX)
+    for j in range(len(bits)):
+        ordered = i(bits[j] ^ bits[j] >> 31 & _INT_MAX)
+        low, high = low if low < ordered else ordered, high if high > ordered else ordered
+    least, most = i(low ^ low >> 31 & _INT_MAX), i(high ^ high >> 31 & _INT_MAX)
+    return np.float64(least.view(np.float32)), np.float64(most.view(np.float32))
+
+
+@inline
 def _measure(position: Array, stride: int, rows: Array, items: Array, points: Array) -> None:
     """Place the items' splats on a grid of cubes that just holds them."""
-    u = np.uint64
-    x0 = y0 = z0 = np.float32(np.inf)
-    x1 = y1 = z1 = np.float32(-np.inf)
+    u, chosen = np.uint64, points[3, : len(items)].view(np.uint32)
     for j in range(len(items)):
-        ahead = items[u(min(j + _AHEAD, len(items) - 1))]
-        prefetch(position, u(rows[ahead & u(_TOP)]) * u(stride))
-        at = u(rows[items[j] & u(_TOP)]) * u(stride)
-        x, y, z = position[at], position[at + u(1)], position[at + u(2)]
-        points[0, j], points[1, j], points[2, j] = x, y, z
-        x0, y0, z0 = x if x < x0 else x0, y if y < y0 else y0, z if z < z0 else z0
-        x1, y1, z1 = x if x > x1 else x1, y if y > y1 else y1, z if z > z1 else z1
-    a, b, c = np.float64(x0), np.float64(y0), np.float64(z0)
+        chosen[j] = rows[items[j] & u(_TOP)]
+    gather_columns(points, position, stride, chosen, 3)
+    (a, x1), (b, y1) = _span(points[0, : len(items)]), _span(points[1, : len(items)])
+    c, z1 = _span(points[2, : len(items)])
     side = max(x1 - a, y1 - b, z1 - c)
     scale = _TOP / side if 0 < side < np.inf else 0.0
     for j in range(len(items)):
@@ -187,7 +193,7 @@ def _regroup(position: Array, stride: int, order: Array) -> None:
     count = len(order)
     rows = np.empty(count, np.uint32)
     items = np.empty((2, count + 1), np.uint64)
-    points = np.empty((3, count), np.float32)
+    points = np.empty((4, count + _STAGGER), np.float32)
     cells = np.empty(count, np.uint16)
     pending = np.empty((_MOST_UNEVEN_CUTS + 16, 4), np.int64)
     box = np.empty((3, 2), np.int64)
