@@ -7,7 +7,7 @@ from typing import Any
 
 
 def copy_items(target: Any, target_at: Any, source: Any, source_at: Any, count: Any) -> None:
-    """`memcpy` between flat arrays of one type. A loop is slow for short rows."""
+    """`memcpy` between contiguous arrays, taken as flat. A loop is slow for short rows."""
 
 
 def prefetch(array: Any, at: Any) -> None:

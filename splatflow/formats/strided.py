@@ -5,9 +5,11 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from splatflow.core.intrinsics import copy_items
+from splatflow.core.intrinsics import copy_items, prefetch
 from splatflow.core.jit import kernel
 from splatflow.formats.splat_values import Array
+
+_AHEAD = 32
 
 
 def flat_rows(values: Array, dtype: type = np.float32) -> tuple[Array, int]:
@@ -56,4 +58,14 @@ def _copy_rows(
     for j in range(len(rows)):
         read = np.uint64(rows[j]) * np.uint64(source_stride)
         write = np.uint64(slots[j]) * np.uint64(target_stride)
-        copy_items(target, write, source, read, width)
+        later = np.uint64(rows[min(j + _AHEAD, len(rows) - 1)]) * np.uint64(source_stride)
+        prefetch(source, later)
+        # A copy of a known length is a move or two, and any other is a call.
+        if width == 3:
+            copy_items(target, write, source, read, 3)
+        elif width == 4:
+            copy_items(target, write, source, read, 4)
+        elif width == 1:
+            target[write] = source[read]
+        else:
+            copy_items(target, write, source, read, width)

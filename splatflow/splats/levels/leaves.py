@@ -1,11 +1,13 @@
 """The levels of a streamed scene: how many there are, and each window's share of them."""
 
+import math
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.jit import kernel
 from splatflow.formats.sog.streamed import MAX_LEVELS
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import WINDOW_ROWS
@@ -62,10 +64,21 @@ def level_count(splats: int, levels: int | None, ratio: float) -> int:
 
 def box_of_splats(position: Array, shapes: Array) -> Array:
     box = np.empty((2, 3))
-    for axis, centre in enumerate(position.T):
-        reach = _DEVIATIONS * np.sqrt(shapes[:, axis])
-        box[:, axis] = (centre - reach).min(), (centre + reach).max()
+    _fill_box(position, shapes, box)
     return box
+
+
+@kernel
+def _fill_box(position: Array, shapes: Array, box: Array) -> None:
+    for axis in range(3):
+        low, high = np.inf, -np.inf
+        for row in range(len(position)):
+            reach = _DEVIATIONS * math.sqrt(shapes[row, axis])
+            low, high = (
+                min(low, position[row, axis] - reach),
+                max(high, position[row, axis] + reach),
+            )
+        box[0, axis], box[1, axis] = low, high
 
 
 def window_file(folder: Location, index: int) -> Location:

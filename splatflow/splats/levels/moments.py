@@ -23,6 +23,7 @@ _LOG_SCALE_LIMIT = 40.0
 _NEEDLE_AREA = 0.006
 _MOST_OPAQUE = 0.9999
 _GROWTH_POWER = 0.4
+_TILE = 16
 
 
 def shapes_of(block: Block) -> Table:
@@ -168,16 +169,44 @@ def _turn(
     """
     gap = (pp - qq) / 2
     radius = math.sqrt(gap * gap + pq * pq)
-    if radius == 0:
-        return pp, qq, pr, qr, 1.0, 0.0
     # Two forms of the leading eigenvector: each is free of cancellation on its own side.
-    cos, sin = (radius + gap, pq) if gap >= 0 else (abs(pq), math.copysign(radius - gap, pq))
+    cos = radius + gap if gap >= 0 else abs(pq)
+    sin = pq if gap >= 0 else math.copysign(radius - gap, pq)
     length = math.sqrt(cos * cos + sin * sin)
-    cos, sin = cos / length, sin / length
+    cos, sin = cos / length if radius else 1.0, sin / length if radius else 0.0
     half_cos = math.sqrt((1 + cos) / 2)
     middle = (pp + qq) / 2
     pr, qr = cos * pr + sin * qr, cos * qr - sin * pr
     return middle + radius, middle - radius, pr, qr, half_cos, sin / (2 * half_cos)
+
+
+@inline
+def _sweep(tile: Table, count: int) -> int:
+    """Turn each unfinished covariance about all three axes. Return how many are still unfinished.
+
+    The tile's columns are xx, yy, zz, xy, xz, yz, the quaternion, and whether it is unfinished.
+    """
+    left = 0
+    for j in range(count):
+        xx, yy, zz = tile[j], tile[_TILE + j], tile[2 * _TILE + j]
+        xy, xz, yz = tile[3 * _TILE + j], tile[4 * _TILE + j], tile[5 * _TILE + j]
+        w, x = tile[6 * _TILE + j], tile[7 * _TILE + j]
+        y, z = tile[8 * _TILE + j], tile[9 * _TILE + j]
+        xx, yy, xz, yz, c, t = _turn(xx, yy, xy, xz, yz)
+        w, x, y, z = w * c - z * t, x * c + y * t, y * c - x * t, z * c + w * t
+        xx, zz, xy, yz, c, t = _turn(xx, zz, xz, 0.0, yz)
+        w, x, y, z = w * c + y * t, x * c + z * t, y * c - w * t, z * c - x * t
+        yy, zz, xy, xz, c, t = _turn(yy, zz, yz, xy, 0.0)
+        w, x, y, z = w * c - x * t, x * c + w * t, y * c + z * t, z * c - y * t
+        if tile[10 * _TILE + j]:
+            tile[j], tile[_TILE + j], tile[2 * _TILE + j] = xx, yy, zz
+            tile[3 * _TILE + j], tile[4 * _TILE + j], tile[5 * _TILE + j] = xy, xz, 0.0
+            tile[6 * _TILE + j], tile[7 * _TILE + j] = w, x
+            tile[8 * _TILE + j], tile[9 * _TILE + j] = y, z
+            is_left = xy * xy + xz * xz > 1e-8 * xx * max(zz, 1e-12 * xx)
+            tile[10 * _TILE + j] = is_left
+            left += is_left
+    return left
 
 
 @kernel
@@ -189,33 +218,31 @@ def _fit(
     rotation: NDArray[np.float32],
     opacity_logit: NDArray[np.float32],
 ) -> None:
-    for row in range(len(sums)):
-        if members[row] == 1:
-            continue
-        s = sums[row]
-        xx, yy, zz, xy, xz, yz = s[0], s[1], s[2], s[3], s[4], s[5]
-        opacity = s[9] / _area(xx, yy, zz, xy, xz, yz)
-        # No file holds an opacity above 1, so the splat grows instead. It grows by less than the
-        # excess, part of which lay hidden behind the rest.
-        growth = min(opacity**_GROWTH_POWER, 4.0) if opacity > 1 else 1.0
-        opacity = min(opacity, _MOST_OPAQUE)
-
-        w, x, y, z = 1.0, 0.0, 0.0, 0.0
+    # A tile holds columns at offsets known when compiling, so that the sweeps vectorize.
+    tile, rows, done = np.empty(11 * _TILE), np.empty(_TILE, np.int64), 0
+    while done < len(sums):
+        count = 0
+        while done < len(sums) and count < _TILE:
+            rows[count] = done
+            count, done = count + (members[done] > 1), done + 1
+        for j in range(count):
+            for column in range(11):
+                fresh = 1.0 if column in (6, 10) else 0.0
+                tile[column * _TILE + j] = sums[rows[j], column] if column < 6 else fresh
         for _ in range(8):
-            xx, yy, xz, yz, c, t = _turn(xx, yy, xy, xz, yz)
-            w, x, y, z = w * c - z * t, x * c + y * t, y * c - x * t, z * c + w * t
-            xx, zz, xy, yz, c, t = _turn(xx, zz, xz, 0.0, yz)
-            w, x, y, z = w * c + y * t, x * c + z * t, y * c - w * t, z * c - x * t
-            yy, zz, xy, xz, c, t = _turn(yy, zz, yz, xy, 0.0)
-            w, x, y, z = w * c - x * t, x * c + w * t, y * c + z * t, z * c - y * t
-            yz = 0.0
-            if xy * xy + xz * xz <= 1e-8 * xx * max(zz, 1e-12 * xx):
+            if not _sweep(tile, count):
                 break
-
-        thinnest = 1e-12 * xx
-        log_scale[row, 0] = math.log(growth * xx) / 2
-        log_scale[row, 1] = math.log(growth * max(yy, thinnest)) / 2
-        log_scale[row, 2] = math.log(growth * max(zz, thinnest)) / 2
-        rotation[row, 0], rotation[row, 1], rotation[row, 2], rotation[row, 3] = w, x, y, z
-        position[row, 0], position[row, 1], position[row, 2] = s[6], s[7], s[8]
-        opacity_logit[row] = math.log(opacity / (1 - opacity))
+        for j in range(count):
+            row, thinnest = rows[j], 1e-12 * tile[j]
+            s = sums[row]
+            opacity = s[9] / _area(s[0], s[1], s[2], s[3], s[4], s[5])
+            # No file holds an opacity above 1, so the splat grows instead. It grows by less than
+            # the excess, part of which lay hidden behind the rest.
+            growth = min(opacity**_GROWTH_POWER, 4.0) if opacity > 1 else 1.0
+            opacity = min(opacity, _MOST_OPAQUE)
+            opacity_logit[row] = math.log(opacity / (1 - opacity))
+            for k in range(3):
+                log_scale[row, k] = math.log(growth * max(tile[k * _TILE + j], thinnest)) / 2
+                position[row, k] = s[6 + k]
+            for k in range(4):
+                rotation[row, k] = tile[(6 + k) * _TILE + j]

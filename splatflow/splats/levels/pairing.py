@@ -15,6 +15,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from splatflow.core.intrinsics import copy_items, gather_columns
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.splat_values import Block
 from splatflow.splats.levels.moments import LOG_SIZE, OPACITY, Table
@@ -74,10 +75,10 @@ def _traits(block: Block, shapes: Table) -> tuple[Traits, tuple[float, float]]:
     """Return the table of traits, and the cells of a grid that spans it and of a fine one."""
     sample = slice(None, None, max(1, len(shapes) // 256))
     position = block["position"]
-    centre = np.median(position[sample].astype(np.float64), axis=0)
+    centre = _median(position[sample].astype(np.float64))
     steps = np.abs(position[1:][sample].astype(np.float64) - position[:-1][sample]).max(axis=1)
-    step = float(np.median(steps))
-    unit = max(math.exp(np.median(shapes[sample, LOG_SIZE])), step / 1000)
+    step = float(_median(steps))
+    unit = max(math.exp(_median(shapes[sample, LOG_SIZE])), step / 1000)
     traits = np.empty((len(shapes), _COLUMNS), np.float32)
     running = np.zeros((len(shapes) + 1, 5))
     reach = _fill_traits(position, block["sh_dc"], shapes, centre, unit, running, traits)
@@ -85,6 +86,12 @@ def _traits(block: Block, shapes: Table) -> tuple[Traits, tuple[float, float]]:
     # The fine grid wraps around, and ties on the wide one keep the order of the round before.
     wide = max(reach, 1.0) / (1 << 14)
     return traits, (wide, min(wide, max(step / unit, 1e-3) / 16))
+
+
+def _median(sample: Table) -> Table:
+    """numpy's own takes ten times as long for so few, and holds Python's lock meanwhile."""
+    ranked = np.sort(sample, axis=0)
+    return np.asarray((ranked[(len(ranked) - 1) // 2] + ranked[len(ranked) // 2]) / 2)
 
 
 @cache
@@ -189,8 +196,7 @@ def _line_up(
     for place in range(len(keys)):
         row = keys[place] & 0xFFFF
         lined_alive[place] = alive[row]
-        for column in range(_COLUMNS):
-            lined[place, column] = traits[row, column]
+        copy_items(lined, place * _COLUMNS, traits, row * _COLUMNS, _COLUMNS)
 
 
 @inline
@@ -223,14 +229,13 @@ def _price(traits: Traits, partner: NDArray[np.int32], keys: NDArray[np.uint32])
     """Find each row's cheapest partner, and a key that sorts the rows by that price."""
     rows = len(traits)
     # A tile holds columns at offsets known when compiling, or the loops would not vectorize.
-    tile = np.empty(_COLUMNS * _STRIDE, np.float32)
+    columns, places = np.empty((_COLUMNS, _STRIDE), np.float32), np.arange(_STRIDE)
+    tile = columns.reshape(-1)
     price = np.empty(_STRIDE, np.float32)
     best = np.full(rows, np.inf, np.float32)
     for start in range(0, rows, _TILE):
         held = min(rows - start, _TILE + _REACH)
-        for place in range(held):
-            for column in range(_WIDTH + 1):
-                tile[column * _STRIDE + place] = traits[start + place, column]
+        gather_columns(columns, traits[start:], _COLUMNS, places[:held], _COLUMNS)
         for gap in range(1, _REACH + 1):
             pairs = min(held - gap, _TILE)
             for place in range(pairs):
@@ -239,9 +244,10 @@ def _price(traits: Traits, partner: NDArray[np.int32], keys: NDArray[np.uint32])
                 first, step = start + side * gap, np.int32(gap - 2 * side * gap)
                 cheapest, steps = best[first:], partner[first:]
                 for place in range(pairs):
-                    cheaper = price[place] < cheapest[place]
-                    steps[place] = step if cheaper else steps[place]
-                    cheapest[place] = price[place] if cheaper else cheapest[place]
+                    # Read once: a choice between two reads is compiled to a slow gather.
+                    offered, least, so_far = price[place], cheapest[place], steps[place]
+                    steps[place] = step if offered < least else so_far
+                    cheapest[place] = offered if offered < least else least
     for row in range(rows):
         partner[row] += row
         # Floats that are not negative sort as their bits do. The leading 16 tell them to 0.4%.
@@ -287,8 +293,7 @@ def _merge(
             break
     kept = 0
     for row in range(len(keys)):
-        for column in range(_COLUMNS):
-            left[kept, column] = traits[row, column]
+        copy_items(left, kept * _COLUMNS, traits, row * _COLUMNS, _COLUMNS)
         left_alive[kept] = alive[row]
         kept += alive[row] >= 0
     return kept

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from splatflow.core.jit import kernel
 from splatflow.formats.sog.streamed import Node, Point
 from splatflow.formats.splat_values import Array
 
@@ -19,7 +20,7 @@ _FREE_DEPTH = 32
 
 def cut_into_leaves(position: Array) -> list[int]:
     """Return the row that ends each leaf."""
-    return _ends(np.asfortranarray(position, np.float64), 0, len(position), 0)
+    return _ends(position.astype(np.float64), 0, len(position), 0)
 
 
 def _ends(points: Array, start: int, stop: int, depth: int) -> list[int]:
@@ -76,21 +77,31 @@ def _best_cut(low: Array, high: Array, depth: int) -> tuple[int, float]:
     """Return where to cut a row of boxes, and the parts' mean size as a share of the whole's."""
     if depth >= _FREE_DEPTH:  # Readers recurse, so no scene may make the tree deep.
         return len(low) // 2, 1.0
-    before = _growing_sizes(low, high)
-    after = _growing_sizes(low[::-1], high[::-1])[::-1]
-    if before[-1] == 0:
-        return len(low) // 2, 1.0
-    share = np.arange(1, len(low)) / len(low)
-    sizes = (share * before[:-1] + (1 - share) * after[1:]) / before[-1]
-    # The second term settles near ties in favour of even parts.
-    cut = int(np.argmin(sizes + 0.1 * np.abs(share - 0.5)))
-    return cut + 1, float(sizes[cut])
+    low, high = (np.require(corner, np.float64, ["C", "W"]) for corner in (low, high))
+    return _cheapest_cut(low, high, np.empty((2, len(low))))
 
 
-def _growing_sizes(low: Array, high: Array) -> Array:
-    """Return the diagonal of the box around the first box, the first two, and so on."""
-    x, y, z = (
-        np.maximum.accumulate(high[:, axis]) - np.minimum.accumulate(low[:, axis])
-        for axis in range(3)
-    )
-    return np.asarray(np.sqrt(x * x + y * y + z * z))
+@kernel
+def _cheapest_cut(low: Array, high: Array, diagonals: Array) -> tuple[int, float]:
+    count = len(low)
+    for side in range(2):
+        x0 = y0 = z0 = np.inf
+        x1 = y1 = z1 = -np.inf
+        for step in range(count):
+            at = count - 1 - step if side else step
+            x0, y0, z0 = min(x0, low[at, 0]), min(y0, low[at, 1]), min(z0, low[at, 2])
+            x1, y1, z1 = max(x1, high[at, 0]), max(y1, high[at, 1]), max(z1, high[at, 2])
+            diagonals[side, at] = (x1 - x0) ** 2 + (y1 - y0) ** 2 + (z1 - z0) ** 2
+    sizes, after, whole = diagonals[0], diagonals[1, 1:], math.sqrt(diagonals[1, 0])
+    if whole == 0:
+        return count // 2, 1.0
+    for at in range(count - 1):
+        share = (at + 1) / count
+        sizes[at] = (share * math.sqrt(sizes[at]) + (1 - share) * math.sqrt(after[at])) / whole
+        # The second term settles near ties in favour of even parts.
+        after[at] = sizes[at] + 0.1 * abs(share - 0.5)
+    best, least = 0, after[0]
+    for at in range(count - 1):
+        if after[at] < least:
+            best, least = at, after[at]
+    return best + 1, sizes[best]
