@@ -65,7 +65,7 @@ def main():
             times = f"{cost.seconds:.2f} s, {cost.cpu_seconds:.2f} s of processor time"
             print(f"{name}: {times} {cost.stages}")
         ratio = costs["trimesh"].seconds / costs["ours"].seconds
-        report("Times as fast as the trimesh loop", ratio, at_least=5)
+        report("Times as fast as the trimesh loop", ratio, at_least=9)
         if options.baseline:
             ratio = costs["ours"].seconds / costs["baseline"].seconds
             report("Times as long as the baseline", ratio, at_most=1.15)

@@ -76,7 +76,7 @@ def speed():
 
     compare("2048² in 6 octaves, times as fast as pyfastnoiselite", "peer", "default", at_least=7)
     compare("  as plain fBm", "peer", "fbm", at_least=7)
-    compare("  with domain warp, against the peer without", "peer", "warp")
+    compare("  with domain warp, against the peer without", "peer", "warp", at_least=5)
     compare("512² window, cost in a 2^20 world over a 4096 world", "wide", "narrow", at_most=3)
     compare("  over the 2048² field", "wide", "default", at_most=1)
 

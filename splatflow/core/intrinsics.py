@@ -24,3 +24,7 @@ def gather_columns(columns: Any, source: Any, stride: Any, rows: Any, width: Any
     Row i starts at `source[i * stride]`, and later rows are prefetched. Items have four bytes, and
     `width` is a constant.
     """
+
+
+def gather_cached_columns(columns: Any, source: Any, stride: Any, rows: Any, width: Any) -> None:
+    """The same without prefetching, which doubles the cost where `source` is in cache."""

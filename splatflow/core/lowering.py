@@ -4,6 +4,7 @@ Cached kernels do not notice an edit to this file: delete `__pycache__` after on
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -14,7 +15,7 @@ from numba.extending import lower_builtin
 
 from splatflow.core import intrinsics
 
-_LANES, _ROWS_AHEAD = 8, 64
+_ROWS_AHEAD = 64
 
 
 def _code_of(declared: Any, result: Any) -> Callable[[Any], Any]:
@@ -60,14 +61,17 @@ def _least_lanes(context: Any, builder: Any, signature: Any, values: Any) -> Any
     return builder.bitcast(least, ir.IntType(64))
 
 
-@_code_of(intrinsics.gather_columns, types.void)
-def _gather_columns(context: Any, builder: Any, signature: Any, values: Any) -> None:
+def _gather_columns(fetches: bool, context: Any, builder: Any, signature: Any, values: Any) -> None:
     kinds, width = signature.args, signature.args[4].literal_value
     columns, source, rows = (
         context.make_array(kinds[n])(context, builder, values[n]) for n in (0, 1, 3)
     )
     stride, number = context.cast(builder, values[2], kinds[2], types.intp), cgutils.intp_t
     item, pitch = context.get_data_type(kinds[0].dtype), builder.extract_value(columns.shape, 1)
+
+    # Parting evens from odds, over and over, takes a third of the shuffles that LLVM would find.
+    halves = width in (4, 8, 16)
+    group = 16 if halves else 8
 
     def least(first: Any, second: Any) -> Any:
         return builder.select(builder.icmp_signed("<", first, second), first, second)
@@ -83,24 +87,32 @@ def _gather_columns(context: Any, builder: Any, signature: Any, values: Any) -> 
     def as_vector(address: Any, length: int) -> Any:
         return builder.bitcast(address, ir.VectorType(item, length).as_pointer())
 
-    def picked(first: Any, second: Any, places: range) -> Any:
+    def picked(parts: list[Any], places: range) -> list[Any]:
         mask = ir.Constant(ir.VectorType(ir.IntType(32), len(places)), list(places))
-        return builder.shuffle_vector(first, second, mask)
+        return [
+            builder.shuffle_vector(a, b, mask) for a, b in zip(parts[::2], parts[1::2], strict=True)
+        ]
 
     def transpose(at: Any) -> None:
         later = least(builder.add(at, number(_ROWS_AHEAD)), builder.sub(rows.nitems, lanes))
         parts = []
-        for lane in range(_LANES):
-            _fetch(builder, row(later, lane))
+        for lane in range(group):
+            if fetches:
+                _fetch(builder, row(later, lane))
             parts.append(builder.load(as_vector(row(at, lane), width), align=4))
-        while parts[2:]:
-            both = range(2 * parts[0].type.count)
-            parts = [picked(a, b, both) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-        for k in range(width):
-            column = picked(parts[0], parts[1], range(k, _LANES * width, width))
-            builder.store(column, as_vector(place(k, at), _LANES), align=4)
+        while len(parts) > (width if halves else 2):
+            parts = picked(parts, range(2 * parts[0].type.count))
+        if halves:
+            for _ in range(width.bit_length() - 1):
+                parts = picked(parts, range(0, 2 * group, 2)) + picked(
+                    parts, range(1, 2 * group, 2)
+                )
+        else:
+            parts = [picked(parts, range(k, group * width, width))[0] for k in range(width)]
+        for k, column in enumerate(parts):
+            builder.store(column, as_vector(place(k, at), group), align=4)
 
-    count, lanes = least(pitch, rows.nitems), number(_LANES)
+    count, lanes = least(pitch, rows.nitems), number(group)
     with builder.if_else(builder.icmp_signed(">=", count, lanes)) as (in_groups, singly):
         with in_groups, cgutils.for_range_slice(builder, number(0), count, lanes) as (at, _):
             transpose(least(at, builder.sub(count, lanes)))  # The last overlaps the one before.
@@ -108,3 +120,7 @@ def _gather_columns(context: Any, builder: Any, signature: Any, values: Any) -> 
             for k in range(width):
                 value = builder.load(builder.gep(row(loop.index, 0), [number(k)]))
                 builder.store(value, place(k, loop.index))
+
+
+_code_of(intrinsics.gather_columns, types.void)(partial(_gather_columns, True))
+_code_of(intrinsics.gather_cached_columns, types.void)(partial(_gather_columns, False))

@@ -156,13 +156,15 @@ def test_every_option_changes_the_world():
 
 
 @pytest.mark.parametrize("how", [octaves.PLAIN, octaves.GULLY, octaves.RIDGE, octaves.BILLOW])
-def test_the_grid_kernel_equals_the_point_kernel(how):
+@pytest.mark.parametrize("margin", [0, 1e6], ids=["looked up", "hashed"])
+def test_the_grid_kernel_equals_the_point_kernel(how, margin):
     lattice = np.array([0.13, 0.4, 2**30, 11, 0.21, 1.7, 6, 12])
-    on_grid = np.random.default_rng(0).random((3, 40, 50), np.float32)
+    on_grid = np.random.default_rng(0).random((3, 40, 265), np.float32)
     at_points = on_grid.copy()
-    y, x = np.mgrid[1000:1040, 70:120].astype(float)
-    octaves.add_on_grid(on_grid, 1000, 70, lattice, how, 0.5)
-    octaves.add_at_points(at_points, x, y, lattice, how, 0.5)
+    y, x = np.mgrid[-25:15, -70:195].astype(float)
+    box = np.array([-70.0, 194 + margin, -25, 14])
+    octaves.add_on_grid(on_grid, -25, -70, lattice, how, 0.5)
+    octaves.add_at_points(at_points, x, y, box, lattice, how, 0.5)
     np.testing.assert_array_equal(on_grid, at_points)
 
 

@@ -18,10 +18,12 @@ import numpy as np
 from numpy import float32, int32, uint32
 from numpy.typing import NDArray
 
+from splatflow.core.intrinsics import copy_items, gather_cached_columns
 from splatflow.core.jit import inline, kernel
 
 ROW_SPACING = 0.8660254037844386  # in steps along a row; also the radius of a bump
 BUMP_SCALE = 2.6  # brings an octave to about -1..1
+_LANES = 256
 
 # How an octave joins those before it.
 PLAIN, RIDGE, BILLOW, GULLY = range(4)
@@ -146,38 +148,102 @@ def add_on_grid(
         _join(state, row, octave, how, float32(amplitude))
 
 
-@kernel
-def add_at_points(
-    state: Floats, x: Doubles, y: Doubles, lattice: Doubles, how: int, amplitude: float
-) -> None:
-    """Add the same octave at any points: `x` and `y`, in samples, are shaped like a plane."""
+@inline
+def _rows_about(v: float) -> tuple[float, float]:
+    """Return the even lattice row and the odd one that `v` lies between."""
+    above = np.floor(v)
+    half = np.floor(above * 0.5)
+    return (above - half) * 2, half * 2 + 1
+
+
+@inline
+def _hash_ends(ends: Floats, x: Doubles, y: Doubles, lattice: Doubles, odd: int) -> None:
+    """Fill in the gradients of the vertices before and after each point, in its even or odd row."""
     per_x, offset_x, period_x, key_x = lattice[0], lattice[1], lattice[2], uint32(lattice[3])
     per_y, offset_y, period_y, key_y = lattice[4], lattice[5], lattice[6], uint32(lattice[7])
+    for at in range(len(x)):
+        rows = _rows_about(y[at] * per_y + offset_y)
+        i = np.floor(x[at] * per_x + offset_x - 0.5 * odd)
+        j = _wrapped(rows[1] if odd else rows[0], period_y)
+        ends[0, at], ends[1, at] = _gradient(_wrapped(i, period_x), j, key_x, key_y)
+        ends[2, at], ends[3, at] = _gradient(_wrapped(i + 1, period_x), j, key_x, key_y)
+
+
+@inline
+def _tabulate_ends(table: Floats, top: float, left: float, lattice: Doubles) -> None:
+    """The same for both rows, and for every half step between two rows, from `top` and `left`."""
+    period_x, key_x, period_y, key_y = (
+        lattice[2],
+        uint32(lattice[3]),
+        lattice[6],
+        uint32(lattice[7]),
+    )
+    tall, halves, _ = table.shape
+    gradients = np.empty(halves + 4, np.float32)
+    for j in range(tall + 1):
+        odd, wrapped = int(top + j) & 1, _wrapped(top + j, period_y)
+        for i in range(halves // 2 + 2):
+            column = _wrapped(left - 1 + i, period_x)
+            gradients[2 * i], gradients[2 * i + 1] = _gradient(column, wrapped, key_x, key_y)
+        for band in range(max(j - 1, 0), min(j + 1, tall)):
+            for half in range(halves):
+                to = (band * halves + half) * 8 + 4 * odd
+                copy_items(table, to, gradients, (half + 2 - odd) & ~1, 4)
+
+
+@inline
+def _from_row(where: Floats, ends: Floats, odd: int, at: int) -> tuple[Any, Any, Any]:
+    x0, y0 = ends[4 * odd, at], ends[4 * odd + 1, at]
+    x1, y1 = ends[4 * odd + 2, at], ends[4 * odd + 3, at]
+    a, b, c, d = _along_row(where[2 * odd, at], x0, y0, x1, y1)
+    return _off_row(_fade(where[2 * odd + 1, at]), a, b, c, d)
+
+
+@kernel
+def add_at_points(
+    state: Floats,
+    x: Doubles,
+    y: Doubles,
+    box: Doubles,
+    lattice: Doubles,
+    how: int,
+    amplitude: float,
+) -> None:
+    """Add the same octave at any points: `x` and `y`, in samples, are shaped like a plane.
+
+    `box` has the least and the greatest x, then y. Unless the points are sparse in it, the
+    gradients of its vertices are hashed once and looked up.
+    """
+    per_x, offset_x, per_y, offset_y = lattice[0], lattice[1], lattice[4], lattice[5]
     _, rows, columns = state.shape
-    i, j = np.empty(columns, np.int32), np.empty(columns, np.int32)
-    part, dy = np.empty(columns, np.float32), np.empty(columns, np.float32)
-    octave = np.empty((3, columns), np.float32)
-    last = int32(period_x - 1)
+    left, top = np.floor(box[0] * per_x + offset_x), np.floor(box[2] * per_y + offset_y)
+    halves = 2 * (np.floor(box[1] * per_x + offset_x) + 1 - left)
+    tall = np.floor(box[3] * per_y + offset_y) + 1 - top
+    is_dense = 2 * halves * tall <= rows * columns
+    table = np.empty((int(tall), int(halves), 8) if is_dense else (0, 0, 8), np.float32)
+    _tabulate_ends(table, top, left, lattice)
+    cell, where = np.empty(_LANES, np.uint32), np.empty((4, _LANES), np.float32)
+    ends, octave = np.empty((8, _LANES), np.float32), np.empty((3, columns), np.float32)
+    first = top * halves + 2 * left - 1
     for row in range(rows):
-        for at in range(columns):
-            octave[0, at] = octave[1, at] = octave[2, at] = 0
-        for below in range(2):
-            # Two loops, so that the second holds no float64 and takes twice the samples a step.
-            for at in range(columns):
-                v = y[row, at] * per_y + offset_y
-                near = np.floor(v) + below
-                u = x[row, at] * per_x + offset_x - (near * 0.5 - np.floor(near * 0.5))
-                i[at], j[at] = _wrapped(np.floor(u), period_x), _wrapped(near, period_y)
-                part[at], dy[at] = u - np.floor(u), v - near
-            for at in range(columns):
-                following = int32(0) if i[at] == last else int32(i[at] + int32(1))
-                x0, y0 = _gradient(i[at], j[at], key_x, key_y)
-                x1, y1 = _gradient(following, j[at], key_x, key_y)
-                a, b, c, d = _along_row(part[at], x0, y0, x1, y1)
-                value, value_x, value_y = _off_row(_fade(dy[at]), a, b, c, d)
-                octave[0, at] += value
-                octave[1, at] += value_x
-                octave[2, at] += value_y
+        for start in range(0, columns, _LANES):
+            xs, ys = x[row, start : start + _LANES], y[row, start : start + _LANES]
+            for at in range(len(xs)):
+                u, v = xs[at] * per_x + offset_x, ys[at] * per_y + offset_y
+                even, odd = _rows_about(v)
+                i, k = np.floor(u), np.floor(u - 0.5)
+                where[0, at], where[1, at] = u - i, v - even
+                where[2, at], where[3, at] = u - 0.5 - k, v - odd
+                cell[at] = int32(np.floor(v) * halves + (i + k - first)) * 8
+            if is_dense:
+                gather_cached_columns(ends, table, 1, cell[: len(xs)], 8)
+            else:
+                for side in range(2):
+                    _hash_ends(ends[4 * side :], xs, ys, lattice, side)
+            noise, by_x, by_y = octave[0, start:], octave[1, start:], octave[2, start:]
+            for at in range(len(xs)):
+                p, q = _from_row(where, ends, 0, at), _from_row(where, ends, 1, at)
+                noise[at], by_x[at], by_y[at] = p[0] + q[0], p[1] + q[1], p[2] + q[2]
         _join(state, row, octave, how, float32(amplitude))
 
 

@@ -170,8 +170,9 @@ def _on_grid(stack: list[Octave], top: int, left: int, shape: tuple[int, ...]) -
 
 def _at_points(stack: list[Octave], x: Doubles, y: Doubles) -> Floats:
     state = np.zeros((3, *x.shape), np.float32)
+    box = np.array([x.min(), x.max(), y.min(), y.max()])
     for octave in stack:
-        octaves.add_at_points(state, x, y, *octave)
+        octaves.add_at_points(state, x, y, box, *octave)
     return np.asarray(state[0])
 
 
