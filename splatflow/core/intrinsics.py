@@ -21,8 +21,7 @@ def least_lanes(first: Any, second: Any) -> Any:
 def gather_columns(columns: Any, source: Any, stride: Any, rows: Any, width: Any) -> None:
     """Put the first `width` items of row `rows[j]` in `columns[:, j]`, as far as both reach.
 
-    Row i starts at `source[i * stride]`, and later rows are prefetched. Items have four bytes, and
-    `width` is a constant.
+    Row i starts at `source[i * stride]`, and later rows are prefetched. `width` is a constant.
     """
 
 

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from splatflow.core.intrinsics import gather_cached_columns
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.gltf.buffers import Array
 from splatflow.formats.gltf.geometry import Primitive
@@ -23,8 +24,10 @@ FINE, NOT_FINITE = -1, -2
 
 # Past this a squared area would overflow.
 _FARTHEST = 1e60
-# Three rows each of squared values, sums, minima and maxima.
-_LANE_ROWS, _LANES = 12, 128
+# Three rows each of sums, minima and maxima.
+_LANE_ROWS, _LANES = 9, 128
+_HIGHEST_KEY = 2**63 - 1
+_NO_LOW, _NO_HIGH = (_HIGHEST_KEY,) * 3, (-_HIGHEST_KEY,) * 3
 
 
 class Work(NamedTuple):
@@ -52,8 +55,8 @@ def measure(queue: Sequence[Work], totals: Array, axes: Array) -> Array:
         _joined(fences, np.float64),
         np.vstack([ends - lengths, ends, triangles, files]),
         np.empty(most_vertices, np.bool_),
-        np.empty((most_vertices, 3)),
-        np.empty((_LANE_ROWS, _LANES)),
+        np.empty((3, most_vertices)),
+        np.empty(4 * most_vertices),
         np.ascontiguousarray(axes),
         totals,
         outcomes,
@@ -75,32 +78,36 @@ def _measure(
     plan: Array,
     used: Array,
     world: Array,
-    lanes: Array,
+    padded: Array,
     axes: Array,
     totals: Array,
     outcomes: Array,
 ) -> None:
+    """`world` gets the placed vertices by axis, and `padded` in rows that one instruction loads."""
+    lanes, ends = np.empty((_LANE_ROWS, _LANES)), np.empty((4, 3 * _LANES))
     for item in range(len(outcomes)):
         vertices = positions[plan[0, item] : plan[4, item]]
         drawn = corners[plan[1, item] : plan[5, item]]
         flags, sums = used[: len(vertices)], totals[plan[9, item]]
         outcomes[item] = _mark(drawn, flags)
+        if outcomes[item] != FINE or not len(drawn):
+            continue
+        count = _replace_unused(vertices, flags, drawn[0])
         for instance in range(plan[2, item], plan[6, item]):
             matrix = placements[instance]
-            if outcomes[item] == FINE and not _place(vertices, matrix, flags, world, sums):
+            if not _place(vertices.reshape(-1), matrix, count, world, padded, sums):
                 outcomes[item] = NOT_FINITE
-            if outcomes[item] != FINE:
                 break
             for fence in range(plan[3, item], plan[7, item]):
-                distance = _beyond(fences[fence], matrix, flags, world)
+                distance = _beyond(fences[fence], matrix, count, world)
                 if fences[fence, FENCE_ANCESTOR] < 0:
                     sums[OUTSIDE] = _more(sums[OUTSIDE], distance)
                 elif distance > sums[BEYOND]:
                     sums[BEYOND], sums[ANCESTOR] = distance, fences[fence, FENCE_ANCESTOR]
             if len(axes):
-                _align(axes, matrix, flags, world, sums)
+                _align(axes, matrix, count, world, sums)
             if plan[8, item]:
-                _add_triangles(drawn, plan[8, item], world, lanes, sums)
+                _add_triangles(drawn, plan[8, item], padded, ends, lanes, sums)
 
 
 @inline
@@ -108,121 +115,119 @@ def _mark(corners: Array, used: Array) -> int:
     """Flag the vertices that are drawn. This check is what makes the later loops safe."""
     for vertex in range(len(used)):
         used[vertex] = False
-    count = np.uint64(len(used))
+    highest = np.uint32(0)
     for corner in range(len(corners)):
-        index = corners[corner]
-        if index >= count:
-            return int(index)
-        used[index] = True
+        highest = max(highest, corners[corner])
+    if highest >= len(used):
+        for index in corners:
+            if index >= len(used):
+                return int(index)
+    for corner in range(len(corners)):
+        used[corners[corner]] = True
     return FINE
 
 
 @inline
-def _place(positions: Array, matrix: Array, used: Array, world: Array, totals: Array) -> bool:
+def _replace_unused(positions: Array, used: Array, drawn: int) -> int:
+    """Put a vertex that is drawn in place of each other one, so that no later loop must ask."""
+    for vertex in range(len(used)):
+        if not used[vertex]:
+            for axis in range(3):
+                positions[vertex, axis] = positions[drawn, axis]
+    return len(used)
+
+
+@inline
+def _place(
+    positions: Array, matrix: Array, count: int, world: Array, padded: Array, totals: Array
+) -> bool:
     """Fill `world`, leaving out the translation: at the Earth's radius it would cost precision."""
-    xx, xy, xz = matrix[0, 0], matrix[0, 1], matrix[0, 2]
-    yx, yy, yz = matrix[1, 0], matrix[1, 1], matrix[1, 2]
-    zx, zy, zz = matrix[2, 0], matrix[2, 1], matrix[2, 2]
-    low_x = low_y = low_z = math.inf
-    high_x = high_y = high_z = -math.inf
-    if not abs(matrix[0, 3]) + abs(matrix[1, 3]) + abs(matrix[2, 3]) < _FARTHEST:
-        return False
-    for vertex in range(len(used)):
-        if used[vertex]:
-            a, b, c = positions[vertex, 0], positions[vertex, 1], positions[vertex, 2]
-            x, y, z = xx * a + xy * b + xz * c, yx * a + yy * b + yz * c, zx * a + zy * b + zz * c
-            if not abs(x) + abs(y) + abs(z) < _FARTHEST:
-                return False
-            world[vertex, 0], world[vertex, 1], world[vertex, 2] = x, y, z
-            low_x, low_y, low_z = _less(low_x, x), _less(low_y, y), _less(low_z, z)
-            high_x, high_y, high_z = _more(high_x, x), _more(high_y, y), _more(high_z, z)
-    _widen(totals, LOW, low_x + matrix[0, 3], high_x + matrix[0, 3])
-    _widen(totals, LOW + 1, low_y + matrix[1, 3], high_y + matrix[1, 3])
-    _widen(totals, LOW + 2, low_z + matrix[2, 3], high_z + matrix[2, 3])
-    return True
+    is_near = abs(matrix[0, 3]) + abs(matrix[1, 3]) + abs(matrix[2, 3]) < _FARTHEST
+    rows, low, high = _rows(matrix), _NO_LOW, _NO_HIGH
+    for at in range(count):
+        x, y, z = _turned(rows, positions[3 * at], positions[3 * at + 1], positions[3 * at + 2])
+        is_near &= abs(x) + abs(y) + abs(z) < _FARTHEST
+        world[0, at], world[1, at], world[2, at] = x, y, z
+        padded[4 * at], padded[4 * at + 1], padded[4 * at + 2], padded[4 * at + 3] = x, y, z, 0.0
+        low, high = _with_point(low, high, x, y, z)
+    if is_near:
+        _widen(totals, LOW, low, high, (matrix[0, 3], matrix[1, 3], matrix[2, 3]))
+    return bool(is_near)
 
 
 @inline
-def _align(axes: Array, matrix: Array, used: Array, world: Array, totals: Array) -> None:
-    xx, xy, xz = axes[0, 0], axes[0, 1], axes[0, 2]
-    yx, yy, yz = axes[1, 0], axes[1, 1], axes[1, 2]
-    zx, zy, zz = axes[2, 0], axes[2, 1], axes[2, 2]
-    low_x = low_y = low_z = math.inf
-    high_x = high_y = high_z = -math.inf
-    for vertex in range(len(used)):
-        if used[vertex]:
-            a, b, c = world[vertex, 0], world[vertex, 1], world[vertex, 2]
-            x, y, z = xx * a + xy * b + xz * c, yx * a + yy * b + yz * c, zx * a + zy * b + zz * c
-            low_x, low_y, low_z = _less(low_x, x), _less(low_y, y), _less(low_z, z)
-            high_x, high_y, high_z = _more(high_x, x), _more(high_y, y), _more(high_z, z)
-    a, b, c = matrix[0, 3], matrix[1, 3], matrix[2, 3]
-    x, y, z = xx * a + xy * b + xz * c, yx * a + yy * b + yz * c, zx * a + zy * b + zz * c
-    _widen(totals, ALIGNED_LOW, low_x + x, high_x + x)
-    _widen(totals, ALIGNED_LOW + 1, low_y + y, high_y + y)
-    _widen(totals, ALIGNED_LOW + 2, low_z + z, high_z + z)
+def _align(axes: Array, matrix: Array, count: int, world: Array, totals: Array) -> None:
+    rows, low, high = _rows(axes), _NO_LOW, _NO_HIGH
+    for at in range(count):
+        x, y, z = _turned(rows, world[0, at], world[1, at], world[2, at])
+        low, high = _with_point(low, high, x, y, z)
+    _widen(totals, ALIGNED_LOW, low, high, _turned(rows, matrix[0, 3], matrix[1, 3], matrix[2, 3]))
 
 
 @inline
-def _add_triangles(corners: Array, count: int, world: Array, lanes: Array, totals: Array) -> None:
-    """Square roots are most of the cost, so they are taken by rows, where they vectorize."""
+def _add_triangles(
+    corners: Array, count: int, padded: Array, ends: Array, lanes: Array, totals: Array
+) -> None:
+    """Each lane has its own sum, so the result is the same at any width of vector."""
     width = min(count, _LANES)
     for row in range(3):
         for lane in range(width):
-            lanes[3 + row, lane], lanes[6 + row, lane], lanes[9 + row, lane] = 0.0, math.inf, 0.0
+            lanes[row, lane], lanes[3 + row, lane], lanes[6 + row, lane] = 0.0, math.inf, 0.0
     degenerate = 0
     for start in range(0, count, _LANES):
         filled = min(_LANES, count - start)
+        gather_cached_columns(ends, padded, 4, corners[3 * start : 3 * (start + filled)], 4)
         for lane in range(filled):
-            first = np.uint64(3 * (start + lane))
-            a, b, c = corners[first], corners[first + np.uint64(1)], corners[first + np.uint64(2)]
-            x, y, z = world[a, 0], world[a, 1], world[a, 2]
-            ux, uy, uz = world[b, 0] - x, world[b, 1] - y, world[b, 2] - z
-            vx, vy, vz = world[c, 0] - x, world[c, 1] - y, world[c, 2] - z
+            a, b, c = 3 * lane, 3 * lane + 1, 3 * lane + 2
+            x, y, z = ends[0, a], ends[1, a], ends[2, a]
+            ux, uy, uz = ends[0, b] - x, ends[1, b] - y, ends[2, b] - z
+            vx, vy, vz = ends[0, c] - x, ends[1, c] - y, ends[2, c] - z
             u, v, w = _square(ux, uy, uz), _square(vx, vy, vz), _square(vx - ux, vy - uy, vz - uz)
             area = _square(uy * vz - uz * vy, uz * vx - ux * vz, ux * vy - uy * vx) / 4
             degenerate += area == 0
-            lanes[0, lane] = area
-            lanes[1, lane], lanes[2, lane] = _less(_less(u, v), w), _more(_more(u, v), w)
-        for row in range(3):
-            _accumulate(lanes[row], lanes[3 + row], lanes[6 + row], lanes[9 + row], filled)
+            _accumulate(lanes, 0, lane, area)
+            _accumulate(lanes, 1, lane, _less(_less(u, v), w))
+            _accumulate(lanes, 2, lane, _more(_more(u, v), w))
     for row in range(3):
         total, low, high = 0.0, totals[3 * row + 1], totals[3 * row + 2]
         for lane in range(width):
-            total += lanes[3 + row, lane]
-            low, high = _less(low, lanes[6 + row, lane]), _more(high, lanes[9 + row, lane])
+            total += lanes[row, lane]
+            low, high = _less(low, lanes[3 + row, lane]), _more(high, lanes[6 + row, lane])
         totals[3 * row] += total
         totals[3 * row + 1], totals[3 * row + 2] = low, high
     totals[DEGENERATE] += degenerate
 
 
 @inline
-def _accumulate(squares: Array, sums: Array, lows: Array, highs: Array, count: int) -> None:
-    for lane in range(count):
-        value = math.sqrt(squares[lane])
-        sums[lane] += value
-        lows[lane], highs[lane] = _less(lows[lane], value), _more(highs[lane], value)
+def _accumulate(lanes: Array, row: int, lane: int, square: float) -> None:
+    value = math.sqrt(square)
+    lanes[row, lane] += value
+    lanes[3 + row, lane] = _less(lanes[3 + row, lane], value)
+    lanes[6 + row, lane] = _more(lanes[6 + row, lane], value)
 
 
 @inline
-def _beyond(fence: Array, matrix: Array, used: Array, world: Array) -> float:
+def _beyond(fence: Array, matrix: Array, count: int, world: Array) -> float:
     """Return how far the farthest vertex lies outside a volume."""
     x, y, z = matrix[0, 3], matrix[1, 3], matrix[2, 3]
-    kind, most = fence[0], 0.0
+    kind, most = fence[0], 0
     if kind != REGION:
         x, y, z = x - fence[1], y - fence[2], z - fence[3]
-    for vertex in range(len(used)):
-        if used[vertex]:
-            px, py, pz = world[vertex, 0] + x, world[vertex, 1] + y, world[vertex, 2] + z
-            if kind == BOX:
-                first = abs(fence[4] * px + fence[5] * py + fence[6] * pz) - fence[13]
-                second = abs(fence[7] * px + fence[8] * py + fence[9] * pz) - fence[14]
-                third = abs(fence[10] * px + fence[11] * py + fence[12] * pz) - fence[15]
-                most = _more(most, _more(_more(first, second), third))
-            elif kind == SPHERE:
-                most = _more(most, math.sqrt(_square(px, py, pz)) - fence[4])
-            elif kind == REGION:
-                most = _more(most, _beyond_region(fence, px, py, pz))
-    return most
+    if kind == BOX:
+        rows = _rows(fence[4:13].reshape(3, 3))
+        for at in range(count):
+            a, b, c = _turned(rows, world[0, at] + x, world[1, at] + y, world[2, at] + z)
+            a, b, c = abs(a) - fence[13], abs(b) - fence[14], abs(c) - fence[15]
+            most = _farther(most, _more(_more(a, b), c))
+    elif kind == SPHERE:
+        for at in range(count):
+            square = _square(world[0, at] + x, world[1, at] + y, world[2, at] + z)
+            most = _farther(most, math.sqrt(square) - fence[4])
+    elif kind == REGION:
+        for at in range(count):
+            a, b, c = world[0, at] + x, world[1, at] + y, world[2, at] + z
+            most = _farther(most, _beyond_region(fence, a, b, c))
+    return _number(most)
 
 
 @inline
@@ -267,6 +272,43 @@ def _more(a: float, b: float) -> float:
 
 
 @inline
-def _widen(totals: Array, place: int, low: float, high: float) -> None:
-    totals[place] = _less(totals[place], low)
-    totals[place + 3] = _more(totals[place + 3], high)
+def _rows(m: Array) -> Any:
+    return (m[0, 0], m[0, 1], m[0, 2]), (m[1, 0], m[1, 1], m[1, 2]), (m[2, 0], m[2, 1], m[2, 2])
+
+
+@inline
+def _turned(rows: Any, a: float, b: float, c: float) -> tuple[float, float, float]:
+    (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = rows
+    return xx * a + xy * b + xz * c, yx * a + yy * b + yz * c, zx * a + zy * b + zz * c
+
+
+@inline
+def _key(number: float) -> int:
+    """Return an integer in the same order: a search for the least float does not vectorize."""
+    bits = np.float64(number).view(np.int64)
+    return int(bits ^ (bits >> 63 & _HIGHEST_KEY))
+
+
+@inline
+def _number(key: int) -> float:
+    return float(np.int64(key ^ (key >> 63 & _HIGHEST_KEY)).view(np.float64))
+
+
+@inline
+def _farther(most: int, distance: float) -> int:
+    return max(most, _key(_more(distance, 0.0)))
+
+
+@inline
+def _with_point(low: Any, high: Any, x: float, y: float, z: float) -> Any:
+    i, j, k = _key(x), _key(y), _key(z)
+    low = min(low[0], i), min(low[1], j), min(low[2], k)
+    return low, (max(high[0], i), max(high[1], j), max(high[2], k))
+
+
+@inline
+def _widen(totals: Array, place: int, low: Any, high: Any, moved: Any) -> None:
+    for axis in range(3):
+        at = place + axis
+        totals[at] = _less(totals[at], _number(low[axis]) + moved[axis])
+        totals[at + 3] = _more(totals[at + 3], _number(high[axis]) + moved[axis])
