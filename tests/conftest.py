@@ -35,7 +35,7 @@ def _private_environment(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        # Before Python 3.11.8, dask's profiler can deadlock with a thread that is being started.
+        # On Python 3.11, dask's profiler can deadlock with a thread that is being started.
         patch.setenv("DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED", "False")
         with dask.config.set({"distributed.worker.profile.enabled": False}):
             yield

@@ -24,12 +24,19 @@ _PAGE_BYTES, _TOUCHED_AT_ONCE = 4096, 64 * MIB
 
 _lock = threading.Lock()
 _running = 0
+_is_ours = False
 
 
 def reuse_freed_memory() -> None:
     """For a process that is ours alone: glibc's own, adaptive, setting cannot be put back."""
+    global _is_ours
+    _is_ours = True
     if libc := _glibc_started_with(trim_threshold=None):
         _apply(libc, _REUSING)
+
+
+def owns_process() -> bool:
+    return _is_ours
 
 
 def release_freed_memory() -> None:

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 _changed = threading.Condition()
 _held_bytes: Counter[str] = Counter()
 
+one_at_a_time = threading.Lock()
+"""For work that may take all the room. Forks replace it with a lock that they share."""
+
 
 @contextmanager
 def reserved(pool: str, size: int, room: int) -> Iterator[None]:

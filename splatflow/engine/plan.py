@@ -40,6 +40,8 @@ class Stage:
     """What all the tasks ask of object storage and web servers."""
     resumable: bool = True
     """Whether a later run may take the results of the tasks that a killed one finished."""
+    holds_lock: bool = False
+    """Whether the tasks are mostly Python, and stand alone, and need nothing but local files."""
     purpose: str = ""
     """Names the work, if the budget is too small for it."""
     advice: str = ""

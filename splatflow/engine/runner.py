@@ -13,6 +13,7 @@ from splatflow.core.heap import release_freed_memory
 from splatflow.core.resources import Resources, checked_resources
 from splatflow.engine.budget import Budget
 from splatflow.engine.calls import Call, Graph, add_task
+from splatflow.engine.forks import can_fork, run_in_forks
 from splatflow.engine.plan import Stage
 from splatflow.engine.scheduling import run_in_threads
 from splatflow.storage.address import explain
@@ -144,7 +145,8 @@ class Runner:
         if stage.task_bytes > budget.task_bytes:
             release_freed_memory()
         threads = budget.at_once(task_bytes), budget.at_once(stage.task_bytes, stage.held_bytes)
-        return run_in_threads(graph, keys, advance, min(threads))
+        forks = stage.holds_lock and can_fork(budget, min(threads))
+        return (run_in_forks if forks else run_in_threads)(graph, keys, advance, min(threads))
 
 
 def _client_is_active() -> bool:

@@ -1,6 +1,7 @@
 """Audit an asset and write its two files. This path imports neither xarray nor dask.array."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,7 @@ from splatflow.storage.requests import requests_to_read, requests_to_write
 
 # Its description and three images, and the sizes of five.
 _READS_PER_SOG = 9
+_READS_WORTH_FORKS = 256
 _COMMON_NAMES = ("tileset", "lod-meta", "root", "scene", "model", "index")
 
 
@@ -103,6 +105,8 @@ def _plan(
     reads = int(hierarchy.tiles["content_count"].sum())
     reads = len(found.batches) * _READS_PER_SOG if kind == "streamed SOG" else reads
     stage = _measuring(found.batches, len(hierarchy.tiles), reads * requests_to_read(access.root))
+    if access.root.is_local and not access.hosts and reads >= _READS_WORTH_FORKS:
+        stage = replace(stage, holds_lock=kind != "streamed SOG")
 
     def run(workspace: Workspace) -> Audit:
         rows, tallies = zip(*workspace.run(stage, Call), strict=True)

@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import format_size
+from splatflow.engine import memory
 from splatflow.engine.budget import DATA_SHARE, Budget
-from splatflow.engine.memory import reserved
 
 
 class Allowance(NamedTuple):
@@ -48,7 +48,7 @@ class Ledger:
                 f"{format_size(self._allowance.most)}. Raise --memory, or split it into tiles."
             )
         if needed > self._allowance.usual and not self._is_large:
-            self._turn.enter_context(reserved("tiles", self._allowance.most, self._allowance.most))
+            self._turn.enter_context(memory.one_at_a_time)
             self._is_large = True
         if kept:
             self.kept = needed

@@ -1,0 +1,58 @@
+"""Run a stage in forked processes, where its tasks would queue for Python's lock."""
+
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import dask.local
+
+from splatflow.core import heap
+from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import MB
+from splatflow.engine import memory
+from splatflow.engine.budget import Budget
+from splatflow.engine.calls import Graph
+from splatflow.engine.scheduling import dask_graph
+
+# The pages that one copies, and what its allocator keeps.
+_FORK_BYTES = 60 * MB
+_PR_SET_PDEATHSIG = 1
+
+
+def can_fork(budget: Budget, count: int) -> bool:
+    """Only a command may: another program's threads could hold locks that the tasks need."""
+    unplanned = budget.memory - budget.overhead - budget.most_bytes
+    has_room = count > 1 and count * _FORK_BYTES <= unplanned
+    is_able = sys.platform == "linux" and os.access("/dev/shm", os.W_OK)
+    return has_room and is_able and heap.owns_process()
+
+
+def run_in_forks(
+    graph: Graph, keys: list[Hashable], advance: Callable[[], object], count: int
+) -> list[Any]:
+    """The first task runs here, so that the forks share the modules and kernels that it loads."""
+    import multiprocessing
+    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+
+    tasks, context = dask_graph(graph), multiprocessing.get_context("fork")
+    told: Any = {"callbacks": [(None, None, None, lambda *_: advance(), None)], "chunksize": 1}
+    first = dask.local.get_sync(tasks, keys[0], **told)
+    try:
+        with ProcessPoolExecutor(count, context, _begin, (context.Lock(),)) as pool:
+            # Twice as many are queued, so that none waits for this process to hand it the next.
+            return [first, *dask.local.get_async(pool.submit, 2 * count, tasks, keys[1:], **told)]
+    except BrokenProcessPool:
+        raise SplatflowError(
+            "A process of this command was killed, perhaps for want of memory. Give a --memory "
+            "that the machine can meet."
+        ) from None
+
+
+def _begin(turn: Any) -> None:
+    # The command reports an interruption, and takes its forks with it however it ends.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    memory.one_at_a_time = turn
