@@ -54,7 +54,7 @@ def measure(queue: Sequence[Work], totals: Array, axes: Array) -> Array:
         _joined(placements, np.float64),
         _joined(fences, np.float64),
         np.vstack([ends - lengths, ends, triangles, files]),
-        np.empty(most_vertices, np.bool_),
+        np.empty(most_vertices, np.uint8),
         np.empty((3, most_vertices)),
         np.empty(4 * most_vertices),
         np.ascontiguousarray(axes),
@@ -92,7 +92,8 @@ def _measure(
         outcomes[item] = _mark(drawn, flags)
         if outcomes[item] != FINE or not len(drawn):
             continue
-        count = _replace_unused(vertices, flags, drawn[0])
+        _replace_unused(vertices, flags, drawn[0])
+        count = len(vertices)
         for instance in range(plan[2, item], plan[6, item]):
             matrix = placements[instance]
             if not _place(vertices.reshape(-1), matrix, count, world, padded, sums):
@@ -114,7 +115,7 @@ def _measure(
 def _mark(corners: Array, used: Array) -> int:
     """Flag the vertices that are drawn. This check is what makes the later loops safe."""
     for vertex in range(len(used)):
-        used[vertex] = False
+        used[vertex] = 0
     highest = np.uint32(0)
     for corner in range(len(corners)):
         highest = max(highest, corners[corner])
@@ -123,18 +124,20 @@ def _mark(corners: Array, used: Array) -> int:
             if index >= len(used):
                 return int(index)
     for corner in range(len(corners)):
-        used[corners[corner]] = True
+        used[corners[corner]] = 1
     return FINE
 
 
 @inline
-def _replace_unused(positions: Array, used: Array, drawn: int) -> int:
+def _replace_unused(positions: Array, used: Array, drawn: int) -> None:
     """Put a vertex that is drawn in place of each other one, so that no later loop must ask."""
+    count = 0
     for vertex in range(len(used)):
+        count += used[vertex]
+    for vertex in range(len(used) if count < len(used) else 0):
         if not used[vertex]:
             for axis in range(3):
                 positions[vertex, axis] = positions[drawn, axis]
-    return len(used)
 
 
 @inline
@@ -142,17 +145,19 @@ def _place(
     positions: Array, matrix: Array, count: int, world: Array, padded: Array, totals: Array
 ) -> bool:
     """Fill `world`, leaving out the translation: at the Earth's radius it would cost precision."""
-    is_near = abs(matrix[0, 3]) + abs(matrix[1, 3]) + abs(matrix[2, 3]) < _FARTHEST
+    near = int(abs(matrix[0, 3]) + abs(matrix[1, 3]) + abs(matrix[2, 3]) < _FARTHEST)
     rows, low, high = _rows(matrix), _NO_LOW, _NO_HIGH
     for at in range(count):
         x, y, z = _turned(rows, positions[3 * at], positions[3 * at + 1], positions[3 * at + 2])
-        is_near &= abs(x) + abs(y) + abs(z) < _FARTHEST
+        near += abs(x) + abs(y) + abs(z) < _FARTHEST
         world[0, at], world[1, at], world[2, at] = x, y, z
-        padded[4 * at], padded[4 * at + 1], padded[4 * at + 2], padded[4 * at + 3] = x, y, z, 0.0
         low, high = _with_point(low, high, x, y, z)
-    if is_near:
+    for at in range(count):
+        x, y, z = world[0, at], world[1, at], world[2, at]
+        padded[4 * at], padded[4 * at + 1], padded[4 * at + 2], padded[4 * at + 3] = x, y, z, 0.0
+    if near > count:
         _widen(totals, LOW, low, high, (matrix[0, 3], matrix[1, 3], matrix[2, 3]))
-    return bool(is_near)
+    return near > count
 
 
 @inline

@@ -222,29 +222,40 @@ def add_at_points(
     is_dense = 2 * halves * tall <= rows * columns
     table = np.empty((int(tall), int(halves), 8) if is_dense else (0, 0, 8), np.float32)
     _tabulate_ends(table, top, left, lattice)
-    cell, where = np.empty(_LANES, np.uint32), np.empty((4, _LANES), np.float32)
+    cell, where = np.zeros(min(_LANES, columns), np.uint32), np.empty((4, _LANES), np.float32)
     ends, octave = np.empty((8, _LANES), np.float32), np.empty((3, columns), np.float32)
     first = top * halves + 2 * left - 1
     for row in range(rows):
         for start in range(0, columns, _LANES):
-            xs, ys = x[row, start : start + _LANES], y[row, start : start + _LANES]
-            for at in range(len(xs)):
-                u, v = xs[at] * per_x + offset_x, ys[at] * per_y + offset_y
+            count = min(_LANES, columns - start)
+            for at in range(count):
+                column = np.uint64(start + at)
+                u, v = x[row, column] * per_x + offset_x, y[row, column] * per_y + offset_y
                 even, odd = _rows_about(v)
                 i, k = np.floor(u), np.floor(u - 0.5)
                 where[0, at], where[1, at] = u - i, v - even
                 where[2, at], where[3, at] = u - 0.5 - k, v - odd
                 cell[at] = int32(np.floor(v) * halves + (i + k - first)) * 8
             if is_dense:
-                gather_cached_columns(ends, table, 1, cell[: len(xs)], 8)
+                gather_cached_columns(ends, table, 1, cell, 8)
             else:
+                xs, ys = x[row, start : start + count], y[row, start : start + count]
                 for side in range(2):
                     _hash_ends(ends[4 * side :], xs, ys, lattice, side)
-            noise, by_x, by_y = octave[0, start:], octave[1, start:], octave[2, start:]
-            for at in range(len(xs)):
+            for at in range(count):
                 p, q = _from_row(where, ends, 0, at), _from_row(where, ends, 1, at)
-                noise[at], by_x[at], by_y[at] = p[0] + q[0], p[1] + q[1], p[2] + q[2]
+                for part in range(3):
+                    octave[part, np.uint64(start + at)] = p[part] + q[part]
         _join(state, row, octave, how, float32(amplitude))
+
+
+@kernel
+def displace(out: Doubles, dx: Floats, dy: Floats, top: int, left: int, reach: float) -> None:
+    """Fill `out` with the x and the y of a window's samples, each moved by `reach` times a noise."""
+    for row in range(dx.shape[0]):
+        for at in range(dx.shape[1]):
+            out[0, row, at] = np.float64(left + at) + float32(reach) * dx[row, at]
+            out[1, row, at] = np.float64(top + row) + float32(reach) * dy[row, at]
 
 
 @kernel

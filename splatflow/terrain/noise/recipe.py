@@ -140,8 +140,9 @@ class Recipe:
         if not self.warp:
             return self._sunk(_on_grid(_stack(self, "height"), *window), x, y)
         dx, dy = (_on_grid(_stack(self, f"warp {axis}"), *window) for axis in "xy")
-        raw = _at_points(_stack(self, "height"), x + self.warp * dx, y + self.warp * dy)
-        return self._sunk(raw, x, y)
+        moved = np.empty((2, *dx.shape))
+        octaves.displace(moved, dx, dy, rows.start, columns.start, self.warp)
+        return self._sunk(_at_points(_stack(self, "height"), *moved), x, y)
 
     def _sunk(self, raw: Floats, x: NDArray[Any], y: NDArray[Any]) -> Floats:
         if not (self.island and self.size):
