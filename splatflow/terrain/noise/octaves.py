@@ -251,7 +251,7 @@ def add_at_points(
 
 @kernel
 def displace(out: Doubles, dx: Floats, dy: Floats, top: int, left: int, reach: float) -> None:
-    """Fill `out` with the x and the y of a window's samples, each moved by `reach` times a noise."""
+    """Fill `out` with the x and the y of a window's samples, moved by `reach` times a noise."""
     for row in range(dx.shape[0]):
         for at in range(dx.shape[1]):
             out[0, row, at] = np.float64(left + at) + float32(reach) * dx[row, at]
