@@ -1,6 +1,7 @@
 """Move rows between strided arrays and fixed-width records, with one compiled form for all."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -9,7 +10,7 @@ from splatflow.core.intrinsics import copy_items, prefetch
 from splatflow.core.jit import kernel
 from splatflow.formats.splat_values import Array
 
-_AHEAD = 32
+_TILE = 32
 
 
 def flat_rows(values: Array, dtype: type = np.float32) -> tuple[Array, int]:
@@ -27,18 +28,30 @@ def flat_rows(values: Array, dtype: type = np.float32) -> tuple[Array, int]:
     return as_strided(values, (length,), (4,), writeable=False).view(dtype), stride
 
 
-def scatter(values: Array, rows: Array, records: Array, slots: Array, column: int) -> None:
-    """Copy `values[rows]` into `records[slots]`, from word `column` on."""
-    flat, stride = flat_rows(values, np.uint32)
-    width = math.prod(values.shape[1:])
-    _copy_rows(flat, stride, rows, records.reshape(-1)[column:], records.shape[1], slots, width)
+def scatter(tables: Sequence[tuple[int, Array]], rows: Array, records: Array, slots: Array) -> None:
+    """Copy `values[rows]` into `records[slots]` from word `first` on, for each (first, values)."""
+    flats = [flat_rows(values, np.uint32) for _, values in tables]
+    moves = [
+        (_place(flat, records), stride, first, records.shape[1], math.prod(values.shape[1:]))
+        for (first, values), (flat, stride) in zip(tables, flats, strict=True)
+    ]
+    _copy_rows(records.reshape(-1), np.array(moves), rows, slots)
 
 
-def gather(records: Array, rows: Array, column: int, width: int) -> Array:
-    """Return `records[rows, column : column + width]`."""
-    taken = np.empty((len(rows), width), np.uint32)
-    scatter(records[:, column : column + width], rows, taken, counting(len(rows)), 0)
+def gather(records: Array, rows: Array, *spans: tuple[int, int]) -> list[Array]:
+    """Return `records[rows, first : first + width]` for each (first, width)."""
+    flat, stride = np.require(records, np.uint32, ["C", "A", "W"]).reshape(-1), records.shape[1]
+    taken = [np.empty((len(rows), width), np.uint32) for _, width in spans]
+    moves = [
+        (first, stride, _place(table, flat), width, width)
+        for (first, width), table in zip(spans, taken, strict=True)
+    ]
+    _copy_rows(flat, np.array(moves), rows, counting(len(rows)))
     return taken
+
+
+def _place(array: Array, origin: Array) -> int:
+    return int(array.ctypes.data - origin.ctypes.data) // 4
 
 
 def counting(stop: int) -> Array:
@@ -46,26 +59,29 @@ def counting(stop: int) -> Array:
 
 
 @kernel
-def _copy_rows(
-    source: Array,
-    source_stride: int,
-    rows: Array,
-    target: Array,
-    target_stride: int,
-    slots: Array,
-    width: int,
-) -> None:
-    for j in range(len(rows)):
-        read = np.uint64(rows[j]) * np.uint64(source_stride)
-        write = np.uint64(slots[j]) * np.uint64(target_stride)
-        later = np.uint64(rows[min(j + _AHEAD, len(rows) - 1)]) * np.uint64(source_stride)
-        prefetch(source, later)
-        # A copy of a known length is a move or two, and any other is a call.
-        if width == 3:
-            copy_items(target, write, source, read, 3)
-        elif width == 4:
-            copy_items(target, write, source, read, 4)
-        elif width == 1:
-            target[write] = source[read]
-        else:
-            copy_items(target, write, source, read, width)
+def _copy_rows(origin: Array, moves: Array, rows: Array, slots: Array) -> None:
+    """A move is the start and stride of a source, the same of a target, and a width.
+
+    Starts count words from `origin` and may lie in any array, so that one call does every variable
+    of a tile of rows while they are in cache.
+    """
+    for start in range(0, len(rows), _TILE):
+        stop = min(start + _TILE, len(rows))
+        for move in range(len(moves)):
+            source, source_stride = moves[move, 0], moves[move, 1]
+            target, target_stride, width = moves[move, 2], moves[move, 3], moves[move, 4]
+            if move in (0, len(moves) - 1):
+                for j in range(np.uint64(stop), np.uint64(min(stop + _TILE, len(rows)))):
+                    prefetch(origin, source + rows[j] * source_stride)
+                    prefetch(origin, target + slots[j] * target_stride)
+            for j in range(np.uint64(start), np.uint64(stop)):
+                read, write = source + rows[j] * source_stride, target + slots[j] * target_stride
+                # A copy of a known length is a move or two, and any other is a call.
+                if width == 3:
+                    copy_items(origin, write, origin, read, 3)
+                elif width == 4:
+                    copy_items(origin, write, origin, read, 4)
+                elif width == 1:
+                    copy_items(origin, write, origin, read, 1)
+                else:
+                    copy_items(origin, write, origin, read, width)

@@ -10,6 +10,7 @@ _BINS = 1 << 17
 _KNEE = 8.0
 """Bins are even well below this magnitude and widen past it, so that no outlier coarsens them."""
 _POLISH_ROUNDS = 8
+_TILE = 512
 
 
 def fit_codebook(values: Array, weights: Array) -> tuple[Array, Array]:
@@ -18,10 +19,10 @@ def fit_codebook(values: Array, weights: Array) -> tuple[Array, Array]:
     `values` are finite float32 rows, and `weights` say how much an error in each row matters.
     Values that came from a codebook, or from bytes, are kept exactly.
     """
-    mass, moment = np.zeros(_BINS), np.zeros(_BINS)
-    _fill_bins(values, weights, mass, moment)
-    used = np.flatnonzero(mass)
-    mass, moment = mass[used], moment[used]
+    sums = np.zeros((_BINS, 2))
+    _fill_bins(values, weights, sums)
+    used = np.flatnonzero(sums[:, 0] != 0)
+    mass, moment = sums.take(used, axis=0).T.copy()
     starts, means = _merge_neighbours(mass, moment), moment / mass
     for _ in range(_POLISH_ROUNDS):
         entries = np.add.reduceat(moment, starts) / np.add.reduceat(mass, starts)
@@ -31,7 +32,7 @@ def fit_codebook(values: Array, weights: Array) -> tuple[Array, Array]:
     code_of_bin = np.zeros(_BINS, np.uint8)
     code_of_bin[used] = np.searchsorted((entries[1:] + entries[:-1]) / 2, means)
     codes = np.empty(values.shape, np.uint8)
-    _look_up(values, code_of_bin, codes)
+    _look_up(values.ravel(), code_of_bin, codes.ravel())
     return np.pad(entries, (0, ENTRIES - len(entries)), "edge").astype(np.float32), codes
 
 
@@ -69,22 +70,32 @@ def _join(cost: Array, limit: float, ties: int, starts: Array, mass: Array, mome
 
 
 @inline
-def _bin_of(value: float) -> int:
-    return min(int((value / (abs(value) + _KNEE) + 1.0) * (_BINS // 2)), _BINS - 1)
+def _find_bins(values: Array, bins: Array) -> None:
+    """In a loop of its own, where the divisions vectorize."""
+    for at in range(len(values)):
+        share = values[at] / (abs(values[at]) + _KNEE) + 1.0
+        bins[at] = min(np.int32(share * (_BINS // 2)), _BINS - 1)
 
 
 @kernel
-def _fill_bins(values: Array, weights: Array, mass: Array, moment: Array) -> None:
-    for row in range(values.shape[0]):
-        weight = np.float64(weights[row])
-        for column in range(values.shape[1]):
-            index = _bin_of(values[row, column])
-            mass[index] += weight
-            moment[index] += weight * values[row, column]
+def _fill_bins(values: Array, weights: Array, sums: Array) -> None:
+    width = values.shape[1]
+    bins = np.empty(_TILE * width, np.uint32)
+    for start in range(0, len(values), _TILE):
+        some = values[start : start + _TILE].ravel()
+        _find_bins(some, bins)
+        for row in range(len(some) // width):
+            weight = np.float64(weights[start + row])
+            for at in range(np.uint64(row * width), np.uint64(row * width + width)):
+                sums[bins[at], 0] += weight
+                sums[bins[at], 1] += weight * some[at]
 
 
 @kernel
 def _look_up(values: Array, code_of_bin: Array, codes: Array) -> None:
-    for row in range(values.shape[0]):
-        for column in range(values.shape[1]):
-            codes[row, column] = code_of_bin[_bin_of(values[row, column])]
+    bins = np.empty(_TILE, np.uint32)
+    for start in range(0, len(values), _TILE):
+        found = codes[start : start + _TILE]
+        _find_bins(values[start : start + _TILE], bins)
+        for at in range(len(found)):
+            found[at] = code_of_bin[bins[at]]

@@ -227,7 +227,9 @@ def _log_bounds(position: Array) -> tuple[Array, Array]:
 
 def _position_steps(position: Array, low: Array, high: Array) -> Array:
     scale = 65535 / np.where(high > low, high - low, 1)
-    return np.asarray(np.rint((_to_log(position) - low) * scale), np.uint16)
+    # By columns, since numpy is slow to broadcast over rows of three.
+    steps = (_to_log(np.ascontiguousarray(position.T)) - low[:, None]) * scale[:, None]
+    return np.asarray(np.rint(steps), np.uint16).T
 
 
 def _alpha(logit: Array, version: int) -> Array:

@@ -208,13 +208,13 @@ def _index(rows: Rows, folder: Location, step: int) -> tuple[list[Array], LogHis
     outlines, gaps = [], LogHistogram()
     for start in range(0, len(rows), WINDOW_ROWS):
         order = rows.order[start : start + WINDOW_ROWS]
-        points = gather(rows.records, order, 0, 4).view(np.float32)
+        points = gather(rows.records, order, (0, 4))[0].view(np.float32)
         if not np.isfinite(points[-1, :3]).all():
             finite = np.isfinite(points[:, :3]).all(axis=1)
             points, order = points[finite], order[finite]
         if len(points):
             window = (rows.start + start) // WINDOW_ROWS
-            (folder / str(window)).write(points, gather(rows.records, order, 4, 2))
+            (folder / str(window)).write(points, *gather(rows.records, order, (4, 2)))
             tree = Tree(points)
             sample = Nearest.within(tree, np.arange(0, len(points), step))
             found = np.sqrt(sample.squares[:, isolation.GAP_RANK])

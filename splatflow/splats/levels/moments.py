@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.splat_values import Block
+from splatflow.splats.levels.exponential import exp
 
 Table = NDArray[np.float64]
 
@@ -29,7 +30,7 @@ _TILE = 16
 def shapes_of(block: Block) -> Table:
     """Return each splat's covariance, its opacity and the log of its longest axis."""
     shapes = np.empty((len(block["position"]), 8))
-    _fill_shapes(block["log_scale"], block["rotation"], block["opacity_logit"], shapes)
+    _fill_shapes(np.ravel(block["log_scale"]), block["rotation"], block["opacity_logit"], shapes)
     return shapes
 
 
@@ -68,8 +69,10 @@ def merge_groups(block: Block, shapes: Table, group: NDArray[np.int32], count: i
 
 
 @inline
-def _area(xx: float, yy: float, zz: float, xy: float, xz: float, yz: float) -> float:
+def _area(table: Table, row: int) -> float:
     """Return a measure of the mean projected area: for a disc, about the product of its axes."""
+    xx, yy, zz = table[row, 0], table[row, 1], table[row, 2]
+    xy, xz, yz = table[row, 3], table[row, 4], table[row, 5]
     minors = xx * yy + xx * zz + yy * zz - xy * xy - xz * xz - yz * yz
     return math.sqrt(max(minors, 0.0) + _NEEDLE_AREA * (xx + yy + zz) ** 2)
 
@@ -81,11 +84,17 @@ def _limited(log_scale: float) -> float:
 
 @kernel
 def _fill_shapes(
-    log_scale: NDArray[np.float32],
+    logs: NDArray[np.float32],
     rotation: NDArray[np.float32],
     opacity_logit: NDArray[np.float32],
     shapes: Table,
 ) -> None:
+    variances, opacities = np.empty(len(logs)), np.empty(len(shapes))
+    for at in range(len(logs)):
+        variances[at] = exp(2 * _limited(logs[at]))
+    for row in range(len(shapes)):
+        # Never quite zero, so that a group of invisible splats still has a mean.
+        opacities[row] = 1 / (1 + exp(_limited(-opacity_logit[row])))
     for row in range(len(shapes)):
         w, x = np.float64(rotation[row, 0]), np.float64(rotation[row, 1])
         y, z = np.float64(rotation[row, 2]), np.float64(rotation[row, 3])
@@ -93,18 +102,15 @@ def _fill_shapes(
         ax, ay, az = 1 - s * (y * y + z * z), s * (x * y + w * z), s * (x * z - w * y)
         bx, by, bz = s * (x * y - w * z), 1 - s * (x * x + z * z), s * (y * z + w * x)
         cx, cy, cz = s * (x * z + w * y), s * (y * z - w * x), 1 - s * (x * x + y * y)
-        log_a, log_b = _limited(log_scale[row, 0]), _limited(log_scale[row, 1])
-        log_c = _limited(log_scale[row, 2])
-        a, b, c = math.exp(2 * log_a), math.exp(2 * log_b), math.exp(2 * log_c)
+        a, b, c = variances[3 * row], variances[3 * row + 1], variances[3 * row + 2]
         shapes[row, 0] = a * ax * ax + b * bx * bx + c * cx * cx
         shapes[row, 1] = a * ay * ay + b * by * by + c * cy * cy
         shapes[row, 2] = a * az * az + b * bz * bz + c * cz * cz
         shapes[row, 3] = a * ax * ay + b * bx * by + c * cx * cy
         shapes[row, 4] = a * ax * az + b * bx * bz + c * cx * cz
         shapes[row, 5] = a * ay * az + b * by * bz + c * cy * cz
-        # Never quite zero, so that a group of invisible splats still has a mean.
-        shapes[row, OPACITY] = 1 / (1 + math.exp(min(-np.float64(opacity_logit[row]), 40.0)))
-        shapes[row, LOG_SIZE] = max(log_a, max(log_b, log_c))
+        longest = max(logs[3 * row], max(logs[3 * row + 1], logs[3 * row + 2]))
+        shapes[row, OPACITY], shapes[row, LOG_SIZE] = opacities[row], _limited(longest)
 
 
 @kernel
@@ -117,10 +123,10 @@ def _sum_groups(
 ) -> None:
     """Fill `sums` with each group's covariance (0 to 5), mean (6 to 8), coverage and weight."""
     for row in range(len(group)):
-        s = shapes[row]
-        coverage = s[OPACITY] * _area(s[0], s[1], s[2], s[3], s[4], s[5])
+        opacity = shapes[row, OPACITY]
+        coverage = opacity * _area(shapes, row)
         # An opaque splat also hides what it overlaps, so it counts for more than its coverage.
-        share[row] = coverage * math.sqrt(s[OPACITY])
+        share[row] = coverage * math.sqrt(opacity)
         sums[group[row], 9] += coverage
         sums[group[row], 10] += share[row]
     for row in range(len(group)):
@@ -234,8 +240,7 @@ def _fit(
                 break
         for j in range(count):
             row, thinnest = rows[j], 1e-12 * tile[j]
-            s = sums[row]
-            opacity = s[9] / _area(s[0], s[1], s[2], s[3], s[4], s[5])
+            opacity = sums[row, 9] / _area(sums, row)
             # No file holds an opacity above 1, so the splat grows instead. It grows by less than
             # the excess, part of which lay hidden behind the rest.
             growth = min(opacity**_GROWTH_POWER, 4.0) if opacity > 1 else 1.0
@@ -243,6 +248,6 @@ def _fit(
             opacity_logit[row] = math.log(opacity / (1 - opacity))
             for k in range(3):
                 log_scale[row, k] = math.log(growth * max(tile[k * _TILE + j], thinnest)) / 2
-                position[row, k] = s[6 + k]
+                position[row, k] = sums[row, 6 + k]
             for k in range(4):
                 rotation[row, k] = tile[(6 + k) * _TILE + j]

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from splatflow.core.intrinsics import copy_items, gather_columns
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.splat_values import Block
+from splatflow.splats.levels.exponential import exp
 from splatflow.splats.levels.moments import LOG_SIZE, OPACITY, Table
 
 Traits = NDArray[np.float32]
@@ -118,11 +119,12 @@ def _fill_traits(
     traits: Traits,
 ) -> float:
     """Fill `traits`, and return the largest coordinate. `running` takes cumulative sums."""
-    rows, reach, log_unit = len(traits), 0.0, math.log(unit)
+    rows, reach, log_unit, per_unit = len(traits), 0.0, math.log(unit), 1 / unit
     for row in range(rows):
         opacity = shapes[row, OPACITY] + 1e-3
         for axis in range(3):
-            offset = min(max((position[row, axis] - centre[axis]) / unit, -_FARTHEST), _FARTHEST)
+            offset = (position[row, axis] - centre[axis]) * per_unit
+            offset = min(max(offset, -_FARTHEST), _FARTHEST)
             reach = max(reach, abs(offset))
             traits[row, _X + axis] = offset
             colour = min(max(0.5 + 0.28209479177387814 * sh_dc[row, axis], -0.5), 1.5)
@@ -132,10 +134,15 @@ def _fill_traits(
         log_size = min(max(shapes[row, LOG_SIZE] - log_unit, -7.0), 14.0)
         running[row + 1, 4] = running[row, 4] + log_size
 
+    arounds, by_size = np.empty(rows), np.empty(rows)
     for row in range(rows):
         low, high = max(row - _SIZE_ROWS, 0), min(row + _SIZE_ROWS + 1, rows)
-        log_around = (running[high, 4] - running[low, 4]) / (high - low)
-        around = math.exp(log_around)
+        arounds[row] = (running[high, 4] - running[low, 4]) / (high - low)
+    for row in range(rows):
+        arounds[row], by_size[row] = exp(arounds[row]), exp((_WORLD_SIZE_POWER - 1) * arounds[row])
+
+    for row in range(rows):
+        around = arounds[row]
         trace = shapes[row, 0] + shapes[row, 1] + shapes[row, 2]
         scale = min(1 / unit**2, _FARTHEST**2 / trace)
         blur = _BLUR * (around * around + scale * trace)
@@ -145,13 +152,13 @@ def _fill_traits(
         t[_WIDTH] = _width(t[_XX], t[_YY], t[_ZZ], t[_XY], t[_XZ], t[_YZ])
 
         low, high = max(row - _CONTRAST_ROWS, 0), min(row + _CONTRAST_ROWS + 1, rows)
-        total, contrast = running[high, 3] - running[low, 3], 0.0
+        each, contrast = 1 / (running[high, 3] - running[low, 3]), 0.0
         for axis in range(3):
-            contrast += (t[_R + axis] - (running[high, axis] - running[low, axis]) / total) ** 2
+            contrast += (t[_R + axis] - (running[high, axis] - running[low, axis]) * each) ** 2
         t[_WEIGHT] = (
             math.sqrt(shapes[row, OPACITY] + 1e-6)
             * t[_WIDTH]
-            * math.exp((_WORLD_SIZE_POWER - 1) * log_around)
+            * by_size[row]
             * (1 + _CONTRAST_WEIGHT * contrast)
         )
     return reach

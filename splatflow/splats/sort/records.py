@@ -60,6 +60,7 @@ class Lossless:
         return list(self.columns)
 
     def pack(self, block: Block, rows: Array, records: Array, slots: Array) -> None:
+        tables = []
         for name, column in self.columns.items():
             values = np.asarray(block[name], column.dtype)
             if values.itemsize != 4:
@@ -67,13 +68,16 @@ class Lossless:
                 as_bytes = np.ascontiguousarray(values).view(np.uint8)
                 padded.view(np.uint8)[:, : column.size] = as_bytes.reshape(len(values), column.size)
                 values = padded
-            scatter(values, rows, records, slots, column.offset)
+            tables.append((column.offset, values))
+        scatter(tables, rows, records, slots)
 
-    def unpack(self, records: Array, order: Array, name: str) -> Array:
-        column = self.columns[name]
-        as_bytes = gather(records, order, column.offset, column.words).view(np.uint8)
-        exact = np.ascontiguousarray(as_bytes[:, : column.size])
-        return exact.view(column.dtype).reshape(len(order), *column.shape)
+    def unpack(self, records: Array, order: Array, names: Sequence[str]) -> Block:
+        columns, block = [self.columns[name] for name in names], {}
+        tables = gather(records, order, *((column.offset, column.words) for column in columns))
+        for name, column, table in zip(names, columns, tables, strict=True):
+            exact = np.ascontiguousarray(table.view(np.uint8)[:, : column.size])
+            block[name] = exact.view(column.dtype).reshape(len(order), *column.shape)
+        return block
 
 
 class Order:
@@ -131,7 +135,7 @@ class Rows:
         """Return some of these rows, counted from the range's start. For a `Lossless` layout."""
         layout, order = self.layout, self.order[start:stop]
         assert isinstance(layout, Lossless)
-        return {name: layout.unpack(self.records, order, name) for name in layout.columns}
+        return layout.unpack(self.records, order, layout.variables)
 
 
 def positions_in(records: Array) -> Array:

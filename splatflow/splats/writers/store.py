@@ -118,7 +118,7 @@ def _write_shards(
     for start in range(0, len(rows), shard_rows):
         checksums, order = [], rows.order[start : start + shard_rows]
         for spec in specs:
-            values = rows.layout.unpack(rows.records, order, spec.name)
+            values = rows.layout.unpack(rows.records, order, [spec.name])[spec.name]
             index = ((rows.start + start) // shard_rows, *(0 for _ in spec.shape[1:]))
             checksums.append(write_shard(root, spec, index, values))
             if spec.name == "position":
