@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from splatflow.core.intrinsics import copy_items, prefetch
 from splatflow.core.jit import kernel
@@ -19,13 +18,21 @@ def flat_rows(values: Array, dtype: type = np.float32) -> tuple[Array, int]:
     Columns of a wider table are not copied. numba compiles a kernel again for each memory layout
     and for read-only input, so every kernel takes this one form.
     """
-    width = math.prod(values.shape[1:])
-    stride = values.strides[0] // 4
-    usable = len(values) > 1 and values.flags.aligned and stride >= width
+    count, width, stride = len(values), math.prod(values.shape[1:]), values.strides[0] // 4
+    usable = count > 1 and values.flags.aligned and stride >= width
     if not (usable and values[:1].flags.c_contiguous):
         values, stride = np.require(values, requirements=["C", "A"]), width
-    length = max(0, (len(values) - 1) * stride + width) if len(values) else 0
-    return as_strided(values, (length,), (4,), writeable=False).view(dtype), stride
+    length = (count - 1) * stride + width if count else 0
+    return np.asarray(_Flat(values, length, dtype)), stride
+
+
+class _Flat:
+    """A third of the work of `as_strided`, which counts because it holds Python's lock."""
+
+    def __init__(self, values: Array, length: int, dtype: type) -> None:
+        self._keeps_alive, kind = values, np.dtype(dtype).str
+        data = values.ctypes.data, True
+        self.__array_interface__ = {"version": 3, "shape": (length,), "typestr": kind, "data": data}
 
 
 def scatter(tables: Sequence[tuple[int, Array]], rows: Array, records: Array, slots: Array) -> None:

@@ -227,10 +227,10 @@ def never_read(*_: object) -> NoReturn:
 
 
 def _block(shapes: Mapping[str, tuple[int, ...]], length: int, *parts: Any) -> Block:
-    block = {}
-    for (name, shape), part in zip(shapes.items(), parts, strict=True):
-        with np.errstate(over="ignore"):
-            block[name] = np.asarray(part, np.float32 if name in DIMS else None)
+    with np.errstate(over="ignore"):
+        named = zip(shapes, parts, strict=True)
+        block = {name: np.asarray(at, np.float32 if name in DIMS else None) for name, at in named}
+    for name, shape in shapes.items():
         # Kernels do not check bounds, and dask does not check what a user's step returns.
         if block[name].shape != (length, *shape):
             raise SplatflowError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -59,7 +60,7 @@ class RowFormat:
     def widths(self) -> dict[str, int]:
         return {name: runs[-1].column + runs[-1].length for name, runs in self.runs.items()}
 
-    @property
+    @cached_property
     def is_native(self) -> bool:
         """Whether `views` applies, and keeps little alive beyond the variables themselves."""
         lean = self.size % 4 == 0 and self.size <= 6 * sum(self.widths.values())

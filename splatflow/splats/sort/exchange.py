@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +11,8 @@ from splatflow.core.intrinsics import copy_items
 from splatflow.core.jit import kernel
 from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import counting
-from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE, morton_keys
-from splatflow.splats.sort.radix import stable_argsort
+from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE, keying, morton_keys
+from splatflow.splats.sort.radix import sort_by
 from splatflow.splats.sort.records import Layout, Order, kept_rows, positions_in
 from splatflow.splats.sort.sizing import SAMPLES_PER_BUCKET
 from splatflow.splats.sort.survey import CloudSurvey
@@ -142,15 +141,12 @@ class SortedRange:
         return records, Order(indices[self.skip : self.skip + self.count], steps)
 
     def _sort_buckets(self, records: Array, bounds: Array, indices: Array) -> Iterator[int]:
-        done = 0
-        for starts, stops in pairwise(bounds):
-            if size := int((stops - starts).sum()):
-                rows = indices[done : done + size]
+        keys_of, done = keying(positions_in(records), self.grid), 0
+        for bucket, size in enumerate(np.diff(bounds.sum(axis=1)).tolist()):
+            if size:
                 # Runs lie in source order, so a stable sort breaks ties by source row.
-                _list_rows(starts, stops, rows)
-                rows[:] = rows.take(
-                    stable_argsort(morton_keys(positions_in(records), rows, self.grid))
-                )
+                _list_rows(bounds, bucket, rows := np.empty(size, np.uint32))
+                sort_by(keys_of(rows), rows, indices[done : done + size])
                 done += size
                 yield done - self.skip
 
@@ -216,9 +212,9 @@ def _append_buckets(records: Array, offsets: Array, run: Array, cursors: Array, 
 
 
 @kernel
-def _list_rows(starts: Array, stops: Array, rows: Array) -> None:
+def _list_rows(bounds: Array, bucket: int, rows: Array) -> None:
     filled = np.uint64(0)
-    for run in range(len(starts)):
-        for row in range(starts[run], stops[run]):
+    for run in range(bounds.shape[1]):
+        for row in range(bounds[bucket, run], bounds[bucket + 1, run]):
             rows[filled] = row
             filled += np.uint64(1)

@@ -4,6 +4,7 @@ A key is 21 bits per axis with x highest in each triple. The top bit marks an ou
 largest key a position that is not finite. Ties go by source row.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -36,31 +37,41 @@ class Landmarks(NamedTuple):
 
     hashes: Array
     positions: Array
+    ceiling: int = NOT_FINITE
+    """No position that hashes this high can be one. Those below it are sorted out by `merged`."""
 
     @classmethod
     def none(cls) -> "Landmarks":
         return cls(np.empty(0, np.uint64), np.empty((0, 3), np.float32))
 
     def including(self, position: Array, rows: Array) -> "Landmarks":
-        hashes = np.empty(len(rows), np.uint64)
-        _hash_positions(*flat_rows(position), rows, hashes)
-        ceiling = int(self.hashes[-1]) if len(self.hashes) == LANDMARKS else NOT_FINITE
         # Most rows cannot be among the lowest. If duplicates leave too few, look at all of them.
-        for bound in (min(ceiling, NOT_FINITE * 2 * LANDMARKS // max(len(rows), 1)), ceiling):
-            low = np.flatnonzero(hashes < np.uint64(bound))
-            found = self.merged(Landmarks(hashes[low], position[rows[low]]))
-            if bound == ceiling or (len(found.hashes) == LANDMARKS and found.hashes[-1] < bound):
-                break
-        return found
+        if (bound := NOT_FINITE * 2 * LANDMARKS // max(len(rows), 1)) < self.ceiling:
+            found = self._with_those_under(bound, position, rows).merged()
+            if found.ceiling < bound:
+                return found
+        found = self._with_those_under(self.ceiling, position, rows)
+        return found.merged() if len(found.hashes) > 2 * LANDMARKS else found
 
     def merged(self, *others: "Landmarks") -> "Landmarks":
-        hashes, positions = map(np.concatenate, zip(self, *others, strict=True))
-        hashes, first = np.unique(hashes, return_index=True)
-        return Landmarks(hashes[:LANDMARKS], positions.take(first[:LANDMARKS], axis=0))
+        hashes, positions, _ = zip(self, *others, strict=True)
+        lowest, first = (at[:LANDMARKS] for at in np.unique(np.hstack(hashes), return_index=True))
+        ceiling = int(lowest[-1]) if len(lowest) == LANDMARKS else NOT_FINITE
+        return Landmarks(lowest, np.vstack(positions).take(first, axis=0), ceiling)
+
+    def _with_those_under(self, bound: int, position: Array, rows: Array) -> "Landmarks":
+        known = len(self.hashes)
+        hashes = np.empty(known + len(rows), np.uint64)
+        positions = np.empty((known + len(rows), 3), np.float32)
+        hashes[:known], positions[:known] = self.hashes, self.positions
+        count = _add_under(np.uint64(bound), *flat_rows(position), rows, hashes, positions, known)
+        return Landmarks(hashes[:count].copy(), positions[:count].copy(), self.ceiling)
 
     def grid(self) -> Array:
         """Return the bulk's lowest and highest corner and its longest side, as seven numbers."""
-        points = self.positions.astype(np.float64) if len(self.positions) else np.zeros((1, 3))
+        points = (
+            self.merged().positions.astype(np.float64) if len(self.hashes) else np.zeros((1, 3))
+        )
         points = _without_sky(points)
         ranked = np.sort(points, axis=0)
         tail = int(len(points) * _TAIL)
@@ -94,20 +105,39 @@ def _without_sky(points: Array) -> Array:
 
 
 def morton_keys(position: Array, rows: Array, grid: Array) -> Array:
-    keys = np.empty(len(rows), np.uint64)
-    _keys(*flat_rows(position), rows, np.array(grid), keys)
-    return keys
+    return keying(position, grid)(rows)
+
+
+def keying(position: Array, grid: Array) -> Callable[[Array], Array]:
+    """Return a function that gives the keys of some rows."""
+    (flat, stride), grid = flat_rows(position), np.array(grid)
+
+    def keys_of(rows: Array) -> Array:
+        keys = np.empty(len(rows), np.uint64)
+        _keys(flat, stride, rows, grid, keys)
+        return keys
+
+    return keys_of
 
 
 @kernel
-def _hash_positions(position: Array, stride: int, rows: Array, hashes: Array) -> None:
+def _add_under(
+    bound: np.uint64,
+    position: Array,
+    stride: int,
+    rows: Array,
+    hashes: Array,
+    positions: Array,
+    count: int,
+) -> int:
+    """Put the rows that hash under `bound` after the first `count`, and return the new count."""
     u, exponent = np.uint64, np.uint64(0x7F800000)
     points = np.empty((3, _TILE), np.float32)
-    bits = points.view(np.uint32)
+    bits, found = points.view(np.uint32), np.empty(_TILE, np.uint64)
     for start in range(0, len(rows), _TILE):
         gather_columns(points, position, stride, rows[start:], 3)
-        found = hashes[start : start + _TILE]
-        for j in range(len(found)):
+        held, under = min(_TILE, len(rows) - start), 0
+        for j in range(held):
             x, y, z = u(bits[0, j]), u(bits[1, j]), u(bits[2, j])
             mixed = (x << u(32) | y) * u(0x9E3779B97F4A7C15)
             mixed = (mixed ^ mixed >> u(32) ^ z) * u(0xD6E8FEB86659FD93)
@@ -115,6 +145,14 @@ def _hash_positions(position: Array, stride: int, rows: Array, hashes: Array) ->
             finite = (x & exponent != exponent) & (y & exponent != exponent)
             finite &= z & exponent != exponent
             found[j] = mixed >> u(1) << u(1) if finite else u(NOT_FINITE)
+            under += found[j] < bound
+        for j in range(held if under else 0):
+            if found[j] < bound:
+                hashes[count] = found[j]
+                for axis in range(3):
+                    positions[count, axis] = points[axis, j]
+                count += 1
+    return count
 
 
 @inline

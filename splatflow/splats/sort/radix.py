@@ -9,6 +9,7 @@ import numpy as np
 
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.splat_values import Array
+from splatflow.formats.strided import counting
 
 _DIGIT_BITS, _DIGITS = 11, 3
 _LOW_HALF = 2**32 - 1
@@ -18,16 +19,20 @@ _SHORTEST_RADIX = 48
 
 def stable_argsort(keys: Array) -> Array:
     """Return `argsort(keys, kind="stable")`, for fewer than 2^32 unsigned keys."""
-    order = np.arange(len(keys), dtype=np.uint32)
-    items = np.empty((2, len(keys)), np.uint64)
-    pending = np.empty((len(keys) // _SHORTEST_RADIX + 1, 2), np.int64)
-    _sort(keys, order, items, np.empty((_DIGITS, 2**_DIGIT_BITS), np.uint32), pending)
+    order = np.empty(len(keys), np.uint32)
+    sort_by(keys, counting(len(keys)), order)
     return order
 
 
 @kernel
-def _sort(keys: Array, order: Array, items: Array, counts: Array, pending: Array) -> None:
+def sort_by(keys: Array, values: Array, order: Array) -> None:
+    """Fill `order` with the uint32 `values`, in the stable order of their keys."""
     u = np.uint64
+    items = np.empty((2, len(keys)), np.uint64)
+    counts = np.empty((_DIGITS, 2**_DIGIT_BITS), np.uint32)
+    pending = np.empty((len(keys) // _SHORTEST_RADIX + 1, 2), np.int64)
+    for j in range(len(order)):
+        order[j] = j
     pending[0, 0], pending[0, 1], depth = 0, len(order), 1
     while depth:
         depth -= 1
@@ -43,6 +48,8 @@ def _sort(keys: Array, order: Array, items: Array, counts: Array, pending: Array
                 elif j - first > 1:
                     _insert_each(keys, rows, first, j)
                 first = j
+    for j in range(len(order)):
+        order[j] = values[order[j]]
 
 
 @inline

@@ -1,5 +1,6 @@
 """The first pass: count what is kept, and sample it for the grid and the buckets."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -29,15 +30,17 @@ def survey_blocks(
     """Survey blocks that begin at the source rows `starts`, sampling the share `rate` of them."""
     kept, landmarks = [], Landmarks.none()
     sample_rows, sample_positions = [np.empty(0, np.int64)], [np.empty((0, 3), np.float32)]
+    random = np.random.default_rng(starts[0])
     for start in starts:
         block = next(blocks)
         kept.append([np.count_nonzero(block[mask]) for mask in masks])
         if "position" in block and len(rows := kept_rows(block)):
             landmarks = landmarks.including(block["position"], rows)
-            # At random, since a stride could fall in step with a scan's own pattern.
-            random = np.random.default_rng(start)
-            drawn = rows[np.sort(random.integers(len(rows), size=random.binomial(len(rows), rate)))]
-            sample_rows.append(drawn.astype(np.int64) + start)
+            # One from each stretch, at random, since a stride could fall in step with the scan.
+            count = math.ceil(len(rows) * rate)
+            places = ((np.arange(count) + random.random(count)) / rate).astype(np.intp)
+            drawn = rows[places[places < len(rows)]]
+            sample_rows.append(np.add(drawn, start, dtype=np.int64))
             sample_positions.append(block["position"][drawn])
         del block  # Or it is held while the next is read.
     counts = np.array(kept, np.int64).reshape(len(starts), len(masks))
