@@ -4,12 +4,14 @@ Run it on an otherwise idle Linux machine with two cores or more. The last part 
 on PATH, and Debian's iproute2, nftables, vde-switch and vde-wirefilter.
 """
 
+import hashlib
 import os
 import shutil
 import statistics
 import sys
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -29,6 +31,7 @@ from tests.support.dask_cluster import DaskCluster
 
 LARGE_SPLATS, LARGE_WORKERS, LARGE_LIMIT = 10**9, 100, 4 * 10**9
 DELAY_MS = 20
+HASH_ROUNDS = 500_000
 
 
 def main():
@@ -67,6 +70,13 @@ def scaling(city, folder, limit, repeats):
         convert = [*harness.SPLATFLOW, "convert", city, output]
         return harness.measure([*convert, "--scheduler", cluster.address]).seconds
 
+    def hashing(cluster):
+        """Tasks that only compute show what this machine leaves for a second worker."""
+        started, rounds = time.perf_counter(), [HASH_ROUNDS] * 32
+        work = partial(hashlib.pbkdf2_hmac, "sha256", b"", b"")
+        cluster.client.gather(cluster.client.map(work, rounds, pure=False))
+        return time.perf_counter() - started
+
     def timed(run, cluster):
         output.unlink(missing_ok=True)
         os.sync()
@@ -77,12 +87,14 @@ def scaling(city, folder, limit, repeats):
         for count, cluster in enumerate((small, large), 1):
             cluster.add_workers(count, memory=f"{limit}MB", nanny=True)
             timed(call, cluster)  # A worker imports splatflow and loads kernels once in its life.
-        for what, run in {"write_cloud": call, "the whole command": command}.items():
+        runs = {"write_cloud": call, "the whole command": command, "only hashing": hashing}
+        for what, run in runs.items():
             turns = [(timed(run, small), timed(run, large)) for _ in range(repeats)]
             one, two = map(statistics.median, zip(*turns, strict=True))
             detail = f"({one:.1f} s and {two:.1f} s)"
+            least = 1.6 if run is call else None
             harness.report(
-                f"Two workers against one, {what}", one / two, at_least=1.6, detail=detail
+                f"Two workers against one, {what}", one / two, at_least=least, detail=detail
             )
         harness.report("Peak of a worker, MB", max(peak_mb(small), peak_mb(large)), at_most=limit)
 

@@ -51,16 +51,18 @@ def explained(error: Exception) -> SplatflowError:
 
 def natural(value: Any, what: str) -> int:
     """Return a count, offset or index. Python would take a negative one from the far end."""
-    if type(value) is float and value.is_integer():
-        value = int(value)
-    if type(value) is not int or value < 0:
-        raise DamagedError(f"has {value!r:.40} as {what}, which must be a whole number, 0 or more")
-    return value
+    if type(value) is int and value >= 0:
+        return value
+    if type(value) is float and value.is_integer() and value >= 0:
+        return int(value)
+    raise DamagedError(f"has {value!r:.40} as {what}, which must be a whole number, 0 or more")
 
 
 def entry(owner: dict[str, Any], key: str, index: Any) -> Any:
     """Return an item of one of the top-level lists that glTF and subtrees index into."""
     items = owner.get(key, ())
+    if type(index) is int and 0 <= index < len(items):
+        return items[index]
     if natural(index, f"an index into {key}") >= len(items):
         raise DamagedError(f"refers to {key}[{index}], but has {len(items):,}")
     return items[int(index)]

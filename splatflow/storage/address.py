@@ -122,7 +122,7 @@ class Address:
 
     @property
     def is_local(self) -> bool:
-        return not self.protocol
+        return "://" not in self.url or not self.protocol
 
     @property
     def is_http(self) -> bool:

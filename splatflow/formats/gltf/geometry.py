@@ -237,7 +237,7 @@ def _below(above: Array, node: dict[str, Any]) -> Array:
         local[:3, :3] *= np.array(node["scale"], np.float64).reshape(3)
     if "translation" in node:
         local[:3, 3] = np.array(node["translation"], np.float64).reshape(3)
-    return np.asarray(above @ local)
+    return local if above is IDENTITY else np.asarray(above @ local)
 
 
 def _rotation(x: Any, y: Any, z: Any, w: Any) -> Array:

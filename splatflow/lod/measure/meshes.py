@@ -31,7 +31,7 @@ _COUNTED = (
 _UNREAD = (0, 1, 0, 0, 0, 0, 0, 0, 1)
 # Small files are measured together. Threads then overlap, one in the kernel and one parsing, where
 # a call for each would have them spend their time handing the GIL back and forth.
-_QUEUED_BYTES = 6_000_000
+_QUEUED_BYTES = 4_000_000
 # Two threads that parse at once trade the GIL at every system call, which costs more than it gains.
 # So they take turns, unless one is so slow that it must be waiting for storage or memory.
 _parsing, _LONGEST_TURN_SECONDS = threading.Lock(), 0.05

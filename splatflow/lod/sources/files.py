@@ -30,7 +30,6 @@ _Found = TypeVar("_Found")
 
 # Two letters at least, since one is a Windows drive.
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(?=/)")
-_QUERY = re.compile(r"[?#].*", re.DOTALL)
 _FIRST_REQUEST_BYTES = 4_000_000
 _PEEKED_BYTES = 2**16
 # Opening a pipe would otherwise block until something writes to it.
@@ -284,7 +283,7 @@ def refusal_naming(name: str, error: SplatflowError) -> SplatflowError:
 
 
 def path_of(uri: str) -> str:
-    return unquote(_QUERY.sub("", uri))
+    return unquote(uri.partition("#")[0].partition("?")[0])
 
 
 def suffix_of(uri: str) -> str:
