@@ -98,7 +98,7 @@ def start(folder, out, _):
     report("--help, seconds", costs["help"].seconds, at_most=0.3)
     with TemporaryDirectory() as empty_cache:
         first = measure(convert, env={**os.environ, "NUMBA_CACHE_DIR": empty_cache})
-    report("seconds that the first run adds", first.seconds - took, at_most=15)
+    report("seconds that the first run adds", first.seconds - took, at_most=4.5)
 
 
 def memory(folder, out, _):

@@ -41,7 +41,8 @@ def run_in_forks(
     told: Any = {"callbacks": [(None, None, None, lambda *_: advance(), None)], "chunksize": 1}
     first = dask.local.get_sync(tasks, keys[0], **told)
     try:
-        with ProcessPoolExecutor(count, context, _begin, (context.Lock(),)) as pool:
+        with ProcessPoolExecutor(count, context, _begin, (context.Lock(), os.getpid())) as pool:
+            _fork_without_interruption(pool)
             # Twice as many are queued, so that none waits for this process to hand it the next.
             return [first, *dask.local.get_async(pool.submit, 2 * count, tasks, keys[1:], **told)]
     except BrokenProcessPool:
@@ -51,8 +52,17 @@ def run_in_forks(
         ) from None
 
 
-def _begin(turn: Any) -> None:
-    # The command reports an interruption, and takes its forks with it however it ends.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _fork_without_interruption(pool: Any) -> None:
+    """The forks inherit this mask, and so leave Ctrl-C to the command."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        pool.submit(int)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _begin(turn: Any, command: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != command:  # It has ended already.
+        os._exit(1)
     memory.one_at_a_time = turn

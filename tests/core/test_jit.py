@@ -1,9 +1,52 @@
-import numba
+import os
+import subprocess
+import sys
 
-import splatflow.core.jit  # noqa: F401
+import numba
+import numpy as np
+import pytest
+
+import splatflow as sf
+import splatflow.core.compiler
+from splatflow.core.intrinsics import gather_cached_columns, gather_columns
+from splatflow.splats.levels.exponential import exp
+from tests.support.outputs import random_cloud
 
 
 def test_a_users_generated_function_still_compiles_beside_our_kernels():
     scope = {}
     exec("def double(x): return 2 * x", scope)
     assert numba.njit(scope["double"])(21) == 42
+
+
+@pytest.mark.parametrize("gather", [gather_columns, gather_cached_columns])
+@pytest.mark.parametrize(("width", "dtype"), [(3, "f4"), (4, "f8"), (11, "u4"), (16, "f4")])
+def test_gathering_columns_equals_indexing(gather, width, dtype):
+    @numba.njit
+    def run(columns, source, rows):
+        gather(columns, source, 17, rows, width)
+
+    random = np.random.default_rng(0)
+    source = random.integers(1, 1000, (50, 17)).astype(dtype)
+    for count in (0, 1, 7, 8, 9, 15, 16, 17, 40, 60):
+        rows, columns = random.integers(50, size=count), np.zeros((width, 40), dtype)
+        run(columns, source, rows)
+        np.testing.assert_array_equal(columns[:, :count], source[rows[:40], :width].T)
+        assert not columns[:, count:].any()
+
+
+def test_the_vector_exponential_is_as_close_as_it_says():
+    ours, powers = numba.njit(lambda power: exp(power)), np.linspace(-100, 100, 20_001)
+    np.testing.assert_allclose([ours(power) for power in powers], np.exp(powers), rtol=1e-13)
+
+
+def test_only_the_first_conversion_compiles_and_it_says_so(tmp_path):
+    sf.write_cloud(random_cloud(3000), tmp_path / "a.ply")
+    sf.write_cloud(sf.open_cloud(tmp_path / "a.ply"), tmp_path / "here.compressed.ply")
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    for name, notices in (("first", 1), ("second", 0)):
+        output = tmp_path / f"{name}.compressed.ply"
+        command = [sys.executable, "-m", "splatflow", "convert", tmp_path / "a.ply", output]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+        assert done.stderr.count("Compiling kernels") == notices
+        assert output.read_bytes() == (tmp_path / "here.compressed.ply").read_bytes()
