@@ -121,12 +121,12 @@ def speed(folder, out, repeats):
             "splatflow": ours(source, out["ours"]),
             "floor": floor(out["floor"], out["ours"], source),
             "gsply": [sys.executable, "-c", GSPLY, source, out["gsply"]],
-            "peer": [*PEER, source, out["peer"]],
         }
         if source == city(folder, 20_000_000):
             commands["streamed"] = ours(
                 source, out["ours"].with_name("lod-meta.json"), "--levels", 4
             )
+        commands["peer"] = [*PEER, source, out["peer"]]
         measure(commands["gsply"])  # It compiles kernels too.
         costs = side_by_side(commands, repeats)
         for name, cost in costs.items():
