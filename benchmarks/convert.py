@@ -15,6 +15,7 @@ from harness import (
     city,
     floor,
     measure,
+    other_version,
     parser,
     report,
     side_by_side,
@@ -78,7 +79,7 @@ def error_of(source, compressed):
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-def start(folder, out, _):
+def start(folder, out, chosen):
     plant = CAPTURES / "plant.splat"
     convert = ours(plant, out["ours"])
     commands = {
@@ -96,9 +97,23 @@ def start(folder, out, _):
         detail=f"({took:.2f} s against {peer:.2f} s)",
     )
     report("--help, seconds", costs["help"].seconds, at_most=0.3)
-    with TemporaryDirectory() as empty_cache:
-        first = measure(convert, env={**os.environ, "NUMBA_CACHE_DIR": empty_cache})
-    report("seconds that the first run adds", first.seconds - took, at_most=4.5)
+    versions = {"this": SPLATFLOW}
+    versions |= {"baseline": other_version(chosen.baseline)} if chosen.baseline else {}
+    turns = [
+        [compiling([*program, *convert[len(SPLATFLOW) :]]) for program in versions.values()]
+        for _ in range(chosen.repeats)
+    ]
+    added, *baseline = np.median(turns, axis=0)
+    report("seconds that the first run adds", added)
+    for other in baseline:
+        report("  over the baseline's", added / other, at_most=0.5, detail=f"({other:.1f} s)")
+
+
+def compiling(command):
+    with TemporaryDirectory() as cache:
+        environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
+        first, second = (measure(command, env=environment).seconds for _ in range(2))
+    return first - second
 
 
 def memory(folder, out, _):
@@ -114,7 +129,7 @@ def memory(folder, out, _):
             )
 
 
-def speed(folder, out, repeats):
+def speed(folder, out, chosen):
     targets = {city(folder, 20_000_000): (32, 2), city(folder, 6_000_000, 3): (40, 5)}
     for source, leads in targets.items():
         commands = {
@@ -128,7 +143,7 @@ def speed(folder, out, repeats):
             )
         commands["peer"] = [*PEER, source, out["peer"]]
         measure(commands["gsply"])  # It compiles kernels too.
-        costs = side_by_side(commands, repeats)
+        costs = side_by_side(commands, chosen.repeats)
         for name, cost in costs.items():
             report(
                 f"{source.name} {name}, seconds",
@@ -175,7 +190,10 @@ def huge(folder, out, _):
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    arguments.add_argument("--repeats", type=int, default=3, help="of the speed comparison")
+    arguments.add_argument("--repeats", type=int, default=3, help="of speed and of compiling")
+    arguments.add_argument(
+        "--baseline", help="a checkout of another version, to compile beside this"
+    )
     chosen = arguments.parse_args()
     with work_folder(chosen.work) as folder, TemporaryDirectory(dir=folder) as outputs:
         out = {
@@ -185,7 +203,7 @@ def main():
         measure(ours(city(folder, 1000, 3), out["ours"]))  # Compiles the kernels.
         for part in (accuracy, start, memory, speed, huge):
             if part.__name__ in chosen.only:
-                part(folder, out, chosen.repeats)
+                part(folder, out, chosen)
 
 
 if __name__ == "__main__":

@@ -44,6 +44,11 @@ with open(sys.argv[1], "wb", buffering=0) as target:
     for left in range(sum(map(os.path.getsize, files(sys.argv[2]))), 0, -len(part)):
         target.write(memoryview(part)[:left])
 """
+_OTHER_VERSION = """
+import runpy, sys
+sys.path.insert(0, sys.argv.pop(1))
+runpy.run_module("splatflow", run_name="__main__")
+"""
 
 
 class Cost(NamedTuple):
@@ -67,6 +72,11 @@ def measure(command, **options):
     peak_mb = peak * (1 if sys.platform == "darwin" else 1024) / 1e6
     stages = re.findall(r"^(.+): done in (.+)$", done.stderr, re.MULTILINE)
     return Cost(seconds, cpu_seconds, peak_mb, ", ".join(map(" ".join, stages)))
+
+
+def other_version(checkout):
+    """Return what stands for `SPLATFLOW`, to run the version in another checkout."""
+    return [sys.executable, "-c", _OTHER_VERSION, checkout]
 
 
 def floor(copy, output, *inputs):

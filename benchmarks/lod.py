@@ -6,7 +6,16 @@ import struct
 import sys
 
 import numpy as np
-from harness import SPLATFLOW, floor, measure, parser, report, side_by_side, work_folder
+from harness import (
+    SPLATFLOW,
+    floor,
+    measure,
+    other_version,
+    parser,
+    report,
+    side_by_side,
+    work_folder,
+)
 
 CELLS = 68
 WORLD = 64_000.0
@@ -24,12 +33,6 @@ while waiting:
         edges = np.linalg.norm(corners - np.roll(corners, 1, axis=1), axis=2)
         triangles, longest = triangles + len(edges), longest + edges.max(axis=1).sum()
 pathlib.Path(sys.argv[2]).write_text(json.dumps([triangles, longest]))
-"""
-
-OTHER_VERSION = """
-import runpy, sys
-sys.path.insert(0, sys.argv.pop(1))
-runpy.run_module("splatflow", run_name="__main__")
 """
 
 
@@ -51,7 +54,7 @@ def main():
         least = floor(work / "floor", work / "audit", whole, whole.with_name("tiles"))
         commands = {"trimesh": loop, "ours": audit(whole), "floor": least}
         if options.baseline:
-            other = [sys.executable, "-c", OTHER_VERSION, options.baseline, "lod-stats", whole]
+            other = [*other_version(options.baseline), "lod-stats", whole]
             commands["baseline"] = [*other, work / "baseline", "--overwrite"]
             measure(commands["baseline"])
         costs = side_by_side(commands, options.repeats)

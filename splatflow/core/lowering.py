@@ -70,7 +70,7 @@ def _gather_columns(fetches: bool, context: Any, builder: Any, signature: Any, v
     item, pitch = context.get_data_type(kinds[0].dtype), builder.extract_value(columns.shape, 1)
 
     # Parting evens from odds, over and over, takes a third of the shuffles that LLVM would find.
-    halves = width in (4, 8, 16)
+    halves = width in (2, 4, 8, 16)
     group = 16 if halves else 8
 
     def least(first: Any, second: Any) -> Any:

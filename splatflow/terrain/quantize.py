@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, Literal
 
 import dask.array as da
@@ -89,13 +89,12 @@ def _decimal(value: float) -> Fraction:
 
 def levels_at(index: NDArray[np.float64], domain: Domain) -> NDArray[np.float64]:
     """Turn whole level numbers into their levels, in place."""
-    low, step = _decimal(domain.min), _decimal(domain.step)
-    scale = math.lcm(low.denominator, step.denominator)
-    if (abs(low) + domain.count * step + 1) * scale <= EXACT_INTEGERS:
+    if whole := _in_whole_numbers(domain):
         # Whole numbers and one division give the nearest float: 0.3, not 0.30000000000000004.
-        if step * scale != 1:
-            index *= float(step * scale)
-        index += float(low * scale)
+        low, step, scale = whole
+        if step != 1:
+            index *= step
+        index += low
         if scale != 1:
             index /= scale
             np.minimum(index, domain.top, out=index)
@@ -105,6 +104,15 @@ def levels_at(index: NDArray[np.float64], domain: Domain) -> NDArray[np.float64]
     index += domain.min
     index[last] = domain.top
     return np.minimum(index, domain.top, out=index)
+
+
+@lru_cache(maxsize=64)
+def _in_whole_numbers(domain: Domain) -> tuple[float, float, int] | None:
+    """Return the lowest level and the step, times a scale, if floats hold every level so."""
+    low, step = _decimal(domain.min), _decimal(domain.step)
+    scale = math.lcm(low.denominator, step.denominator)
+    is_exact = (abs(low) + domain.count * step + 1) * scale <= EXACT_INTEGERS
+    return (float(low * scale), float(step * scale), scale) if is_exact else None
 
 
 def levels_up_to_zero(domain: Domain) -> int:

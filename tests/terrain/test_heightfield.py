@@ -155,7 +155,9 @@ def test_every_option_changes_the_world():
     assert len({small("eroded", **change).values.tobytes() for change in changes}) == len(changes)
 
 
-@pytest.mark.parametrize("how", [octaves.PLAIN, octaves.GULLY, octaves.RIDGE, octaves.BILLOW])
+@pytest.mark.parametrize(
+    "how", [octaves.PLAIN, octaves.SLOPED, octaves.GULLY, octaves.RIDGE, octaves.BILLOW]
+)
 @pytest.mark.parametrize("margin", [0, 1e6], ids=["looked up", "hashed"])
 def test_the_grid_kernel_equals_the_point_kernel(how, margin):
     lattice = np.array([0.13, 0.4, 2**30, 11, 0.21, 1.7, 6, 12])

@@ -9,7 +9,7 @@ Only + - * / and square roots are used, and every number derives from global sam
 fixed order. So a sample has the same bits in any window, on a grid or alone, on any machine.
 
 A `lattice` is (vertices a sample, offset, period in vertices, hash key) for x, then the same for y.
-A `state` is three planes: the height so far, and two that one octave hands to the next.
+A `state` is planes: the height so far, and two that any but a plain octave hands to the next.
 """
 
 from typing import Any
@@ -25,8 +25,8 @@ ROW_SPACING = 0.8660254037844386  # in steps along a row; also the radius of a b
 BUMP_SCALE = 2.6  # brings an octave to about -1..1
 _LANES = 256
 
-# How an octave joins those before it.
-PLAIN, RIDGE, BILLOW, GULLY = range(4)
+# How an octave joins those before it. SLOPED is PLAIN, and sums the slope for the gullies after it.
+PLAIN, SLOPED, RIDGE, BILLOW, GULLY = range(5)
 
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
@@ -78,22 +78,31 @@ def _off_row(fade: Any, value: Any, tilt: Any, value_x: Any, tilt_x: Any) -> tup
 
 
 @inline
+def _cut_gully(state: Floats, row: int, at: Any, by_x: Any, by_y: Any, amplitude: Any) -> None:
+    """The noise's derivative across the slope so far is drawn out downhill. Folding it at zero
+    gives spurs with gullies between them. On level ground it fades, as it has no direction.
+    """
+    x, y = state[1, row, at], state[2, row, at]
+    across = (x * by_y - y * by_x) / np.sqrt(x * x + y * y + float32(0.4))
+    state[0, row, at] += amplitude * float32(0.36) * (float32(1) - abs(across))
+    state[1, row, at] = float32(0.85) * x + float32(0.4) * by_x
+    state[2, row, at] = float32(0.85) * y + float32(0.4) * by_y
+
+
+@inline
 def _join(state: Floats, row: int, octave: Floats, how: int, amplitude: Any) -> None:
     """Add `octave`, which holds noise and its two derivatives, to one row of `state`."""
     if how == PLAIN:
         for at in range(octave.shape[1]):
             state[0, row, at] += amplitude * octave[0, at]
+    elif how == SLOPED:
+        for at in range(octave.shape[1]):
+            state[0, row, at] += amplitude * octave[0, at]
             state[1, row, at] += octave[1, at]
             state[2, row, at] += octave[2, at]
     elif how == GULLY:
-        # The noise's derivative across the slope so far is drawn out downhill. Folding it at zero
-        # gives spurs with gullies between them. On level ground it fades, as it has no direction.
         for at in range(octave.shape[1]):
-            x, y = state[1, row, at], state[2, row, at]
-            across = (x * octave[2, at] - y * octave[1, at]) / np.sqrt(x * x + y * y + float32(0.4))
-            state[0, row, at] += amplitude * float32(0.36) * (float32(1) - abs(across))
-            state[1, row, at] = float32(0.85) * x + float32(0.4) * octave[1, at]
-            state[2, row, at] = float32(0.85) * y + float32(0.4) * octave[2, at]
+            _cut_gully(state, row, at, octave[1, at], octave[2, at], amplitude)
     elif how == RIDGE:
         # Detail gathers on the ridges: the second plane damps it wherever they were low.
         for at in range(octave.shape[1]):
@@ -141,6 +150,12 @@ def add_on_grid(
                 a[at], b[at], c[at], d[at] = _along_row(part[odd, at], a[at], b[at], c[at], d[at])
         even_fade = _fade(float32(v - (above + (above & 1))))
         odd_fade = _fade(float32(v - (above + 1 - (above & 1))))
+        if how == PLAIN:  # The same, without the derivatives.
+            for at in range(columns):
+                even = even_fade[0] * sums[0, 0, at] + even_fade[1] * sums[0, 1, at]
+                rest = odd_fade[0] * sums[1, 0, at] + odd_fade[1] * sums[1, 1, at]
+                state[0, row, at] += float32(amplitude) * (even + rest)
+            continue
         for at in range(columns):
             p = _off_row(even_fade, sums[0, 0, at], sums[0, 1, at], sums[0, 2, at], sums[0, 3, at])
             q = _off_row(odd_fade, sums[1, 0, at], sums[1, 1, at], sums[1, 2, at], sums[1, 3, at])
@@ -242,11 +257,18 @@ def add_at_points(
                 xs, ys = x[row, start : start + count], y[row, start : start + count]
                 for side in range(2):
                     _hash_ends(ends[4 * side :], xs, ys, lattice, side)
+            if how == GULLY:  # In one loop, the division costs nothing beside the products.
+                for at in range(count):
+                    p, q = _from_row(where, ends, 0, at), _from_row(where, ends, 1, at)
+                    column = np.uint64(start + at)
+                    _cut_gully(state, row, column, p[1] + q[1], p[2] + q[2], float32(amplitude))
+                continue
             for at in range(count):
                 p, q = _from_row(where, ends, 0, at), _from_row(where, ends, 1, at)
                 for part in range(3):
                     octave[part, np.uint64(start + at)] = p[part] + q[part]
-        _join(state, row, octave, how, float32(amplitude))
+        if how != GULLY:
+            _join(state, row, octave, how, float32(amplitude))
 
 
 @kernel
@@ -265,10 +287,13 @@ def level_numbers(
     """Map low..high through the evenly spaced table `curve`, and round down to 0..`last`."""
     spans = curve.size - 2  # The last entry repeats, for a value at the very top.
     scale = spans / (high - low)
-    for at in range(raw.size):
-        out[at] = min(max((raw[at] - low) * scale, 0.0), spans)
-    for at in range(raw.size):
-        span = uint32(out[at])
-        out[at] = curve[span] + (out[at] - span) * (curve[span + uint32(1)] - curve[span])
-    for at in range(raw.size):
-        out[at] = min(np.floor(out[at]), last)
+    span, ends = np.zeros(_LANES, np.uint32), np.empty((2, _LANES))
+    for start in range(0, raw.size, _LANES):
+        some, found = raw[start : start + _LANES], out[start : start + _LANES]
+        for at in range(len(some)):
+            found[at] = min(max((some[at] - low) * scale, 0.0), spans)
+            span[at] = int32(found[at])
+        gather_cached_columns(ends, curve, 1, span, 2)
+        for at in range(len(some)):
+            level = ends[0, at] + (found[at] - int32(span[at])) * (ends[1, at] - ends[0, at])
+            found[at] = min(np.floor(level), last)

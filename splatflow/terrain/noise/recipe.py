@@ -20,7 +20,7 @@ from splatflow.terrain.water.landscape import Landscape
 
 # How the two coarsest octaves join, and how the finer ones do.
 KINDS = {
-    "eroded": (octaves.PLAIN, octaves.GULLY),
+    "eroded": (octaves.SLOPED, octaves.GULLY),
     "fbm": (octaves.PLAIN, octaves.PLAIN),
     "ridged": (octaves.RIDGE, octaves.RIDGE),
     "billow": (octaves.BILLOW, octaves.BILLOW),
@@ -162,15 +162,20 @@ def _runs(start: int, length: int, period: int, most: int) -> list[tuple[range, 
     ]
 
 
+def _blank_state(stack: list[Octave], shape: tuple[int, ...]) -> Floats:
+    is_plain = all(octave.how == octaves.PLAIN for octave in stack)
+    return np.zeros((1 if is_plain else 3, *shape), np.float32)
+
+
 def _on_grid(stack: list[Octave], top: int, left: int, shape: tuple[int, ...]) -> Floats:
-    state = np.zeros((3, *shape), np.float32)
+    state = _blank_state(stack, shape)
     for octave in stack:
         octaves.add_on_grid(state, top, left, *octave)
     return np.asarray(state[0])
 
 
 def _at_points(stack: list[Octave], x: Doubles, y: Doubles) -> Floats:
-    state = np.zeros((3, *x.shape), np.float32)
+    state = _blank_state(stack, x.shape)
     box = np.array([x.min(), x.max(), y.min(), y.max()])
     for octave in stack:
         octaves.add_at_points(state, x, y, box, *octave)
