@@ -12,7 +12,7 @@ from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 
 from splatflow.core import lowering, progress  # noqa: F401
-from splatflow.core.heap import release_freed_memory
+from splatflow.core.heap import owns_process, release_freed_memory
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
@@ -58,7 +58,7 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
     def on_end(self, ended: Any) -> None:
         # The compiler's garbage is tens of MB per kernel, which no plan has counted.
         if _is_ours(ended) and ended.data["dispatcher"].targetoptions.get("nogil"):
-            gc.collect()
+            gc.collect(1 if owns_process() else 2)  # A command collects so seldom that it is young.
             release_freed_memory()
 
 

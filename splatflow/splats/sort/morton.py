@@ -175,7 +175,7 @@ def _key(a: int, b: int, c: int) -> np.uint64:
 @inline
 def _bulk_cell(offset: float) -> int:
     held = offset if offset > 0.0 else 0.0
-    return int(np.uint32(np.int32(held if held < _CELLS - 1.0 else _CELLS - 1.0)))
+    return int(np.int64(np.uint32(np.int32(held if held < _CELLS - 1.0 else _CELLS - 1.0))))
 
 
 @inline

@@ -39,7 +39,7 @@ def sort_by(keys: Array, values: Array, order: Array) -> None:
         start, stop = pending[depth, 0], pending[depth, 1]
         rows, ranked = order[start:stop], items[1, start:stop]
         is_exact = _sort_leading_bits(keys, rows, items[0, start:stop], ranked, counts)
-        first = 0
+        first = int(np.int64(0))  # A literal would have `_insert_each` compiled twice.
         for j in range(1, 0 if is_exact else len(rows) + 1):
             if j == len(rows) or (ranked[j] ^ ranked[j - 1]) > u(_LOW_HALF):
                 if j - first >= _SHORTEST_RADIX:

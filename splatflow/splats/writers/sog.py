@@ -51,15 +51,19 @@ def write(
         size = int(count * 13.5) + (2 * count + 3 * coeffs * min(count, MAX_PALETTE)) * (coeffs > 0)
         files = 1 if zipped else style.files
         budget = setting.budget
-        threads = min(budget.sharers if setting.on_cluster else budget.slots, _MOST_THREADS)
-        encoding = rows.ranges(
-            "Encoding",
-            # Beside the records: the block made of them, and the encoder's own needs.
-            whole_bytes=count * splat_bytes(coeffs) + encode_bytes(count, coeffs, threads),
-            requests=files * requests_to_write(destination, size // files),
-            purpose=f"one SOG file of {count:,} splats",
-            advice="Or write streamed SOG (lod-meta.json) or SPZ, which are made in pieces.",
-        )
+        most = min(budget.sharers if setting.on_cluster else budget.slots, _MOST_THREADS)
+        # Each thread adds to the need, so a budget that a refusal advises may hold only some.
+        for threads in range(most, 0, -1):
+            encoding = rows.ranges(
+                "Encoding",
+                # Beside the records: the block made of them, and the encoder's own needs.
+                whole_bytes=count * splat_bytes(coeffs) + encode_bytes(count, coeffs, threads),
+                requests=files * requests_to_write(destination, size // files),
+                purpose=f"one SOG file of {count:,} splats",
+                advice="Or write streamed SOG (lod-meta.json) or SPZ, which are made in pieces.",
+            )
+            if encoding.stages()[-1].task_bytes <= budget.most_bytes:
+                break
 
         def run(workspace: Workspace) -> Written:
             style.warn_of_losses(cloud)

@@ -3,6 +3,7 @@
 import gc
 import gzip
 import json
+import re
 import shutil
 import struct
 import threading
@@ -198,6 +199,18 @@ def test_one_sog_is_refused_against_the_budget_by_the_splats_that_are_kept(tmp_p
     assert not list(tmp_path.iterdir())
     few = cloud.assign(keep=("splat", np.arange(400_000) < 99))
     assert sf.write_cloud(few, tmp_path / "a.sog", resources=resources).count == 99
+
+
+def test_one_sog_fits_the_budget_that_its_refusal_advises_on_any_threads(tmp_path):
+    block = random_block(99).items()
+    cloud = cloud_of({name: np.resize(at, (1_000_000, *at.shape[1:])) for name, at in block})
+
+    def write(memory):
+        return sf.write_cloud(cloud, tmp_path / "a.sog", resources=sf.Resources(memory, workers=16))
+
+    with pytest.raises(SplatflowError, match="one SOG file") as refusal:
+        write("100MB")
+    assert write(re.search(r"at least (\d+MB)", str(refusal.value))[1]).count == 1_000_000
 
 
 def test_files_of_one_block_open_lazily(streamed, no_compute):
