@@ -206,7 +206,8 @@ def test_one_sog_fits_the_budget_that_its_refusal_advises_on_any_threads(tmp_pat
     cloud = cloud_of({name: np.resize(at, (1_000_000, *at.shape[1:])) for name, at in block})
 
     def write(memory):
-        return sf.write_cloud(cloud, tmp_path / "a.sog", resources=sf.Resources(memory, workers=16))
+        resources = sf.Resources(memory=memory, workers=16)
+        return sf.write_cloud(cloud, tmp_path / "a.sog", resources=resources)
 
     with pytest.raises(SplatflowError, match="one SOG file") as refusal:
         write("100MB")
