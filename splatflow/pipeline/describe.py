@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import psutil
@@ -12,8 +13,8 @@ from splatflow.pipeline.planning import PipelinePlan
 from splatflow.pipeline.steps import Table
 from splatflow.storage.address import redact
 
-# numba's own code and the kernels.
-_KERNEL_BYTES = 66 * MB
+# The kernels, and what numba touches as it loads them.
+_KERNEL_BYTES = 60 * MB
 
 
 def describe(plan: PipelinePlan, *, connected: bool) -> str:
@@ -108,6 +109,7 @@ def base_bytes(setting: Setting) -> int:
     """Return what a process holds besides data. This one has loaded all but the kernels."""
     if setting.on_cluster:
         return setting.budget.overhead
+    import_module("splatflow.core.compiler")  # A run imports numba only once it has planned.
     return int(psutil.Process().memory_info().rss) + _KERNEL_BYTES
 
 
