@@ -2,6 +2,8 @@
 
 import re
 import socket
+import subprocess
+import sys
 
 import pytest
 from distributed import Client
@@ -84,6 +86,17 @@ def test_the_plan_follows_results_through_steps_and_files(large, run):
     plan, log = run(text, "--dry-run").out, run(text).err
     assert "[write_cloud.again] 150,000 splats" in plan
     assert tasks_planned(plan) == tasks_run(log)
+
+
+def test_the_peak_counts_numba_though_planning_never_needs_it(folder):
+    (folder / "job.toml").write_text(convert("scan.ply", "a.compressed.ply"))
+
+    def peak(first):
+        code = f"import {first}, runpy; runpy.run_module('splatflow', run_name='__main__')"
+        command = [sys.executable, "-c", code, "run", "job.toml", "--dry-run"]
+        return parse_size(figure(subprocess.check_output(command, text=True), r"memory (\S+ \w+)"))
+
+    assert peak("sys") == pytest.approx(peak("numba"), rel=0.1)
 
 
 def test_a_size_that_a_filter_may_cut_down_is_not_refused(large, run):
