@@ -23,6 +23,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Starting servers and workers takes seconds a test, so these wait for `pytest -m slow`."""
+    for item in items:
+        if "s3" in item.fixturenames or item.path.parent.name == "cluster":
+            item.add_marker(pytest.mark.slow)
+
+
 class Outcome(NamedTuple):
     status: int
     out: str

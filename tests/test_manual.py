@@ -29,6 +29,7 @@ def blocks(page):
     return [(kind, code) for skipped, kind, code in BLOCK.findall(page.read_text()) if not skipped]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::splatflow.SplatflowWarning")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name

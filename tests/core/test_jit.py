@@ -40,6 +40,7 @@ def test_the_vector_exponential_is_as_close_as_it_says():
     np.testing.assert_allclose([ours(power) for power in powers], np.exp(powers), rtol=1e-13)
 
 
+@pytest.mark.slow
 def test_only_the_first_conversion_compiles_and_it_says_so(tmp_path):
     sf.write_cloud(random_cloud(3000), tmp_path / "a.ply")
     sf.write_cloud(sf.open_cloud(tmp_path / "a.ply"), tmp_path / "here.compressed.ply")

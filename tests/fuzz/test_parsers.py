@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tests.fuzz.targets import TARGETS, check, save_damaged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_damage_gives_a_result_or_our_own_error(name, tmp_path):
     make_samples, parse = TARGETS[name]
