@@ -44,6 +44,13 @@ def whole_number(name: str, value: object, least: int, most: float = math.inf) -
     return int(value)
 
 
+def switch(name: str, value: object) -> bool:
+    """Refuse text such as "no", which Python takes for true."""
+    if not isinstance(value := _unwrapped(value), bool):
+        raise SplatflowError(f"{name} must be True or False, not {value!r:.60}.")
+    return value
+
+
 def choice(name: str, value: Any, known: Collection[Any]) -> Any:
     if not isinstance(value, str | numbers.Real) or value not in known:
         # Text that spells a number is no near miss.

@@ -7,11 +7,11 @@ function and does not import it, so that `--help` and a conversion load only wha
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, is_dataclass
 from importlib import import_module
 from typing import Any, Literal, TypeVar
 
-from splatflow.core.arguments import choice
+from splatflow.core.arguments import choice, switch
 from splatflow.core.errors import SplatflowError
 
 Kind = Literal["cloud", "terrain"]
@@ -140,11 +140,20 @@ def given(options: Mapping[str, Any], known: Sequence[Option]) -> dict[str, Any]
     defaults = {option.name: option.parameter.default for option in known}
     for name in options:
         choice("option", name, defaults)
-    found = {n: v for n, v in options.items() if v is not None and (defaults[n] is None or v)}
+    found = {
+        name: value
+        for name, value in options.items()
+        if value is not None and (defaults[name] is None or _is_on(name, value))
+    }
     for option in known:
         if option.choices and option.name in found:
             choice(option.name, found[option.name], option.choices)
     return found
+
+
+def _is_on(name: str, value: Any) -> bool:
+    """A switch may also be turned on by its settings, as `statistics` is by rules."""
+    return is_dataclass(value) or switch(name, value)
 
 
 def output_for(

@@ -33,6 +33,8 @@ LEVEL = Option(
     "level", "level to read from a streamed SOG or a tileset (default: 0, the finest)", int, "N"
 )
 
+NO_ENVIRONMENT = Option("no_environment", "leave out a streamed SOG's environment, such as its sky")
+
 # The first that recognises a file opens it.
 INPUTS = [
     Input("PLY", ".splats.sources.ply.open:open_ply", (".ply",), sniff.is_ply),
@@ -41,7 +43,7 @@ INPUTS = [
         ".splats.sources.sog:open_streamed",
         ("lod-meta.json",),
         sniff.is_streamed_sog,
-        [LEVEL],
+        [LEVEL, NO_ENVIRONMENT],
     ),
     Input(
         "3D Tiles",
@@ -85,6 +87,10 @@ EXTRAS = Option(
     "extra_properties", "give a .ply the extra variables, which strict importers refuse"
 )
 TWO_SCALES = Option("two_scales", "leave the third scale out of a .ply, as 2DGS trainers expect")
+OPACITY_LOGITS = Option(
+    "opacity_logits",
+    "give a .ply the usual opacity property even where some pass 1, for readers that need it",
+)
 SOG_VERSION = Option("sog_version", "(default: 2)", int, choices=(2, 3))
 LEVELS = Option("levels", "levels of a streamed SOG (default: enough for its size)", int, "N")
 RATIO = Option(
@@ -108,7 +114,7 @@ HEADING = Option("heading", "turn it there by this much, clockwise from above", 
 
 OUTPUTS = [
     Output(".compressed.ply", ".splats.writers.compressed_ply:write", [ORDER]),
-    Output(".ply", ".splats.writers.standard_ply:write", [ORDER, EXTRAS, TWO_SCALES]),
+    Output(".ply", ".splats.writers.standard_ply:write", [ORDER, EXTRAS, TWO_SCALES, OPACITY_LOGITS]),
     Output(".zarr", ".splats.writers.store:write", [ORDER]),
     Output(".splat", ".splats.writers.dot_splat:write", [ORDER]),
     Output(".spz", ".splats.writers.spz:write", [ORDER, SPZ_VERSION]),

@@ -7,10 +7,10 @@ import numpy as np
 
 from splatflow.core.arguments import triple
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.core.globe import east_north_up
-from splatflow.formats.axes import AXES, checked_axis, direction_of, nearest_axis
 from splatflow.formats.ply.comments import Origin, epsg_code
 from splatflow.formats.splat_values import Array
+from splatflow.place.axes import AXES, checked_axis, direction_of, nearest_axis
+from splatflow.place.globe import east_north_up
 from splatflow.splats.cloud import Cloud
 
 NEEDS_AN_ORIGIN = 8_192

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from splatflow.formats.axes import AXES, nearest_axis
+from splatflow.place.axes import AXES, nearest_axis
 
 Origin = tuple[float, float, float]
 

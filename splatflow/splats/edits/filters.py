@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from splatflow.core.arguments import switch
 from splatflow.core.errors import SplatflowError
 from splatflow.engine.columns import Column, filled, joined
 from splatflow.formats.splat_values import Array, Block
@@ -48,8 +47,7 @@ def crop(
     given = {"box": box, "sphere": sphere, "polygon": polygon}
     if len(kinds := [kind for kind, value in given.items() if value is not None]) != 1:
         raise SplatflowError("crop needs either a box, a sphere or a polygon, and only one.")
-    if not isinstance(outside, bool | np.bool_):
-        raise SplatflowError(f"outside must be True or False, not {outside!r:.40}.")
+    outside = switch("outside", outside)
     shape: Shape
     name = f"crop-{kinds[0]}"
     if polygon is None:
@@ -62,7 +60,7 @@ def crop(
             read_polygon(polygon)
             return cloud.narrowed(filled(cloud.rows, True, bool), name)
         shape = Polygon.on(cloud, polygon)
-    mask = cloud.mapped(partial(_cropped, shape, bool(outside)), ["position"], bool)
+    mask = cloud.mapped(partial(_cropped, shape, outside), ["position"], bool)
     # Limits say nothing of positions that are not finite, which count as outside.
     if outside or not (limits := cloud.columns["position"].limits):
         return cloud.narrowed(mask, name)

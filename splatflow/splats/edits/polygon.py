@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from splatflow.core.errors import SplatflowError, require
-from splatflow.core.globe import east_north_up, to_ecef
 from splatflow.formats.damage import MALFORMED, explained
 from splatflow.formats.lenient_json import parse_object
 from splatflow.formats.splat_values import Array
+from splatflow.place.crs import LON_LAT, degrees_of, parsed
+from splatflow.place.globe import east_north_up, to_ecef
+from splatflow.place.route import Route
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.reprojection import crs_of
-from splatflow.splats.places.crs import LON_LAT, across, degrees_of, parsed
 from splatflow.storage.location import Location
 
 MOST_BYTES = 32_000_000
@@ -45,12 +46,9 @@ class Polygon:
         plane = east_north_up(origin).T[:2] if is_round else np.eye(3)[:2]
 
         def on_map(points: Array) -> Array:
-            if not is_round:
-                return np.asarray(
-                    np.transpose(across(source, crs).transform(*points.T)) - origin[:2]
-                )
-            lon, lat = across(source, LON_LAT).transform(*points.T)
-            return np.asarray((to_ecef(lon, lat, height) - origin) @ plane.T)
+            points = np.column_stack([points, np.zeros(len(points))])
+            moved = Route.of(source, crs, height * is_round, points)(points)
+            return np.asarray((moved - origin) @ plane.T)
 
         lon, lat = degrees_of(crs, origin)
         height = float((origin - to_ecef(lon, lat, 0.0)) @ east_north_up(origin)[:, 2])
@@ -146,7 +144,8 @@ def _near(area: Any, crs: str, lon: float, lat: float, name: str) -> Any:
             f"{name} reaches ({east:,.0f}, {north:,.0f}), but GeoJSON holds longitudes and "
             "latitudes. Save it in EPSG:4326."
         )
-    x, y = across(LON_LAT, crs).transform(lon, lat)
+    place = np.array([[lon, lat, 0.0]])
+    x, y, _ = Route.of(LON_LAT, crs, 0.0, place)(place)[0]
     tall = _NEAR_DEGREES * (1 if is_geographic else _PIECE_UNITS / _PIECE_DEGREES)
     wide = tall / max(np.cos(np.radians(lat)), 0.01) if is_geographic else tall
     turns = (-360, 0, 360) if is_geographic else (0,)

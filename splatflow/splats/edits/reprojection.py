@@ -3,21 +3,19 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 
-from splatflow.core.arguments import number_between
 from splatflow.core.errors import SplatflowError
 from splatflow.engine.columns import mapped
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block, coeffs_of
+from splatflow.place.crs import check_area, checked_crs, degrees_of, parsed
+from splatflow.place.route import Route, checked_offset
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import on_datasets
 from splatflow.splats.edits.harmonics import harmonics_matrix, rotated_harmonics
 from splatflow.splats.edits.motion import Motion, matrix_of
 from splatflow.splats.limits import moved_limits, with_limits
-from splatflow.splats.places.crs import check_area, checked_crs, degrees_of, parsed
-from splatflow.splats.places.route import Route
 
 # In a CRS's units: for a derivative, for the change of one, and the reach of that change.
 _STEP, _STRIDE, _REACH = 10.0, 1000.0, 300_000.0
@@ -57,10 +55,6 @@ def reproject(cloud: Cloud, crs: str, *, height_offset: float | None = None) -> 
     columns["position"] = mapped(move.of_positions, [position], np.float32, shape=(3,))
     moved = with_limits(cloud.with_columns(**columns), moved_limits(position, move.of_positions))
     return replace(moved, origin=tuple(move.arrival.tolist()), attrs=attrs)
-
-
-def checked_offset(offset: Any) -> float | None:
-    return None if offset is None else number_between("height_offset", offset, -10_000, 10_000)
 
 
 def crs_of(cloud: Cloud) -> str:

@@ -10,8 +10,8 @@ import numpy as np
 from splatflow.core.arguments import Triple, number, triple, whole_number
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.engine.columns import mapped
-from splatflow.formats.axes import AXES, direction_of, nearest_axis
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
+from splatflow.place.axes import AXES, direction_of, nearest_axis
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import on_datasets
 from splatflow.splats.edits.motion import Motion

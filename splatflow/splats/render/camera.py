@@ -6,8 +6,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 import numpy as np
 
 from splatflow.core.arguments import Triple
-from splatflow.formats.axes import direction_of
 from splatflow.formats.splat_values import Array
+from splatflow.place.axes import direction_of
 
 Up = str | Triple
 """An axis, or the unit vector of a cloud that lies on the globe."""

@@ -8,8 +8,8 @@ import numpy as np
 
 from splatflow.core.arguments import Triple, number, number_between, pair, triple, whole_number
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.axes import checked_axis, nearest_axis
 from splatflow.formats.splat_values import Array
+from splatflow.place.axes import checked_axis, nearest_axis
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.frames import up_direction
 from splatflow.splats.render.camera import Camera, Up, axes_towards, orbit_axes, turned

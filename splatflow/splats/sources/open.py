@@ -51,6 +51,7 @@ def open_cloud(
         paths: A path, URL or glob, or several. They are merged as by `merge_clouds`, in the order
             given, and a glob's matches in the order of their names. Content decides the format.
         level: The level of a streamed SOG or a tileset to open; by default 0, the finest.
+        no_environment: Leave out the environment of a streamed SOG, such as its sky.
         crs: The CRS of the inputs that name none, such as "EPSG:32633".
         to_crs: Move each input to this CRS, as `reproject` does with `height_offset`.
         trim_overlap: As for `merge_clouds`.
@@ -116,7 +117,7 @@ def _placing(
         raise SplatflowError("height_offset applies only to a change of CRS. Give to_crs too.")
     if crs is None and to_crs is None:
         return list
-    from splatflow.splats.places.crs import checked_crs
+    from splatflow.place.crs import checked_crs
 
     named = {} if crs is None else {"crs": checked_crs(crs)}
     target = None if to_crs is None else checked_crs(to_crs, "to_crs")

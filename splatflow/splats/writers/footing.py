@@ -10,13 +10,14 @@ import numpy as np
 
 from splatflow.core.arguments import number, number_between, parts
 from splatflow.core.errors import SplatflowError
-from splatflow.core.globe import east_north_up, to_ecef
 from splatflow.formats.splat_values import Array, Block
+from splatflow.place.crs import height_datum, parsed
+from splatflow.place.globe import east_north_up, to_ecef
+from splatflow.place.route import checked_offset
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.motion import Motion
-from splatflow.splats.edits.reprojection import Reprojection, checked_offset, crs_of
+from splatflow.splats.edits.reprojection import Reprojection, crs_of
 from splatflow.splats.frames import GEOCENTRIC, Y_UP_TO_Z_UP, extras_of, upright
-from splatflow.splats.places.crs import geoid_of, parsed
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Footing:
         move = Reprojection.of(cloud, f"EPSG:{GEOCENTRIC}", offset)
         axes = east_north_up(move.arrival)
         steps += [move.of_block, Motion(Y_UP_TO_Z_UP.T @ axes.T).of_block]
-        if offset is None and not geoid_of(crs) and not parsed(crs).is_geocentric:
+        if offset is None and not height_datum(crs) and not parsed(crs).is_geocentric:
             note = (
                 f"{crs:.60} says nothing of heights, so they were taken to be above the ellipsoid. "
                 "If they are above sea level, give the geoid's height as --height-offset."

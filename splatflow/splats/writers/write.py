@@ -39,6 +39,7 @@ def write_cloud(
             for a store and SOG, and "keep" for the others.
         extra_properties: Write extra variables to a ``.ply``, as properties after the usual ones.
         two_scales: Write a ``.ply`` with no third scale, as 2DGS trainers expect.
+        opacity_logits: Give a ``.ply`` the property ``opacity`` even where some pass 1.
         spz_version: 4 (the default), 3 or 2.
         sog_version: 2 (the default) or 3.
         levels: Levels of a streamed SOG; by default enough for its size.

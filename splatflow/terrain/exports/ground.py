@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from splatflow.core import globe
 from splatflow.core.errors import SplatflowError
 from splatflow.core.jit import kernel
 from splatflow.lod.tileset_json import box_between
+from splatflow.place import globe
 from splatflow.terrain.earth import Doubles, to_degrees
 from splatflow.terrain.field import Placement
 

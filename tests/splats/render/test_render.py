@@ -6,7 +6,7 @@ import xarray as xr
 from PIL import Image
 
 import splatflow as sf
-from splatflow.core.globe import to_ecef
+from splatflow.place.globe import to_ecef
 from tests.splats.edits.scenes import UTM, ball, georeferenced, sigmoid
 from tests.splats.reference import SH_C0, covariances, random_cloud, save_ply
 from tests.splats.render.scenes import globe, painted

@@ -3,7 +3,7 @@
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.splat_values import Array
+from splatflow.place.globe import Doubles
 
 AXES = ("x", "y", "z", "-x", "-y", "-z")
 
@@ -15,9 +15,9 @@ def checked_axis(up: object) -> str:
     return axis
 
 
-def direction_of(axis: str) -> Array:
+def direction_of(axis: str) -> Doubles:
     return np.asarray(np.vstack([np.eye(3), -np.eye(3)])[AXES.index(axis)] + 0.0)
 
 
-def nearest_axis(direction: Array) -> str:
+def nearest_axis(direction: Doubles) -> str:
     return AXES[int(np.argmax([*direction, *-direction]))]

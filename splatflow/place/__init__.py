@@ -1,0 +1,1 @@
+"""Where data lies: its frame, coordinate reference systems, and the globe."""

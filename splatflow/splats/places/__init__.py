@@ -1,1 +1,0 @@
-"""Coordinate reference systems, and the way of a point between two."""
