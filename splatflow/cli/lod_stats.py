@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="HOST",
-        help="follow references to this host, or with '*' to any; may be repeated",
+        help="also read from HOST, HOST:PORT or SCHEME://HOST, or with '*' any; may be repeated",
     )
     parser.add_argument(
         "--allow-local-files",

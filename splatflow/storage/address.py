@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 from urllib.parse import quote, unquote, urlsplit
 
 from splatflow.core.errors import SplatflowError
+from splatflow.storage.origin import ANY_ORIGIN, Origin
 
 PathLike = str | os.PathLike[str]
 
@@ -49,10 +50,6 @@ def redact(text: str) -> str:
     return _QUERY.sub(r"\1", _PASSWORD.sub("", text)) if "://" in text else text
 
 
-def host_of(url: str) -> str:
-    return urlsplit(url).netloc.rpartition("@")[2].lower()
-
-
 def explain(error: OSError, action: str) -> SplatflowError:
     """Word a failure of storage. `action` reads like "write city.ply"."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -73,12 +70,12 @@ class Address:
     url: str
     label: str = field(default="", compare=False)
     """The name that the user gave, for messages."""
-    leaves_host: bool = field(default=True, compare=False)
-    """Whether an HTTP redirect may lead to another host."""
+    redirects_to: frozenset[str] = field(default=frozenset([ANY_ORIGIN]), compare=False)
+    """The other origins to which an HTTP redirect may lead."""
     pin: "Pin | None" = field(default=None, compare=False)
     """What an input was when it was opened. Reading anything else there is an error."""
     gets_headers: bool = field(default=True, compare=False)
-    """False on a host that a redirect led to, since the user's headers may hold a token."""
+    """False at an origin that a redirect led to, since the user's headers may hold a token."""
     if_missing: str = field(default="", compare=False)
     """Says why a file here may be gone."""
 
@@ -157,10 +154,15 @@ class Address:
             return self._at(f"{path}/{quote(name)}{mark}{query}")
         return self._at(f"{self.url}/{name}")
 
+    def may_redirect(self, url: str) -> bool:
+        own, other = Origin.of(self.url), Origin.of(url)
+        is_allowed = ANY_ORIGIN in self.redirects_to or other.is_among(self.redirects_to)
+        return is_allowed or other == own or other.is_upgrade_of(own)
+
     def redirected(self, url: str) -> Self:
         """Return the address to which a server sent a request for this one."""
-        stays = self.gets_headers and host_of(url) == host_of(self.url)
+        stays = self.gets_headers and Origin.of(url) == Origin.of(self.url)
         return replace(self._at(url), gets_headers=stays)
 
     def _at(self, url: str, label: str = "") -> Self:
-        return type(self)(url, label, self.leaves_host, None, self.gets_headers, self.if_missing)
+        return type(self)(url, label, self.redirects_to, None, self.gets_headers, self.if_missing)

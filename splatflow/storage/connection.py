@@ -15,6 +15,7 @@ import fsspec
 
 from splatflow.core.errors import SplatflowError, require
 from splatflow.storage.address import Address, Stat
+from splatflow.storage.retry_after import BusyError, refusal_to_wait, seconds_asked
 
 Result = TypeVar("Result")
 
@@ -25,6 +26,7 @@ CONNECT_SECONDS = 10
 SILENCE_SECONDS = 20
 
 _TIME_KEYS = ("LastModified", "last_modified", "mtime", "updated", "created")
+_SESSION_SECRETS = ("headers", "auth", "cookies", "middlewares")
 _FINAL = (FileNotFoundError, FileExistsError, NotADirectoryError, SplatflowError)
 # S3 also answers 400 when a body was damaged on the way, or came too slowly.
 _WORTH_REPEATING = (400, 408, 409, 429)
@@ -49,6 +51,8 @@ def filesystem(location: Address) -> Any:
         options["config_kwargs"] = ours | configured
     elif location.is_http:
         require("aiohttp", "http", "An HTTP URL")
+        if not location.gets_headers:
+            options["client_kwargs"] = _session_without_secrets()
     try:
         system = fsspec.filesystem(location.protocol, **options)
     except (ImportError, ValueError) as error:
@@ -57,6 +61,13 @@ def filesystem(location: Address) -> Any:
         # Ours is the one layer of retries, so that a dead endpoint fails in a known time.
         system.retries = 1
     return system
+
+
+def _session_without_secrets() -> dict[str, Any]:
+    """A session adds its own headers and cookies to every request, whatever the origin."""
+    configured = fsspec.config.conf.get("http", {}) | fsspec.config.conf.get("https", {})
+    session = configured.get("client_kwargs") or {}
+    return {name: value for name, value in session.items() if name not in _SESSION_SECRETS}
 
 
 def _no_checksums() -> dict[str, str]:
@@ -70,14 +81,22 @@ def _no_checksums() -> dict[str, str]:
 
 def status_of(error: Exception) -> int:
     """Return the HTTP status behind an error of s3fs, or 0."""
+    return int(_metadata_of(error).get("HTTPStatusCode", 0))
+
+
+def _metadata_of(error: Exception) -> dict[str, Any]:
     answer = getattr(error.__cause__, "response", None)
-    return (
-        answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) if type(answer) is dict else 0
-    )
+    return answer.get("ResponseMetadata", {}) if type(answer) is dict else {}
+
+
+def _wait_asked_by(error: Exception) -> float:
+    if isinstance(error, BusyError):
+        return error.seconds
+    return seconds_asked(_metadata_of(error).get("HTTPHeaders", {}))
 
 
 def retried(request: Callable[[], Result]) -> Result:
-    pauses, deadline = iter(PAUSES_BETWEEN_TRIES), 0.0
+    pauses, deadline, waited = iter(PAUSES_BETWEEN_TRIES), 0.0, 0.0
     while True:
         try:
             return request()
@@ -89,10 +108,14 @@ def retried(request: Callable[[], Result]) -> Result:
             _raise_if_final(error)
             deadline = deadline or time.monotonic() + GIVE_UP_SECONDS
             pause = next(pauses, None)
-            if pause is None or time.monotonic() > deadline:
+            if pause is None or time.monotonic() > deadline + waited:
                 raise OSError(_reason(error)) from None
+            asked = _wait_asked_by(error)
+            waited += asked
+            if refusal := refusal_to_wait(waited):
+                raise OSError(f"{_reason(error)}; {refusal}") from None
             # Spread out, or the workers of a cluster would all come back at once.
-            time.sleep(pause * random.uniform(0.5, 1))
+            time.sleep(asked + pause * random.uniform(0.5, 1))
 
 
 def is_refusal(status: int) -> bool:

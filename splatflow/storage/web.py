@@ -3,14 +3,15 @@
 Not fsspec's `cat_file`, which takes the whole body from a server that ignores ranges.
 """
 
+import asyncio
 import os
 import re
 import tempfile
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
-from typing import IO, Any
+from dataclasses import dataclass, field, replace
+from typing import IO, Any, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -19,7 +20,9 @@ import fsspec.asyn
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MIB, MOST_UNPACKED_RATIO, most_unpacked
 from splatflow.storage import connection
-from splatflow.storage.address import Address, Stat, explain, host_of
+from splatflow.storage.address import Address, Stat, explain
+from splatflow.storage.origin import Origin
+from splatflow.storage.retry_after import BusyError, refusal_to_wait, seconds_asked
 from splatflow.storage.temporary import temporary_folder
 
 MOST_REDIRECTS = 10
@@ -38,8 +41,26 @@ def stat(location: Address) -> Stat:
 
 
 def read(location: Address, start: int, stop: int | None) -> bytes | bytearray:
-    data: bytearray | _Copy = _request(location, _read, start, stop)
-    return data.read(location, start, stop) if isinstance(data, _Copy) else data
+    """A server may send less of a range than was asked for, so the rest is asked for in turn."""
+    data, version = bytearray(), ""
+    while True:
+        reply: _Reply | _Copy = _request(location, _read, start + len(data), stop)
+        if isinstance(reply, _Copy):
+            return reply.read(location, start, stop)
+        if data and reply.data and reply.version != version:
+            raise location.changed()
+        if data:
+            data += reply.data
+        else:
+            data, version = reply.data, reply.version
+        if reply.is_last:
+            return data
+
+
+class _Reply(NamedTuple):
+    data: bytearray
+    version: str = ""
+    is_last: bool = True
 
 
 @dataclass
@@ -99,25 +120,30 @@ async def _describe(system: Any, location: Address) -> Stat:
         return Stat(size, 0.0, False, f"{stated or size}-{_stamp(response)}", moved_to)
 
 
-async def _read(system: Any, location: Address, start: int, stop: int | None) -> bytearray | _Copy:
+async def _read(system: Any, location: Address, start: int, stop: int | None) -> _Reply | _Copy:
     async with _answer(system, location, start, stop) as response:
         data, position = bytearray(), 0
         if response.status == _PAST_THE_END:
-            return data
+            return _Reply(data)
+        size = _size(response)
+        version = f"{size}-{_stamp(response)}"
         if response.status != _WHOLE:
             match = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
             position = int(match[1]) if match and match[1] else -1
             if not 0 <= position <= start:
                 raise _wrong_range(location)
         elif start > LONGEST_SKIP:
-            key = location.url, f"{_size(response)}-{_stamp(response)}"
+            key = location.url, version
             return _copies.setdefault(key, _Copy(key))
         async for part in _content(location, response):
             data += part[max(0, start - position) : None if stop is None else stop - position]
             position += len(part)
             if stop is not None and position >= stop:
-                break
-        return data
+                return _Reply(data, version)
+        is_last = response.status == _WHOLE or (size is not None and position >= size)
+        if not (data or is_last):
+            raise _wrong_range(location)
+        return _Reply(data, version, is_last)
 
 
 def _wrong_range(location: Address) -> SplatflowError:
@@ -128,7 +154,7 @@ async def _download(system: Any, location: Address) -> IO[bytes]:
     folder = temporary_folder()
     file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
     try:
-        async with _answer(system, location, 0, None) as response:
+        async with _asked(system, location, None) as response:
             async for part in _content(location, response):
                 try:
                     file.write(part)
@@ -174,14 +200,18 @@ async def _asked(system: Any, location: Address, span: str | None) -> AsyncItera
     """Ask for a range or for all, follow redirects, and yield a response that is no error."""
     import aiohttp
 
-    session = await system.set_session()
     limits = {"sock_connect": connection.CONNECT_SECONDS, "sock_read": connection.SILENCE_SECONDS}
     ours = {"Accept-Encoding": "identity", **({"Range": f"bytes={span}"} if span else {})}
-    url = location.url
+    url, waited = location.url, 0.0
     for _ in range(MOST_REDIRECTS):
-        # Headers that the user configured may hold a token, which is for this host alone.
+        # Headers that the user configured may hold a token, which is for this origin alone.
+        gets_headers = location.redirected(url).gets_headers
+        sender = (
+            system if gets_headers else connection.filesystem(replace(location, gets_headers=False))
+        )
+        session = await sender.set_session()
         options = {"timeout": aiohttp.ClientTimeout(**limits), "proxy": _proxy_for(url)}
-        options |= system.kwargs if location.redirected(url).gets_headers else {}
+        options |= system.kwargs if gets_headers else {}
         headers = {**dict(options.pop("headers", {})), **ours}
         options |= {"headers": headers, "allow_redirects": False, "auto_decompress": not span}
         try:
@@ -196,8 +226,13 @@ async def _asked(system: Any, location: Address, span: str | None) -> AsyncItera
                 yield response
                 return
             url = urljoin(url, response.headers.get("Location", ""))
-        if not location.leaves_host and host_of(url) != host_of(location.url):
-            raise SplatflowError(f"{location} redirects to another host, {urlsplit(url).hostname}.")
+        if not location.may_redirect(url):
+            raise SplatflowError(f"{location} redirects to another origin, {Origin.of(url)}.")
+        asked = seconds_asked(response.headers)
+        waited += asked
+        if refusal := refusal_to_wait(waited):
+            raise connection.RefusedError(refusal, response.status)
+        await asyncio.sleep(asked)
     raise SplatflowError(f"{location} redirects more than {MOST_REDIRECTS} times.")
 
 
@@ -211,7 +246,7 @@ def _check_status(response: Any) -> None:
     if status == 400 or (connection.is_refusal(status) and status != _PAST_THE_END):
         raise connection.RefusedError(reason, status)
     if status >= 300 and status != _PAST_THE_END:
-        raise OSError(reason)
+        raise BusyError(reason, seconds_asked(response.headers))
 
 
 def _check_unchanged(location: Address, response: Any) -> None:
@@ -233,7 +268,7 @@ def _proxy_for(url: str) -> str | None:
     """Not aiohttp's `trust_env`, which also sends the passwords in .netrc."""
     proxies = getproxies()
     proxy = proxies.get(urlsplit(url).scheme) or proxies.get("all")
-    if not proxy or proxy_bypass(host_of(url)):
+    if not proxy or proxy_bypass(Origin.of(url).authority):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"
 

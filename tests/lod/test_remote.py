@@ -93,7 +93,7 @@ def test_a_tileset_on_disk_makes_no_request_unless_allowed(tmp_path, other, cli)
         "body.bin": mesh.body,
     }
     path = save(tmp_path, files)
-    found = problems(path, allow_hosts=["127.0.0.1:1"])
+    found = problems(path, allow_hosts=["127.0.0.1:1", "127.0.0.1", f"https://{other.host}"])
     assert [f"--allow-host {other.host}" in problem for problem in found] == [True] * 3
     assert other.requests == []
     assert (
@@ -122,13 +122,13 @@ def test_a_remote_tileset_reads_no_local_file_and_no_other_host(tmp_path, home, 
     assert stats.tile_model_count.values.tolist() == [1] + [0] * len(barred)
     assert other.requests == []
     assert "--allow-local-files" in stats.tile_problem.values[1]
-    assert "redirects to another host" in stats.tile_problem.values[-1]
+    assert "redirects to another origin" in stats.tile_problem.values[-1]
 
     def read(**options):
         return sf.lod_stats(url, **options).tile_model_count.values[1:].nonzero()[0].tolist()
 
     assert read(allow_local_files=True) == [0]
-    assert read(allow_hosts=["*"]) == [4, 5, 6, 7, 8]
+    assert read(allow_hosts=["*"]) == read(allow_hosts=[other.url]) == [4, 5, 6, 7, 8]
 
 
 def test_a_server_that_goes_down_stops_the_audit(tmp_path, home, monkeypatch):
@@ -176,13 +176,22 @@ def test_a_redirect_to_another_host_needs_leave_and_gets_no_secret(
     other.redirects = moved_tileset(tmp_path)
     home.redirects = {"/latest/tileset.json?key=secret": f"{other.url}/v2/tileset.json"}
     url = f"{home.url}/latest/tileset.json?key=secret"
-    with pytest.raises(sf.SplatflowError, match=r"redirects to another host.*--allow-host"):
+    with pytest.raises(sf.SplatflowError, match=r"redirects to another origin.*--allow-host"):
         sf.lod_stats(url)
     assert other.requests == []
     assert sf.lod_stats(url, allow_hosts="*").triangle_count.values.tolist() == [2, 2]
     assert "/models/b.bin" in other.requests
     assert "secret" not in "".join(other.requests)
     assert (home.authorizations, other.authorizations) == ({"secret"}, {None})
+
+
+def test_a_token_goes_in_the_clear_only_to_an_origin_that_is_named_so(tmp_path, other, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"Authorization": "secret"}})
+    monkeypatch.setattr(fsspec.get_filesystem_class("http"), "cachable", False)
+    path = save(tmp_path, {"tileset.json": tileset(tile(f"{other.url}/a.glb")), "a.glb": grid()})
+    for allowed, sent in (("*", None), (other.host, None), (other.url, "secret")):
+        other.authorizations.clear()
+        assert (problems(path, allow_hosts=allowed), other.authorizations) == ([], {sent})
 
 
 def test_a_server_that_redirects_each_file_to_a_link_of_its_own(tmp_path, home):

@@ -22,7 +22,7 @@ from splatflow.lod.measure.figures import PARTS, LevelTally, level_rows
 from splatflow.lod.measure.meshes import Context, measure_meshes
 from splatflow.lod.sources.boxes import asset_axes, oriented_boxes
 from splatflow.lod.sources.cogs import AssetWalk, cogsbin_refusal
-from splatflow.lod.sources.files import ANY_HOST, Access, File, refusals_naming
+from splatflow.lod.sources.files import Access, File, refusals_naming
 from splatflow.lod.sources.hierarchy import BYTES_PER_TILE, Content, Hierarchy, Kind, Tile, TileList
 from splatflow.lod.sources.memory import Allowance, Ledger
 from splatflow.lod.sources.nesting import doubtful_ancestors
@@ -70,7 +70,7 @@ def find_root(source: PathLike | Location) -> Location:
 
 def access_to(root: Location, hosts: Iterable[str] = (), local_files: bool = False) -> Access:
     allowed = frozenset(host.lower() for host in ([hosts] if isinstance(hosts, str) else hosts))
-    return Access(replace(root, leaves_host=ANY_HOST in allowed), allowed, local_files)
+    return Access(replace(root, redirects_to=allowed), allowed, local_files)
 
 
 def mesh_batches(tiles: int, per_task: int | None = None) -> list[range]:

@@ -21,15 +21,15 @@ from splatflow.formats.damage import MALFORMED, DamagedError, explained, inflate
 from splatflow.formats.lenient_json import with_slashes
 from splatflow.formats.sniff import GZIP_MAGIC
 from splatflow.lod.sources.memory import Ledger
-from splatflow.storage.address import MissingError, Stat, host_of, redact
+from splatflow.storage.address import MissingError, Stat, redact
 from splatflow.storage.location import Location
-
-ANY_HOST = "*"
+from splatflow.storage.origin import ANY_ORIGIN, Origin
 
 _Found = TypeVar("_Found")
 
 # Two letters at least, since one is a Windows drive.
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(?=/)")
+_FOLLOWED_SCHEMES = ("http", "https", "s3", "gs", "az", "abfs", "file")
 _FIRST_REQUEST_BYTES = 4_000_000
 _PEEKED_BYTES = 2**16
 # Opening a pipe would otherwise block until something writes to it.
@@ -38,7 +38,7 @@ _READ_WITHOUT_WAITING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os,
 
 @dataclass(frozen=True)
 class Access:
-    """Where an asset may read: the disk if it is on disk, or else its own host."""
+    """Where an asset may read: the disk if it is on disk, or else its own origin."""
 
     root: Location
     hosts: frozenset[str] = frozenset()
@@ -60,7 +60,7 @@ class Access:
             host, uri = urlsplit(uri)[1:3]
             uri = re.sub("^/(?=[A-Za-z]:)", "", uri)
             if host not in ("", "localhost"):
-                self._check_host(f"file://{host}")
+                self._check_origin(f"file://{host}")
                 uri = f"//{host}{uri}"
             yield Location(os.path.normpath(unquote(uri)))
         elif _SCHEME.match(uri) or uri.startswith("//") or referrer.is_http:
@@ -94,40 +94,43 @@ class Access:
         target = Location(url)
         if target.is_local or "::" in urlsplit(url).path:
             raise DamagedError("is not a valid address")
-        if _origin(url) != _origin(referrer.url):
-            self._check_host(url)
+        if Origin.of(url) != Origin.of(referrer.url):
+            self._check_origin(url)
         if target.is_http:
             url = url.partition("#")[0]
             # Viewers hand a tileset's query, often a token, on to its tiles.
-            if "?" in referrer.url and _origin(url) == _origin(referrer.url):
+            if "?" in referrer.url and Origin.of(url) == Origin.of(referrer.url):
                 url = _with_query(url, urlsplit(referrer.url).query)
         return self.at(url)
 
     def at(self, url: str) -> Location:
-        """The user's headers may hold a token, so a host that a server chose does not get them."""
-        named = {host_of(url), urlsplit(url).hostname} & {host_of(self.root.url), *self.hosts}
-        trusted = bool(named) or not self.root.is_http
-        return Location(url, leaves_host=ANY_HOST in self.hosts, gets_headers=trusted)
+        """The user's headers may hold a token, so only an origin that the user named gets them."""
+        origin = Origin.of(url)
+        is_named = origin == Origin.of(self.root.url) or origin.is_among(self.hosts, "https")
+        return Location(url, redirects_to=self.hosts, gets_headers=is_named)
 
-    def _check_host(self, url: str) -> None:
-        scheme, host = _origin(url)
-        if not self.root.is_local and (scheme, host) == _origin(self.root.url):
+    def _check_origin(self, url: str) -> None:
+        origin = Origin.of(url)
+        if not origin.scheme:
+            raise DamagedError("is not a valid address")
+        if not self.root.is_local and origin == Origin.of(self.root.url):
             return
         # Without a host, a back end such as local:// or zip:// would reach the disk.
-        if scheme not in ("http", "https", "s3", "gs", "az", "abfs", "file") or not host:
-            raise DamagedError(f"uses the scheme {scheme}, which is not followed")
-        if not self.hosts & {ANY_HOST, host, urlsplit(url).hostname}:
+        if origin.scheme not in _FOLLOWED_SCHEMES or not origin.host:
+            raise DamagedError(f"uses the scheme {origin.scheme}, which is not followed")
+        if ANY_ORIGIN not in self.hosts and not origin.is_among(self.hosts):
             raise DamagedError(
-                f"is on another host, which is read only with --allow-host {printable(host)}"
+                "is at another origin, which is read only with "
+                f"--allow-host {printable(origin.authority)}"
             )
 
 
 @functools.lru_cache(4096)
 def _moved(access: Access, address: str) -> str:
-    """Return the address to which a file's server redirects, or "". The query stays on its host."""
+    """Return the address to which a file's server redirects, or "". Its query stays at home."""
     found = access.at(address).stat()
     moved = found.moved_to if found else ""
-    if moved and "?" in address and host_of(moved) == host_of(address):
+    if moved and "?" in address and Origin.of(moved) == Origin.of(address):
         return _with_query(moved, urlsplit(address).query)
     return moved
 
@@ -260,8 +263,8 @@ class File:
             yield
         except SplatflowError as error:
             cause = str(error).removeprefix(f"Cannot read {place}: ").replace(str(place), "it")
-            if "redirects to another host" in cause:
-                cause += " To follow it, pass --allow-host '*'"
+            if moved := re.search(r"redirects to another origin, (.*)\.$", cause):
+                cause += f" To follow it, pass --allow-host {moved[1]}"
             elif not place.is_local and place != self.access.root:
                 # If the server has gone, stop here: waiting out every tile would take hours.
                 self.access.root.existing()
@@ -315,11 +318,6 @@ def _beside(referrer: Location, path: str) -> Location:
     bucket, _, key = rest.partition("/")
     joined = posixpath.normpath(posixpath.join("/", posixpath.dirname(key), path))
     return Location(f"{scheme}://{bucket}/{joined.lstrip('/')}")
-
-
-def _origin(url: str) -> tuple[str, str]:
-    parts = urlsplit(url)
-    return parts.scheme, parts.netloc.rpartition("@")[2].lower()
 
 
 def _with_query(url: str, inherited: str) -> str:

@@ -157,7 +157,7 @@ def test_without_ranges_a_large_file_is_downloaded_once(site, jobs):
     site.ranges, scan, data = False, Location.of(f"{site.url}/scan.ply"), jobs.scan.read_bytes()
     for start in range(5_000_000, len(data), 3_000_000):
         assert scan.read(start, start + 9) == data[start : start + 9]
-    assert [headers["Range"] for _, headers in site.requests].count("bytes=0-") == 1
+    assert [headers["Range"] for _, headers in site.requests].count(None) == 1
 
 
 @pytest.mark.parametrize(
@@ -199,8 +199,8 @@ def test_redirects_keep_a_token_from_other_hosts(site, jobs, monkeypatch):
     with Site(jobs.folder) as other:
         site.redirects = {"/a.ply": "/b.ply", "/b.ply": f"{other.url}/scan.ply", "/loop": "/loop"}
         assert Location(f"{site.url}/a.ply").read(0, 3) == b"ply"
-        with pytest.raises(splatflow.SplatflowError, match="another host"):
-            Location(f"{site.url}/a.ply", leaves_host=False).read(0, 3)
+        with pytest.raises(splatflow.SplatflowError, match="another origin"):
+            Location(f"{site.url}/a.ply", redirects_to=frozenset()).read(0, 3)
     assert {headers["Authorization"] for _, headers in site.requests} == {"token"}
     assert [headers["Authorization"] for _, headers in other.requests] == [None]
     with pytest.raises(splatflow.SplatflowError, match="redirects more than"):
