@@ -22,11 +22,10 @@ from splatflow.formats.gltf.buffers import Array, decode_draco
 from splatflow.formats.gltf.geometry import IDENTITY, POINTS, Gltf, Primitive, assemble, compose
 from splatflow.formats.lenient_json import parse_object
 from splatflow.formats.sniff import looks_like_object
+from splatflow.place.globe import east_north_up
 
 MAGICS = (b"glTF", b"b3dm", b"i3dm", b"pnts", b"cmpt")
 MAX_COMPOSITE_DEPTH = 32
-EARTH_RADIUS = 6378137.0
-POLAR_RADIUS = 6356752.3142451793
 
 TO_Z_UP = {
     "X": np.array([[0.0, 0, -1, 0], [0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1]]),
@@ -212,7 +211,7 @@ def _instances(table: _FeatureTable, around: Surroundings) -> Array:
             for side in ("RIGHT", "UP")
         )
     elif table.json.get("EAST_NORTH_UP"):
-        right, up = _east_and_north(position)
+        return compose(position, east_north_up(position), scale)
     else:
         return compose(position, np.eye(3), scale)
     return compose(position, np.stack([right, up, np.cross(right, up)], axis=2), scale)
@@ -224,15 +223,6 @@ def _from_octahedron(codes: Array) -> Array:
     folded = (1 - np.abs(flat[:, ::-1])) * np.where(flat < 0, -1, 1)
     vectors = np.hstack([np.where(z < 0, folded, flat), z])
     return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
-
-
-def _east_and_north(position: Array) -> tuple[Array, Array]:
-    x, y, z = position.T
-    longitude = np.arctan2(y, x)
-    latitude = np.arctan2(z * (EARTH_RADIUS / POLAR_RADIUS) ** 2, np.hypot(x, y))
-    cos, sin, rise = np.cos(longitude), np.sin(longitude), np.sin(latitude)
-    east = np.stack([-sin, cos, np.zeros_like(x)], axis=1)
-    return east, np.stack([-rise * cos, -rise * sin, np.cos(latitude)], axis=1)
 
 
 def _moved(offset: Any) -> Array:

@@ -9,7 +9,7 @@ from splatflow.core.errors import SplatflowError
 from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.tree import Tree
 from splatflow.lod.rules import LodRules
-from splatflow.lod.sources.boxes import cartesian, east_north_up, geodetic, on_earth
+from splatflow.place.globe import east_north_up, is_near_the_ground, to_ecef
 
 # Ground is at least this much wider than it is high, whichever axis its maker took for up.
 _FLATNESS = 3
@@ -72,7 +72,7 @@ class Site:
         self.centre, self.radius = middle @ tree.axes, float(np.linalg.norm(sides)) / 2 or 1.0
         up = 1 if tree.tables.kind in ("glTF", "streamed SOG") else 2
         thinnest, second, _ = np.argsort(sides, kind="stable")
-        if sides[thinnest] * _FLATNESS < sides[second] and not on_earth(self.centre):
+        if sides[thinnest] * _FLATNESS < sides[second] and not is_near_the_ground(self.centre):
             up = int(thinnest)
         self.compass = np.array(
             [[[0, 1, 0], [0, 0, 1], [1, 0, 0]], [[1, 0, 0], [0, 0, -1], [0, 1, 0]], np.eye(3)][up]
@@ -95,8 +95,7 @@ class Site:
                 "not. Give the camera in the asset's own coordinates (--camera)."
             )
         for numbers in rules.geographic_cameras:
-            longitude, latitude, height = np.reshape(numbers, (-1, 3)).T
-            given.append(cartesian(np.radians(longitude), np.radians(latitude), height))
+            given.append(to_ecef(*np.reshape(numbers, (-1, 3)).T))
         if given:
             return [self._aimed(f"camera {n}", *points) for n, points in enumerate(given, 1)]
         narrowest = math.tan(rules.reference_field_of_view / 2) * min(
@@ -111,7 +110,7 @@ class Site:
         ]
 
     def _directions_at(self, point: Array) -> Array:
-        return east_north_up(*geodetic(point)[:2]) if on_earth(point) else self._directions
+        return east_north_up(point).T if is_near_the_ground(point) else self._directions
 
     def _looking_north(self, name: str, target: Array, distance: float, pitch: float) -> Camera:
         back = np.array([0, -math.cos(math.radians(pitch)), math.sin(math.radians(pitch))])

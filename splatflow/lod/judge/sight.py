@@ -8,9 +8,9 @@ from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.cameras import Camera
 from splatflow.lod.judge.tree import Tree
 from splatflow.lod.rules import LodRules
-from splatflow.lod.sources.boxes import cartesian, geodetic
 from splatflow.lod.sources.hierarchy import tile_spans
-from splatflow.lod.sources.volumes import longitude_span
+from splatflow.lod.sources.volumes import longitude_span, region_point
+from splatflow.place.globe import from_ecef
 
 
 class Sight(NamedTuple):
@@ -73,12 +73,13 @@ class _Volumes:
 
 
 def _to_regions(eye: Array, low: Array, high: Array) -> Array:
-    longitude, latitude, height = geodetic(eye)
+    *angles, height = from_ecef(eye)
+    longitude, latitude = np.radians(angles)
     half = longitude_span(low[:, 0], high[:, 0]) / 2
     turn = (longitude - low[:, 0] - half + np.pi) % (2 * np.pi) - np.pi
-    nearest = cartesian(
+    nearest = region_point(
         low[:, 0] + half + turn.clip(-half, half),
         np.clip(latitude, low[:, 1], high[:, 1]),
         np.clip(height, low[:, 2], high[:, 2]),
     )
-    return np.asarray(np.linalg.norm(nearest - cartesian(longitude, latitude, height), axis=1))
+    return np.asarray(np.linalg.norm(nearest - region_point(longitude, latitude, height), axis=1))

@@ -10,8 +10,8 @@ from splatflow.core.intrinsics import gather_cached_columns
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.gltf.buffers import Array
 from splatflow.formats.gltf.geometry import Primitive
-from splatflow.formats.tiles.content import EARTH_RADIUS, POLAR_RADIUS
 from splatflow.lod.sources.volumes import BOX, FENCE_ANCESTOR, REGION, SPHERE
+from splatflow.place.globe import POLAR_RADIUS, RADIUS
 
 # Places in the totals. The first three each hold a sum, a minimum and a maximum.
 AREA, MIN_EDGE, MAX_EDGE, DEGENERATE, LOW, HIGH, OUTSIDE = 0, 3, 6, 9, 10, 13, 16
@@ -238,7 +238,7 @@ def _beyond(fence: Array, matrix: Array, count: int, world: Array) -> float:
 @inline
 def _beyond_region(fence: Array, x: float, y: float, z: float) -> float:
     """Bowring's geodetic latitude, kept as a cosine and a sine so that no angle is computed."""
-    a, b = EARTH_RADIUS, POLAR_RADIUS
+    a, b = RADIUS, POLAR_RADIUS
     axial = math.sqrt(x * x + y * y) + 1e-9
     inverse = 1 / math.sqrt(_square(axial * b, z * a, 0.0))
     cos, sin = axial * b * inverse, z * a * inverse

@@ -11,7 +11,7 @@ import numpy as np
 
 from splatflow.formats.damage import DamagedError
 from splatflow.formats.gltf.buffers import Array
-from splatflow.formats.tiles.content import EARTH_RADIUS, POLAR_RADIUS
+from splatflow.place.globe import to_ecef
 
 Volume = tuple[float, ...]
 
@@ -20,7 +20,6 @@ NO_VOLUME: Volume = (UNKNOWN,) + (0.0,) * 12
 FENCE_WIDTH, FENCE_ANCESTOR = 17, 16
 
 _KINDS = {"box": (BOX, 12), "region": (REGION, 6), "sphere": (SPHERE, 4)}
-_ECCENTRICITY_SQUARED = 1 - (POLAR_RADIUS / EARTH_RADIUS) ** 2
 # Far enough from overflow that a volume under a transform can still be squared.
 _LARGEST = 1e50
 
@@ -87,11 +86,11 @@ def longest_sides(world: Array) -> Array:
     """Return the longest side of each volume's box, or NaN. A region's sides are its chords."""
     kind, (west, south, east, north, bottom, top) = world[:, 0], world[:, 1:7].T
     box = 2 * np.linalg.norm(world[:, 4:].reshape(-1, 3, 3), axis=2).max(axis=1)
-    widest, middle = np.clip(0, south, north), (south + north) / 2
-    parallel = (EARTH_RADIUS / _squash(widest) + top) * np.cos(widest)
-    meridian = EARTH_RADIUS * (1 - _ECCENTRICITY_SQUARED) / _squash(middle) ** 3 + top
-    width = 2 * parallel * np.sin(np.minimum(longitude_span(west, east), np.pi) / 2)
-    region = np.max([width, 2 * meridian * np.sin((north - south) / 2), top - bottom], axis=0)
+    widest = np.clip(0, south, north)
+    span = np.minimum(longitude_span(west, east), np.pi)
+    width = np.linalg.norm(region_point(span, widest, top) - region_point(0, widest, top), axis=1)
+    length = np.linalg.norm(region_point(0, north, top) - region_point(0, south, top), axis=1)
+    region = np.max([width, length, top - bottom], axis=0)
     kinds = [kind == BOX, kind == SPHERE, kind == REGION]
     return np.asarray(np.select(kinds, [box, 2 * world[:, 4], region], np.nan))
 
@@ -128,5 +127,6 @@ def longitude_span(west: Any, east: Any) -> Any:
     return east - west + 2 * math.pi * (east < west)
 
 
-def _squash(latitude: Array) -> Array:
-    return np.asarray(np.sqrt(1 - _ECCENTRICITY_SQUARED * np.sin(latitude) ** 2))
+def region_point(longitude: Any, latitude: Any, height: Any) -> Array:
+    """Return Earth-centred coordinates, for angles in radians as regions have them."""
+    return to_ecef(np.degrees(longitude), np.degrees(latitude), height)
