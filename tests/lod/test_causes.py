@@ -83,11 +83,11 @@ def points(count):
 
 
 def splats(count, low, high, **node):
-    """As CesiumJS takes them: the accessors have no data, which is all in one SPZ stream."""
+    """In a compression that is not known, so that the accessor's box stands for them."""
     model = Model()
     accessor = {"componentType": 5126, "count": count, "type": "VEC3", "min": low, "max": high}
     model.mesh(model.append("accessors", accessor), mode=0, **node)
-    packing = {"KHR_gaussian_splatting_compression_spz_2": {"bufferView": model.view(b"spz")}}
+    packing = {"EXT_gaussian_splatting_new": {"bufferView": model.view(b"new")}}
     extensions = {"KHR_gaussian_splatting": {"extensions": packing}}
     model.json["meshes"][0]["primitives"][0]["extensions"] = extensions
     return model.glb()

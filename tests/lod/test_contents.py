@@ -112,7 +112,7 @@ def test_only_what_is_drawn_counts(tmp_path):
 @pytest.mark.parametrize("indexed", [False, True])
 @pytest.mark.parametrize("mode", [0, 4, 5, 6])
 def test_a_long_primitive_is_measured_in_pieces(tmp_path, monkeypatch, mode, indexed):
-    monkeypatch.setattr("splatflow.formats.gltf.geometry.ELEMENTS_PER_PIECE", 7)
+    monkeypatch.setattr("splatflow.formats.gltf.primitives.ELEMENTS_PER_PIECE", 7)
     random = np.random.default_rng(3)
     positions = random.normal(size=(61, 3)).astype("f4").astype(float)
     order = random.permutation(61) if indexed else np.arange(61)

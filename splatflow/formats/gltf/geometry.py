@@ -2,37 +2,34 @@
 
 import struct
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.damage import Bytes, DamagedError, Surroundings, entry, natural, span
 from splatflow.formats.gltf.buffers import Array, Buffers, decode_draco
+from splatflow.formats.gltf.primitives import (
+    FAN,
+    LINE_LOOP,
+    LINE_STRIP,
+    POINTS,
+    STRIP,
+    TRIANGLES,
+    Primitive,
+    assemble,
+    spz_points,
+    undecoded,
+)
+from splatflow.formats.gltf.splats import spz_view
 from splatflow.formats.lenient_json import parse_object
 
-POINTS, TRIANGLES, STRIP, FAN = 0, 4, 5, 6
 MAX_NODE_VISITS = 1_000_000
-ELEMENTS_PER_PIECE = 2**17
 IDENTITY = np.eye(4)
 IDENTITY.flags.writeable = False
 
-# Positions in float32 and float64 with a flag, and the temporaries of building an index list.
-_VERTEX_BYTES, _CORNER_BYTES = 37, 20
 _PLACEMENT_BYTES = 3 * 128
-
-
-class Primitive(NamedTuple):
-    """Vertices that are drawn once for each of `placements`, (count, 4, 4) float64 matrices."""
-
-    positions: Array
-    corners: Array
-    """The vertices that are drawn, not yet checked against `positions`. In threes for triangles."""
-    triangles: int
-    points: int
-    placements: Array
-    declared: bool = False
-    """Whether `positions` are only the middles of the faces of a box that holds the points."""
+_RESTART_EXTENSION = "KHR_mesh_primitive_restart"
 
 
 class Gltf:
@@ -133,7 +130,9 @@ class Gltf:
         if natural(mode, "a primitive's mode") > FAN:
             raise DamagedError(f"has the unknown primitive mode {mode}")
         accessor, extensions = entry(self.json, "accessors", index), primitive.get("extensions", ())
-        corners = None
+        corners = restart = None
+        if (view := spz_view(primitive)) is not None:
+            return spz_points(self.buffers.view(view), placements, self.around)
         if "KHR_draco_mesh_compression" in extensions:
             draco = extensions["KHR_draco_mesh_compression"]
             positions, corners = decode_draco(
@@ -145,7 +144,7 @@ class Gltf:
             mode = POINTS if corners is None or mode == POINTS else TRIANGLES
             corners = None if mode == POINTS else corners
         elif extensions and "bufferView" not in accessor and "sparse" not in accessor:
-            return [_undecoded(accessor, mode, extensions, placements)]
+            return [undecoded(accessor, mode, extensions, placements)]
         elif "WEB3D_quantized_attributes" in accessor.get("extensions", ()):
             decoding = accessor["extensions"]["WEB3D_quantized_attributes"]["decodeMatrix"]
             positions = self.buffers.accessor(index, 3)
@@ -156,43 +155,17 @@ class Gltf:
             corners = self.buffers.accessor(primitive["indices"], 1)[:, 0]
             if corners.dtype.kind == "f":
                 raise DamagedError("has indices that are not integers")
+            if mode in (LINE_LOOP, LINE_STRIP, STRIP, FAN) and self._uses(_RESTART_EXTENSION):
+                restart = np.iinfo(corners.dtype).max
         positions, unit = self.buffers.normalization(index, positions)
         if unit != 1:
             # Integers are exact in float32, and their scaled values would not be.
             placements = placements * (unit, unit, unit, 1)
-        return assemble(positions, corners, mode, placements, self.around)
+        return assemble(positions, corners, mode, placements, self.around, restart)
 
-
-def assemble(
-    positions: Array, indices: Array | None, mode: int, placements: Array, around: Surroundings
-) -> Iterator[Primitive]:
-    """Yield a primitive in pieces of bounded size, with strips and fans as lists of triangles."""
-
-    def take(start: int, count: int) -> Array:
-        return (
-            np.arange(start, start + count) if indices is None else indices[start : start + count]
-        )
-
-    listed = len(positions if indices is None else indices)
-    elements = listed // 3 if mode == TRIANGLES else listed - 2 if mode > TRIANGLES else listed
-    for start in range(0, elements, ELEMENTS_PER_PIECE):
-        count = min(ELEMENTS_PER_PIECE, elements - start)
-        if mode > TRIANGLES:
-            first = take(start, count) if mode == STRIP else take(0, 1).repeat(count)
-            corners = np.stack([first, take(start + 1, count), take(start + 2, count)], 1).ravel()
-        else:
-            corners = take(3 * start, 3 * count) if mode == TRIANGLES else take(start, count)
-        vertices = positions
-        if len(corners) < len(positions) or count < elements:
-            # A piece, or one of several primitives, may draw a small part of a long list.
-            lowest, highest = int(corners.min()), int(corners.max())
-            if lowest >= 0 and highest < len(positions):
-                vertices, corners = positions[lowest : highest + 1], corners - lowest
-        around.claim(
-            len(vertices) * _VERTEX_BYTES + len(corners) * _CORNER_BYTES + placements.nbytes
-        )
-        triangles, points = count * (mode >= TRIANGLES), count * (mode == POINTS)
-        yield Primitive(vertices, corners, triangles, points, placements)
+    def _uses(self, extension: str) -> bool:
+        lists = "extensionsUsed", "extensionsRequired"
+        return any(extension in self.json.get(key, ()) for key in lists)
 
 
 def compose(translation: Array, rotation: Array, scale: Array) -> Array:
@@ -206,19 +179,6 @@ def compose(translation: Array, rotation: Array, scale: Array) -> Array:
 
 def column_major(numbers: Any) -> Array:
     return np.array(numbers, np.float64).reshape(4, 4).T
-
-
-def _undecoded(accessor: dict[str, Any], mode: int, names: Any, placements: Array) -> Primitive:
-    """Count points in an unknown compression, such as Gaussian splats, by their declared box."""
-    if mode != POINTS:
-        raise DamagedError(f"is compressed in a way that cannot be read ({', '.join(names):.80})")
-    count = natural(accessor["count"], "an accessor's count")
-    if "min" not in accessor:
-        return Primitive(np.empty((0, 3), np.float32), np.arange(0), 0, count, placements)
-    box = np.array([accessor["min"], accessor["max"]], np.float32).reshape(2, 3)
-    # Some point touches each face, but none need be near a corner.
-    middles = np.where(np.eye(3, dtype=bool), box[:, None], box.mean(axis=0)).reshape(6, 3)
-    return Primitive(middles, np.arange(6), 0, count, placements, declared=True)
 
 
 def _holds_splats(primitive: dict[str, Any]) -> bool:

@@ -19,7 +19,8 @@ from splatflow.formats.damage import (
     span,
 )
 from splatflow.formats.gltf.buffers import Array, decode_draco
-from splatflow.formats.gltf.geometry import IDENTITY, POINTS, Gltf, Primitive, assemble, compose
+from splatflow.formats.gltf.geometry import IDENTITY, Gltf, compose
+from splatflow.formats.gltf.primitives import POINTS, Primitive, assemble
 from splatflow.formats.lenient_json import parse_object
 from splatflow.formats.sniff import looks_like_object
 from splatflow.place.globe import east_north_up

@@ -9,7 +9,7 @@ import numpy as np
 from splatflow.core.intrinsics import gather_cached_columns
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.gltf.buffers import Array
-from splatflow.formats.gltf.geometry import Primitive
+from splatflow.formats.gltf.primitives import Primitive
 from splatflow.lod.sources.volumes import BOX, FENCE_ANCESTOR, REGION, SPHERE
 from splatflow.place.globe import POLAR_RADIUS, RADIUS
 

@@ -10,7 +10,7 @@ import numpy as np
 from splatflow.core.errors import SplatflowError, printable
 from splatflow.formats.damage import DamagedError
 from splatflow.formats.gltf.buffers import Array
-from splatflow.formats.gltf.geometry import Primitive
+from splatflow.formats.gltf.primitives import Primitive
 from splatflow.formats.gltf.resources import vertex_bytes
 from splatflow.formats.tiles.content import Inventory, read_content
 from splatflow.lod.measure import kernels
