@@ -79,6 +79,18 @@ def numbers(name: str, form: str, help: str, kind: type = float, **more: Any) ->
 
 
 @dataclass(frozen=True)
+class Conventions:
+    """What a format of splats means by its coordinates, and what it can say of their place."""
+
+    axes: Literal["as given", "level", "-y up", "named", "y up"] = "as given"
+    """"level" is any axes, but upright if they are the Earth's. "named" must say which is up."""
+    holds_origin: bool = True
+    """Whether an origin with no CRS can be recorded."""
+    position_bits: int | None = None
+    """The significant bits of a coordinate, if other programs take positions as they are."""
+
+
+@dataclass(frozen=True)
 class Output:
     """A format that can be written. `function(value, destination, **options)` returns a `Job`."""
 
@@ -88,6 +100,7 @@ class Output:
     options: Sequence[Option] = ()
     readers: Sequence[str] = ("open_cloud",)
     """The steps that can open it again."""
+    conventions: Conventions = Conventions()
 
     def fits(self, file: str) -> bool:
         name = file.lower()

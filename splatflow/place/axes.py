@@ -6,6 +6,7 @@ from splatflow.core.errors import SplatflowError
 from splatflow.place.globe import Doubles
 
 AXES = ("x", "y", "z", "-x", "-y", "-z")
+Y_UP_TO_Z_UP = np.array([[1.0, 0, 0], [0, 0, -1], [0, 1, 0]])
 
 
 def checked_axis(up: object) -> str:
@@ -21,3 +22,12 @@ def direction_of(axis: str) -> Doubles:
 
 def nearest_axis(direction: Doubles) -> str:
     return AXES[int(np.argmax([*direction, *-direction]))]
+
+
+def upright(up: str) -> Doubles:
+    """Return the turn to glTF's axes, which on a map are east, up and south.
+
+    From a trainer's -y it is half a turn about z, as in splat-transform.
+    """
+    upward, east = direction_of(up), direction_of({"-y": "-x", "x": "-y", "-x": "y"}.get(up, "x"))
+    return np.asarray(np.array([east, upward, np.cross(east, upward)]) + 0.0)

@@ -16,8 +16,8 @@ LON_LAT, LON_LAT_HEIGHT, EARTH_CENTRED = "EPSG:4326", "EPSG:4979", "EPSG:4978"
 _CODE = re.compile(
     r"(?:epsg[\s=:]+)?0*([1-9][0-9]{0,8})(?:\s*\+\s*(?:epsg:+)?0*([1-9][0-9]{0,8}))?", re.IGNORECASE
 )
-# A code, PROJ text or WKT. PROJ would also guess at a name, and may guess wrong.
-_DEFINITION = re.compile(r"[A-Za-z][\w-]*:[\w+:.,]+|\+\w.*|[A-Za-z_]+\s*\[.*", re.DOTALL)
+# A code, PROJ text, WKT or PROJJSON. PROJ would also guess at a name, and may guess wrong.
+_DEFINITION = re.compile(r"[A-Za-z][\w-]*:[\w+:.,]+|\+\w.*|[A-Za-z_]+\s*\[.*|\{.*", re.DOTALL)
 # Countries stretch a zone of UTM this far past its edge.
 _USUAL_OVERREACH, _MOST_OVERREACH = 0.5, 5.0
 
@@ -80,7 +80,8 @@ def same_crs(first: object, second: object) -> bool:
     one, other = crs_text(first), crs_text(second)
     if one == other or (epsg_code(one) and epsg_code(other)):
         return one == other
-    return bool(parsed(one).equals(parsed(other), ignore_axis_order=True))
+    is_defined = all(map(_DEFINITION.fullmatch, (one, other)))
+    return is_defined and bool(parsed(one).equals(parsed(other), ignore_axis_order=True))
 
 
 def refined(stated: object, given: object) -> str | None:
@@ -146,10 +147,15 @@ def ground_scale(text: str, x: ArrayLike, y: ArrayLike) -> tuple[Doubles, Double
     """Return the metres on the ground that one unit of x covers at these places, and one of y."""
     x, y = np.broadcast_arrays(np.asarray(x, np.float64), np.asarray(y, np.float64))
     is_geographic, across, _ = units_of(text)
-    half, ellipsoid = (1e-5 if is_geographic else 1) / across, parsed(text).get_geod()
+    if (own := map_of(text).geodetic_crs) is None:  # A site's own grid is true to scale.
+        return np.full(x.shape, across), np.full(x.shape, across)
+    half, degrees = (1e-5 if is_geographic else 1) / across, units_of(own.to_wkt()).across
+
+    def place(dx: float, dy: float) -> Doubles:
+        return np.multiply(_to_own_ellipsoid(text).transform(x + dx, y + dy), degrees)
+
     along_x, along_y = (
-        ellipsoid.inv(*to_degrees(text, x - dx, y - dy), *to_degrees(text, x + dx, y + dy))[2]
-        for dx, dy in ((half, 0), (0, half))
+        own.get_geod().inv(*place(-dx, -dy), *place(dx, dy))[2] for dx, dy in ((half, 0), (0, half))
     )
     return np.asarray(along_x) / (2 * half), np.asarray(along_y) / (2 * half)
 
@@ -183,6 +189,12 @@ def check_area(crs: str, lon: float, lat: float, advice: str, *, strict: bool = 
         raise SplatflowError(f"{problem} {advice}")
     if outside > _USUAL_OVERREACH:
         warn(f"The cloud lies a little outside the area of use of {crs:.60}. {advice}")
+
+
+@lru_cache(maxsize=64)
+def _to_own_ellipsoid(text: str) -> Any:
+    """It involves no datum, so it serves for a map of Mars too."""
+    return pyproj().Transformer.from_crs(map_of(text), map_of(text).geodetic_crs, always_xy=True)
 
 
 @lru_cache(maxsize=64)

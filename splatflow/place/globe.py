@@ -46,6 +46,18 @@ def east_north_up(points: ArrayLike) -> Doubles:
     return np.moveaxis(np.array(rows), (0, 1), (-2, -1))
 
 
+def ground_axes(point: ArrayLike, heading: float) -> Doubles:
+    """Return `east_north_up` at a point, turned clockwise as seen from above."""
+    cos, sin = np.round([np.cos(np.radians(heading)), np.sin(np.radians(heading))], 15)
+    return np.asarray(east_north_up(point) @ [[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
+
+
+def heading_of(point: ArrayLike, first_axis: Doubles) -> float:
+    """Return the heading whose `ground_axes` begin with this direction, once it is made level."""
+    east, north, _ = first_axis @ east_north_up(point)
+    return round(float(np.degrees(np.arctan2(-north, east))), 9) % 360
+
+
 def is_near_the_ground(point: ArrayLike) -> bool:
     distance = np.linalg.norm(point)
     return bool(POLAR_RADIUS - _NEAR_THE_GROUND < distance < RADIUS + _NEAR_THE_GROUND)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.records import Input, Option, Output, Step, numbers
+from splatflow.core.records import Conventions, Input, Option, Output, Step, numbers
 from splatflow.core.sizes import parse_size
 from splatflow.formats import sniff
 from splatflow.lod.rules import AUDIT
@@ -34,10 +34,16 @@ LEVEL = Option(
 )
 
 NO_ENVIRONMENT = Option("no_environment", "leave out a streamed SOG's environment, such as its sky")
+ORIGIN = numbers(
+    "origin",
+    "X,Y,Z",
+    "the origin of a PLY, in place of the offset in its header",
+    type=tuple[float, float, float],
+)
 
 # The first that recognises a file opens it.
 INPUTS = [
-    Input("PLY", ".splats.sources.ply.open:open_ply", (".ply",), sniff.is_ply),
+    Input("PLY", ".splats.sources.ply.open:open_ply", (".ply",), sniff.is_ply, [ORIGIN]),
     Input(
         "streamed SOG",
         ".splats.sources.sog:open_streamed",
@@ -62,8 +68,8 @@ INPUTS = [
 
 HEIGHT_OFFSET = Option(
     "height_offset",
-    "add this to heights on the way to --to-crs or a tileset: from heights above sea level, the "
-    "geoid's height at the site",
+    "add this to heights on the way to --to-crs, a tileset or a placed SPZ: from heights above "
+    "sea level, the geoid's height at the site",
     float,
     "METRES",
 )
@@ -98,8 +104,8 @@ RATIO = Option(
 )
 UP = Option(
     "up",
-    "the input's axis that points up in a .glb, a tileset, a .tif or a page (default: the cloud's "
-    "own; else -y, or for the last two a guess)",
+    "the axis that points up: x, y, z, -x, -y or -z (default: the cloud's own, else z if it has a "
+    "CRS, else a guess where one is needed)",
     str,
     "AXIS",
 )
@@ -112,35 +118,53 @@ LOCATION = numbers(
 )
 HEADING = Option("heading", "turn it there by this much, clockwise from above", float, "DEGREES")
 
+_PLY = Conventions("level", position_bits=24)
+# It stores the logarithm of a coordinate in float32.
+_SOG = Conventions("level", position_bits=20)
+_GLTF = Conventions("y up")
 OUTPUTS = [
-    Output(".compressed.ply", ".splats.writers.compressed_ply:write", [ORDER]),
-    Output(".ply", ".splats.writers.standard_ply:write", [ORDER, EXTRAS, TWO_SCALES, OPACITY_LOGITS]),
+    Output(".compressed.ply", ".splats.writers.compressed_ply:write", [ORDER], conventions=_PLY),
+    Output(
+        ".ply",
+        ".splats.writers.standard_ply:write",
+        [ORDER, EXTRAS, TWO_SCALES, OPACITY_LOGITS],
+        conventions=_PLY,
+    ),
     Output(".zarr", ".splats.writers.store:write", [ORDER]),
-    Output(".splat", ".splats.writers.dot_splat:write", [ORDER]),
-    Output(".spz", ".splats.writers.spz:write", [ORDER, SPZ_VERSION]),
-    Output(".sog", ".splats.writers.sog:write", [ORDER, SOG_VERSION]),
-    Output("meta.json", ".splats.writers.sog:write", [ORDER, SOG_VERSION]),
+    Output(
+        ".splat",
+        ".splats.writers.dot_splat:write",
+        [ORDER],
+        conventions=Conventions("-y up", holds_origin=False, position_bits=24),
+    ),
+    Output(
+        ".spz",
+        ".splats.writers.spz:write",
+        [ORDER, SPZ_VERSION, HEIGHT_OFFSET],
+        conventions=Conventions("named", holds_origin=False, position_bits=23),
+    ),
+    Output(".sog", ".splats.writers.sog:write", [ORDER, SOG_VERSION], conventions=_SOG),
+    Output("meta.json", ".splats.writers.sog:write", [ORDER, SOG_VERSION], conventions=_SOG),
     Output(
         "lod-meta.json",
         ".splats.writers.streamed_sog:write",
         [SOG_VERSION, LEVELS, RATIO, AUDIT],
         ("open_cloud", "lod_stats"),
+        _SOG,
     ),
-    Output(".glb", ".splats.writers.glb:write", [ORDER, UP]),
+    Output(".glb", ".splats.writers.glb:write", [ORDER], conventions=_GLTF),
     Output(
         "tileset.json",
         ".splats.writers.tileset:write",
-        [UP, LOCATION, HEADING, HEIGHT_OFFSET, AUDIT],
+        [LOCATION, HEADING, HEIGHT_OFFSET, AUDIT],
         ("open_cloud", "lod_stats"),
+        _GLTF,
     ),
 ]
 
-VIEW_UP = Option(
-    "up",
-    "the axis that points up: x, y, z, -x, -y or -z (default: the cloud's own; z if it has a CRS "
-    "or is flat along z; else -y, unless it then stands on its head)",
-    lambda text: text.lower().removeprefix("+"),
-    "AXIS",
+VIEW_UP = replace(
+    UP,
+    parse=lambda text: text.lower().removeprefix("+"),
     choices=("x", "y", "z", "-x", "-y", "-z"),
     type=str,
 )
@@ -173,11 +197,11 @@ _MAP = [
         type=tuple[float, float, float, float],
     ),
     Option("surface", "write heights to a .tif, in place of an orthophoto"),
-    UP,
 ]
-OUTPUTS += [Output(".html", ".splats.viewer.embedded:write", [UP, VIEWER], ())]
+OUTPUTS += [Output(".html", ".splats.viewer.embedded:write", [VIEWER], ())]
 OUTPUTS = [replace(format, options=[*format.options, MAX_SIZE]) for format in OUTPUTS]
 OUTPUTS += [Output(name, ".splats.maps.geotiff:write", _MAP, ()) for name in (".tif", ".tiff")]
+OUTPUTS = [replace(format, options=[*format.options, UP]) for format in OUTPUTS]
 
 
 def counted_in(file: str) -> str:

@@ -1,72 +1,70 @@
-"""A cloud's frame: its origin, which way is up, and the attributes that merged clouds share."""
+"""A cloud's `Frame`, which its origin and attributes hold, and what merged clouds share."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from splatflow.core.arguments import triple
+from splatflow.core.arguments import number
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.formats.ply.comments import Origin, epsg_code
+from splatflow.formats.ply.comments import Origin
 from splatflow.formats.splat_values import Array
-from splatflow.place.axes import AXES, checked_axis, direction_of, nearest_axis
-from splatflow.place.globe import east_north_up
+from splatflow.place.axes import AXES, checked_axis
+from splatflow.place.crs import crs_text, same_crs
+from splatflow.place.frame import Frame
 from splatflow.splats.cloud import Cloud
 
 NEEDS_AN_ORIGIN = 8_192
 HOLDS_A_MILLIMETRE = 16_384
 """Up to here, neighbouring float32 values are under 0.001 apart."""
 
-GEOCENTRIC = "4978"
-
-Y_UP_TO_Z_UP = np.array([[1.0, 0, 0], [0, 0, -1], [0, 1, 0]])
-
 _NEARBY = 4_096
-_TEXTS = ("crs", "up", "render_mode")
+_NUMBERS = "heading", "position_step"
+# Only on the way into a writer, so that no file and no Dataset has it.
+_GUESSED_UP = "splatflow: guessed up"
+
+
+def frame_of(cloud: Cloud) -> Frame:
+    attrs = cloud.attrs
+    up, crs = str(attrs.get(_GUESSED_UP) or attrs.get("up")), attrs.get("crs")
+    heading, step = (number(name, attrs[name]) if name in attrs else None for name in _NUMBERS)
+    return Frame(
+        cloud.origin,
+        up if up in AXES else None,
+        crs_text(crs) if crs else None,
+        is_up_guessed=_GUESSED_UP in attrs,
+        heading=heading,
+        position_step=step,
+    )
+
+
+def labelled(cloud: Cloud, **facts: Any) -> Cloud:
+    """Return the cloud with these attributes, and without those that are None."""
+    kept = {name: value for name, value in cloud.attrs.items() if name not in facts}
+    return replace(cloud, attrs=kept | {n: fact for n, fact in facts.items() if fact is not None})
+
+
+def stating_up(cloud: Cloud, up: object) -> Cloud:
+    """Return the cloud with the user's word on which axis points up, if there is any."""
+    if up is None:
+        return cloud
+    axis, frame = checked_axis(up), frame_of(cloud)
+    if frame.is_earth_centred and not frame.up:
+        raise SplatflowError(
+            f"A cloud in {frame.crs:.60} stands on the globe already. Leave out --up."
+        )
+    return labelled(cloud, up=axis)
+
+
+def with_guessed_up(cloud: Cloud, up: str) -> Cloud:
+    return labelled(cloud, **{_GUESSED_UP: up})
 
 
 def up_direction(cloud: Cloud) -> Array | None:
-    """Return the unit vector that points up, if the cloud knows it. A CRS outranks `up`."""
-    crs, up = cloud.attrs.get("crs"), str(cloud.attrs.get("up"))
-    # No map has an origin so far from its plane.
-    if crs and cloud.origin and (epsg_code(crs) == GEOCENTRIC or abs(cloud.origin[2]) > 100_000):
-        return east_north_up(np.array(cloud.origin))[:, 2]
-    return direction_of("z" if crs else up) if crs or up in AXES else None
-
-
-def upright(cloud: Cloud, up: str | None = None) -> Array:
-    """Return the turn from a cloud's axes to glTF's, which on a map are east, up and south.
-
-    `up` overrides the cloud's own. Where neither says, it is a trainer's -y.
-    """
-    found = direction_of(checked_axis(up)) if up else up_direction(cloud)
-    found = direction_of("-y") if found is None else found
-    if np.count_nonzero(found) > 1:
-        east = east_north_up(np.array(cloud.origin))[:, 0]
-    else:
-        east = direction_of({"-y": "-x", "x": "-y", "-x": "y"}.get(nearest_axis(found), "x"))
-    return np.asarray(np.array([east, found, np.cross(east, found)]) + 0.0)
-
-
-def extras_of(cloud: Cloud, up: str | None) -> dict[str, Any]:
-    """Return the extras of a glTF's or a tileset's asset from which `frame_in` restores a frame."""
-    facts: dict[str, Any] = {name: str(cloud.attrs[name]) for name in _TEXTS if name in cloud.attrs}
-    if up or "crs" not in facts:
-        facts["up"] = nearest_axis(upright(cloud, up)[1])
-    else:
-        facts.pop("up", None)
-    return {"splatflow": facts | ({"origin": cloud.origin} if cloud.origin else {})}
-
-
-def frame_in(document: Mapping[str, Any], usual: str = "-y") -> tuple[Cloud, str | None]:
-    """Return an empty cloud in the frame that a file came from, and the axis for `upright`."""
-    extras = document.get("asset", {}).get("extras")
-    facts = extras.get("splatflow") if isinstance(extras, dict) else None
-    facts = facts or {}
-    facts = facts if "crs" in facts else {"up": usual, **facts}
-    attrs = {name: str(facts[name]) for name in _TEXTS if name in facts}
-    origin = triple("its origin", facts["origin"]) if "origin" in facts else None
-    return Cloud({}, origin, attrs), attrs.get("up")
+    """Return the unit vector that points up among the positions, if the cloud knows it."""
+    return None if (turn := frame_of(cloud).to_y_up) is None else turn[1]
 
 
 def origin_for(sample: Array) -> tuple[Origin, float]:
@@ -79,6 +77,11 @@ def origin_for(sample: Array) -> tuple[Origin, float]:
     middle = np.where(np.maximum(-low, high) > NEEDS_AN_ORIGIN, np.round((low + high) / 2), 0)
     x, y, z = middle.tolist()
     return (x, y, z), float(np.maximum(middle - low, high - middle).max())
+
+
+def step_at(point: Origin, position_bits: int) -> float:
+    """Return how far apart a format's positions are there."""
+    return 2.0 ** (math.frexp(max(map(abs, point)))[1] - position_bits)
 
 
 def rounding_at(distance: float) -> str:
@@ -119,26 +122,29 @@ def common_origin(
     return (x, y, z), [(dx, dy, dz) for dx, dy, dz in shifts.tolist()]
 
 
-def common_attrs(attrs: Sequence[Mapping[Any, Any]], names: Sequence[str]) -> dict[Any, Any]:
-    """Return the attributes that no two clouds disagree on, or refuse different CRSs."""
-    systems: dict[object, tuple[Any, str]] = {}
-    for own, name in zip(attrs, names, strict=True):
-        if (crs := own.get("crs")) is not None:
-            systems.setdefault(epsg_code(crs) or str(crs), (crs, name))
-    if len(systems) > 1:
-        (one, its_name), (other, other_name) = list(systems.values())[:2]
-        raise SplatflowError(
-            f"Cannot merge clouds in different coordinate systems (CRS): {its_name} is in "
-            f"{one!s:.60} and {other_name} in {other!s:.60}. Give --to-crs, or `reproject` them."
-        )
+def common_crs(clouds: Sequence[Cloud], names: Sequence[str]) -> str | None:
+    """Return the one CRS of those that have any, or refuse different ones."""
+    systems: dict[str | None, str] = {}
+    for cloud, name in zip(clouds, names, strict=True):
+        systems.setdefault(frame_of(cloud).crs, name)
+    first = next(filter(None, systems), None)
+    for crs, name in systems.items():
+        if crs and not same_crs(first, crs):
+            raise SplatflowError(
+                f"Cannot merge clouds in different coordinate systems (CRS): {systems[first]} is "
+                f"in {first:.60} and {name} in {crs:.60}. Give --to-crs, or `reproject` them."
+            )
+    return first
+
+
+def common_attrs(attrs: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
+    """Return the attributes that no two clouds disagree on."""
     merged = without_conflicts(attrs)
-    if systems:
-        merged["crs"] = next(iter(systems.values()))[0]
-    if len(ups := dict.fromkeys(str(own["up"]) for own in attrs if "up" in own)) > 1:
-        warn(
-            f"The clouds have different up axes ({', '.join(ups)}), so some will lie on their "
-            "side in the merge. Turn them with --rotate first."
-        )
+    if headings := [own["heading"] for own in attrs if "heading" in own]:
+        merged["heading"] = headings[0]
+    merged.pop("position_step", None)
+    if all("position_step" in own for own in attrs):
+        merged["position_step"] = min(own["position_step"] for own in attrs)
     modes = dict.fromkeys(str(own.get("render_mode") or "default") for own in attrs)
     if len(modes) > 1:
         warn(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from splatflow.core.arguments import switch
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.resources import Resources
 from splatflow.core.sizes import packed
@@ -18,7 +19,8 @@ from splatflow.formats.ply.comments import Origin
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import DIMS, Cloud, Filter, rows_per_block, splat_bytes
 from splatflow.splats.datasets import from_dataset, to_dataset
-from splatflow.splats.frames import common_attrs, common_origin, without_conflicts
+from splatflow.splats.edits.turning import in_common_axes
+from splatflow.splats.frames import common_attrs, common_crs, common_origin, without_conflicts
 from splatflow.splats.limits import joined_limits, with_limits
 
 if TYPE_CHECKING:
@@ -37,8 +39,9 @@ def merge_clouds(
     """Join clouds, in order, into one lazy cloud in which every splat keeps its place in the world.
 
     Positions become relative to one origin. A cloud with none is taken to be in world coordinates,
-    and one with no CRS to be in that of the others; different CRSs are refused. Lower degrees of
-    harmonics are padded with zeros. Filters and extra variables carry over.
+    and one with no CRS to be in that of the others; different CRSs are refused. Clouds that state
+    different up axes are turned to agree. Lower degrees of harmonics are padded with zeros.
+    Filters and extra variables carry over.
 
     Args:
         trim_overlap: Where clouds cover the same ground, keep the splats of the one in which the
@@ -67,7 +70,8 @@ def merge_clouds(
 
 
 def merging(clouds: list[Cloud], *, trim_overlap: bool = False) -> Cloud | Job[Cloud]:
-    return trimmed(merged(clouds), clouds) if trim_overlap else merged(clouds)
+    whole = merged(clouds)
+    return trimmed(whole, clouds) if switch("trim_overlap", trim_overlap) else whole
 
 
 def trimmed(whole: Cloud, blocks: Sequence[Cloud]) -> Cloud | Job[Cloud]:
@@ -86,7 +90,8 @@ def merged_as(clouds: Sequence[Cloud], names: Sequence[str]) -> Cloud:
     """Merge clouds that messages call by these names."""
     if len(clouds) == 1:
         return clouds[0]
-    attrs = common_attrs([cloud.attrs for cloud in clouds], names)
+    clouds = in_common_axes(clouds, common_crs(clouds, names))
+    attrs = common_attrs([cloud.attrs for cloud in clouds])
     origin, shifts = common_origin([cloud.origin for cloud in clouds], names)
     sources = [source for cloud in clouds if (source := _whole_source(cloud))]
     if len(sources) == len(clouds):

@@ -1,10 +1,11 @@
 """Splats as `KHR_gaussian_splatting` holds them: in plain attributes, or as one SPZ."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from splatflow.formats.colour_space import linear_of
 from splatflow.formats.damage import DamagedError
 from splatflow.formats.gltf.container import glb_frame
 from splatflow.formats.splat_values import (
@@ -29,6 +30,22 @@ _DC = "SH_DEGREE_0_COEF_0"
 _REST = [f"SH_DEGREE_{band}_COEF_{n}" for band in range(1, 5) for n in range(2 * band + 1)]
 _WIDTHS = {"POSITION": 3, "COLOR_0": 4, "ROTATION": 4, "SCALE": 3, "OPACITY": 1, _DC: 3}
 _SETTINGS = {"kernel": "ellipse", "colorSpace": "srgb_rec709_display"}
+# COLOR_0 is linear, whatever the splats' colour space.
+_LINEAR_BYTES = to_bytes(255 * linear_of(np.arange(256) / 255))
+# Rounding may leave an opacity this far outside 0 to 1.
+_OPACITY_SLACK = 1e-3
+
+
+class Drafts(NamedTuple):
+    """What earlier drafts of the extension, and their writers, hold otherwise."""
+
+    log_scales: bool
+    opacity_logits: bool
+
+    @classmethod
+    def of(cls, scales: Array, opacities: Array) -> "Drafts":
+        """Judge by samples of the two attributes."""
+        return cls(bool((scales < 0).mean() > 0.5), _has_logits(opacities))
 
 
 def row_widths(coeffs: int) -> list[int]:
@@ -40,7 +57,8 @@ def encode_tables(block: Block) -> list[Array]:
     """Return a table for each attribute of valid splats."""
     opacity = opacity_of(block["opacity_logit"])[:, None]
     with np.errstate(over="ignore"):
-        colour = to_bytes(np.hstack([block["sh_dc"] * SH_C0 + 0.5, opacity]) * 255)
+        srgb = to_bytes(np.hstack([block["sh_dc"] * SH_C0 + 0.5, opacity]) * 255)
+        colour = np.hstack([_LINEAR_BYTES[srgb[:, :3]], srgb[:, 3:]])
         scale = np.exp(block["log_scale"].astype(np.float64)).clip(max=np.finfo(np.float32).max)
     rotation = unit_quaternions(block["rotation"])[:, [1, 2, 3, 0]]
     rest = [block["sh_rest"][:, :, index] for index in range(coeffs_of(block))]
@@ -49,7 +67,9 @@ def encode_tables(block: Block) -> list[Array]:
     return [position, colour, *others]
 
 
-def plain_frame(count: int, coeffs: int, box: Array, extras: Any) -> tuple[bytes, bytes]:
+def plain_frame(
+    count: int, coeffs: int, box: Array, shift: Sequence[float], extras: Any
+) -> tuple[bytes, bytes]:
     """Return what goes around the tables."""
     attributes, accessors = _attributes(_widths(coeffs), count, box)
     views, size = [], 0
@@ -61,7 +81,8 @@ def plain_frame(count: int, coeffs: int, box: Array, extras: Any) -> tuple[bytes
     primitive = {"mode": 0, "attributes": attributes, "extensions": {EXTENSION: _SETTINGS}}
     members = {"extensionsUsed": [EXTENSION], "accessors": accessors, "bufferViews": views}
     asset = {"version": "2.0", "generator": "splatflow", "extras": extras}
-    return glb_frame(primitive, {}, members | {"asset": asset}, size)
+    node = {"translation": shift} if any(shift) else {}
+    return glb_frame(primitive, node, members | {"asset": asset}, size)
 
 
 def packed_frame(
@@ -89,9 +110,7 @@ def spz_view(primitive: Mapping[str, Any]) -> Any:
     extensions = primitive.get("extensions", {})
     inner = extensions.get(EXTENSION, {}).get("extensions", {})
     found = (
-        settings["bufferView"]
-        for name, settings in (inner | extensions).items()
-        if "spz" in name and "gaussian_splat" in name
+        settings["bufferView"] for name, settings in (inner | extensions).items() if _is_spz(name)
     )
     return next(found, None)
 
@@ -115,33 +134,61 @@ def splat_accessors(primitive: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def width_of(name: str, accessor: Mapping[str, Any]) -> int:
-    width = 3 if (name, accessor["type"]) == ("COLOR_0", "VEC3") else _WIDTHS.get(name, 3)
+    widths = _WIDTHS | {"indices": 1}
+    width = 3 if (name, accessor["type"]) == ("COLOR_0", "VEC3") else widths.get(name, 3)
     if accessor["type"] != _TYPES[width]:
         raise DamagedError(f"has {accessor['type']!r:.20} for {name}, not {_TYPES[width]}")
     return width
 
 
-def decode_tables(tables: Mapping[str, Array], has_log_scales: bool) -> Block:
+def decode_tables(tables: Mapping[str, Array], drafts: Drafts) -> Block:
     """Take float32 tables of the same rows, by the names of `splat_accessors`."""
     colour, scale = tables.get("COLOR_0", np.empty((0, 0))), tables["SCALE"]
     opacity = tables.get("OPACITY", colour[:, 3:])
+    opacity = opacity[:, 0].astype(np.float64) if opacity.size else np.ones(len(scale))
+    if _has_logits(opacity) and not drafts.opacity_logits:
+        raise DamagedError("has a few opacities outside 0 to 1, among others that are no logits")
     with np.errstate(all="ignore"):
         block = {
             "position": tables["POSITION"],
-            "log_scale": scale if has_log_scales else np.log(np.abs(scale), dtype=np.float64),
+            "log_scale": scale if drafts.log_scales else np.log(np.abs(scale), dtype=np.float64),
             "rotation": tables["ROTATION"][:, [3, 0, 1, 2]],
             "sh_dc": tables[_DC] if _DC in tables else (colour[:, :3] - 0.5) / SH_C0,
-            "opacity_logit": logit_of(
-                opacity[:, 0].astype(np.float64) if opacity.size else np.ones(len(scale))
-            ),
+            "opacity_logit": opacity if drafts.opacity_logits else logit_of(opacity.clip(0, 1)),
         }
     if rest := [tables[name] for name in _REST if name in tables]:
         block["sh_rest"] = np.stack(rest, axis=2)
     return {name: np.ascontiguousarray(values, np.float32) for name, values in block.items()}
 
 
+def is_linear(primitive: Mapping[str, Any]) -> bool:
+    """Whether a primitive's colours are linear, and not sRGB as those of a cloud are."""
+    settings = primitive.get("extensions", {}).get(EXTENSION, {})
+    return str(settings.get("colorSpace")).startswith("lin")
+
+
+def unknown_kernel(primitive: Mapping[str, Any], required: Sequence[str]) -> str | None:
+    """Return a kernel for which the ellipse may stand in, or refuse one that is required."""
+    kernel = primitive.get("extensions", {}).get(EXTENSION, {}).get("kernel", "ellipse")
+    needed = [name for name in required if name != EXTENSION and not _is_spz(name)]
+    if kernel != "ellipse" and needed:
+        raise DamagedError(
+            f"has splats of the kernel {kernel!r:.40}, and requires {needed[0]!s:.60}: only the "
+            "kernel 'ellipse' can be read"
+        )
+    return None if kernel == "ellipse" else f"{kernel!r:.40}"
+
+
 def coeffs_among(names: Any) -> int:
     return sum(name in names for name in _REST)
+
+
+def _is_spz(extension: str) -> bool:
+    return "spz" in extension and "gaussian_splat" in extension
+
+
+def _has_logits(opacities: Array) -> bool:
+    return bool((np.abs(opacities - 0.5) > 0.5 + _OPACITY_SLACK).any())
 
 
 def _widths(coeffs: int) -> dict[str, int]:

@@ -139,7 +139,7 @@ def unpack(file: IO[bytes], header: SpzHeader, name: str, rows: int) -> Iterator
 
 
 def header_bytes(header: SpzHeader, packed_sizes: Sequence[int] = ()) -> bytes:
-    """Return what precedes the tables: in version 4, with the size of each one's stream."""
+    """Return what precedes the tables. Before version 4, the extensions follow those."""
     degree = COEFFS_BY_DEGREE.index(header.coeffs)
     flags = _ANTIALIASED * header.antialiased | _EXTENDED * bool(header.extensions)
     fields = header.version, header.count, degree, header.fractional_bits, flags

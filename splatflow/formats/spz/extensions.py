@@ -1,5 +1,6 @@
 """SPZ's vendor extensions: records of a type, a length and a payload."""
 
+import math
 import struct
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from splatflow.formats.splat_values import Array
 
 _RECORD = struct.Struct("<II")
 _AXES, _PLACE = 0xADBE0003, 0x4E530001
+_OWN_AXES = 0x53460001
+"""Ours. It says that the axes are the source's own, and in one byte whether its up was guessed."""
 _PLACE_FIELDS = struct.Struct("<BBH3d4ddd")
 _SYSTEMS = "LDB RDB LUB RUB LDF RDF LUF RUF LBU RBU LFU RFU LBD RBD LFD RFD".split()  # noqa: SIM905
 """Where x, y and z point (left, down, back and so on), by the number in the file less one.
@@ -17,8 +20,8 @@ _SYSTEMS = "LDB RDB LUB RUB LDF RDF LUF RUF LBU RBU LFU RFU LBD RBD LFD RFD".spl
 This is how Adobe's library writes and reads them. Its names for 9 and 10 are those of 15 and 16.
 """
 
-PLY_AXES = _RECORD.pack(_AXES, 4) + struct.pack("<I", _SYSTEMS.index("RDF") + 1)
-"""The record that says that a file has the axes of a trainer's PLY."""
+SYSTEM_WITH_UP = {"-y": "RDF", "y": "RUB", "z": "RFU", "-z": "RBD"}
+"""No system has x upright."""
 
 
 class Place(NamedTuple):
@@ -36,6 +39,19 @@ class Extensions:
     axes: str | None = None
     place: Place | None = None
     unknown: bool = False
+    keeps_axes: bool = False
+    is_up_guessed: bool = False
+
+
+def format_extensions(up: str, is_up_guessed: bool, place: Place | None) -> bytes:
+    records = {_AXES: struct.pack("<I", _SYSTEMS.index(SYSTEM_WITH_UP[up]) + 1)}
+    if place:
+        (w, x, y, z), crs = place.rotation, place.crs.encode()
+        fields = 1, 0, len(crs), *place.origin, x, y, z, w, place.scale, math.nan
+        records[_PLACE] = _PLACE_FIELDS.pack(*fields) + crs
+    elif is_up_guessed or up != "-y":
+        records[_OWN_AXES] = bytes([is_up_guessed])
+    return b"".join(_RECORD.pack(kind, len(data)) + data for kind, data in records.items())
 
 
 def parse_extensions(data: bytes) -> Extensions:
@@ -52,6 +68,8 @@ def parse_extensions(data: bytes) -> Extensions:
             found = replace(found, axes=_SYSTEMS[number - 1] if number else None)
         elif kind == _PLACE and payload[:1] == b"\x01":
             found = replace(found, place=_place(payload))
+        elif kind == _OWN_AXES:
+            found = replace(found, keeps_axes=True, is_up_guessed=any(payload[:1]))
         else:
             found = replace(found, unknown=True)
     return found

@@ -85,16 +85,26 @@ class Motion:
 
 def read_through(cloud: Cloud, matrix: Array) -> Cloud:
     """Return a file's cloud under any affine map, still as one source, which merges cheaply."""
-    source = cloud.source(cloud.variables)
-    assert source is not None
     if (matrix[:3] == np.eye(4)[:3]).all():
         return cloud
-    read = partial(partial, _read_through, matrix[:3], *Motion.like(matrix))
-    parts = [(rows, read(source.reader(at))) for at, rows in enumerate(source.rows)]
-    same = {name: getattr(source, name) for name in ("inputs", "requests", "keeps")}
-    moved = Cloud.of(token(source.name, matrix.tolist()), parts, cloud.coeffs, **same)
     limits = moved_limits(cloud.columns["position"], partial(_affine_map, matrix[:3]))
-    return with_limits(replace(cloud, columns={**cloud.columns, **moved.columns}), limits)
+    return with_limits(read_edited(cloud, block_mover(matrix), matrix.tolist()), limits)
+
+
+def read_edited(cloud: Cloud, edit: Callable[[Block], Block], name: object) -> Cloud:
+    """Return a file's cloud with each block edited as it is read. `name` tells the edit."""
+    source = cloud.source(cloud.variables)
+    assert source is not None
+    reads = (partial(_read_edited, edit, source.reader(at)) for at in range(len(source.rows)))
+    parts = list(zip(source.rows, reads, strict=True))
+    same = {name: getattr(source, name) for name in ("inputs", "requests", "keeps")}
+    edited = Cloud.of(token(source.name, name), parts, cloud.coeffs, **same)
+    return replace(cloud, columns={**cloud.columns, **edited.columns})
+
+
+def block_mover(matrix: Array) -> Callable[[Block], Block]:
+    """Return the function that takes a block through any affine map."""
+    return partial(_through, matrix[:3], *Motion.like(matrix))
 
 
 def quaternion_of(rotation: Array) -> Array:
@@ -126,12 +136,13 @@ def matrix_of(quaternion: Array) -> Array:
     return np.asarray(np.moveaxis(unit, (0, 1), (-2, -1)))
 
 
-def _read_through(
-    matrix: Array, motion: Motion, stretch: Array | None, read: Callable[[], Block]
-) -> Block:
-    block = dict(read())
-    position = _affine_map(matrix, block.pop("position"))
-    return motion.of_block(block, stretch) | {"position": position}
+def _read_edited(edit: Callable[[Block], Block], read: Callable[[], Block]) -> Block:
+    return edit(read())
+
+
+def _through(matrix: Array, motion: Motion, stretch: Array | None, block: Block) -> Block:
+    shapes = {name: values for name, values in block.items() if name != "position"}
+    return motion.of_block(shapes, stretch) | {"position": _affine_map(matrix, block["position"])}
 
 
 def _stretched(block: Block, stretch: Array) -> Block:

@@ -9,12 +9,14 @@ import numpy as np
 from splatflow.core.errors import SplatflowError
 from splatflow.engine.columns import mapped
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block, coeffs_of
-from splatflow.place.crs import check_area, checked_crs, degrees_of, parsed
+from splatflow.place.crs import check_area, checked_crs, degrees_of, same_crs
 from splatflow.place.route import Route, checked_offset
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import on_datasets
 from splatflow.splats.edits.harmonics import harmonics_matrix, rotated_harmonics
 from splatflow.splats.edits.motion import Motion, matrix_of
+from splatflow.splats.edits.turning import in_world_axes
+from splatflow.splats.frames import labelled
 from splatflow.splats.limits import moved_limits, with_limits
 
 # In a CRS's units: for a derivative, for the change of one, and the reach of that change.
@@ -31,7 +33,7 @@ def reproject(cloud: Cloud, crs: str, *, height_offset: float | None = None) -> 
         crs: A code such as "EPSG:32633", or PROJ or WKT text. One with no vertical part has
             heights above the ellipsoid, in the map's unit.
         height_offset: Metres to add to heights, in place of PROJ's conversion between a geoid and
-            the ellipsoid. That needs a grid, and without one a warning says so.
+            the ellipsoid. That needs a grid, and is refused without one.
 
     >>> cloud = splatflow.open_cloud("scan.ply", crs="EPSG:32632")
     >>> site = splatflow.transform(cloud, translate=(691_000, 5_335_000, 0))
@@ -41,20 +43,10 @@ def reproject(cloud: Cloud, crs: str, *, height_offset: float | None = None) -> 
     target, offset = checked_crs(crs), checked_offset(height_offset)
     if cloud.is_made_up:
         return cloud
-    attrs = {name: value for name, value in cloud.attrs.items() if name != "up"} | {"crs": target}
-    if "crs" in cloud.attrs and not offset and parsed(crs_of(cloud)) == parsed(target):
-        return replace(cloud, attrs=attrs)
-    move = Reprojection.of(cloud, target, offset)
-    names = [name for name in cloud.variables if name in ("log_scale", "rotation", "sh_rest")]
-    shapes = cloud.mapped(move.of_shapes, ["position", *names], object)
-    columns = {
-        name: mapped(itemgetter(name), [shapes], np.float32, shape=cloud.columns[name].shape)
-        for name in names
-    }
-    position = cloud.columns["position"]
-    columns["position"] = mapped(move.of_positions, [position], np.float32, shape=(3,))
-    moved = with_limits(cloud.with_columns(**columns), moved_limits(position, move.of_positions))
-    return replace(moved, origin=tuple(move.arrival.tolist()), attrs=attrs)
+    source, cloud = crs_of(cloud), labelled(in_world_axes(cloud), heading=None)
+    if not offset and same_crs(source, target):
+        return labelled(cloud, crs=target)
+    return Reprojection.of(cloud, target, offset).of_cloud(cloud)
 
 
 def crs_of(cloud: Cloud) -> str:
@@ -64,9 +56,22 @@ def crs_of(cloud: Cloud) -> str:
     return checked_crs(crs, "cloud's CRS")
 
 
+def place_on_earth(cloud: Cloud) -> tuple[float, float]:
+    """Return the rough longitude and latitude of its origin, or refuse a CRS that cannot be its."""
+    place = degrees_of(crs := crs_of(cloud), np.array(cloud.origin or (0.0, 0.0, 0.0)))
+    if cloud.origin is None:
+        advice = "Its coordinates are near zero, so they may be local and not a map's."
+        check_area(crs, *place, advice, strict=True)
+    check_area(crs, *place, "Check that this is the CRS that it is in.")
+    return place
+
+
 @dataclass(frozen=True)
 class Reprojection:
-    """Shapes follow the derivative at the origin, and its change across the site."""
+    """Shapes follow the derivative at the origin, and its change across the site.
+
+    It takes positions that are along the axes of their CRS.
+    """
 
     route: Route
     departure: Array
@@ -79,12 +84,7 @@ class Reprojection:
     @classmethod
     def of(cls, cloud: Cloud, target: str, height_offset: float | None) -> "Reprojection":
         source, origin = crs_of(cloud), np.array(cloud.origin or (0.0, 0.0, 0.0))
-        place = degrees_of(source, origin)
-        if cloud.origin is None:
-            advice = "Its coordinates are near zero, so they may be local and not a map's."
-            check_area(source, *place, advice, strict=True)
-        check_area(source, *place, "Check that this is the CRS that it is in.")
-        check_area(target, *place, "Choose a CRS for that place.")
+        check_area(target, *place_on_earth(cloud), "Choose a CRS for that place.")
         route = Route.of(source, target, height_offset, origin)
         stations = origin + _STRIDE * np.vstack([np.zeros(3), np.eye(3), -np.eye(3)])
         around = stations[:, None, None] + _STEP * np.array([np.eye(3), -np.eye(3)])
@@ -98,6 +98,20 @@ class Reprojection:
         changes = np.column_stack([angles, np.log([other.scale for other in others])])
         slopes = (changes[:3] - changes[3:]).T / (2 * _STRIDE)
         return cls(route, origin, route(origin[None])[0].round(), derivatives[0], slopes)
+
+    def of_cloud(self, cloud: Cloud) -> Cloud:
+        names = [name for name in cloud.variables if name in ("log_scale", "rotation", "sh_rest")]
+        shapes = cloud.mapped(self.of_shapes, ["position", *names], object)
+        columns = {
+            name: mapped(itemgetter(name), [shapes], np.float32, shape=cloud.columns[name].shape)
+            for name in names
+        }
+        position = cloud.columns["position"]
+        columns["position"] = mapped(self.of_positions, [position], np.float32, shape=(3,))
+        limits = moved_limits(position, self.of_positions)
+        moved = with_limits(cloud.with_columns(**columns), limits)
+        moved = replace(moved, origin=tuple(self.arrival.tolist()))
+        return labelled(moved, crs=self.route.target, position_step=None)
 
     def of_block(self, block: Block) -> Block:
         return block | self.of_shapes(block) | {"position": self.of_positions(block["position"])}

@@ -7,14 +7,15 @@ from operator import itemgetter
 
 import numpy as np
 
-from splatflow.core.arguments import Triple, number, triple, whole_number
+from splatflow.core.arguments import Triple, number, switch, triple, whole_number
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.engine.columns import mapped
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
-from splatflow.place.axes import AXES, direction_of, nearest_axis
+from splatflow.place.axes import direction_of, nearest_axis
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import on_datasets
 from splatflow.splats.edits.motion import Motion
+from splatflow.splats.frames import frame_of, labelled
 
 # Past this, float32 rounds a position by half a millimetre or more.
 LONGEST_SHIFT = 8192.0
@@ -47,6 +48,7 @@ def transform(
     >>> upright = splatflow.transform(cloud, scale=2, rotate=(180, 0, 0), translate=(0, 1.5, 0))
     """
     scale, angles = number("scale", scale, positive=True), triple("rotate", rotate)
+    keep_origin = switch("keep_origin", keep_origin)
     matrix, shift = _matrix(angles), np.array(triple("translate", translate))
     if not 1 / _LARGEST <= scale <= _LARGEST or abs(shift).max() > _LARGEST:
         raise SplatflowError(
@@ -64,9 +66,16 @@ def transform(
             "became the cloud's origin, which most viewers ignore. --keep-origin moves the "
             "positions instead."
         )
-    moved = Motion(matrix, scale, shift - far).of_cloud(cloud)
-    if (up := str(cloud.attrs.get("up"))) in AXES:
-        moved = replace(moved, attrs={**cloud.attrs, "up": nearest_axis(matrix @ direction_of(up))})
+    frame, near = frame_of(cloud), shift - far
+    if frame.crs and not frame.is_earth_centred:
+        near = near @ frame.to_world
+    moved = Motion(matrix, scale, near).of_cloud(cloud)
+    if frame.up and not frame.is_earth_centred:
+        turned = nearest_axis(matrix @ direction_of(frame.up))
+        # A map's own up stays as it is, whatever happens to the scene.
+        moved = labelled(moved, up="z" if frame.crs and frame.up == "z" else turned)
+    if frame.position_step:
+        moved = labelled(moved, position_step=None if far.any() else frame.position_step * scale)
     if not far.any():
         return moved
     x, y, z = origin = origin + far

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from splatflow.core.errors import require, warn
+from splatflow.core.errors import SplatflowError, require
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.splats.cloud import Cloud
+from splatflow.splats.edits.turning import in_world_axes
 from splatflow.splats.maps import bands
 from splatflow.splats.maps.grids import labelled
 from splatflow.splats.maps.sheet import Request, Sheet
@@ -34,12 +35,12 @@ def write(
     pixel_size: float | None = None,
     bounds: Any = None,
     surface: bool = False,
-    up: str | None = None,
 ) -> Job[Written]:
     require("rasterio", "geotiff", "Writing a GeoTIFF")
     if crs := cloud.attrs.get("crs"):
         parse_crs(str(crs))
-    request = Request.of(cloud, pixel_size, bounds, up)
+    cloud = in_world_axes(cloud)
+    request = Request.of(cloud, pixel_size, bounds)
 
     def writing(sheet: Sheet, sample: Sample | None, setting: Setting) -> Plan[Written]:
         camera, budget, step = sheet.camera, setting.budget, sheet.pixel_size
@@ -61,7 +62,7 @@ def write(
         def run(workspace: Workspace) -> Written:
             (patches,) = picturing.run(workspace)
             if sample and not patches:
-                warn(f"No splat shows in this map. {whereabouts(cloud, sample)}")
+                raise SplatflowError(f"No splat shows in this map. {whereabouts(cloud, sample)}")
             profile: dict[str, Any] = {"dtype": "uint8", "bands": bands.COLOURS}
             if surface:
                 profile = {"dtype": "float32", "bands": ("height",), "nodata": np.nan}

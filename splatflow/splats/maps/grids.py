@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from splatflow.core.errors import SplatflowError
 from splatflow.core.resources import Resources
 from splatflow.core.sizes import batches, cut
 from splatflow.core.tokens import token
@@ -20,6 +21,8 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import from_dataset
+from splatflow.splats.edits.turning import in_world_axes
+from splatflow.splats.frames import stating_up
 from splatflow.splats.maps import bands
 from splatflow.splats.maps.sheet import Request, Sheet
 from splatflow.splats.render.bins import Strip
@@ -30,6 +33,7 @@ from splatflow.splats.render.drawing import (
     footprints_held,
     projecting,
 )
+from splatflow.splats.render.framing import whereabouts
 
 _CHUNK_SIDE = 1024
 
@@ -61,8 +65,7 @@ def orthophoto(
     >>> splatflow.orthophoto(splatflow.open_cloud("scan.ply"), 0.5, bounds=(0, 0, 30, 20)).shape
     (4, 40, 60)
     """
-    splats = from_dataset(cloud)
-    return _job(splats, Request.of(splats, pixel_size, bounds, up), False).run(resources)
+    return _job(from_dataset(cloud), pixel_size, bounds, up, False).run(resources)
 
 
 def surface_model(
@@ -92,7 +95,7 @@ def surface_job(
     bounds: Sequence[float] | None = None,
     up: str | None = None,
 ) -> Job[xr.DataArray]:
-    return _job(cloud, Request.of(cloud, pixel_size, bounds, up), True)
+    return _job(cloud, pixel_size, bounds, up, True)
 
 
 def labelled(values: Any, sheet: Sheet, cloud: Cloud) -> xr.DataArray:
@@ -103,7 +106,11 @@ def labelled(values: Any, sheet: Sheet, cloud: Cloud) -> xr.DataArray:
     return xr.DataArray(values, {"y": y, "x": x}, ("band", "y", "x")[-values.ndim :], attrs=attrs)
 
 
-def _job(cloud: Cloud, request: Request, is_surface: bool) -> Job[xr.DataArray]:
+def _job(
+    cloud: Cloud, pixel_size: Any, bounds: Any, up: Any, is_surface: bool
+) -> Job[xr.DataArray]:
+    cloud = in_world_axes(stating_up(cloud, up))
+    request = Request.of(cloud, pixel_size, bounds)
     blocks = cloud.kept_blocks(cloud.variables).name
     name = token("map", blocks, repr((request, is_surface, cloud.origin, cloud.attrs)))
 
@@ -113,6 +120,8 @@ def _job(cloud: Cloud, request: Request, is_surface: bool) -> Job[xr.DataArray]:
         def run(workspace: Workspace) -> xr.DataArray:
             sheet, sample = surveying.run(workspace)
             footprints = workspace.execute(projecting(cloud, [sheet.camera], sample, setting))
+            if not any(run.offsets[-1] for run in footprints.runs):
+                raise SplatflowError(f"No splat shows in this map. {whereabouts(cloud, sample)}")
             develop = partial(bands.heights, sheet.datum) if is_surface else bands.colours
             # Two grids of one cloud have scratch of their own, so dask must not take them for one.
             own = f"map-{token(name, footprints.folder.url)}"

@@ -14,7 +14,13 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.render.camera import Camera, orbit_axes, turned
-from splatflow.splats.render.framing import body_of, enormous_for, known_up, likely_up, origin_of
+from splatflow.splats.render.framing import (
+    body_of,
+    enormous_for,
+    known_up,
+    likely_up,
+    origin_of,
+)
 from splatflow.splats.render.sample import Sample, sampling
 from splatflow.splats.scan import Scan
 
@@ -51,7 +57,8 @@ class Request:
     up: str | None
 
     @classmethod
-    def of(cls, cloud: Cloud, pixel_size: Any, bounds: Any, up: Any) -> "Request":
+    def of(cls, cloud: Cloud, pixel_size: Any, bounds: Any) -> "Request":
+        """Take a cloud that is along the axes of any CRS that it has."""
         if pixel_size is not None:
             pixel_size = number("pixel_size", pixel_size, positive=True)
         if bounds is not None:
@@ -64,16 +71,11 @@ class Request:
                 )
             if pixel_size:
                 _sides(np.array([east - west, north - south]), pixel_size)
-        upward = known_up(cloud, up)
-        if isinstance(known_up(cloud), tuple) or isinstance(upward, tuple):
+        upward = known_up(cloud)
+        if isinstance(upward, tuple):
             raise SplatflowError(
                 f"The cloud is in Earth-centred coordinates ({cloud.attrs['crs']!s:.60}), which "
                 "have no map plane. Give a projected CRS as --to-crs."
-            )
-        if cloud.attrs.get("crs") and upward != "z":
-            raise SplatflowError(
-                f"In {cloud.attrs['crs']!s:.60} z is up, so a map from {upward} would lie in the "
-                "wrong place. Leave out the up axis."
             )
         return cls(pixel_size, bounds, upward)
 

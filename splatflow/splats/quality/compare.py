@@ -7,19 +7,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from splatflow.core.errors import SplatflowError, warn
+from splatflow.core.records import load
 from splatflow.core.resources import Resources
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job, finished
 from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.folders import OUR_FOLDER
 from splatflow.engine.workspace.workspace import Workspace
-from splatflow.formats.ply.comments import epsg_code
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
+from splatflow.place.axes import upright
+from splatflow.place.crs import same_crs
+from splatflow.splats.catalog import REPROJECT
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import from_dataset
+from splatflow.splats.edits.turning import in_world_axes, turned_up
+from splatflow.splats.frames import frame_of, labelled
 from splatflow.splats.quality.metrics import Score
 from splatflow.splats.quality.report import WORST_VIEWS, write_report
 from splatflow.splats.quality.scoring import PIXEL_BYTES, SIZE, reference_pictures, scored
+from splatflow.splats.render.camera import turned
 from splatflow.splats.render.framing import FOV, checked_size, known_up, origin_of, point_text
 from splatflow.splats.render.sample import Sample, sampling, trimmed
 from splatflow.splats.sources.open import opened
@@ -30,6 +36,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _STRAYS = 0.001
+_QUANTILES = np.linspace(0.05, 0.95, 19)
 
 
 class Side(NamedTuple):
@@ -106,38 +113,22 @@ def checked_report(report: PathLike | None) -> Location | None:
     return target
 
 
-def crs_key(cloud: Cloud) -> str | None:
-    """Return what two spellings of one CRS have in common, or None for a cloud with none."""
-    return (epsg_code(crs) or str(crs)) if (crs := cloud.attrs.get("crs")) else None
-
-
 def comparison_job(
     a: Side, b: Side, *, size: Any = SIZE, up: str | None = None, report: PathLike | None = None
 ) -> Job[dict[str, Any]]:
     """Return the job whose result is what `compare --json` prints."""
+    a, b = _in_common_axes(a, b)
     size, upward, target = checked_size(size), known_up(a.cloud, up), checked_report(report)
-    systems = [side.cloud.attrs.get("crs") for side in (a, b)]
-    if all(systems) and crs_key(a.cloud) != crs_key(b.cloud):
-        raise SplatflowError(
-            f"The clouds are in different coordinate systems, {systems[0]!s:.60} and "
-            f"{systems[1]!s:.60}, so they have no views in common. Put both in one, with "
-            "convert --to-crs."
-        )
-    # A copy may lose its CRS and keep its axes. One that gains this CRS has been turned.
-    if not systems[0] and isinstance(known_up(b.cloud), tuple):
-        raise SplatflowError(
-            f"The second cloud stands on the globe, in {systems[1]!s:.60}, and the first has no "
-            "CRS, so they have no views in common. Compare a copy that was given no place."
-        )
 
     def plan(setting: Setting) -> Plan[dict[str, Any]]:
         surveys = [sampling(side.cloud, setting) for side in (a, b)]
 
         def run(workspace: Workspace) -> dict[str, Any]:
             samples = [survey.run(workspace) for survey in surveys]
-            shift = _shift(a, b, *samples)
+            judged, samples[1] = _stood_like(a.cloud, b.cloud, *samples)
+            shift = _shift(a, b._replace(cloud=judged), *samples)
             reference = reference_pictures(workspace, a.cloud, samples[0], size, upward)
-            other, scores = scored(workspace, reference, b.cloud, samples[1], shift)
+            other, scores = scored(workspace, reference, judged, samples[1], shift)
             total, origin = Score.pooled(scores), origin_of(a.cloud)
             found: dict[str, Any] = {"psnr": total.psnr, "ssim": total.ssim}
             for key, side, sample in zip("ab", (a, b), samples, strict=True):
@@ -166,6 +157,52 @@ def comparison_job(
         return Plan(surveys, run)
 
     return Job(plan, inputs=[*a.cloud.inputs, *b.cloud.inputs], destination=target)
+
+
+def _in_common_axes(a: Side, b: Side) -> tuple[Side, Side]:
+    """Bring the second into the first's frame, as far as both state theirs."""
+    first, second = frame_of(a.cloud), frame_of(b.cloud)
+    if not second.crs:
+        if first.heading is not None and not first.up:  # Its copy may have kept the level frame.
+            return a._replace(cloud=turned_up(a.cloud, second.up or "-y")), b
+        return a, b._replace(cloud=turned_up(b.cloud, first.up)) if first.up else b
+    if not first.crs:
+        if second.is_earth_centred:
+            raise SplatflowError(
+                f"The second cloud stands on the globe, in {second.crs:.60}, and the first has no "
+                "CRS, so they have no views in common. Compare a copy that was given no place."
+            )
+        return a, b
+    if same_crs(first.crs, second.crs):
+        moved = in_world_axes(b.cloud)
+    elif second.is_earth_centred:
+        moved = load(REPROJECT.function)(b.cloud, first.crs)
+    else:
+        raise SplatflowError(
+            f"The clouds are in different coordinate systems, {first.crs:.60} and "
+            f"{second.crs:.60}, so they have no views in common. Put both in one, with "
+            "convert --to-crs."
+        )
+    return a._replace(cloud=in_world_axes(a.cloud)), b._replace(cloud=moved)
+
+
+def _stood_like(a: Cloud, b: Cloud, first: Sample, second: Sample) -> tuple[Cloud, Sample]:
+    """Turn back a copy that was given -y up by a format which cannot say so, if it fits better."""
+    own, other = frame_of(a), frame_of(b)
+    if own.crs or own.up in (None, "-y") or other.to_y_up is not None:
+        return b, second
+    back = turned_up(labelled(b, up="-y"), str(own.up))
+    turn = upright(str(own.up)).T @ upright("-y")
+    candidates = (b, second), (back, replace(second, position=turned(turn, second.position)))
+
+    def misfit(candidate: tuple[Cloud, Sample]) -> float:
+        wanted, found = (
+            np.quantile(sample.position + origin_of(cloud), _QUANTILES, axis=0)
+            for cloud, sample in ((a, first), candidate)
+        )
+        return float(np.abs(wanted - found).sum())
+
+    return min(candidates, key=misfit)
 
 
 def _shift(a: Side, b: Side, first: Sample, second: Sample) -> Array:

@@ -28,8 +28,8 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.transforms import with_coeffs
+from splatflow.splats.frames import frame_of
 from splatflow.splats.levels.decimation import decimation_job
-from splatflow.splats.quality.compare import crs_key
 from splatflow.splats.quality.metrics import Score
 from splatflow.splats.quality.scoring import SIZE, Pictures, outline, reference_pictures, scored
 from splatflow.splats.render.framing import known_up, origin_of
@@ -137,8 +137,8 @@ class _Trials:
         space = self.workspace
         with self._passing_scratch():
             cloud = self._done(opened(self._file(splats).url)) if self.format.reopens else None
-            # A format that moves the splats to another CRS has no views in common with them.
-            if cloud is None or crs_key(cloud) not in (None, crs_key(self.cloud)):
+            # A format that moves the splats to other axes has no views in common with them.
+            if cloud is None or not _has_axes_of(cloud, self.cloud):
                 cloud = self.reduced(degree, splats)
             # A format may hold no origin, or fewer harmonics.
             shift = origin_of(self.cloud) - origin_of(cloud) if cloud.origin else np.zeros(3)
@@ -204,3 +204,10 @@ def _count_for(size: float, one: tuple[int, int], other: tuple[int, int]) -> int
     if slope <= 0:
         slope = other[1] / other[0] or 1
     return math.floor(other[0] + (size - other[1]) / slope)
+
+
+def _has_axes_of(copy: Cloud, original: Cloud) -> bool:
+    new, old = frame_of(copy), frame_of(original)
+    if new.crs:
+        return (new.crs, new.up) == (old.crs, old.up)
+    return new.up is None or new.up == old.up

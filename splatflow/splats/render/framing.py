@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from splatflow.core import progress
 from splatflow.core.arguments import Triple, number, number_between, pair, triple, whole_number
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.splat_values import Array
@@ -25,6 +26,8 @@ _STRAYS, _BODY_TAIL, _BODY_REACH, _MARGIN = 0.001, 0.01, 0.25, 0.03
 _TIP = 0.05
 # Lower than this against its narrower side, a cloud is taken for ground.
 _FLAT = 0.35
+# The same for the middle half of a cloud that also has tall parts.
+_LAYER = 0.7
 # An end of a cloud, as a share of its height, and how much broader it must be to be its base.
 _END, _BROADER = 0.15, 4
 
@@ -140,9 +143,22 @@ def known_up(cloud: Cloud, up: object = None) -> Up | None:
 
 
 def likely_up(sample: Sample) -> str:
-    """Surveys have z up. Trainers take their axes from a camera, whose y points down."""
-    if is_flat(sample, "z"):
-        return "z"
+    """Return the one guess that every output shares, and say that it is one."""
+    up = "z" if is_flat(sample, "z") or _has_ground_at_low_z(sample) else _likely_y(sample)
+    progress.note_once(f"Guessed that {up} is up. If it is not, give --up.")
+    return up
+
+
+def _has_ground_at_low_z(sample: Sample) -> bool:
+    """Whether most splats lie in a layer at the bottom, as on a walk among tall things."""
+    points, (low, high) = sample.subject.position, body_of(sample)
+    core = np.ptp(trimmed(points, 0.25), axis=0)
+    is_low = np.median(points[:, 2]) < low[2] + _END * (high - low)[2]
+    return bool(is_low and core[2] < _LAYER * core[:2].min())
+
+
+def _likely_y(sample: Sample) -> str:
+    """Trainers take their axes from a camera, whose y points down. A broad base outweighs that."""
     points, (low, high) = sample.subject.position, body_of(sample)
     end = _END * (high - low)[1]
     ends = points[:, 1] <= low[1] + end, points[:, 1] >= high[1] - end

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from splatflow.formats.ply.comments import Origin
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.motion import Motion, read_through
-from splatflow.splats.frames import HOLDS_A_MILLIMETRE, origin_for
+from splatflow.splats.frames import HOLDS_A_MILLIMETRE, frame_of, labelled, origin_for, step_at
 from splatflow.splats.sources.found import Found
 
 
@@ -19,18 +20,24 @@ def lies_far(sample: Array) -> bool:
     return bool((np.maximum(low, -high) >= np.maximum(HOLDS_A_MILLIMETRE, high - low)).any())
 
 
-def centred(found: Found, cloud: Cloud, sample: Array, step: float = 0.0) -> Cloud:
-    """Return a file's cloud with the middle of a far `sample` of it moved into the origin.
-
-    `step` is that of the file's positions, if it may be coarser than float32's.
-    """
+def centred(found: Found, cloud: Cloud, sample: Array, position_bits: int = 24) -> Cloud:
+    """Return a file's cloud with the middle of a far `sample` of it moved into the origin."""
     if not lies_far(sample):
         return cloud
     shift, _ = origin_for(sample.astype(np.float64))
-    step = max(step, float(np.spacing(np.float32(max(map(abs, shift))))))
+    step = step_at(shift, position_bits)
     found.note(
         f"its positions lie so far from zero that it holds them in steps of {step:.2g}. They were "
         "given an origin. To keep their detail, export them with an offset or as double"
     )
-    x, y, z = np.add(cloud.origin or 0.0, shift).tolist()
-    return replace(read_through(cloud, Motion(shift=-np.array(shift)).matrix), origin=(x, y, z))
+    return shifted_origin(read_through(cloud, Motion(shift=-np.array(shift)).matrix), shift, step)
+
+
+def shifted_origin(cloud: Cloud, shift: Origin, step: float) -> Cloud:
+    """Add to the origin what a reader took from positions that came in steps of this size."""
+    frame = frame_of(cloud)
+    x, y, z = np.add(frame.origin or 0.0, frame.to_world @ shift).tolist()
+    moved = replace(cloud, origin=(x, y, z))
+    return (
+        moved if frame.origin and not frame.position_step else labelled(moved, position_step=step)
+    )

@@ -1,12 +1,10 @@
 """Open the splats of a `.glb` or `.gltf`. Attributes are read where they lie, a block at a time."""
 
-import io
 import struct
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,84 +12,34 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MB, batches
 from splatflow.core.tokens import token
 from splatflow.engine.job import Job, gathered
-from splatflow.formats.damage import MALFORMED, DamagedError, entry, explained, inflated, natural
+from splatflow.formats.colour_space import from_linear
+from splatflow.formats.damage import DamagedError, entry, natural
 from splatflow.formats.gltf import splats
 from splatflow.formats.gltf.buffers import COMPONENT_TYPES
+from splatflow.formats.gltf.extras import Restored, restored
 from splatflow.formats.gltf.geometry import Gltf
 from splatflow.formats.sniff import GZIP_MAGIC
 from splatflow.formats.splat_values import Array, Block
 from splatflow.lod.sources.files import Access, File
 from splatflow.lod.sources.memory import Allowance, Ledger
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
-from splatflow.splats.edits.motion import read_through
-from splatflow.splats.frames import NEEDS_AN_ORIGIN, frame_in, upright
+from splatflow.splats.edits.motion import read_edited, read_through
+from splatflow.splats.frames import NEEDS_AN_ORIGIN
 from splatflow.splats.limits import box_around, with_limits
 from splatflow.splats.merge import merged_as
-from splatflow.splats.sources.far import centred
+from splatflow.splats.sources.far import centred, shifted_origin
 from splatflow.splats.sources.found import Found
+from splatflow.splats.sources.gltf_tables import Stretch, Table, naming, unzipped
 from splatflow.splats.sources.spz import unpacked_spz
 from splatflow.storage.location import Location
-from splatflow.storage.ranged_file import as_file
 from splatflow.storage.requests import requests_to_read
 
 MOST_JSON_BYTES = 64 * MB
 ALLOWANCE = Allowance(1000 * MB, 1000 * MB)
 MOST_PRIMITIVES = 100_000
 
-_SAMPLE_ROWS = 64
-
-
-@dataclass(frozen=True)
-class _Bytes:
-    """A stretch of a file, or of data that came inside the JSON."""
-
-    home: Location | bytes
-    start: int
-    size: int
-    is_gzipped: bool = False
-
-    def part(self, offset: Any, length: Any, what: str) -> "_Bytes":
-        offset, length = natural(offset, "an offset"), natural(length, "a length")
-        if offset + length > self.size:
-            raise DamagedError(
-                f"is cut short or has an offset out of range: {what} needs bytes {offset:,} to "
-                f"{offset + length:,} of {self.size:,}"
-            )
-        if isinstance(self.home, bytes):
-            return _Bytes(self.home[offset : offset + length], 0, length)
-        return replace(self, start=self.start + offset, size=length)
-
-    def read(self) -> bytes:
-        if isinstance(self.home, bytes):
-            return self.home
-        if self.is_gzipped:
-            return _inflated(self.home)[self.start : self.start + self.size]
-        return self.home.read(self.start, self.start + self.size)
-
-    def open(self, **options: int) -> IO[bytes]:
-        if isinstance(self.home, bytes) or self.is_gzipped:
-            return io.BytesIO(self.read())
-        return as_file(self.home, self.size, self.start, **options)
-
-
-class _Table(NamedTuple):
-    data: _Bytes
-    dtype: np.dtype[Any]
-    width: int
-    stride: int
-    is_normalized: bool
-
-    def rows(self, rows: range) -> "_Table":
-        size = (len(rows) - 1) * self.stride + self.width * self.dtype.itemsize
-        return self._replace(data=self.data.part(rows.start * self.stride, size, "an accessor"))
-
-    def read(self) -> Array:
-        shape = (self.data.size - 1) // self.stride + 1, self.width
-        strides = self.stride, self.dtype.itemsize
-        values: Array = np.ndarray(shape, self.dtype, self.data.read(), strides=strides)
-        if self.is_normalized and self.dtype.kind != "f":
-            return np.maximum(values / np.float32(np.iinfo(self.dtype).max), -1, dtype=np.float32)
-        return values.astype(np.float32)
+# Positions are relative to their node, so they are this exact wherever that lies.
+_STEP_NEAR_A_NODE = 1e-6
 
 
 class Piece(NamedTuple):
@@ -105,12 +53,13 @@ class Model:
     """One file's JSON, and the way to its buffers."""
 
     def __init__(self, found: Found, access: Access) -> None:
-        self._found, whole = found, _Bytes(found.location, 0, found.stat.size)
+        self._found, whole = found, Stretch(found.location, 0, found.stat.size)
         self._place = File(access, found.location.url, Ledger(ALLOWANCE))
-        self._buffers: dict[int, _Bytes] = {}
+        self._root = access.root
+        self._buffers: dict[int, Stretch] = {}
         start = found.start
         if start.startswith(GZIP_MAGIC):
-            start = _inflated(found.location)
+            start = unzipped(found.location)
             whole = replace(whole, size=len(start), is_gzipped=True)
         text, self._body = _chunks(whole, start) if start.startswith(b"glTF") else (whole, None)
         if text.size > MOST_JSON_BYTES:
@@ -143,41 +92,47 @@ class Model:
 
     def _cloud(self, primitive: Mapping[str, Any], name: str) -> Cloud | Job[Cloud] | None:
         found, json = self._found, self.gltf.json
-        settings = primitive.get("extensions", {}).get(splats.EXTENSION, {})
-        if str(settings.get("colorSpace")).startswith("lin"):
-            found.note("its colours are linear, and were read as if they were sRGB")
-        position = primitive["attributes"].get("POSITION")
+        if kernel := splats.unknown_kernel(primitive, json.get("extensionsRequired", ())):
+            found.note(f"read splats of the kernel {kernel} as ellipses, as the file allows")
+        position, is_linear = primitive["attributes"].get("POSITION"), splats.is_linear(primitive)
+
+        def finished(cloud: Cloud, box: Array | None) -> Cloud:
+            cloud = read_edited(cloud, from_linear, "sRGB") if is_linear else cloud
+            return with_limits(
+                cloud, None if box is None else np.tile(box, (len(cloud.rows), 1, 1))
+            )
+
         if (view := splats.spz_view(primitive)) is not None:
+            if "indices" in primitive:
+                raise DamagedError("has indices into splats that are compressed: save it plain")
             data = self._view(view)
             # Other writers' bounds may be in other axes than their SPZ's.
             is_ours = json.get("asset", {}).get("generator") == "splatflow"
             box = self._box(position) if is_ours else None
             packed = unpacked_spz(found, data.open, data.size, name, self._inputs([data]))[1]
-            return gathered([packed], lambda clouds: _within(clouds[0], box))
+            return gathered([packed], lambda clouds: finished(clouds[0], box))
         if not (accessors := splats.splat_accessors(primitive)):
             return None
         tables = {name: self._table(name, index) for name, index in accessors.items()}
-        counts = {entry(json, "accessors", index)["count"] for index in accessors.values()}
-        if len(counts) > 1:
+        if len({table.count for table in tables.values()}) > 1:
             raise DamagedError("has attributes of different lengths")
-        if not (count := natural(counts.pop(), "a count")):
+        indices = self._table("indices", primitive["indices"]) if "indices" in primitive else None
+        if indices and indices.dtype.kind != "u":
+            raise DamagedError("has indices that are not unsigned integers")
+        if not (tables["POSITION"].count and (count := (indices or tables["POSITION"]).count)):
             return None
-        coeffs, inputs = (
-            splats.coeffs_among(tables),
-            self._inputs([t.data for t in tables.values()]),
-        )
-        # Some drafts of the extension held logarithms.
-        has_logs = bool(
-            (tables["SCALE"].rows(range(min(count, _SAMPLE_ROWS))).read() < 0).mean() > 0.5
-        )
+        coeffs = splats.coeffs_among(tables)
+        inputs = self._inputs([table.data for table in (*tables.values(), indices) if table])
+        opacities = tables["OPACITY"].sample() if "OPACITY" in tables else np.ones(1)
+        drafts = splats.Drafts.of(tables["SCALE"].sample(), opacities)
         parts = [
-            (len(rows), partial(_read, {n: at.rows(rows) for n, at in tables.items()}, has_logs))
+            (len(rows), partial(_read, found.location, tables, indices, rows, drafts))
             for rows in batches(count, rows_per_block(splat_bytes(coeffs)))
         ]
         name = token(name, [at.pin and at.pin.stat.version for at in inputs])
         requests = len(tables) * requests_to_read(found.location)
         cloud = Cloud.of(name, parts, coeffs, inputs=inputs, requests=requests)
-        return _within(cloud, None if tables["POSITION"].is_normalized else self._box(position))
+        return finished(cloud, None if tables["POSITION"].is_normalized else self._box(position))
 
     def _box(self, index: Any) -> Array | None:
         accessor = entry(self.gltf.json, "accessors", index)
@@ -185,11 +140,11 @@ class Model:
             return None
         return box_around(np.array([accessor["min"], accessor["max"]], float).reshape(2, 3))
 
-    def _inputs(self, stretches: list[_Bytes]) -> list[Location]:
+    def _inputs(self, stretches: list[Stretch]) -> list[Location]:
         files = (at.home for at in stretches if isinstance(at.home, Location))
-        return list(dict.fromkeys([self._found.location, *files]))
+        return list(dict.fromkeys([self._root, self._found.location, *files]))
 
-    def _table(self, name: str, index: Any) -> _Table:
+    def _table(self, name: str, index: Any) -> Table:
         accessor = entry(self.gltf.json, "accessors", index)
         if "sparse" in accessor or "bufferView" not in accessor:
             raise DamagedError(f"has a sparse or compressed {name}: save it plain, or with SPZ")
@@ -201,9 +156,9 @@ class Model:
         data, offset = self._view(accessor["bufferView"]), accessor.get("byteOffset", 0)
         size = max(0, (natural(accessor["count"], "a count") - 1) * stride + width * dtype.itemsize)
         normalized = bool(accessor.get("normalized") or name == "COLOR_0")
-        return _Table(data.part(offset, size, name), dtype, width, stride, normalized)
+        return Table(data.part(offset, size, name), dtype, width, stride, normalized)
 
-    def _view(self, index: Any) -> _Bytes:
+    def _view(self, index: Any) -> Stretch:
         view = entry(self.gltf.json, "bufferViews", index)
         if any("meshopt" in name for name in view.get("extensions", ())):
             raise DamagedError("is compressed with meshopt: save it plain, or with SPZ")
@@ -213,57 +168,44 @@ class Model:
                 self._buffers[number] = self._body
             elif str(uri).startswith("data:"):
                 data = self._place.follow(uri)[0]
-                self._buffers[number] = _Bytes(data, 0, len(data))
+                self._buffers[number] = Stretch(data, 0, len(data))
             else:
                 file, stat = self._place.locate(uri or "")
-                self._buffers[number] = _Bytes(file.pinned(stat), 0, stat.size)
+                self._buffers[number] = Stretch(file.pinned(stat), 0, stat.size)
         return self._buffers[number].part(view.get("byteOffset", 0), view["byteLength"], "a view")
 
 
 def open_gltf(found: Found) -> Cloud | Job[Cloud]:
     with naming(found.location):
         model = Model(found, Access(found.location))
-        return assembled(found, model.pieces(), *frame_in(model.gltf.json))
+        return assembled(found, model.pieces(), restored(model.gltf.json, "-y"))
 
 
-def assembled(
-    found: Found, pieces: list[Piece], frame: Cloud, up: str | None
-) -> Cloud | Job[Cloud]:
-    """Join pieces that are in glTF's axes, in the axes and with the attributes of `frame`."""
+def assembled(found: Found, pieces: list[Piece], frame: Restored) -> Cloud | Job[Cloud]:
+    """Join pieces that are in glTF's axes, in the cloud's own frame."""
     if not pieces:
         raise found.empty()
-    matrices = upright(frame, up).T @ np.array([piece.matrix[:3] for piece in pieces])
+    matrices = frame.from_gltf @ np.array([piece.matrix[:3] for piece in pieces])
     sizes = np.linalg.svd(matrices[:, :, :3])[1] if np.abs(matrices).max() < 1e30 else np.zeros(1)
     if not sizes.min() > 1e-30:
         raise DamagedError("has a transform that flattens its splats, or that is not finite")
     middle = np.median(matrices[:, :, 3], axis=0)
     shift = np.where(np.abs(middle) > NEEDS_AN_ORIGIN, middle.round(), 0)
     matrices[:, :, 3] -= shift
-    origin = tuple((shift + (frame.origin or 0)).tolist()) if shift.any() else frame.origin
 
     def joined(clouds: list[Cloud]) -> Cloud:
         moved = [*map(read_through, clouds, matrices)]
         cloud = merged_as(moved, [str(found.location)] * len(moved))
-        cloud = replace(cloud, origin=origin, attrs={**cloud.attrs, **frame.attrs})
+        cloud = replace(cloud, origin=frame.origin, attrs={**cloud.attrs, **frame.attrs})
+        if shift.any():
+            cloud = shifted_origin(cloud, tuple(shift.tolist()), _STEP_NEAR_A_NODE)
         limits = cloud.columns["position"].limits
         return centred(found, cloud, limits().reshape(-1, 3)) if limits else cloud
 
     return gathered([piece.cloud for piece in pieces], joined)
 
 
-@contextmanager
-def naming(file: Location) -> Iterator[None]:
-    """Put a file's name before what is wrong with it."""
-    try:
-        with np.errstate(all="ignore"):
-            yield
-    except MALFORMED as error:
-        if isinstance(ours := explained(error), DamagedError):
-            raise SplatflowError(f"{file} {ours}.") from None
-        raise
-
-
-def _chunks(whole: _Bytes, start: bytes) -> tuple[_Bytes, _Bytes | None]:
+def _chunks(whole: Stretch, start: bytes) -> tuple[Stretch, Stretch | None]:
     version, length, text_bytes = struct.unpack_from("<III", start, 4)
     if version != 2:
         raise DamagedError(f"is GLB version {version}, and splats need version 2")
@@ -275,14 +217,17 @@ def _chunks(whole: _Bytes, start: bytes) -> tuple[_Bytes, _Bytes | None]:
     return text, whole.part(end, length - end, "its buffer") if length >= end else None
 
 
-def _inflated(file: Location) -> bytes:
+def _read(
+    file: Location,
+    tables: Mapping[str, Table],
+    indices: Table | None,
+    rows: range,
+    drafts: splats.Drafts,
+) -> Block:
     with naming(file):
-        return inflated(file.read(), lambda _: None)
-
-
-def _within(cloud: Cloud, box: Array | None) -> Cloud:
-    return with_limits(cloud, None if box is None else np.tile(box, (len(cloud.rows), 1, 1)))
-
-
-def _read(tables: Mapping[str, _Table], has_log_scales: bool) -> Block:
-    return splats.decode_tables({name: at.read() for name, at in tables.items()}, has_log_scales)
+        if indices is None:
+            values = {name: table.rows(rows).read() for name, table in tables.items()}
+        else:
+            wanted = indices.rows(rows).stored()[:, 0].astype(np.int64)
+            values = {name: table.taken(wanted) for name, table in tables.items()}
+        return splats.decode_tables(values, drafts)

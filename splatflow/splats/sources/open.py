@@ -3,19 +3,20 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from splatflow.core.arguments import whole_number
+from splatflow.core.arguments import switch, whole_number
 from splatflow.core.errors import SplatflowError, collected_warnings, warn
 from splatflow.core.records import given, load, options_of, taking_options_of
 from splatflow.core.resources import Resources, checked_resources
 from splatflow.engine.job import Job, finished, gathered
 from splatflow.formats.sniff import describe_impostor, describe_unknown_splats, looks_like_object
+from splatflow.place.crs import checked_crs, refined, same_crs
 from splatflow.splats.catalog import INPUTS, REPROJECT
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import to_dataset
+from splatflow.splats.frames import labelled
 from splatflow.splats.merge import merged_as, trimmed
 from splatflow.splats.sources.found import EmptyError, Found, Notes
 from splatflow.storage.address import DeniedError, PathLike
@@ -49,10 +50,13 @@ def open_cloud(
 
     Args:
         paths: A path, URL or glob, or several. They are merged as by `merge_clouds`, in the order
-            given, and a glob's matches in the order of their names. Content decides the format.
+            given, and a glob's matches in the order of their names. A file that is named twice is
+            read once. Content decides the format.
         level: The level of a streamed SOG or a tileset to open; by default 0, the finest.
         no_environment: Leave out the environment of a streamed SOG, such as its sky.
-        crs: The CRS of the inputs that name none, such as "EPSG:32633".
+        origin: The origin of a PLY, in place of the offset in its header.
+        crs: The CRS of the inputs that name none, such as "EPSG:32633". It may add a system of
+            heights to an input's own map.
         to_crs: Move each input to this CRS, as `reproject` does with `height_offset`.
         trim_overlap: As for `merge_clouds`.
         resources: Used to trim, and by large inputs that cannot be read in pieces (text PLY, SPZ,
@@ -78,6 +82,7 @@ def opened(
 ) -> Cloud | Job[Cloud]:
     """Return the cloud, or one job for all that must be unpacked or trimmed first."""
     options, place = given(options, options_of(INPUTS)), _placing(crs, to_crs, height_offset)
+    trim_overlap = switch("trim_overlap", trim_overlap)
     whole_number("level", options.get("level", 0), 0)
     locations, notes = expand(paths), Notes()
     inputs: list[Cloud | Job[Cloud]] = []
@@ -117,21 +122,15 @@ def _placing(
         raise SplatflowError("height_offset applies only to a change of CRS. Give to_crs too.")
     if crs is None and to_crs is None:
         return list
-    from splatflow.place.crs import checked_crs
-
-    named = {} if crs is None else {"crs": checked_crs(crs)}
+    named = None if crs is None else checked_crs(crs)
     target = None if to_crs is None else checked_crs(to_crs, "to_crs")
 
     def place(clouds: list[Cloud]) -> list[Cloud]:
-        clouds = [replace(cloud, attrs={**named, **cloud.attrs}) for cloud in clouds]
-        if (
-            named
-            and (own := {str(cloud.attrs["crs"]) for cloud in clouds})
-            and named["crs"] not in own
-        ):
-            warn(
-                f"{named['crs']:.60} was not used: the input is in {min(own):.60} by its own word."
-            )
+        if named:
+            clouds = [_in_crs(cloud, named) for cloud in clouds]
+            if not any(same_crs(named, cloud.attrs["crs"]) for cloud in clouds):
+                own = clouds[0].attrs["crs"]
+                warn(f"{named:.60} was not used: the input is in {own!s:.60} by its own word.")
         if not target:
             return clouds
         move = partial(load(REPROJECT.function), crs=target, height_offset=height_offset)
@@ -144,12 +143,26 @@ def _placing(
     return place
 
 
+def _in_crs(cloud: Cloud, named: str) -> Cloud:
+    """A file's own CRS stands, but may be given a system of heights."""
+    own = cloud.attrs.get("crs")
+    return labelled(cloud, crs=(refined(own, named) or own) if own else named)
+
+
 def expand(paths: PathLike | Iterable[PathLike]) -> list[Location]:
     several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | os.PathLike)
     listed = list(paths) if several else [paths]  # type: ignore[arg-type]
     if not listed:
         raise SplatflowError("No input was given.")
-    return [match for path in listed for match in Location.of(path).matches()]  # type: ignore[arg-type]
+    found = [match for path in listed for match in Location.of(path).matches()]  # type: ignore[arg-type]
+    firsts = {_identity(location): location for location in reversed(found)}
+    return [firsts[key] for key in dict.fromkeys(map(_identity, found))]
+
+
+def _identity(location: Location) -> str:
+    """Return what two names of one file have in common. A folder stands for its manifest."""
+    location = location.parent if location.name in _names(endings=False) else location
+    return os.path.realpath(location.url) if location.is_local else location.url
 
 
 def _names(*, endings: bool) -> tuple[str, ...]:

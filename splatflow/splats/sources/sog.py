@@ -131,7 +131,7 @@ def _cloud(
         found.note("clamped opacities above 1")
     if fields := dict.fromkeys(name for meta in metas for name in meta.blind_fields):
         found.note(f"ignored the blind data {str(list(fields))[1:-1]:.200}")
-    origin, attrs = parse_comments(tags.comments)
+    origin, attrs = parse_comments(tags.comments, location)
     if tags.model:
         attrs["render_mode"] = _RENDER_MODES[tags.model]
     name = token(location.url, runs, [file.version for file in files.values()])
@@ -166,7 +166,7 @@ def _cloud(
             requests=requests,
             **source,
         )
-        return centred(found, with_limits(cloud, np.array(boxes)), corners)
+        return centred(found, with_limits(cloud, np.array(boxes)), corners, 20)
 
     def stage_in(scratch: Location) -> Stage:
         images = [(index, image) for index, file in large.items() for image in file.meta.images]

@@ -21,10 +21,12 @@ from splatflow.formats.spz.container import (
     read_header,
     unpack,
 )
-from splatflow.formats.spz.extensions import Extensions, change_of_axes
+from splatflow.formats.spz.extensions import SYSTEM_WITH_UP, Extensions, change_of_axes
+from splatflow.place.crs import EARTH_CENTRED
+from splatflow.place.globe import heading_of
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
 from splatflow.splats.edits.motion import Motion, matrix_of
-from splatflow.splats.frames import GEOCENTRIC, HOLDS_A_MILLIMETRE
+from splatflow.splats.frames import HOLDS_A_MILLIMETRE, labelled
 from splatflow.splats.sources.far import centred
 from splatflow.splats.sources.found import Found
 from splatflow.splats.sources.staging import unpacking
@@ -46,13 +48,12 @@ def open_spz(found: Found) -> Cloud | Job[Cloud]:
     extensions, sample = extensions_of(header, str(location)), np.empty((0, 3))
     if extensions.unknown:
         found.note("ignored some vendor extensions")
-    if extensions.axes or extensions.place:
-        return gathered([unpacked], lambda clouds: _placed(clouds[0], extensions))
-    if 2 ** (23 - header.fractional_bits) > HOLDS_A_MILLIMETRE:
+    if 2 ** (23 - header.fractional_bits) > HOLDS_A_MILLIMETRE and not extensions.place:
         first = next(_pieces(file, str(location), header, _SAMPLE_ROWS))
         sample = decode_positions(np.frombuffer(first, np.uint8), header.fractional_bits)
-    step = 2.0**-header.fractional_bits
-    return gathered([unpacked], lambda clouds: centred(found, clouds[0], sample, step))
+    return gathered(
+        [unpacked], lambda clouds: _placed(centred(found, clouds[0], sample, 23), extensions)
+    )
 
 
 def unpacked_spz(
@@ -101,14 +102,23 @@ def unpacked_spz(
 
 
 def _placed(cloud: Cloud, extensions: Extensions) -> Cloud:
-    """Return the cloud on the globe if the file has a place, and else in the axes of a PLY."""
-    axes, place = extensions.axes or "RUB", extensions.place
-    if place is None:
-        turned = Motion(change_of_axes(axes, "RDF")).of_cloud(cloud)
-        return replace(turned, attrs={**cloud.attrs, "up": "-y"})
-    turn = matrix_of(np.array(place.rotation)) @ change_of_axes(axes, "RUB")
-    attrs = {**cloud.attrs, "crs": place.crs or f"EPSG:{GEOCENTRIC}"}
-    return replace(Motion(turn, place.scale).of_cloud(cloud), origin=place.origin, attrs=attrs)
+    """Return the cloud on the globe if the file has a place, or with the up that it names."""
+    axes, place = extensions.axes, extensions.place
+    if place:
+        to_earth = matrix_of(np.array(place.rotation))
+        turn = to_earth @ change_of_axes(axes or "RUB", "RUB")
+        placed = replace(Motion(turn, place.scale).of_cloud(cloud), origin=place.origin)
+        # Its level frame is that of a trainer's PLY, where east is -x.
+        heading = heading_of(place.origin, -to_earth[:, 0])
+        return labelled(placed, crs=place.crs or EARTH_CENTRED, heading=heading)
+    if not axes:  # Writers differ in what they leave unsaid.
+        return cloud
+    own_up = next((up for up, system in SYSTEM_WITH_UP.items() if system == axes), None)
+    if extensions.keeps_axes and own_up:
+        return labelled(cloud, up=None if extensions.is_up_guessed else own_up)
+    turn = change_of_axes(axes, "RDF")
+    origin = cloud.origin and tuple((turn @ cloud.origin).tolist())
+    return labelled(replace(Motion(turn).of_cloud(cloud), origin=origin), up="-y")
 
 
 def _pieces(file: Opener, name: str, header: SpzHeader, rows: int) -> Iterator[bytes]:

@@ -1,12 +1,11 @@
 """Open one level of a 3D Tiles tileset of splats."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.engine.job import Job
 from splatflow.formats.damage import DamagedError
+from splatflow.formats.gltf.extras import Restored, restored
 from splatflow.formats.lenient_json import parse_object
 from splatflow.formats.splat_values import Array
 from splatflow.formats.tiles.content import TO_Z_UP
@@ -14,14 +13,17 @@ from splatflow.lod.sources.files import Access, File
 from splatflow.lod.sources.hierarchy import Content, TileList
 from splatflow.lod.sources.memory import Ledger
 from splatflow.lod.sources.tileset import TilesetWalk
+from splatflow.place.axes import Y_UP_TO_Z_UP
+from splatflow.place.crs import EARTH_CENTRED
+from splatflow.place.globe import heading_of, is_near_the_ground
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.frames import GEOCENTRIC, Y_UP_TO_Z_UP, frame_in
+from splatflow.splats.frames import HOLDS_A_MILLIMETRE
 from splatflow.splats.sources.found import Found
-from splatflow.splats.sources.gltf import ALLOWANCE, Model, Piece, assembled, naming
+from splatflow.splats.sources.gltf import ALLOWANCE, Model, Piece, assembled
+from splatflow.splats.sources.gltf_tables import naming
 from splatflow.storage.requests import map_in_threads
 
 _JSON_BYTES = 4096
-_ON_EARTH = 6.2e6, 6.5e6
 
 
 def open_tileset(found: Found, level: int = 0) -> Cloud | Job[Cloud]:
@@ -55,12 +57,19 @@ def open_tileset(found: Found, level: int = 0) -> Cloud | Job[Cloud]:
             map(pieces_of, contents) if location.is_local else map_in_threads(pieces_of, contents)
         )
         pieces = [piece for own in opened for piece in own]
-        frame, up = frame_in(document, "z")
-        if pieces and _ON_EARTH[0] < np.linalg.norm(pieces[0].matrix[:3, 3]) < _ON_EARTH[1]:
+        frame, root = restored(document, "z"), tiles["transform"][0]
+        if pieces and is_near_the_ground(middle := pieces[0].matrix[:3, 3]):
+            # The root's frame is the scene's own, unless the tiles lie far from it.
+            is_anchored = np.abs(root[:3, 3] - middle).max() < HOLDS_A_MILLIMETRE
+            x, y, z = (root[:3, 3] if is_anchored else middle.round()).tolist()
+            heading = heading_of((x, y, z), root[:3, 0]) if is_anchored else 0.0
             attrs = {name: value for name, value in frame.attrs.items() if name != "up"}
-            frame, up = replace(frame, attrs=attrs | {"crs": f"EPSG:{GEOCENTRIC}"}), "z"
+            attrs |= {"crs": EARTH_CENTRED, "heading": heading}
+            frame = Restored(Y_UP_TO_Z_UP, (x, y, z), attrs)
+            to_origin = np.outer([x, y, z, 0], [0, 0, 0, 1])
+            pieces = [Piece(cloud, matrix - to_origin) for cloud, matrix in pieces]
         y_up = [Piece(cloud, TO_Z_UP["Y"].T @ matrix) for cloud, matrix in pieces]
-        return assembled(found, y_up, frame, up)
+        return assembled(found, y_up, frame)
 
 
 def _level_of(tiles: Array, level: int, found: Found) -> Array:

@@ -56,7 +56,7 @@ def site_of(
         cloud = finished(opened(manifest.url, level=coarsest), resources)
         sample = workspace.execute(sampling(cloud, workspace.setting))
         # Opening gives an origin to positions that lie far out. The viewer takes them as they are.
-        shift = origin_of(cloud) - (parse_comments(scene.comments)[0] or 0)
+        shift = origin_of(cloud) - (parse_comments(scene.comments, manifest)[0] or 0)
         view = first_view(sample, known_up(cloud, up), shift)
     else:
         cloud, folder = viewable(finished(opened(paths, **reading), resources)), workspace.scratch

@@ -13,21 +13,18 @@ from splatflow.formats.gltf.container import MOST_BYTES
 from splatflow.formats.gltf.splats import MOST_COEFFS, encode_tables, plain_frame, row_widths
 from splatflow.formats.splat_values import Array, Block, Clamped
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.edits.motion import Motion
 from splatflow.splats.edits.transforms import with_coeffs
-from splatflow.splats.frames import extras_of, upright
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.writers import lossy
+from splatflow.splats.writers.gltf_placement import GltfPlacement
 from splatflow.splats.writers.labels import warn_of_extras
 from splatflow.storage.location import Location
 
 _JSON_BYTES = 20_000
 
 
-def write(
-    cloud: Cloud, destination: Location, order: str = "keep", up: str | None = None
-) -> Job[Written]:
-    held, motion = with_coeffs(cloud, MOST_COEFFS), Motion(upright(cloud, up))
+def write(cloud: Cloud, destination: Location, order: str = "keep") -> Job[Written]:
+    held, placement = with_coeffs(cloud, MOST_COEFFS), GltfPlacement.local(cloud)
     widths = row_widths(held.coeffs)
     rows = Arrangement(held, order, lossy.sliced_sink(held, 2 * sum(widths)))
 
@@ -38,7 +35,7 @@ def write(
                 f"A .glb ends at 4 GiB, and {rows.count:,} splats need {format_size(size)}. Write "
                 "3D Tiles (tileset.json), or use --decimate or --sh-degree."
             )
-        encoding = lossy.encoding(rows, partial(_encode, motion), sum(widths), setting)
+        encoding = lossy.encoding(rows, partial(_encode, placement), sum(widths), setting)
         file = joining(destination, size, len(rows.spans()) * len(widths), setting)
 
         def run(workspace: Workspace) -> Written:
@@ -46,7 +43,8 @@ def write(
             tables, tallies = encoding.run(workspace)
             written = lossy.written(rows, tallies, "glTF")
             box = lossy.box_of(tallies)
-            head, tail = plain_frame(written.count, held.coeffs, box, extras_of(cloud, up))
+            shift = placement.anchor.tolist()
+            head, tail = plain_frame(written.count, held.coeffs, box, shift, placement.extras)
             file.run(workspace, [head, *(span for table in tables for span in table), tail])
             return written
 
@@ -61,5 +59,5 @@ def warn_of_gltf_losses(cloud: Cloud) -> None:
         warn("Dropped the fourth band of harmonics, which glTF cannot hold. SPZ keeps it.")
 
 
-def _encode(motion: Motion, block: Block) -> tuple[list[Array], Clamped]:
-    return encode_tables(motion.of_block(block)), Clamped()
+def _encode(placement: GltfPlacement, block: Block) -> tuple[list[Array], Clamped]:
+    return encode_tables(placement.to_gltf(block)), Clamped()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from splatflow.core.errors import warn
-from splatflow.formats.ply.comments import epsg_code, format_comments
+from splatflow.formats.ply.comments import format_comments
 from splatflow.formats.ply.dialect import listed
 from splatflow.splats.cloud import Cloud
 
@@ -17,21 +17,19 @@ def warn_of_lost_comments(cloud: Cloud, *, keeps_extras: bool = False) -> None:
     """For a format that has those comments."""
     if not keeps_extras:
         warn_of_extras(cloud)
-    if (crs := cloud.attrs.get("crs")) is not None and epsg_code(crs) is None:
-        warn(f"The CRS {crs!r:.60} was left out: only a store holds one that is not an EPSG code.")
 
 
-def warn_of_lost_attributes(cloud: Cloud, format_name: str, modes: Sequence[str] = ()) -> None:
-    """For a format with no place for an origin or a CRS, nor for a render mode but `modes`."""
+def warn_of_lost_attributes(
+    cloud: Cloud, format_name: str, modes: Sequence[str] = (), *, holds_crs: bool = False
+) -> None:
+    """For a format with no comments, and no place for a render mode but `modes`."""
     warn_of_extras(cloud)
     origin, crs, mode = cloud.origin, cloud.attrs.get("crs"), cloud.attrs.get("render_mode")
     lost = []
-    if origin is not None and any(origin):
+    if origin is not None and any(origin) and not (crs and holds_crs):
         lost.append(f"the origin {origin}, to which the positions are still relative")
-    if crs is not None:
+    if crs is not None and not holds_crs:
         lost.append(f"the CRS {crs!s:.60}")
-    if (up := cloud.attrs.get("up", "-y")) != "-y":  # Viewers assume that one.
-        lost.append(f"the up axis {up!s:.20}")
     if mode is not None and mode not in modes:
         lost.append(f"the render mode {mode!s:.20}")
     if lost:

@@ -20,26 +20,32 @@ from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.joining import joining
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block, Clamped
-from splatflow.formats.spz import attributes, container, extensions
+from splatflow.formats.spz import attributes, container
 from splatflow.splats.cloud import Cloud
+from splatflow.splats.frames import frame_of
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.writers import lossy
 from splatflow.splats.writers.labels import warn_of_lost_attributes
+from splatflow.splats.writers.spz_records import named_and_placed
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Piece, Span, joined, recut, spilled
 from splatflow.storage.requests import requests_to_read
 
 _FLOAT_POSITION_BYTES = 12
 _POSITION_ROWS = 1 << 18
+_SCALES, _SAMPLE_PLACES, _SAMPLE_ROWS = 3, 16, 4096
 
 
 def write(
-    cloud: Cloud, destination: Location, order: str = "keep", spz_version: int = 4
+    cloud: Cloud,
+    destination: Location,
+    order: str = "keep",
+    spz_version: int = 4,
+    height_offset: float | None = None,
 ) -> Job[Written]:
+    cloud, axes = named_and_placed(cloud, height_offset)
     row_bytes = _FLOAT_POSITION_BYTES + sum(attributes.row_widths(spz_version, cloud.coeffs)[1:])
     is_mip = cloud.attrs.get("render_mode") == "mip"
-    # Any other record would have readers change the coordinates.
-    axes = extensions.PLY_AXES if spz_version == 4 and cloud.attrs.get("up") == "-y" else b""
     rows = Arrangement(cloud, order, lossy.sliced_sink(cloud, 2 * row_bytes))
 
     def plan(setting: Setting) -> Plan[Written]:
@@ -53,10 +59,14 @@ def write(
         encoding, ranges = lossy.encoding(rows, encode, row_bytes, setting), len(rows.spans())
 
         def run(workspace: Workspace) -> Written:
-            warn_of_lost_attributes(cloud, "SPZ", ["mip"])
+            warn_of_lost_attributes(
+                cloud, "SPZ", ["mip"], holds_crs=frame_of(cloud).is_earth_centred
+            )
             tables, tallies = encoding.run(workspace)
             written = lossy.written(rows, tallies, "SPZ")
-            final = replace(header, count=written.count, fractional_bits=_bits(tallies))
+            final = replace(
+                header, count=written.count, fractional_bits=_bits(tallies, tables[_SCALES])
+            )
             _packing(final, ranges, destination, setting).run(workspace, tables)
             return written
 
@@ -100,16 +110,28 @@ def _encode(version: int, block: Block) -> tuple[list[Array], Clamped]:
     return [block["position"], *tables], clamped
 
 
-def _bits(tallies: Sequence[lossy.Tally]) -> int:
+def _bits(tallies: Sequence[lossy.Tally], scales: list[Span]) -> int:
     reach = float(np.abs(lossy.box_of(tallies)).max())
     bits = attributes.choose_fractional_bits(reach)
-    if bits < attributes.USUAL_BITS:
-        warn(
-            f"Coordinates reach {reach:,.0f}, past the ±2,048 that SPZ usually holds, "
-            f"so all are rounded to steps of {2.0**-bits:.2g}. For finer steps, crop far splats or "
-            "write .compressed.ply."
-        )
+    if bits >= attributes.USUAL_BITS:
+        return bits
+    cause = f"Coordinates reach {reach:,.0f}, so SPZ rounds all to steps of {2.0**-bits:.2g}"
+    advice = (
+        "Drop far splats with --drop-floaters or --crop-sphere, bring the scene to zero with "
+        "--translate and --keep-origin, or write .compressed.ply."
+    )
+    if 2.0**-bits > (size := _median_size(scales)):
+        raise SplatflowError(f"{cause}, which is more than the median splat's {size:.2g}. {advice}")
+    warn(f"{cause}. For finer steps: {advice[0].lower()}{advice[1:]}")
     return bits
+
+
+def _median_size(scales: list[Span]) -> float:
+    """Return the usual longest axis, from rows of the encoded table that no plan can change."""
+    stride = 3 * ceil_div(sum(span.size for span in scales) // 3, _SAMPLE_PLACES)
+    firsts = (joined(recut(part, 3 * _SAMPLE_ROWS)[0]) for part in recut(scales, stride))
+    codes = np.frombuffer(b"".join(firsts), np.uint8).reshape(-1, 3)
+    return float(np.exp(np.median(codes.max(axis=1)) / 16 - 10))
 
 
 def _fixed_point(workspace: Workspace, stage: Stage, floats: list[Span], bits: int) -> list[Span]:
@@ -142,7 +164,9 @@ def _zstd_table(table: list[Span], harmonics: bool, folder: Location) -> list[Sp
 def _gzip(
     workspace: Workspace, stage: Stage, header: container.SpzHeader, tables: list[list[Span]]
 ) -> list[Piece]:
-    parts = recut([container.header_bytes(header), *chain(*tables)], container.PIECE_BYTES)
+    parts = recut(
+        [container.header_bytes(header), *chain(*tables), header.extensions], container.PIECE_BYTES
+    )
     folder = workspace.folder("packed")
     calls = [Call(_deflate, part, folder / str(at)) for at, part in enumerate(parts)]
     spans, notes = zip(*workspace.run(replace(stage, tasks=calls)), strict=True)

@@ -22,17 +22,17 @@ from splatflow.formats.spz import attributes, container
 from splatflow.lod.names import AUDIT_FILES
 from splatflow.lod.rules import LodRules, rules_asked_by
 from splatflow.lod.tileset_json import box_between, tile_pieces, tileset_pieces
+from splatflow.place.axes import Y_UP_TO_Z_UP
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.edits.transforms import with_coeffs
-from splatflow.splats.frames import Y_UP_TO_Z_UP
 from splatflow.splats.levels.pyramid import MOST_ROWS, SHRINKING, Builder, Node, siblings
 from splatflow.splats.levels.tree import LEAF_ROWS, short_box
 from splatflow.splats.levels.windows import merging_sink
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless
 from splatflow.splats.writers import lossy
-from splatflow.splats.writers.footing import Footing
 from splatflow.splats.writers.glb import warn_of_gltf_losses
+from splatflow.splats.writers.gltf_placement import GltfPlacement
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Piece, joined
 from splatflow.storage.requests import requests_to_read, requests_to_write
@@ -61,13 +61,12 @@ class _Tile(NamedTuple):
 def write(
     cloud: Cloud,
     destination: Location,
-    up: str | None = None,
     location: Sequence[float] | None = None,
     heading: float | None = None,
     height_offset: float | None = None,
     statistics: bool | LodRules = False,
 ) -> Job[Written]:
-    footing = Footing.of(cloud, up, location, heading, height_offset)
+    placement = GltfPlacement.on_globe(cloud, location, heading, height_offset)
     held, rules = with_coeffs(cloud, MOST_COEFFS), rules_asked_by(statistics)
     layout, sink = Lossless.of(held.columns, held.variables), merging_sink(held, 4)
     rows, is_mip = Arrangement(held, "morton", sink), cloud.attrs.get("render_mode") == "mip"
@@ -96,15 +95,15 @@ def write(
             audits.append(auditing(destination, rules, _AUDITED, None, sum(widths), setting))
 
         def run(workspace: Workspace) -> Written:
-            _say_what_is_lost(cloud, footing)
+            _say_what_is_lost(cloud, placement)
             root = workspace.staged(destination)
             saving = partial(_save, root.parent, is_mip)
-            builder = Builder(layout, workspace.folder("levels"), saving, footing.to_gltf)
+            builder = Builder(layout, workspace.folder("levels"), saving, placement.to_gltf)
             leaves = [node for nodes in tiling.run(workspace, builder.leaves) for node in nodes]
             rows.discard_runs()
             written = lossy.written(rows, [leaf.saved for leaf in leaves], "SPZ")
             top = _coarsened(workspace, coarsening, builder, leaves)
-            root.write(joined(_json(top, footing)))
+            root.write(joined(_json(top, placement)))
             for audit in audits:
                 progress.note(audit.run(workspace).text())
             return written
@@ -125,15 +124,15 @@ def write(
     return rows.job(destination, plan, companions=companions, obsolete=obsolete)
 
 
-def _say_what_is_lost(cloud: Cloud, footing: Footing) -> None:
+def _say_what_is_lost(cloud: Cloud, placement: GltfPlacement) -> None:
     warn_of_gltf_losses(cloud)
-    if footing.to_earth is None:
+    if placement.axes is None:
         warn(
             "The cloud has no place on Earth, so the tileset is in local coordinates and a globe "
             "will not show it. Give --location LON,LAT,HEIGHT, or --crs."
         )
-    if footing.note:
-        progress.note(footing.note)
+    if placement.note:
+        progress.note(placement.note)
 
 
 def _coarsened(workspace: Workspace, stage: Stage, builder: Builder, leaves: list[Node]) -> _Tile:
@@ -166,7 +165,7 @@ def _parent(node: Node, children: Sequence[_Tile]) -> _Tile:
     return _Tile(node, box, _blur_above(children), children)
 
 
-def _json(top: _Tile, footing: Footing) -> list[Piece]:
+def _json(top: _Tile, placement: GltfPlacement) -> list[Piece]:
     def pieces(tile: _Tile) -> Iterator[Piece]:
         corners = np.sort(tile.box @ Y_UP_TO_Z_UP.T, axis=0)
         box = [float(f"{value:.9g}") for value in box_between(*short_box(*corners))]
@@ -178,7 +177,7 @@ def _json(top: _Tile, footing: Footing) -> list[Piece]:
     error = 16 * max(math.dist(*top.box), 2 * top.blur, 1e-6)
     gltf = "3DTILES_content_gltf"
     members = {"extensionsUsed": [gltf], "extensions": {gltf: _NEEDS}}
-    return tileset_pieces(pieces(top), error, footing.to_earth, footing.extras, **members)
+    return tileset_pieces(pieces(top), error, placement.root_transform, placement.extras, **members)
 
 
 def _path(name: str) -> str:

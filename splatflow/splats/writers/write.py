@@ -4,13 +4,15 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from splatflow.core.records import load, output_for, taking_options_of
+from splatflow.core.records import Output, load, output_for, taking_options_of
 from splatflow.core.resources import Resources
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
 from splatflow.splats.catalog import OUTPUTS
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import from_dataset
+from splatflow.splats.frames import stating_up
+from splatflow.splats.writers.conventions import converted, with_known_up
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 
@@ -44,12 +46,12 @@ def write_cloud(
         sog_version: 2 (the default) or 3.
         levels: Levels of a streamed SOG; by default enough for its size.
         level_ratio: The share of splats that each coarser level keeps; by default 0.5.
-        up: The cloud's axis that points up in a ``.glb``, a tileset, a page or a ``.tif``, such
-            as "z" or "-y".
+        up: The cloud's axis that points up, such as "z" or "-y". By default its own, or a guess
+            where the format needs one.
         location: Where a tileset puts the origin of a cloud with no CRS: longitude, latitude, and
             metres above the ellipsoid.
         heading: Degrees by which it is turned there, clockwise from above.
-        height_offset: Metres to add to a tileset's heights, as for `reproject`.
+        height_offset: Metres to add to the heights of a tileset or an SPZ, as for `reproject`.
         statistics: Audit a streamed SOG or a tileset, by the default rules or by these `LodRules`.
         max_size: Write the best-looking output of at most this size, such as "25MB".
         viewer: A folder with the viewer's npm package, to put inside a page.
@@ -67,11 +69,19 @@ def write_cloud(
 def cloud_job(cloud: Cloud, destination: PathLike | Location, **options: Any) -> Job[Written]:
     location = Location.of(destination)
     format, options = output_for(OUTPUTS, location.name, location, options)
+    cloud = converted(stating_up(cloud, options.pop("up", None)), format.conventions)
+    return with_known_up(
+        cloud, format.conventions, partial(_job, format, options, location=location)
+    )
+
+
+def _job(format: Output, options: dict[str, Any], cloud: Cloud, location: Location) -> Job[Written]:
     if "max_size" in options:
         from splatflow.splats.quality.size_limit import limited_job
 
-        limit, reopens = options.pop("max_size"), "open_cloud" in format.readers
-        return limited_job(cloud, location, partial(cloud_job, **options), limit, reopens)
+        others = {name: value for name, value in options.items() if name != "max_size"}
+        write, reopens = partial(_job, format, others), "open_cloud" in format.readers
+        return limited_job(cloud, location, write, options["max_size"], reopens)
     job: Job[Written] = load(format.function)(cloud, location, **options)
     settings = repr((sorted(options.items()), cloud.origin, cloud.attrs))
     return replace(job, identity=(job.identity, settings))

@@ -57,12 +57,11 @@ def test_feet_become_metres_in_every_direction_and_back():
     np.testing.assert_allclose(world(back), world(cloud), 0, 0.003)
 
 
-def test_heights_above_a_geoid_are_converted_or_the_user_is_told(tmp_path):
-    cloud, plain = site(50, crs="EPSG:32632+5773"), sf.reproject(site(50), "EPSG:4978")
-    moved, (said,) = warnings_of(sf.reproject, cloud, "EPSG:4978")
-    assert "EGM96" in said
-    assert "--height-offset" in said
-    np.testing.assert_array_equal(world(moved), world(plain))
+def test_heights_above_a_geoid_are_converted_or_refused(tmp_path):
+    cloud = site(50, crs="EPSG:32632+5773")
+    for source, target in ((cloud, "EPSG:4978"), (site(50), "EPSG:32632+5773")):
+        with pytest.raises(sf.SplatflowError, match=r"EGM96.*us_nga_egm96_15.*--height-offset"):
+            sf.reproject(source, target)
     moved, said = warnings_of(sf.reproject, cloud, "EPSG:4978", height_offset=40)
     assert said == []
     assert (

@@ -145,7 +145,7 @@ def test_in_a_pipeline_file(cli, tmp_path, monkeypatch):
         ({}, {"bounds": (0, 5, 1, 2)}, r"from \(0, 5\) to \(1, 2\), which is no area"),
         ({}, {"max_size": 9}, "max_size does not apply"),
         ({"crs": "EPSG:4978"}, {}, "Earth-centred"),
-        ({"crs": "EPSG:32651"}, {"up": "y"}, "z is up"),
+        ({}, {"bounds": (0, 0, 5, 5)}, r"No splat shows in this map. Most lie between \(\d{7}"),
     ],
 )
 def test_refusals_leave_nothing(attrs, options, cause, tmp_path):

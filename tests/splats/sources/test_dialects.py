@@ -166,7 +166,8 @@ def test_text_with_values_that_are_not_finite(tmp_path, block, nan, inf):
 @pytest.mark.usefixtures("small_pieces")
 def test_staged_text_lasts_as_long_as_the_cloud(tmp_path, block):
     path, scratch = save(tmp_path / "a.ply", columns_of(block), text=True), tmp_path / "scratch"
-    position = sf.open_cloud([path, path], resources=sf.Resources(scratch=scratch)).position
+    copy = save(tmp_path / "b.ply", columns_of(block), text=True)
+    position = sf.open_cloud([path, copy], resources=sf.Resources(scratch=scratch)).position
     gc.collect()
     assert any(scratch.iterdir())
     np.testing.assert_array_equal(position[200:], block["position"])

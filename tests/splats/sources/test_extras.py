@@ -56,7 +56,8 @@ def test_names_that_a_cloud_cannot_have_are_ignored_aloud(block, tmp_path):
 
 def test_extras_survive_a_merge_and_the_xarray_engine(block, tmp_path):
     source = save(tmp_path / "in.ply", columns_of(block) | OWN)
-    np.testing.assert_array_equal(opened([source, source])[0].label, np.tile(OWN["label"], 2))
+    copy = save(tmp_path / "copy.ply", columns_of(block) | OWN)
+    np.testing.assert_array_equal(opened([source, copy])[0].label, np.tile(OWN["label"], 2))
     np.testing.assert_array_equal(xr.open_dataset(source).label[5:9], OWN["label"][5:9])
 
 
@@ -92,14 +93,10 @@ def test_the_up_axis_is_read_and_kept(comments, up, name, tmp_path):
     assert sf.open_cloud(tmp_path / name).attrs["up"] == up
 
 
-def test_the_up_axis_turns_with_the_cloud_and_its_loss_is_told(block, tmp_path):
+def test_the_up_axis_turns_with_the_cloud(block):
     cloud = as_cloud(block, up="z")
     assert sf.transform(cloud, rotate=(90, 0, 0)).attrs["up"] == "-y"
     assert sf.transform(cloud, rotate=(10, 0, 70)).attrs["up"] == "z"
-    with pytest.warns(sf.SplatflowWarning, match="no place for the up axis z"):
-        sf.write_cloud(cloud, tmp_path / "out.spz")
-    with pytest.warns(sf.SplatflowWarning, match=r"different up axes \(z, y\)"):
-        assert "up" not in sf.merge_clouds([cloud, as_cloud(block, up="y")]).attrs
 
 
 def test_a_2dgs_file_goes_back_as_it_came(block, cli, tmp_path):

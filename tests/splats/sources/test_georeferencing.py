@@ -56,11 +56,34 @@ def test_a_system_of_heights_is_kept(tmp_path, block, comment, name):
     assert (sf.open_cloud(tmp_path / name).attrs["crs"], said) == ("EPSG:32651+5773", [])
 
 
-def test_epsg_zero_is_no_crs_and_a_garbled_offset_is_mentioned(tmp_path, block):
-    comments = ["epsg 0", "offsetx 609,424", "offset by the scanner"]
-    cloud, (said,) = opened(save(tmp_path / "a.ply", columns_of(block), comments=comments))
-    assert (cloud.attrs, list(cloud.coords)) == ({}, [])
-    assert "comment offsetx 609,424, which is not understood" in said
+def test_epsg_zero_is_no_crs_and_other_offsets_are_no_origin(tmp_path, block):
+    comments = ["epsg 0", "offset 5", "offset by the scanner"]
+    cloud, said = opened(save(tmp_path / "a.ply", columns_of(block), comments=comments))
+    assert (cloud.attrs, list(cloud.coords), said) == ({}, [], [])
+
+
+@pytest.mark.parametrize(
+    ("comments", "origin"),
+    [
+        (["offsetx 500,000", "offsety 5,335,000"], [500_000, 5_335_000, 0]),
+        (["offsetx 500,000", "offsety 12.5"], [500_000, 12.5, 0]),
+        (["offsetx 500,000", "offsety 5335000,25"], [500, 5_335_000.25, 0]),
+        (["offsetx 500,000.5 m"], [500_000.5, 0, 0]),
+        (["Offset: 500,000 5,335,000 1,200"], [500_000, 5_335_000, 1200]),
+        (["offsetx 500,000"], None),
+        (["offsetx 500,000", "offsety 5,335,000", "offsetz 1,5"], None),
+        (["offsetx 5e999"], None),
+        (["offsetx 12 ft"], None),
+    ],
+)
+def test_an_offset_is_read_or_refused_and_never_ignored(comments, origin, tmp_path, block):
+    path = save(tmp_path / "a.ply", columns_of(block), comments=comments)
+    if origin is None:
+        with pytest.raises(sf.SplatflowError, match=r"a.ply gives the x of its offset .* --origin"):
+            sf.open_cloud(path)
+    else:
+        assert sf.open_cloud(path).origin.values.tolist() == origin
+    assert sf.open_cloud(path, origin=(1, 2, 3)).origin.values.tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize("body", [{}, {"byte_order": ">"}, {"text": True}])
@@ -139,11 +162,12 @@ def far_site(count=3000):
 @pytest.mark.parametrize("name", ["a.ply", "a.compressed.ply", "a.splat", "a.spz", "a.sog"])
 def test_map_coordinates_in_float_get_an_origin(name, tmp_path):
     block = far_site()
+    block["log_scale"][:] = 1
     with warnings.catch_warnings(action="ignore"):
         sf.write_cloud(as_cloud(block), tmp_path / name, order="keep")
     cloud, said = opened(tmp_path / name)
     assert len(said) == 1
-    assert f"in steps of {1 if name == 'a.spz' else 0.5}" in said[0]
+    assert f"in steps of { {'a.spz': 1, 'a.sog': 8}.get(name, 0.5) }" in said[0]
     assert np.abs(cloud.position).max() < 400
     np.testing.assert_allclose(world(cloud), block["position"], 0, 0 if name == "a.ply" else 1)
     assert np.abs(world(sf.transform(cloud, rotate=(0, 0, 1))) - world(cloud)).max() < 3

@@ -45,7 +45,18 @@ def test_any_sound_layout(tmp_path, small_pieces, count, coeffs, body, extras, r
 )
 def test_comments_come_back_exactly(origin, code, others):
     attrs = {"crs": f"EPSG:{code}", "render_mode": "mip"}
-    assert parse_comments([*others, *format_comments(origin, attrs)]) == (origin, attrs)
+    assert parse_comments([*others, *format_comments(origin, attrs)], "") == (origin, attrs)
+
+
+@given(crs=st.text(min_size=1).map(lambda text: f"LOCAL_CS[{text * 30} end_header]"))
+def test_any_crs_comes_back_from_short_plain_comments(crs):
+    comments = format_comments(None, {"crs": crs})
+    assert parse_comments(comments, "") == (None, {"crs": crs})
+    for comment in comments:
+        assert comment.isascii()
+        assert comment.isprintable()
+        assert len(comment) < 256
+        assert "end_header" not in comment
 
 
 @settings(max_examples=300)

@@ -56,7 +56,10 @@ def test_both_ways_with_the_peer(coeffs, peer, tmp_path):
     assert max(errors(load_ply(tmp_path / "back.ply"), block).values()) < 1e-6
     ours, theirs = tables(tmp_path / "ours.glb"), tables(tmp_path / "theirs.glb")
     assert ours.keys() == theirs.keys()
-    np.testing.assert_allclose(ours["COLOR_0"], theirs["COLOR_0"].astype(int), 0, 1)
+    # The peer leaves these in sRGB, where the extension asks for linear light.
+    srgb = theirs["COLOR_0"] / 255
+    linear = np.where(srgb <= 0.04045, srgb / 12.92, ((srgb + 0.055) / 1.055) ** 2.4)
+    np.testing.assert_allclose(ours["COLOR_0"], 255 * np.c_[linear[:, :3], srgb[:, 3]], 0, 2.5)
 
 
 def test_the_validator_objects_only_to_the_attributes_that_it_does_not_know(tmp_path):

@@ -74,7 +74,7 @@ def test_a_wide_site_far_from_its_meridian_lands_where_pyproj_puts_it(built):
     cloud, path = built
     expected, found = exactly(world(cloud), UTM, 4978), leaves_on_earth(path)
     back = sf.open_cloud(path).compute()
-    assert (back.attrs, len(found)) == ({"crs": "EPSG:4978"}, COUNT - 1)
+    assert (back.attrs, len(found)) == ({"crs": "EPSG:4978", "heading": 0}, COUNT - 1)
     np.testing.assert_allclose(world(back), found, 0, 0.001)
     sample = np.arange(0, len(found), 1000)
     rows = matching(found[sample], expected)
@@ -152,7 +152,8 @@ def test_a_cloud_with_no_place_is_written_with_a_warning_and_comes_back(tmp_path
     with pytest.warns(sf.SplatflowWarning, match="a globe will not show it|clamped") as said:
         sf.write_cloud(cloud, tmp_path / "tileset.json")
     assert "--location" in str(said[0].message)
-    assert "transform" not in json.loads((tmp_path / "tileset.json").read_text())["root"]
+    root = json.loads((tmp_path / "tileset.json").read_text())["root"]
+    assert np.abs(root["transform"][12:]).tolist() == [9000, 0, 0, 1]
     found = world(sf.open_cloud(tmp_path))
     np.testing.assert_allclose(found, world(cloud)[matching(found, world(cloud))], 0, 0.001)
 

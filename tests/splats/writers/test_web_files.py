@@ -305,7 +305,7 @@ def test_invalid_splats_are_dropped_and_change_no_other(tmp_path, name):
         ("a.splat", 3, "sh_dc", 0, "Dropped the higher harmonics"),
         ("a.splat", 0, "sh_dc", 2, "2 with a colour outside 0 to 1"),
         ("a.spz", 0, "log_scale", -12, "2 with a log scale outside -10 to 5.94"),
-        ("a.spz", 0, "position", 5000, "reach 5,000, past the ±2,048.*steps of 0.00098"),
+        ("a.spz", 0, "position", 5000, "reach 5,000, so SPZ rounds all to steps of 0.00098"),
         ("a.sog", 24, "sh_dc", 0, "fourth band"),
     ],
 )
@@ -333,15 +333,26 @@ def test_coordinates_that_spz_cannot_hold_are_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_sog_keeps_the_place_in_the_world_and_the_others_say_that_they_cannot(tmp_path):
+def test_sog_keeps_the_place_in_the_world_and_a_format_that_cannot_says_so(tmp_path):
     attrs = {"crs": "EPSG:32651", "render_mode": "2dgs"}
     cloud = cloud_of(random_block(20), **attrs).assign_coords(origin=("axis", ORIGIN))
     sf.write_cloud(cloud, tmp_path / "a.sog")
     found = sf.open_cloud(tmp_path / "a.sog")
     assert (found.origin.values.tolist(), found.attrs) == (ORIGIN, attrs)
-    for name in ("a.spz", "a.splat"):
-        with pytest.warns(SplatflowWarning, match=r"origin \(609424.34.*EPSG:32651.*2dgs"):
-            sf.write_cloud(cloud, tmp_path / name)
+    with pytest.warns(SplatflowWarning, match=r"origin \(609424.34.*EPSG:32651.*2dgs"):
+        sf.write_cloud(cloud, tmp_path / "a.splat")
+    with pytest.warns(SplatflowWarning, match=r"origin \(609424.34.*EPSG:4326.*2dgs"):
+        sf.write_cloud(cloud.assign_attrs(crs="EPSG:4326"), tmp_path / "a.spz")
+
+
+def test_spz_refuses_a_floater_that_would_coarsen_every_splat(tmp_path):
+    block = random_block(2000)
+    block["position"][0], block["log_scale"][:] = 1e6, np.log(0.005)
+    with pytest.raises(
+        SplatflowError, match=r"steps of 0.12, .* splat's 0.00\d+\. .*--drop-floaters"
+    ):
+        sf.write_cloud(cloud_of(block), tmp_path / "a.spz")
+    assert not list(tmp_path.iterdir())
 
 
 def test_replacing_a_folder_takes_its_old_images_and_nothing_else(tmp_path):

@@ -127,7 +127,7 @@ def open_compressed_ply(found: Found, header: Header) -> Cloud:
         table(sh, "u1", tuple(f"f_rest_{i}" for i in range(len(sh.names)))) if sh else None,
     )
     parts = [(len(rows), partial(file.block, rows.start, rows.stop)) for rows in file.ranges()]
-    origin, attrs = parse_comments(header.comments)
+    origin, attrs = parse_comments(header.comments, found.location)
     source = {"inputs": found.inputs, "requests": file.requests, "details": file}
     cloud = Cloud.of(found.token, parts, file.coeffs, origin, attrs, keeps=found.keeps, **source)
     return centred(found, with_limits(cloud, file.limits), _sample(file, found.start))

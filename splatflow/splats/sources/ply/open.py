@@ -7,12 +7,13 @@ from operator import itemgetter
 
 import numpy as np
 
+from splatflow.core.arguments import triple
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MIB, batches, ceil_div
 from splatflow.engine.columns import Part, Source, mapped
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting
-from splatflow.formats.ply.comments import Origin, parse_comments, unreadable_georeferencing
+from splatflow.formats.ply.comments import Origin, parse_comments, with_origin
 from splatflow.formats.ply.dialect import Dialect, dialect_of, listed
 from splatflow.formats.ply.header import (
     LONGEST_HEADER,
@@ -24,8 +25,8 @@ from splatflow.formats.ply.header import (
 from splatflow.formats.ply.rows import RowFormat
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
-from splatflow.splats.frames import HOLDS_A_MILLIMETRE, origin_for
-from splatflow.splats.sources.far import centred, lies_far
+from splatflow.splats.frames import HOLDS_A_MILLIMETRE, origin_for, step_at
+from splatflow.splats.sources.far import centred, lies_far, shifted_origin
 from splatflow.splats.sources.found import Found, Notes
 from splatflow.splats.sources.ply.binary import binary_body, check_size, cut_short
 from splatflow.splats.sources.ply.body import (
@@ -50,14 +51,14 @@ _LINEAR_SYMPTOMS = {
 }
 
 
-def open_ply(found: Found) -> Cloud | Job[Cloud]:
+def open_ply(found: Found, origin: Origin | None = None) -> Cloud | Job[Cloud]:
     location = found.location
     start = found.start if has_whole_header(found.start) else location.read(0, LONGEST_HEADER)
     header = parse_header(start, str(location))
     vertex = _vertex_of(header, found)
     _refuse_text_mode_copy(location, header, start)
-    if unclear := unreadable_georeferencing(header.comments):
-        found.note(f"ignored the comment {listed(unclear)}, which is not understood")
+    if origin is not None:
+        header = replace(header, comments=with_origin(header.comments, triple("origin", origin)))
     if is_compressed(header):
         is_binary = header.byte_order != "="
         unread = check_size(location, header, vertex, found.stat.size) if is_binary else 0
@@ -98,10 +99,7 @@ def _cloud(
     _note_ignored(found, header, ("vertex",), dialect.ignored, body.unread)
     sample = _inspect(found, body, dialect, _first_rows(found.start, header, body))
     shift = _shift(found, sample) if body.format.has_wide_positions else NO_SHIFT
-    origin, attrs = parse_comments(header.comments)
-    if any(shift):
-        x, y, z = np.add(origin or NO_SHIFT, shift).tolist()
-        origin = x, y, z
+    origin, attrs = parse_comments(header.comments, found.location)
     if dialect.flat:
         attrs["render_mode"] = "2dgs"
     blocks = batches(body.count, rows_per_block(splat_bytes(dialect.coeffs)))
@@ -115,6 +113,8 @@ def _cloud(
     cloud = Cloud.of(found.token, parts, dialect.coeffs, origin, attrs, **source)
     if not body.format.has_wide_positions:
         cloud = centred(found, cloud, sample)
+    elif any(shift):
+        cloud = shifted_origin(cloud, shift, step_at(shift, 53))
     if not dialect.extras:
         return cloud
     # These are read apart, so that a job that leaves them out pays nothing for them.
