@@ -7,7 +7,7 @@ function and does not import it, so that `--help` and a conversion load only wha
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, is_dataclass
+from dataclasses import KW_ONLY, dataclass
 from importlib import import_module
 from typing import Any, Literal, TypeVar
 
@@ -150,23 +150,16 @@ def options_of(formats: Sequence[Input | Output]) -> list[Option]:
 
 def given(options: Mapping[str, Any], known: Sequence[Option]) -> dict[str, Any]:
     """Return the options that are not at their defaults, or refuse an unknown name or choice."""
-    defaults = {option.name: option.parameter.default for option in known}
-    for name in options:
-        choice("option", name, defaults)
-    found = {
-        name: value
-        for name, value in options.items()
-        if value is not None and (defaults[name] is None or _is_on(name, value))
-    }
+    by_name = {option.name: option for option in known}
+    for name, value in options.items():
+        option = by_name[choice("option", name, by_name)]
+        if value is not None and not (option.parse or option.type):
+            switch(name, value)
+    found = {n: v for n, v in options.items() if v is not None and (by_name[n].parse or v)}
     for option in known:
         if option.choices and option.name in found:
             choice(option.name, found[option.name], option.choices)
     return found
-
-
-def _is_on(name: str, value: Any) -> bool:
-    """A switch may also be turned on by its settings, as `statistics` is by rules."""
-    return is_dataclass(value) or switch(name, value)
 
 
 def output_for(

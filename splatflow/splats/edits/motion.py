@@ -103,7 +103,8 @@ def read_edited(cloud: Cloud, edit: Callable[[Block], Block], name: object) -> C
 
 
 def block_mover(matrix: Array) -> Callable[[Block], Block]:
-    """Return the function that takes a block through any affine map."""
+    """Return the function that takes a block through an affine map, whose last column shifts."""
+    assert matrix.shape[1] == 4
     return partial(_through, matrix[:3], *Motion.like(matrix))
 
 

@@ -163,9 +163,11 @@ def _in_common_axes(a: Side, b: Side) -> tuple[Side, Side]:
     """Bring the second into the first's frame, as far as both state theirs."""
     first, second = frame_of(a.cloud), frame_of(b.cloud)
     if not second.crs:
-        if first.heading is not None and not first.up:  # Its copy may have kept the level frame.
-            return a._replace(cloud=turned_up(a.cloud, second.up or "-y")), b
-        return a, b._replace(cloud=turned_up(b.cloud, first.up)) if first.up else b
+        # A copy that lost its CRS has the map's axes, or those of the level frame.
+        is_level = first.is_earth_centred and (first.up or first.heading is not None)
+        cloud = turned_up(a.cloud, "-y") if is_level else in_world_axes(a.cloud)
+        up = frame_of(cloud).up
+        return a._replace(cloud=cloud), b._replace(cloud=turned_up(b.cloud, up)) if up else b
     if not first.crs:
         if second.is_earth_centred:
             raise SplatflowError(

@@ -49,7 +49,7 @@ class GltfPlacement:
         extras = extras_of(frame, metres, cloud.attrs)
         if (metres == 1).all():
             return cls(Motion(turn).of_block, anchor, extras)
-        return cls(block_mover(metres[:, None] * turn), anchor, extras)
+        return cls(block_mover(np.c_[metres[:, None] * turn, np.zeros(3)]), anchor, extras)
 
     @classmethod
     def on_globe(

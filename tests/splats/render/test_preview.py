@@ -86,7 +86,9 @@ def test_the_guess_at_which_way_is_up(draw):
     height = np.random.default_rng(0).uniform(size=(9000, 1))
     cone = painted(ball(9000) * [1, 0, 1] * (1 - height) + height * [0, 2, 0], (1, 1, 1))
     level = painted(ground(9000), (1, 1, 1), size=5)
+    towers = ball(2000) * [400, 400, 0] + np.linspace(0, 900, 2000)[:, None] * [0, 0, 1]
     for cloud, up in (
+        (painted(np.vstack([ground(7000), towers]), (1, 1, 1), size=5), "z"),
         (cone, "y"),
         (sf.transform(cone, rotate=(180, 0, 0)), "-y"),
         (painted(ball(9000), (1, 1, 1)), "-y"),

@@ -166,3 +166,11 @@ def test_both_ways_of_joining_write_the_same_bytes_on_a_cluster(tmp_path, schedu
     sf.write_cloud(loaded, here)
     sf.write_cloud(sf.open_cloud(paths), there, resources=sf.Resources(scheduler=scheduler))
     assert here.read_bytes() == there.read_bytes()
+
+
+def test_a_file_that_is_named_twice_is_read_once(block, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.ply", "b.ply", "scene/meta.json"):
+        sf.write_cloud(as_cloud(block), name)
+    names = ["*.ply", "a*", tmp_path / "scene/../b.ply", "scene", "scene/meta.json"]
+    assert sf.open_cloud(names).sizes["splat"] == 3 * len(block["position"])

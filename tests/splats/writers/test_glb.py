@@ -161,6 +161,81 @@ def test_a_primitive_that_holds_an_spz(count, older, tmp_path):
     assert sf.open_cloud(tmp_path / "a.glb").equals(sf.open_cloud(tmp_path / "a.spz"))
 
 
+def edited(block, path, edit):
+    """Write a file, and let `edit(document, primitive)` change it and return more of its buffer."""
+    sf.write_cloud(as_cloud(block, up="-y"), path)
+    document, body = split(path)
+    body += edit(document, document["meshes"][0]["primitives"][0]) or b""
+    document["buffers"][0]["byteLength"] = len(body)
+    text = json.dumps(document).encode()
+    head = struct.pack("<4sIII4s", b"glTF", 2, 28 + len(text) + len(body), len(text), b"JSON")
+    path.write_bytes(head + text + struct.pack("<I4s", len(body), b"BIN\0") + body)
+    return path
+
+
+def appended(document, values):
+    """Return the number of an accessor for values that follow the buffer, and their bytes."""
+    view = {"byteOffset": document["buffers"][0]["byteLength"], "byteLength": values.nbytes}
+    document["bufferViews"].append({"buffer": 0, **view})
+    form = {"componentType": {"u": 5125, "f": 5126}[values.dtype.kind], "type": "SCALAR"}
+    place = {"bufferView": len(document["bufferViews"]) - 1, "count": len(values)}
+    document["accessors"].append(form | place)
+    return len(document["accessors"]) - 1, values.tobytes()
+
+
+@pytest.mark.parametrize("indices", [[69_999, 3, 66_000, 4], [3, 70_000]])
+def test_indices_choose_the_splats(indices, tmp_path):
+    def edit(document, primitive):
+        primitive["indices"], data = appended(document, np.array(indices, "<u4"))
+        return data
+
+    block = random_block(70_000)
+    position = sf.open_cloud(edited(block, tmp_path / "a.glb", edit)).position
+    if max(indices) < 70_000:
+        np.testing.assert_array_equal(position, block["position"][indices])
+    else:
+        with pytest.raises(sf.SplatflowError, match=r"a\.glb has an index out of range: 70,000"):
+            position.compute()
+
+
+def test_opacities_outside_0_to_1_are_logits(tmp_path):
+    logits = np.linspace(0, 3, 3000, dtype="<f4")
+
+    def edit(document, primitive):
+        primitive["attributes"][f"{K}:OPACITY"], data = appended(document, logits)
+        return data
+
+    cloud = sf.open_cloud(edited(random_block(3000), tmp_path / "a.glb", edit))
+    np.testing.assert_array_equal(cloud.opacity_logit, logits)
+
+
+def test_linear_colours_become_srgb(tmp_path):
+    block = random_block(2, 3)
+    block["sh_dc"][:], block["sh_rest"][:] = (np.array([0.5, 0.2159, 0]) - 0.5) / SH_C0, 0.01
+
+    def edit(_, primitive):
+        primitive["extensions"][K]["colorSpace"] = "lin_rec709_display"
+
+    cloud, said = opened(edited(block, tmp_path / "a.glb", edit))
+    assert said == []
+    np.testing.assert_allclose(sf.colour(cloud)[0], [0.7354, 128 / 255, 0], 0, 1e-3)
+    slope = 1.055 / 2.4 * 0.5 ** (1 / 2.4 - 1)
+    np.testing.assert_allclose(cloud.sh_rest[0, 0], 0.01 * slope, 1e-3)
+
+
+@pytest.mark.parametrize("required", [[], ["EXT_other_kernel"]])
+def test_another_kernel_is_an_ellipse_unless_it_is_required(required, tmp_path):
+    def edit(document, primitive):
+        primitive["extensions"][K]["kernel"], document["extensionsRequired"] = "triangle", required
+
+    path = edited(random_block(2), tmp_path / "a.glb", edit)
+    with (
+        pytest.raises(sf.SplatflowError) if required else pytest.warns(sf.SplatflowWarning)
+    ) as said:
+        sf.open_cloud(path)
+    assert "'triangle'" in str(said.value if required else said[0].message)
+
+
 def test_a_mesh_and_a_cut_file_are_refused(cli, tmp_path):
     cli("terrain", tmp_path / "tileset.json", "--size", "17x17")
     for mesh in (next(tmp_path.rglob("*.glb")), tmp_path / "tileset.json"):
