@@ -16,6 +16,11 @@ Clamped = Counter[str]
 SH_C0 = 0.28209479177387814
 COEFFS_BY_DEGREE = (0, 3, 8, 15, 24)
 
+EXCESS = "opacity_excess"
+"""The optional variable that says by how much an opacity passes 1, which no logit can."""
+MOST_EXCESS = 0.5625
+"""The most that PlayCanvas draws, and that SOG holds."""
+
 
 def coeffs_of(block: Block) -> int:
     """Return the number of higher harmonics that each colour channel has."""
@@ -32,6 +37,28 @@ def logit_of(opacity: Array) -> Array:
     opacity = np.minimum(opacity, 1.0)
     with np.errstate(divide="ignore"):
         return np.asarray(np.log(opacity / (1 - opacity)), np.float32)
+
+
+def excess_in(block: Block) -> Array:
+    """Return how far each opacity passes 1.
+
+    The variable counts only beside a logit of +inf, so an edit of the logit alone has its effect.
+    """
+    logit = block["opacity_logit"]
+    if EXCESS not in block:
+        return np.zeros(len(logit), np.float32)
+    return np.where((logit == np.inf) & (block[EXCESS] > 0), block[EXCESS], np.float32(0))
+
+
+def whole_opacity(block: Block) -> Array:
+    """Return opacities in float64, with any part above 1."""
+    return np.asarray(opacity_of(block["opacity_logit"]) + excess_in(block))
+
+
+def split_opacity(opacity: Array) -> Block:
+    """Return the two variables that hold these opacities."""
+    excess = np.clip(np.nan_to_num(opacity - 1), 0, np.finfo(np.float32).max)
+    return {"opacity_logit": logit_of(np.maximum(opacity, 0)), EXCESS: excess.astype(np.float32)}
 
 
 def unit_quaternions(rotation: Array) -> Array:

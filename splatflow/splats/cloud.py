@@ -17,7 +17,7 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import cut
 from splatflow.engine.columns import Column, Part, Source, filled, mapped, per_block, sources_of
 from splatflow.formats.ply.comments import Origin
-from splatflow.formats.splat_values import Array, Block
+from splatflow.formats.splat_values import EXCESS, Array, Block
 from splatflow.storage.location import Location
 
 Details = TypeVar("Details")
@@ -30,6 +30,12 @@ DIMS = {
     "sh_rest": ("splat", "channel", "coeff"),
     "opacity_logit": ("splat",),
 }
+ENVIRONMENT = "is_environment"
+"""Marks the splats that a streamed scene draws at every level, such as its sky."""
+OPTIONAL = {EXCESS: np.dtype(np.float32), ENVIRONMENT: np.dtype(bool)}
+"""Variables over `splat` that only some clouds have. To lack one is to have zeros."""
+FLOATS = {*DIMS, EXCESS}
+"""The variables that a block holds as float32, whatever their columns hold."""
 SIZES = {"axis": 3, "quat": 4, "channel": 3}
 WINDOW_ROWS = 65_536
 _MADE_UP = "splatflow: made up"
@@ -68,7 +74,7 @@ class Filter(NamedTuple):
 @dataclass(frozen=True)
 class Cloud:
     columns: Mapping[str, Column]
-    """The variables of `DIMS`, then the user's own."""
+    """The variables of `DIMS`, then any that are `OPTIONAL` or the user's own."""
     origin: Origin | None = None
     attrs: Mapping[Any, Any] = field(default_factory=dict)
     filters: tuple[Filter, ...] = ()
@@ -126,7 +132,7 @@ class Cloud:
             for name, at in like.columns.items()
             if apart
         }
-        for name in self.extras:
+        for name in self.optional + self.extras:
             at = self.columns[name]
             own[name] = replace(filled(like.rows, 0, at.dtype, at.shape), dims=at.dims)
         return replace(like.with_columns(**own), exact=self.is_counted)
@@ -151,11 +157,24 @@ class Cloud:
 
     @property
     def variables(self) -> list[str]:
-        return [name for name in DIMS if name in self.columns]
+        """Those that decide how its splats look."""
+        return [name for name in DIMS if name in self.columns] + [EXCESS] * self.has(EXCESS)
+
+    @property
+    def optional(self) -> list[str]:
+        return [name for name in OPTIONAL if self.has(name)]
 
     @property
     def extras(self) -> list[str]:
-        return [name for name in self.columns if name not in DIMS]
+        """The user's own variables."""
+        known = {*DIMS, *self.optional}
+        return [name for name in self.columns if name not in known]
+
+    def has(self, optional: str) -> bool:
+        """Whether it has this `OPTIONAL` variable, and not just another kind of that name."""
+        if (column := self.columns.get(optional)) is None or column.shape:
+            return False
+        return bool(np.can_cast(column.dtype, OPTIONAL[optional], "same_kind"))
 
     @property
     def morton(self) -> MortonCounts | None:
@@ -180,7 +199,11 @@ class Cloud:
         return source.details if source and isinstance(source.details, kind) else None
 
     def blocks(self, names: Sequence[str], masks: Mapping[str, Column] | None = None) -> Column:
-        """Return a column whose blocks are dictionaries of these variables, and of any masks."""
+        """Return a column whose blocks are dictionaries of these variables, and of any masks.
+
+        The logit of opacity brings any excess with it.
+        """
+        names = [*names, *[EXCESS] * ("opacity_logit" in names and self.has(EXCESS))]
         columns = {**{name: self.columns[name] for name in names}, **(masks or {})}
         join = partial(_block, {name: column.shape for name, column in columns.items()})
         return mapped(join, [per_block(self.rows, self.rows), *columns.values()], object)
@@ -206,6 +229,18 @@ class Cloud:
             columns[name] = replace(columns[name], dims=old.dims, attrs=old.attrs)
         return replace(self, columns={**self.columns, **columns})
 
+    def also_reading(self, *optional: str) -> "Cloud":
+        """Add `OPTIONAL` variables that the blocks of its source hold too."""
+        read = self.columns["opacity_logit"].operands
+        columns = {
+            name: mapped(itemgetter(name), read, OPTIONAL[name], dims=("splat",), variable=name)
+            for name in optional
+        }
+        return self.with_columns(**columns)
+
+    def without(self, variable: str) -> "Cloud":
+        return replace(self, columns={n: at for n, at in self.columns.items() if n != variable})
+
     def narrowed(self, mask: Column, name: str, empty: Array | None = None) -> "Cloud":
         """Return the cloud with only the splats of `mask` still kept."""
         if self.filters:
@@ -229,7 +264,7 @@ def never_read(*_: object) -> NoReturn:
 def _block(shapes: Mapping[str, tuple[int, ...]], length: int, *parts: Any) -> Block:
     with np.errstate(over="ignore"):
         named = zip(shapes, parts, strict=True)
-        block = {name: np.asarray(at, np.float32 if name in DIMS else None) for name, at in named}
+        block = {name: np.asarray(at, np.float32 if name in FLOATS else None) for name, at in named}
     for name, shape in shapes.items():
         # Kernels do not check bounds, and dask does not check what a user's step returns.
         if block[name].shape != (length, *shape):

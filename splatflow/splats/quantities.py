@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from splatflow.formats.splat_values import SH_C0, Array, Block
+from splatflow.formats.splat_values import EXCESS, SH_C0, Array, Block, excess_in
 from splatflow.splats.datasets import from_dataset
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def opacity(cloud: "xr.Dataset") -> "xr.DataArray":
-    """Return each splat's opacity, from 0 to 1, lazily.
+    """Return each splat's opacity, lazily. It passes 1 only in a cloud with `opacity_excess`.
 
     >>> cloud = splatflow.open_cloud("scan.ply")
     >>> solid = splatflow.keep_where(cloud, splatflow.opacity(cloud) > 0.05)
@@ -43,7 +43,8 @@ def colour(cloud: "xr.Dataset") -> "xr.DataArray":
 
 def opacity_in(block: Block) -> Array:
     with np.errstate(all="ignore"):
-        return np.asarray(1 / (1 + np.exp(-block["opacity_logit"])))
+        share = np.asarray(1 / (1 + np.exp(-block["opacity_logit"])))
+    return share + excess_in(block) if EXCESS in block else share
 
 
 def scale_in(block: Block) -> Array:

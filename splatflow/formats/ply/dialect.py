@@ -11,11 +11,13 @@ from splatflow.formats.ply.header import Element, Header
 from splatflow.formats.ply.standard import properties_by_variable
 from splatflow.formats.splat_values import (
     COEFFS_BY_DEGREE,
+    EXCESS,
     SH_C0,
     Array,
     Block,
     logit_of,
-    opacity_of,
+    split_opacity,
+    whole_opacity,
 )
 
 _CLOUDCOMPARE_PREFIX = re.compile(r"\A(?:scalar_)?(?:scal_)?")
@@ -28,10 +30,9 @@ _RGB_NAMES = (
 )
 _WHITE = {"u1": 255.0, "u2": 65535.0, "f2": 1.0, "f4": 1.0, "f8": 1.0}
 _SPLATS_ONLY = ("scale_0", "scale_1", "rot_0", "rot_1", "f_dc_0")
-_TELLING_SAMPLE = 32
 _RESERVED = (
     *properties_by_variable(0),
-    *("splat", "axis", "quat", "channel", "coeff", "keep", "origin"),
+    *("splat", "axis", "quat", "channel", "coeff", "keep", "origin", EXCESS),
     *("zarr.json", "splatflow_index", "aux", "con", "nul", "prn"),
 )
 PLAIN_NAME = re.compile(r"(?!__)\w(?:[\w.+-]{0,98}\w)?", re.ASCII)
@@ -44,10 +45,14 @@ class Dialect:
     """The properties of each variable, by their place among those that are not lists."""
     white: float | None
     """If `sh_dc` holds plain colour, the value of white."""
-    linear_opacity: bool
+    above_one: bool
+    """Whether it has `opacity_linear`, which may pass 1."""
     extras: dict[str, int]
     """The file's own properties, by the names of their variables."""
     ignored: tuple[str, ...]
+    linear_sizes: bool = False
+    linear_opacity: bool = False
+    """Whether `opacity` holds the share itself, and not its logit."""
 
     @property
     def coeffs(self) -> int:
@@ -68,36 +73,21 @@ class Dialect:
             block["log_scale"] = np.full((count, 3), -np.inf, np.float32)
             block["log_scale"][:, :2] = raw["log_scale"]
         with np.errstate(all="ignore"):
+            if self.linear_sizes:
+                sizes = raw["log_scale"].astype(np.float64)
+                block["log_scale"] = np.full((count, 3), -np.inf, np.float32)
+                block["log_scale"][:, : sizes.shape[1]] = np.log(sizes)
             if self.white:
                 colour = raw["sh_dc"].astype(np.float64) / self.white
                 block["sh_dc"] = ((colour - 0.5) / SH_C0).astype(np.float32)
-            if self.linear_opacity:
+            if self.above_one:
+                block |= split_opacity(block["opacity_logit"].astype(np.float64))
+            elif self.linear_opacity:
                 opacity = np.maximum(block["opacity_logit"], 0).astype(np.float64)
                 block["opacity_logit"] = logit_of(opacity)
             if "filter" in block:
                 _fold_filter(block, block.pop("filter"))
         return block
-
-    def rules_out_linear(self, rows: Block) -> bool:
-        """Return whether these rows alone show that `looks_linear` has nothing to find."""
-        opacity = rows["opacity_logit"]
-        with np.errstate(invalid="ignore"):
-            logits = self.linear_opacity or ((opacity < 0) | (opacity > 1)).any()
-            return bool(logits and (rows["log_scale"] < 0).any())
-
-    def looks_linear(self, sample: Block) -> list[str]:
-        """Return the columns that should hold logs or logits, but seem to hold plain values."""
-        scales, opacity = sample["log_scale"], sample["opacity_logit"]
-        with np.errstate(invalid="ignore"):
-            sizes = bool(not (scales < 0).any() and (scales > 0).any())
-            shares = bool(not ((opacity < 0) | (opacity > 1)).any() and (opacity > 0).any())
-            shares &= not self.linear_opacity
-            if not (sizes and shares):
-                # Either sign alone could be chance, or a few splats that really are huge.
-                telling = len(scales) >= _TELLING_SAMPLE
-                sizes &= telling and float((scales < 0.5).mean()) > 0.5
-                shares &= telling and len(np.unique(opacity)) > _TELLING_SAMPLE // 4
-        return ["scale"] * sizes + ["opacity"] * shares
 
 
 def dialect_of(header: Header, vertex: Element, name: str) -> Dialect:
@@ -159,7 +149,7 @@ def dialect_of(header: Header, vertex: Element, name: str) -> Dialect:
     return Dialect(
         properties=properties,
         white=_WHITE[scalars[properties["sh_dc"][0]].type] if rgb else None,
-        linear_opacity="opacity_linear" in places,
+        above_one="opacity_linear" in places,
         extras=extras,
         ignored=(
             *(prop.name for index, prop in enumerate(scalars) if index not in used),
@@ -204,7 +194,8 @@ def _fold_filter(block: Block, width: Array) -> None:
     variance = np.exp(2 * block["log_scale"].astype(np.float64))
     widened = variance + np.square(width, dtype=np.float64)
     x, y, z = (variance / widened).T
-    logit = logit_of(opacity_of(block["opacity_logit"]) * np.sqrt(x * y * z))
+    thinned = split_opacity(whole_opacity(block) * np.sqrt(x * y * z))
     log_scale = (0.5 * np.log(widened)).astype(np.float32)
     block["log_scale"] = np.where(width == 0, block["log_scale"], log_scale)
-    block["opacity_logit"] = np.where(width[:, 0] == 0, block["opacity_logit"], logit)
+    for name in thinned.keys() & block.keys():
+        block[name] = np.where(width[:, 0] == 0, block[name], thinned[name])

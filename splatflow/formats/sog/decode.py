@@ -9,7 +9,7 @@ import numpy as np
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.sog.json_fields import Fields, is_number
 from splatflow.formats.sog.webp import MAX_SIDE, decode_webp, webp_size
-from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block, logit_of
+from splatflow.formats.splat_values import COEFFS_BY_DEGREE, EXCESS, Array, Block, split_opacity
 
 META_NAME = "meta.json"
 MAX_COUNT = (MAX_SIDE // 4 * 4) ** 2
@@ -27,6 +27,7 @@ _IMAGES_OF = {
     "rotation": ("quats",),
     "sh_dc": ("sh0",),
     "opacity_logit": ("sh0",),
+    EXCESS: ("sh0",),
     "sh_rest": ("shN_labels", "shN_centroids"),
 }
 USUAL_FILES = tuple({f"{image}.webp": None for images in _IMAGES_OF.values() for image in images})
@@ -62,7 +63,8 @@ class SogMeta:
 
     @property
     def variables(self) -> tuple[str, ...]:
-        return tuple(name for name in _IMAGES_OF if name != "sh_rest" or self.coeffs)
+        held = {"sh_rest": self.coeffs > 0, EXCESS: self.above_opaque}
+        return tuple(name for name in _IMAGES_OF if held.get(name, True))
 
     def pixels(self, image: str) -> int:
         """Return how many of an image's pixels hold data."""
@@ -164,10 +166,10 @@ def decode_rows(meta: SogMeta, tables: Mapping[str, Array], variables: Iterable[
             block[name] = _rotations_v3(first) if meta.version == 3 else _rotations_v2(first)
         elif name == "opacity_logit" and meta.version == 1:
             block[name] = _look_up(meta, "sh03", first[:, 3])
-        elif name == "opacity_logit":
+        elif name in ("opacity_logit", EXCESS):
             codes = np.arange(256)
             opacity = (codes / V3_FULL_OPACITY) ** 2 if meta.version == 3 else codes / 255
-            block[name] = logit_of(opacity)[first[:, 3]]
+            block[name] = split_opacity(opacity)[name][first[:, 3]]
         elif name == "sh_rest":
             block[name] = _harmonics(meta, first, others[0])
         elif meta.version == 1:

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,12 @@ from splatflow.formats.sog.rotation import encode_rotations
 from splatflow.formats.sog.webp import encode_webp
 from splatflow.formats.splat_values import (
     COEFFS_BY_DEGREE,
+    EXCESS,
+    MOST_EXCESS,
     Array,
     Block,
     coeffs_of,
+    excess_in,
     opacity_of,
     to_bytes,
 )
@@ -56,11 +59,14 @@ def encode_sog(
     """Return the files of a SOG folder by name, with `meta.json` last.
 
     The splats must be valid. They keep their order, and neighbours in space should be neighbours
-    in it, which makes the images smaller. Version 2 has no place for a fourth band.
+    in it, which makes the images smaller. Version 2 has no place for a fourth band, nor for
+    opacity above 1.
     """
     count = len(block["position"])
     check_count(count)
-    list(each(_check_values, block, block.values()))
+    checked = [name for name in block if name != EXCESS]
+    list(each(_check_values, checked, map(block.get, checked)))
+    excess = np.minimum(excess_in(block), MOST_EXCESS * (version == 3))
     coeffs = min(coeffs_of(block), MAX_COEFFS[version])
     weights = _normalized(_by_slices(_visibility, block["log_scale"], block["opacity_logit"]))
     low, high = _log_bounds(block["position"])
@@ -80,7 +86,7 @@ def encode_sog(
     def colours() -> dict[str, bytes]:
         book, codes = fit_codebook(_plain(block["sh_dc"]), weights)
         books["sh0"] = _short(book)
-        alpha = _by_slices(lambda logit: _alpha(logit, version), block["opacity_logit"])
+        alpha = _by_slices(partial(_alpha, version), block["opacity_logit"], excess)
         return {"sh0": _image(codes, alpha)}
 
     parts = each(operator.call, (means, shapes, colours))
@@ -108,6 +114,7 @@ def encode_sog(
             "scales": {"codebook": books["scales"], "files": ["scales.webp"]},
             "quats": {"files": ["quats.webp"]},
             "sh0": {"codebook": books["sh0"], "files": ["sh0.webp"]},
+            "opacity": {"max": 1 + float(excess.max())} if excess.any() else None,
             "shN": harmonics,
             "comments": list(comments) or None,
         }
@@ -232,8 +239,8 @@ def _position_steps(position: Array, low: Array, high: Array) -> Array:
     return np.asarray(np.rint(steps), np.uint16).T
 
 
-def _alpha(logit: Array, version: int) -> Array:
-    opacity = opacity_of(logit)
+def _alpha(version: int, logit: Array, excess: Array) -> Array:
+    opacity = opacity_of(logit) + excess
     return to_bytes(np.sqrt(opacity) * V3_FULL_OPACITY if version == 3 else opacity * 255)
 
 

@@ -70,9 +70,8 @@ def decimation_job(
     if count is not None and whole_number("The count to decimate to", count, 1) and cloud.exact:
         target_count(cloud.count, count, None)
     valid = cloud.narrowed(valid_mask(cloud), _UNMERGEABLE)
-    rows = Arrangement(
-        valid, "morton", merging_sink(cloud, copies=2), expects_drops=bool(cloud.filters)
-    )
+    sink = merging_sink(cloud, copies=2, with_environment=True)
+    rows = Arrangement(valid, "morton", sink, expects_drops=bool(cloud.filters))
     name = token("decimate", rows.identity, count, fraction)
 
     def expected_count() -> int:
@@ -95,7 +94,7 @@ def decimation_job(
         reached, target = passes()
         merging = rows.ranges(
             "Merging",
-            scratch_bytes=reached * splat_bytes(cloud.coeffs),
+            scratch_bytes=reached * 4 * sink.layout.words,
             requests=ceil_div(rows.count, WINDOW_ROWS) * requests_to_write(setting.scratch),
         )
 
@@ -143,7 +142,7 @@ def _merged(
     parts = [(sum(s.rows for s in group), partial(read_pieces, group, layout)) for group in groups]
     source = {"inputs": [*cloud.inputs, workspace.scratch], "keeps": workspace.folders}
     merged = Cloud.of(name, parts, cloud.coeffs, cloud.origin, cloud.attrs, **source)
-    return replace(merged, dropped=dropped)
+    return replace(merged.also_reading(*cloud.optional), dropped=dropped)
 
 
 def _windows_per_block(cloud: Cloud, window_rows: int) -> int:

@@ -10,11 +10,11 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.jit import kernel
 from splatflow.formats.sog.streamed import MAX_LEVELS
 from splatflow.formats.splat_values import Array, Block
-from splatflow.splats.cloud import WINDOW_ROWS
+from splatflow.splats.cloud import ENVIRONMENT, WINDOW_ROWS
 from splatflow.splats.levels.moments import merge_groups, shapes_of
 from splatflow.splats.levels.pairing import choose_groups
 from splatflow.splats.levels.tree import LEAF_ROWS, cut_into_leaves
-from splatflow.splats.levels.windows import records_of
+from splatflow.splats.levels.windows import RecordSpan, records_of
 from splatflow.splats.sort.records import Lossless, Rows
 from splatflow.splats.validity import only_valid
 from splatflow.storage.location import Location
@@ -85,16 +85,26 @@ def window_file(folder: Location, index: int) -> Location:
     return folder / f"window-{index}"
 
 
-def build_levels(rows: Rows, levels: int, ratio: float, folder: Location) -> list[WindowLeaves]:
-    """Spill every level of each window of a range. A window with no valid splat is left out."""
+def build_levels(
+    rows: Rows, levels: int, ratio: float, folder: Location
+) -> tuple[list[WindowLeaves], list[RecordSpan]]:
+    """Spill every level of each window of a range, and apart from those its environment.
+
+    A window with no valid splat is left out.
+    """
     assert isinstance(rows.layout, Lossless)
-    windows = []
+    windows, environment = [], []
     for start in range(0, len(rows), WINDOW_ROWS):
-        block = rows.block(start, start + WINDOW_ROWS)
-        if len(only_valid(block)["position"]):
-            index = (rows.start + start) // WINDOW_ROWS
+        block = only_valid(rows.block(start, start + WINDOW_ROWS))
+        index = (rows.start + start) // WINDOW_ROWS
+        if ENVIRONMENT in block and (is_sky := block[ENVIRONMENT]).any():
+            sky = records_of({name: at[is_sky] for name, at in block.items()}, rows.layout)
+            environment.append(RecordSpan(folder / f"environment-{index}", 0, len(sky)))
+            environment[-1].file.write(sky)
+            block = {name: at[~is_sky] for name, at in block.items()}
+        if len(block["position"]):
             windows.append(_spill_window(block, levels, ratio, rows.layout, folder, index))
-    return windows
+    return windows, environment
 
 
 def _spill_window(

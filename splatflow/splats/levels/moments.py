@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splatflow.core.jit import inline, kernel
-from splatflow.formats.splat_values import Block
+from splatflow.formats.splat_values import EXCESS, MOST_EXCESS, Block, excess_in
 from splatflow.splats.levels.exponential import exp
 
 Table = NDArray[np.float64]
@@ -31,13 +31,16 @@ def shapes_of(block: Block) -> Table:
     """Return each splat's covariance, its opacity and the log of its longest axis."""
     shapes = np.empty((len(block["position"]), 8))
     _fill_shapes(np.ravel(block["log_scale"]), block["rotation"], block["opacity_logit"], shapes)
+    if EXCESS in block:
+        shapes[:, OPACITY] += np.minimum(excess_in(block), MOST_EXCESS)
     return shapes
 
 
 def merge_groups(block: Block, shapes: Table, group: NDArray[np.int32], count: int) -> Block:
     """Return `count` splats, of which splat i stands for the rows whose `group` is i.
 
-    A splat that is alone in its group comes back bit for bit.
+    A splat that is alone in its group comes back bit for bit. Any mark, such as that of the
+    environment, is the group's first.
     """
     share = np.empty(len(group))
     sums = np.zeros((count, 11))
@@ -55,6 +58,8 @@ def merge_groups(block: Block, shapes: Table, group: NDArray[np.int32], count: i
         merged["rotation"],
         merged["opacity_logit"],
     )
+    if EXCESS in block:
+        merged[EXCESS][members > 1] = 0
     for name in block.keys() & {"sh_dc", "sh_rest"}:
         colours = block[name].reshape(len(group), -1)
         mean = np.zeros((count, colours.shape[1]))
@@ -241,8 +246,8 @@ def _fit(
         for j in range(count):
             row, thinnest = rows[j], 1e-12 * tile[j]
             opacity = sums[row, 9] / _area(sums, row)
-            # No file holds an opacity above 1, so the splat grows instead. It grows by less than
-            # the excess, part of which lay hidden behind the rest.
+            # Few formats hold an opacity above 1, so the splat grows instead. It grows by less
+            # than the excess, part of which lay hidden behind the rest.
             growth = min(opacity**_GROWTH_POWER, 4.0) if opacity > 1 else 1.0
             opacity = min(opacity, _MOST_OPAQUE)
             opacity_logit[row] = math.log(opacity / (1 - opacity))

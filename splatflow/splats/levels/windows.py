@@ -7,7 +7,7 @@ import numpy as np
 
 from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import counting
-from splatflow.splats.cloud import WINDOW_ROWS, Cloud
+from splatflow.splats.cloud import ENVIRONMENT, WINDOW_ROWS, Cloud
 from splatflow.splats.sort.arrange import Sink
 from splatflow.splats.sort.records import Lossless, Order, Rows
 from splatflow.storage.location import Location
@@ -24,9 +24,10 @@ class RecordSpan(NamedTuple):
     rows: int
 
 
-def merging_sink(cloud: Cloud, copies: float) -> Sink:
+def merging_sink(cloud: Cloud, copies: float, *, with_environment: bool = False) -> Sink:
     """Return the sink of a task that takes a window at a time and holds `copies` of it."""
-    layout = Lossless.of(cloud.columns, cloud.variables)
+    marks = [ENVIRONMENT] * (with_environment and cloud.has(ENVIRONMENT))
+    layout = Lossless.of(cloud.columns, cloud.variables + marks)
     # Colours are averaged in float64 and then cast, which takes three copies more.
     row_bytes = _MERGING_BYTES_PER_ROW + int((copies + 3) * 4 * layout.words)
     return Sink(layout, WINDOW_ROWS, fixed_bytes=row_bytes * min(WINDOW_ROWS, cloud.count))

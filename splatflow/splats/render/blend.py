@@ -7,6 +7,9 @@ A footprint is a record of nine 32-bit words:
     6    the upper halves of two float32: how its depth grows per pixel rightwards and downwards
     7-8  uint16: red, green, blue and peak opacity
 
+A peak too faint to draw, under `CORE_CODES`, stands for an opacity above 1. Such a footprint has an
+opaque core, whose radius the code gives, and the usual falloff from there to its rim.
+
 A pixel's arithmetic uses its place in the whole picture, and stops by its own transmittance alone.
 So no pixel depends on the tiles, nor on the work that is skipped.
 """
@@ -17,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
@@ -27,6 +31,9 @@ from splatflow.formats.splat_values import Array
 WORDS = 9
 COLOUR_UNIT, OPACITY_UNIT = 16_384, 65_535
 FAINTEST = 1 / 255
+CORE_CODES = 256
+WIDEST_CORE = 0.2625
+"""As a share of a footprint's radius."""
 LARGEST_SIDE = 512
 """A row of a tile has one bit of a word for each group of lanes."""
 PLANES = 5
@@ -42,6 +49,7 @@ _REACHES = np.array(
     [-math.log(math.exp(-4) + 0.9 * FAINTEST * 256 / (code + 1)) / 4 for code in range(256)]
 )
 _REACHES = np.sqrt(np.clip(_REACHES, 0, 1)).astype(np.float32)
+_REACHES[0] = 1  # Those with a core.
 
 
 class Canvas:
@@ -137,6 +145,12 @@ class _Lanes:
     def __gt__(self, other: Any) -> Any:
         return self.builder.fcmp_ordered(">", self.value, _Lanes(self.builder, other).value)
 
+    def root(self) -> "_Lanes":
+        kind = ir.FunctionType(self.kind, [self.kind])
+        name = f"llvm.sqrt.v{_LANES}f32"
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return _Lanes(self.builder, self.builder.call(function, [self.value]))
+
     def at_most(self, other: "_Lanes") -> "_Lanes":
         return self.where(other > self, other)
 
@@ -144,15 +158,29 @@ class _Lanes:
         return self._with(lambda own, rest: self.builder.select(mask, own, rest), other)
 
 
+def _past_core(inside: _Lanes, core: Any) -> _Lanes:
+    """Turn one less the squared radius into the same for a falloff that begins at `core`."""
+    builder, one = inside.builder, _Lanes(inside.builder, 1)
+    plain = builder.block
+    with builder.if_then(builder.fcmp_ordered(">", core, core.type(0)), likely=False):
+        stretch = builder.fdiv(core.type(1), builder.fsub(core.type(1), core))
+        past = ((one - inside).root() - core) * stretch
+        cored, branch = one - (past * past).where(past > 0, 0), builder.block
+    either = builder.phi(_Lanes.kind)
+    either.add_incoming(inside.value, plain)
+    either.add_incoming(cored.value, branch)
+    return _Lanes(builder, either)
+
+
 if TYPE_CHECKING:
 
-    def _blend_lanes(values: Array, at: Any, numbers: tuple[Any, ...]) -> bool:
+    def _blend_lanes(values: Array, at: Any, core: Any, numbers: tuple[Any, ...]) -> bool:
         """Blend one footprint into eight pixels, and return whether any is still not opaque."""
 
 else:
 
     @intrinsic
-    def _blend_lanes(_, values, at, numbers):
+    def _blend_lanes(_, values, at, core, numbers):
         def generate(context, builder, signature, given):
             data = context.make_array(values)(context, builder, given[0]).data
             first = builder.bitcast(builder.gep(data, [given[1]]), _Lanes.kind.as_pointer())
@@ -160,11 +188,11 @@ else:
             layers = [_Lanes(builder, builder.load(place, align=4)) for place in places]
             colours, (clear, depth), ceilings = layers[:3], layers[3:PLANES], layers[PLANES:]
             left, x, lean, narrowness, room, peak, own_depth, slope, *own_colours = (
-                _Lanes(builder, builder.extract_value(given[2], k)) for k in range(len(numbers))
+                _Lanes(builder, builder.extract_value(given[3], k)) for k in range(len(numbers))
             )
             across = left + [lane + 0.5 for lane in range(_LANES)] - x
             out = (across - lean) * narrowness
-            inside = room - out * out
+            inside = _past_core(room - out * out, given[2])
             alpha = _growth(inside) * peak
             shows = builder.and_(builder.and_(inside > 0, alpha > FAINTEST), clear > _OPAQUE)
             weight = (alpha * clear).where(shows, 0)
@@ -180,7 +208,7 @@ else:
             return builder.icmp_unsigned("!=", bits, bits.type(0))
 
         assert numbers.dtype == types.float32
-        return types.boolean(values, types.intp, numbers), generate
+        return types.boolean(values, types.intp, types.float32, numbers), generate
 
 
 _PEAK_SCALE = 1 / OPACITY_UNIT / _growth(1.0)
@@ -218,6 +246,10 @@ def _blend(
         one, other = np.int64(records[u(at + 7)]), np.int64(records[u(at + 8)])
         red, green = f(one & 0xFFFF) * f(1 / COLOUR_UNIT), f(one >> 16) * f(1 / COLOUR_UNIT)
         blue, peak = f(other & 0xFFFF) * f(1 / COLOUR_UNIT), f(other >> 16) * f(_PEAK_SCALE)
+        core = f(0)
+        if other >> 16 < CORE_CODES:
+            core = f(other >> 16) * f(WIDEST_CORE / (CORE_CODES - 1))
+            peak = f(OPACITY_UNIT) * f(_PEAK_SCALE)
         slope_x, slope_y = _float(slopes << 16), _float(slopes & 0xFFFF0000)
 
         reach, narrowness, flatness = _REACHES[u(other >> 24)], f(1) / wide, f(1) / tall
@@ -239,6 +271,6 @@ def _blend(
                 todo &= todo - u(1)
                 start = f(left + _LANES * group)
                 own = start, x, shift, narrowness, room, peak, own_depth, slope_x, red, green, blue
-                is_open = _blend_lanes(values, (row * groups + group) * _LAYERS * _LANES, own)
+                is_open = _blend_lanes(values, (row * groups + group) * _LAYERS * _LANES, core, own)
                 closed |= u(not is_open) << u(group)
             open_[u(row)] &= ~closed

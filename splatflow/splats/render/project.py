@@ -9,9 +9,24 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.core.jit import inline, kernel
-from splatflow.formats.splat_values import SH_C0, Array, Block, coeffs_of
+from splatflow.formats.splat_values import (
+    EXCESS,
+    MOST_EXCESS,
+    SH_C0,
+    Array,
+    Block,
+    coeffs_of,
+    excess_in,
+)
 from splatflow.formats.strided import flat_rows
-from splatflow.splats.render.blend import COLOUR_UNIT, FAINTEST, OPACITY_UNIT, WORDS
+from splatflow.splats.render.blend import (
+    COLOUR_UNIT,
+    CORE_CODES,
+    FAINTEST,
+    OPACITY_UNIT,
+    WIDEST_CORE,
+    WORDS,
+)
 from splatflow.splats.render.camera import Camera
 
 REACH = math.sqrt(8)
@@ -23,11 +38,13 @@ _BLUR, _MIP_BLUR = 0.3, 0.1
 # Without it, a far view of an anti-aliased cloud would be too faint to draw anything.
 _LEAST_MIP_SHARE = 0.1
 _PADDING = 0.05
+_CORE_OFFSET, _CORE_GAIN = 0.5384, 0.6250
 
 # A batch holds a line for each value of its splats, so that the arithmetic vectorizes along them.
 _BATCH = 256
 _POSITION, _LOG_SCALE, _ROTATION, _LOGIT = 0, 3, 6, 10
-_X, _Y, _DEPTH, _WIDE, _LEAN, _TALL, _SLOPE_X, _SLOPE_Y, _PEAK, _HALF_WIDTH, _LINES = range(11, 22)
+_X, _Y, _DEPTH, _WIDE, _LEAN, _TALL, _SLOPE_X, _SLOPE_Y, _PEAK, _HALF_WIDTH = range(11, 21)
+_EXCESS, _LINES = 21, 22
 
 Vector = tuple[float, float, float]
 
@@ -78,7 +95,10 @@ def project(
     )
     names = "position", "log_scale", "rotation", "opacity_logit", "sh_dc"
     columns = [*(block[name] for name in names), block.get("sh_rest", block["sh_dc"])]
+    # Without any excess, every row reads the same zero.
+    excess = excess_in(block) if EXCESS in block else np.zeros(1, np.float32)
     flats, strides = zip(*map(flat_rows, columns), strict=True)
+    flats, strides = (*flats, flat_rows(excess)[0]), (*strides, int(EXCESS in block))
     words, shift = records.reshape(-1), side.bit_length() - 1
     return _project(flats, strides, coeffs_of(block), rows, lens, shift, words, boxes.reshape(-1))
 
@@ -161,7 +181,7 @@ def _ellipses(batch: Array, lens: _Lens) -> None:
 
         blurred = (major + blur) * (minor + blur)
         share = max(np.sqrt(major * minor / blurred), lens.least_share) if lens.mip else 1.0
-        peak = share / (1 + _exp(-logit))
+        peak = share / (1 + _exp(-logit)) + share * min(batch[_EXCESS * _BATCH + j], MOST_EXCESS)
         du, dv = _dot(deep, u), _dot(deep, v)
         batch[_SLOPE_X * _BATCH + j] = (du * (c + blur) - dv * b) / blurred
         batch[_SLOPE_Y * _BATCH + j] = (dv * (a + blur) - du * b) / blurred
@@ -218,6 +238,15 @@ def _colour_code(colour: float) -> int:
 
 
 @inline
+def _peak_code(peak: float) -> int:
+    if peak <= 1:
+        return int(peak * OPACITY_UNIT + 0.5)
+    # The core with which a footprint covers `peak` times what it does with none.
+    core = math.sqrt(_CORE_OFFSET**2 + _CORE_GAIN * (peak - 1)) - _CORE_OFFSET
+    return min(int(core / WIDEST_CORE * (CORE_CODES - 1) + 0.5), CORE_CODES - 1)
+
+
+@inline
 def _tile(pixel: float, extent: float, shift: int) -> int:
     return int(min(max(pixel, 0.0), extent - 1)) >> shift
 
@@ -233,7 +262,7 @@ def _project(
     records: Array,
     boxes: Array,
 ) -> int:
-    position, log_scale, rotation, logit, sh_dc, sh_rest = columns
+    position, log_scale, rotation, logit, sh_dc, sh_rest, excess = columns
     u, count = np.uint64, 0
     batch, listed, basis = np.zeros(_LINES * _BATCH), np.empty(_BATCH, np.int64), np.zeros(24)
     for first in range(0, len(rows), _BATCH):
@@ -244,6 +273,7 @@ def _project(
             _load(log_scale, row * strides[1], 3, batch, _LOG_SCALE, j)
             _load(rotation, row * strides[2], 4, batch, _ROTATION, j)
             _load(logit, row * strides[3], 1, batch, _LOGIT, j)
+            _load(excess, row * strides[6], 1, batch, _EXCESS, j)
         _ellipses(batch, lens)
         shown = 0
         for j in range(held):  # Listing them avoids a wild branch.
@@ -272,7 +302,7 @@ def _project(
             slope_x, slope_y, peak = _three(batch, _SLOPE_X, j)
             records[u(out + 6)] = _bits(slope_x) + 0x8000 >> 16 | _bits(slope_y) + 0x8000 & ~0xFFFF
             records[u(out + 7)] = _colour_code(red) | _colour_code(green) << 16
-            records[u(out + 8)] = _colour_code(blue) | int(peak * OPACITY_UNIT + 0.5) << 16
+            records[u(out + 8)] = _colour_code(blue) | _peak_code(peak) << 16
             x, y, _ = _three(batch, _X, j)
             half_width = batch[_HALF_WIDTH * _BATCH + j] + _PADDING
             tall = batch[_TALL * _BATCH + j] + _PADDING

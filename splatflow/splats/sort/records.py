@@ -10,7 +10,7 @@ import numpy as np
 from splatflow.engine.columns import Column
 from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import gather, scatter
-from splatflow.splats.cloud import DIMS, WINDOW_ROWS
+from splatflow.splats.cloud import FLOATS, WINDOW_ROWS
 
 
 class Layout(Protocol):
@@ -50,7 +50,7 @@ class Lossless:
         """Lay out the named variables in turn; "position" must come first."""
         columns, offset = {}, 0
         for name in names:
-            dtype = "float32" if name in DIMS else variables[name].dtype.name
+            dtype = "float32" if name in FLOATS else variables[name].dtype.name
             columns[name] = RecordField(offset, variables[name].shape, dtype)
             offset += columns[name].words
         return cls(columns, offset)

@@ -1,4 +1,4 @@
-"""Open SOG, zipped or as a folder, or one level of a streamed SOG.
+"""Open SOG, zipped or as a folder, or one level of a streamed SOG with its environment.
 
 A WebP image can only be decoded whole. So a file of a single block is read when asked for, and the
 images of a larger one are staged now, as raw pixels that any range can be read from.
@@ -15,7 +15,7 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import batches
 from splatflow.core.tokens import token
 from splatflow.engine.calls import Call
-from splatflow.engine.columns import Part
+from splatflow.engine.columns import Part, Source
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Stage
 from splatflow.formats.ply.comments import parse_comments
@@ -33,8 +33,8 @@ from splatflow.formats.sog.decode import (
 from splatflow.formats.sog.json_fields import Fields, check_json_size
 from splatflow.formats.sog.streamed import LeafRows, LodMeta, parse_lod_meta
 from splatflow.formats.sog.webp import DECODE_BYTES_PER_PIXEL, HEADER_BYTES
-from splatflow.formats.splat_values import Array, Block, with_padded_harmonics
-from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
+from splatflow.formats.splat_values import EXCESS, Array, Block, with_padded_harmonics
+from splatflow.splats.cloud import ENVIRONMENT, Cloud, rows_per_block, splat_bytes
 from splatflow.splats.limits import box_around, with_limits
 from splatflow.splats.sources.far import centred
 from splatflow.splats.sources.found import EmptyError, Found
@@ -47,6 +47,8 @@ from splatflow.storage.requests import map_in_threads, requests_to_read, request
 _PALETTE = "shN_centroids"
 _RENDER_MODES = {model: mode for mode, model in MODELS.items()}
 _MOST_UNSTAGED_PIXELS = 1 << 20
+_ENVIRONMENT_FILE = -1
+"""Its index among a streamed scene's files."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,12 @@ class _File:
         images = dict(zip(names, map_in_threads(lambda n: beside(n).pinned(), names), strict=True))
         versions = [image.pin and image.pin.stat.version for image in images.values()]
         return cls(location, meta, None, token(start, versions), images)
+
+    @classmethod
+    def beside(cls, manifest: Location, stat: Stat, name: str) -> "_File":
+        at = manifest.beside(stat, name)
+        at = at.pinned(found := at.existing())
+        return cls.of(at, found, _json_or_start(at, found))
 
     @property
     def inputs(self) -> list[Location]:
@@ -103,12 +111,20 @@ def open_sog(found: Found) -> Cloud | Job[Cloud]:
     return _cloud(found, {0: file}, [LeafRows(0, 0, file.meta.count)], file.meta, file.inputs)
 
 
-def open_streamed(found: Found, level: int = 0) -> Cloud | Job[Cloud]:
+def open_streamed(found: Found, level: int = 0, no_environment: bool = False) -> Cloud | Job[Cloud]:
     location = found.location
     scene = parse_lod_meta(_json_or_start(location, found.stat), str(location))
     files, runs = _level_of(scene, location, found.stat, level)
-    if scene.environment:
-        found.note(f"left out the environment, {scene.environment}, which is in no level")
+    if scene.environment and not no_environment:
+        try:
+            sky = _File.beside(location, found.stat, scene.environment)
+        except SplatflowError as error:
+            raise SplatflowError(
+                f"{error} That is the environment of {location}; --no-environment leaves it out."
+            ) from None
+        if sky.meta.count:
+            files[_ENVIRONMENT_FILE] = sky
+            runs.append(LeafRows(_ENVIRONMENT_FILE, 0, sky.meta.count))
     first = files[runs[0].file].meta
     tags = replace(
         first, model=scene.model or first.model, comments=scene.comments or first.comments
@@ -127,8 +143,7 @@ def _cloud(
 ) -> Cloud | Job[Cloud]:
     location, metas = found.location, [file.meta for file in files.values()]
     coeffs = max(meta.coeffs for meta in metas)
-    if any(meta.above_opaque for meta in metas):
-        found.note("clamped opacities above 1")
+    above_one = any(meta.above_opaque for meta in metas)
     if fields := dict.fromkeys(name for meta in metas for name in meta.blind_fields):
         found.note(f"ignored the blind data {str(list(fields))[1:-1]:.200}")
     origin, attrs = parse_comments(tags.comments, location)
@@ -137,6 +152,8 @@ def _cloud(
     name = token(location.url, runs, [file.version for file in files.values()])
     corners = from_log(np.array([end for meta in metas for end in (meta.log_low, meta.log_high)]))
     limits = dict(zip(files, map(box_around, corners.reshape(-1, 2, 3)), strict=True))
+    # The sky is far wider than the scene, and comes last.
+    corners = corners[: 2 * len(files.keys() - {_ENVIRONMENT_FILE})]
     step = rows_per_block(splat_bytes(coeffs))
     large = {
         index: file
@@ -146,14 +163,19 @@ def _cloud(
 
     def cloud_in(folder: Location, staged: list[Location], **source: Any) -> Cloud:
         parts: list[Part] = []
+        marks: list[Part] = []
         boxes = []
         for run in runs:
             unpacked = folder / str(run.file) if run.file in large else None
             for rows in batches(run.count, step):
                 first = run.offset + rows.start
                 boxes.append(limits[run.file])
-                parts.append(
-                    (len(rows), partial(_read, files[run.file], unpacked, first, len(rows), coeffs))
+                read = partial(
+                    _read, files[run.file], unpacked, first, len(rows), coeffs, above_one
+                )
+                parts.append((len(rows), read))
+                marks.append(
+                    (len(rows), partial(np.full, len(rows), run.file == _ENVIRONMENT_FILE))
                 )
         requests = len(metas[0].images) * requests_to_read(folder)
         cloud = Cloud.of(
@@ -166,7 +188,13 @@ def _cloud(
             requests=requests,
             **source,
         )
-        return centred(found, with_limits(cloud, np.array(boxes)), corners, 20)
+        cloud = centred(found, with_limits(cloud, np.array(boxes)), corners, 20)
+        if above_one:
+            cloud = cloud.also_reading(EXCESS)
+        if _ENVIRONMENT_FILE in files:
+            mark = Source.of(f"environment-{name}", marks, dtype=np.dtype(bool), dims=("splat",))
+            cloud = cloud.with_columns(**{ENVIRONMENT: mark})
+        return cloud
 
     def stage_in(scratch: Location) -> Stage:
         images = [(index, image) for index, file in large.items() for image in file.meta.images]
@@ -210,9 +238,7 @@ def _level_of(
         raise EmptyError(f"{location} holds no splats at level {level}. Choose another.")
     for run in runs:
         if run.file not in files:
-            at = location.beside(stat, scene.filenames[run.file])
-            at = at.pinned(found := at.existing())
-            files[run.file] = _File.of(at, found, _json_or_start(at, found))
+            files[run.file] = _File.beside(location, stat, scene.filenames[run.file])
         if run.offset + run.count > (meta := files[run.file].meta).count:
             raise SplatflowError(
                 f"{location} wants {run.offset + run.count:,} splats of {meta.name}, which holds "
@@ -225,7 +251,9 @@ def _stage_image(file: _File, image: str, room: int, target: Location) -> None:
     target.write(file.pixels(image, room))
 
 
-def _read(file: _File, staged: Location | None, first: int, rows: int, coeffs: int) -> Block:
+def _read(
+    file: _File, staged: Location | None, first: int, rows: int, coeffs: int, above_one: bool
+) -> Block:
     meta, tables = file.meta, {}
     for image in meta.images:
         start, count = (0, meta.pixels(image)) if image == _PALETTE else (first, rows)
@@ -234,4 +262,5 @@ def _read(file: _File, staged: Location | None, first: int, rows: int, coeffs: i
         else:
             tables[image] = np.empty((count, 4), np.uint8)
             (staged / image).read_into(tables[image], 4 * start)
-    return with_padded_harmonics(decode_rows(meta, tables, meta.variables), coeffs)
+    block = with_padded_harmonics(decode_rows(meta, tables, meta.variables), coeffs)
+    return {EXCESS: np.zeros(rows, np.float32), **block} if above_one else block

@@ -23,7 +23,7 @@ from splatflow.storage.requests import part_bytes, requests_to_read, requests_to
 _READ_BYTES = 4 * MIB
 
 
-def open_zip(found: Found) -> Cloud | Job[Cloud]:
+def open_zip(found: Found, linear: str | None = None) -> Cloud | Job[Cloud]:
     location, packed = found.location, found.stat.size
     archive = Archive(as_file(location, packed), str(location))
     names = {path: path.rpartition("/")[2] for path in archive.entries}
@@ -59,12 +59,12 @@ def open_zip(found: Found) -> Cloud | Job[Cloud]:
         def run(workspace: Workspace) -> Cloud:
             ply = inner(workspace.folder("unpacked"), workspace.folders)
             workspace.run(stage, lambda _: Call(_unpack, location, packed, path, ply.location))
-            opened = open_ply(ply)
+            opened = open_ply(ply, linear)
             return workspace.execute(opened.plan(setting)) if isinstance(opened, Job) else opened
 
         return Plan([stage], run)
 
-    return Job(plan, identity=found.token, expected=lambda _: stand_in)
+    return Job(plan, identity=(found.token, linear), expected=lambda _: stand_in)
 
 
 def _unpack(location: Location, packed: int, path: str, target: Location) -> None:

@@ -3,7 +3,9 @@
 That task has all the threads of its process or worker.
 """
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from splatflow.core.errors import warn
@@ -22,9 +24,10 @@ from splatflow.formats.sog.encode import (
     encode_sog,
 )
 from splatflow.formats.sog.palette import Map
-from splatflow.formats.splat_values import Block
+from splatflow.formats.splat_values import EXCESS, Block
 from splatflow.splats.cloud import Cloud, splat_bytes
 from splatflow.splats.edits.transforms import with_coeffs
+from splatflow.splats.excess import by_opacity, limit_opacity
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, Rows
 from splatflow.splats.validity import only_valid
@@ -38,8 +41,22 @@ _MOST_THREADS = 32
 
 
 def write(
-    cloud: Cloud, destination: Location, order: str = "morton", sog_version: int = 2
+    cloud: Cloud, destination: Location, order: str = "morton", sog_version: int | None = None
 ) -> Job[Written]:
+    return by_version(cloud, sog_version, partial(_job, destination, order))
+
+
+def by_version(
+    cloud: Cloud, version: int | None, job: Callable[[Cloud, int], Job[Written]]
+) -> Job[Written]:
+    """Return the job for a version. By default that is 2, unless only 3 holds the opacities."""
+    if version is None and cloud.has(EXCESS):
+        note = "SOG version 3, which holds them. For older viewers, pass --sog-version 2"
+        return by_opacity(cloud, job(cloud, 3), job(cloud.without(EXCESS), 2), note)
+    return job(cloud, 3) if version == 3 else job(limit_opacity(cloud), 2)
+
+
+def _job(destination: Location, order: str, cloud: Cloud, sog_version: int) -> Job[Written]:
     style, zipped = SogStyle.of(cloud, sog_version), destination.name.lower() != META_NAME
     held = with_coeffs(cloud, style.coeffs)
     rows = Arrangement(held, order, Sink(Lossless.of(held.columns, held.variables)))

@@ -1,6 +1,7 @@
-"""Write a standard 3DGS PLY. The sort's record is the file's own row, but for the two options."""
+"""Write a standard 3DGS PLY. The sort's record is the file's own row, but for the options."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -14,8 +15,9 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply.dialect import PLAIN_NAME
 from splatflow.formats.ply.header import Element, Property, format_header
 from splatflow.formats.ply.standard import properties_by_variable
-from splatflow.formats.splat_values import Array, Block
+from splatflow.formats.splat_values import EXCESS, Array, Block, whole_opacity
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
+from splatflow.splats.excess import by_opacity, limit_opacity
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, RecordField, Rows
 from splatflow.splats.writers.labels import comments_for, warn_of_lost_comments
@@ -35,9 +37,23 @@ def write(
     order: str = "keep",
     extra_properties: bool = False,
     two_scales: bool = False,
+    opacity_logits: bool = False,
+) -> Job[Written]:
+    job = partial(_job, destination, order, extra_properties, two_scales)
+    if opacity_logits or not cloud.has(EXCESS):
+        return job(limit_opacity(cloud))
+    note = "opacity_linear. For readers that do not know it, pass --opacity-logits"
+    return by_opacity(cloud, job(cloud), job(cloud.without(EXCESS)), note)
+
+
+def _job(
+    destination: Location, order: str, extra_properties: bool, two_scales: bool, cloud: Cloud
 ) -> Job[Written]:
     held = _thinnest_last(cloud) if two_scales else cloud
-    layout, found = _layout(held, cloud.extras if extra_properties else [])
+    if is_linear := cloud.has(EXCESS):
+        linear = cloud.mapped(whole_opacity, ["opacity_logit"], np.float32)
+        held = held.with_columns(opacity_logit=linear).without(EXCESS)
+    layout, found = _layout(held, cloud.extras if extra_properties else [], is_linear)
     if two_scales:
         del found["scale_2"]
     properties = [Property(name, _WIDENED.get(kind, kind)) for name, (kind, _) in found.items()]
@@ -70,10 +86,14 @@ def write(
     return rows.job(destination, plan)
 
 
-def _layout(cloud: Cloud, extras: list[str]) -> tuple[Lossless, dict[str, tuple[str, int]]]:
+def _layout(
+    cloud: Cloud, extras: list[str], is_linear: bool
+) -> tuple[Lossless, dict[str, tuple[str, int]]]:
     """Return the record, and the type and the byte offset in it of each property."""
     fields, words, found = {}, 0, {}
     groups = {name: names for name, names in properties_by_variable(cloud.coeffs).items() if names}
+    if is_linear:
+        groups["opacity_logit"] = ["opacity_linear"]
     taken = {name for names in groups.values() for name in names}
     for variable, names in [*groups.items(), *((n, _names(cloud, n, taken)) for n in extras)]:
         column = cloud.columns["position" if names[0] == "nx" else variable]

@@ -37,7 +37,7 @@ _ORIGIN = ArraySpec("origin", ("axis",), (3,), "float64", (3,), (3,))
 
 def write(cloud: Cloud, destination: Location, order: str = "morton") -> Job[Written]:
     _check_extras(cloud)
-    layout = Lossless.of(cloud.columns, cloud.variables + cloud.extras)
+    layout = Lossless.of(cloud.columns, list(dict.fromkeys([*cloud.variables, *cloud.columns])))
     shard_rows = rows_per_block(4 * layout.words)
     widest = max(column.size for column in layout.columns.values())
     # One variable of one shard at a time: its values, its compressed chunks, and those joined.
@@ -64,7 +64,7 @@ def write(cloud: Cloud, destination: Location, order: str = "morton") -> Job[Wri
 
         def run(workspace: Workspace) -> Written:
             others = cloud.base.dataset.data_vars if cloud.base else ()
-            stored = (*DIMS, *cloud.extras, "keep", "origin")
+            stored = (*DIMS, *cloud.columns, "keep", "origin")
             if lost := [str(name) for name in others if name not in stored]:
                 warn(f"Left out {', '.join(lost)}: a store holds only variables over 'splat'.")
             root = workspace.staged(destination)

@@ -23,7 +23,7 @@ from splatflow.formats.sog.streamed import MAX_LEVELS, LeafRows, LodMeta, Node, 
 from splatflow.formats.splat_values import Array
 from splatflow.lod.names import AUDIT_FILES
 from splatflow.lod.rules import LodRules, rules_asked_by
-from splatflow.splats.cloud import WINDOW_ROWS, Cloud
+from splatflow.splats.cloud import ENVIRONMENT, WINDOW_ROWS, Cloud
 from splatflow.splats.edits.transforms import with_coeffs
 from splatflow.splats.levels.leaves import (
     DEFAULT_RATIO,
@@ -37,7 +37,7 @@ from splatflow.splats.levels.windows import RecordSpan, merging_sink, read_piece
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless
 from splatflow.splats.writers import lossy
-from splatflow.splats.writers.sog import SogStyle
+from splatflow.splats.writers.sog import SogStyle, by_version
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
 
@@ -45,7 +45,8 @@ FILE_ROWS = 1 << 18
 
 # A file's positions share 16 bits per axis, so leaves this much wider than most go apart.
 _STRAY_SIZE = 16
-_FOLDER = re.compile(r"[0-9]+_[0-9]+")
+_SKY_FOLDER = "environment"
+_FOLDER = re.compile(rf"[0-9]+_[0-9]+|{_SKY_FOLDER}")
 _AUDITED = "0_0/.audited"  # Says that the audit files beside the scene are of this scene.
 
 
@@ -59,10 +60,22 @@ class _File:
 def write(
     cloud: Cloud,
     destination: Location,
-    sog_version: int = 2,
+    sog_version: int | None = None,
     levels: int | None = None,
     level_ratio: float = DEFAULT_RATIO,
     statistics: bool | LodRules = False,
+) -> Job[Written]:
+    job = partial(_job, destination, levels, level_ratio, statistics)
+    return by_version(cloud, sog_version, job)
+
+
+def _job(
+    destination: Location,
+    levels: int | None,
+    level_ratio: float,
+    statistics: bool | LodRules,
+    cloud: Cloud,
+    sog_version: int,
 ) -> Job[Written]:
     style, rules = SogStyle.of(cloud, sog_version), rules_asked_by(statistics)
     if levels is not None:
@@ -70,25 +83,29 @@ def write(
     if not (isinstance(level_ratio, Real) and 0 < level_ratio < 1):
         raise SplatflowError(f"level_ratio must be above 0 and below 1, not {level_ratio!r:.40}.")
     held = with_coeffs(cloud, style.coeffs)
-    layout = Lossless.of(held.columns, held.variables)
 
     def shares(splats: int) -> list[float]:
         return [level_ratio**level for level in range(level_count(splats, levels, level_ratio))]
 
-    rows = Arrangement(held, "morton", merging_sink(held, sum(shares(max(1, cloud.count)))))
+    sink = merging_sink(held, sum(shares(max(1, cloud.count))), with_environment=True)
+    rows, layout = Arrangement(held, "morton", sink), sink.layout
+    assert isinstance(layout, Lossless)
+
+    def file_bytes(splats: int) -> int:
+        block = splats * 4 * layout.words
+        return block + max(2 * block, encode_bytes(splats, style.coeffs))
 
     def plan(setting: Setting) -> Plan[Written]:
         counts = [round(rows.count * share) for share in shares(rows.count)]
         windows, record_bytes = ceil_div(rows.count, WINDOW_ROWS), 4 * layout.words
         writes = windows * requests_to_write(setting.scratch, sum(counts) * record_bytes // windows)
         merging = rows.ranges("Merging", scratch_bytes=sum(counts) * record_bytes, requests=writes)
-        folders = sum(ceil_div(count, FILE_ROWS) for count in counts)
+        folders = sum(ceil_div(count, FILE_ROWS) for count in counts) + cloud.has(ENVIRONMENT)
         longest, files = min(rows.count, FILE_ROWS + LEAF_ROWS), folders * style.files
-        block = longest * record_bytes
         encoding = Stage(
             "Encoding",
             range(folders),
-            block + max(2 * block, encode_bytes(longest, style.coeffs)),
+            file_bytes(longest),
             requests=((windows - 1) * len(counts) + folders) * requests_to_read(setting.scratch)
             + files * requests_to_write(destination),
             purpose="encoding a file of streamed SOG",
@@ -106,17 +123,29 @@ def write(
             folder, root = workspace.folder("levels"), workspace.staged(destination)
             ranges = merging.run(workspace, build_levels, len(counts), level_ratio, folder)
             rows.discard_runs()
-            spilled = [window for windows in ranges for window in windows]
-            tallies = [lossy.Tally(int(window.counts[0].sum())) for window in spilled]
-            written, leaves = lossy.written(rows, tallies, "SOG"), _Leaves(spilled, folder)
-            level_count(written.count, levels, level_ratio)
+            spilled = [window for windows, _ in ranges for window in windows]
+            sky = [span for _, spans in ranges for span in spans]
+            in_levels = sum(int(window.counts[0].sum()) for window in spilled)
+            in_sky = sum(span.rows for span in sky)
+            written = lossy.written(rows, [lossy.Tally(in_levels + in_sky)], "SOG")
+            if not in_levels:
+                raise SplatflowError(
+                    f"All {in_sky:,} splats belong to the environment, and a streamed SOG needs "
+                    "others for its levels. Write a single .sog."
+                )
+            level_count(in_levels, levels, level_ratio)
+            leaves = _Leaves(spilled, folder)
             files = leaves.files()
             encode = partial(Call, _encode, layout, style)
             calls = [encode(leaves.pieces(file), root.parent / file.folder) for file in files]
-            errors = workspace.run(replace(encoding, tasks=calls))
+            calls += [encode(sky, root.parent / _SKY_FOLDER)] if sky else []
+            stage = replace(encoding, tasks=calls, task_bytes=file_bytes(max(longest, in_sky)))
+            stage.check(setting.budget)
+            errors = workspace.run(stage)[: len(files)]
             names = tuple(f"{file.folder}/{META_NAME}" for file in files)
             tree = join_leaves(leaves.nodes(files, errors))
-            scene = LodMeta(len(counts), names, tree, None, style.model, style.comments)
+            sky_name = f"{_SKY_FOLDER}/{META_NAME}" if sky else None
+            scene = LodMeta(len(counts), names, tree, sky_name, style.model, style.comments)
             root.write(dump_lod_meta(scene))
             for audit in audits:
                 progress.note(audit.run(workspace).text())
@@ -131,7 +160,8 @@ def write(
             requests=requests_to_write(destination),
         )
 
-    companions, obsolete = ["0_0", *(AUDIT_FILES if rules else ())], partial(_earlier, destination)
+    companions = ["0_0", *[_SKY_FOLDER] * cloud.has(ENVIRONMENT), *(AUDIT_FILES if rules else ())]
+    obsolete = partial(_earlier, destination)
     return rows.job(destination, plan, companions=companions, obsolete=obsolete)
 
 
@@ -194,6 +224,7 @@ class _Leaves:
 def _encode(layout: Lossless, style: SogStyle, pieces: list[RecordSpan], folder: Location) -> Array:
     """Write one SOG folder, and return the farthest that it moves a splat along each axis."""
     block = read_pieces(pieces, layout)
+    block.pop(ENVIRONMENT, None)
     for name, content in style.encode(block).items():
         (folder / name).write(content)
     return position_error(block["position"])

@@ -7,9 +7,11 @@ from operator import itemgetter
 
 import numpy as np
 
+from splatflow.core import progress
 from splatflow.core.arguments import triple
 from splatflow.core.errors import SplatflowError
-from splatflow.core.sizes import MIB, batches, ceil_div
+from splatflow.core.sizes import batches, ceil_div
+from splatflow.core.tokens import token
 from splatflow.engine.columns import Part, Source, mapped
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting
@@ -22,8 +24,9 @@ from splatflow.formats.ply.header import (
     has_whole_header,
     parse_header,
 )
+from splatflow.formats.ply.linear import LINEAR, judge_linear, rules_out_linear
 from splatflow.formats.ply.rows import RowFormat
-from splatflow.formats.splat_values import Array, Block
+from splatflow.formats.splat_values import EXCESS, Array, Block
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
 from splatflow.splats.frames import HOLDS_A_MILLIMETRE, origin_for, step_at
 from splatflow.splats.sources.far import centred, lies_far, shifted_origin
@@ -44,14 +47,11 @@ from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
 
 _SAMPLE_ROWS, _SAMPLE_PLACES = 512, 8
-_OPACITY_SAMPLE_BYTES, _OPACITY_SAMPLE_PLACES = 8 * MIB, 32
-_LINEAR_SYMPTOMS = {
-    "scale": "scales look linear where logs belong, so viewers would draw giant splats",
-    "opacity": "opacities look linear where logits belong, so viewers would draw a haze",
-}
 
 
-def open_ply(found: Found, origin: Origin | None = None) -> Cloud | Job[Cloud]:
+def open_ply(
+    found: Found, origin: Origin | None = None, linear: str | None = None
+) -> Cloud | Job[Cloud]:
     location = found.location
     start = found.start if has_whole_header(found.start) else location.read(0, LONGEST_HEADER)
     header = parse_header(start, str(location))
@@ -60,6 +60,8 @@ def open_ply(found: Found, origin: Origin | None = None) -> Cloud | Job[Cloud]:
     if origin is not None:
         header = replace(header, comments=with_origin(header.comments, triple("origin", origin)))
     if is_compressed(header):
+        if linear not in (None, "none"):
+            raise SplatflowError(f"{location} is a compressed PLY, to which --linear cannot apply.")
         is_binary = header.byte_order != "="
         unread = check_size(location, header, vertex, found.stat.size) if is_binary else 0
         cloud = open_compressed_ply(found, header)
@@ -69,13 +71,17 @@ def open_ply(found: Found, origin: Origin | None = None) -> Cloud | Job[Cloud]:
     body = (text_body if header.byte_order == "=" else binary_body)(found, header, vertex, dialect)
     cloud_of = partial(_cloud, replace(found, start=start), header, dialect)
     if isinstance(body, Body):
-        return cloud_of(body)
+        return cloud_of(body, linear)
 
     def plan(setting: Setting) -> Plan[Cloud]:
         finding = body.plan(setting)
-        return Plan([finding], lambda space: cloud_of(finding.run(space), space.folders))
+        return Plan([finding], lambda space: cloud_of(finding.run(space), linear, space.folders))
 
-    return Job(plan, identity=found.token, expected=lambda at: cloud_of(body.expected(at)))
+    return Job(
+        plan,
+        identity=(found.token, linear),
+        expected=lambda at: cloud_of(body.expected(at), "none"),
+    )
 
 
 def expected_ply(found: Found) -> Cloud:
@@ -90,14 +96,19 @@ def expected_ply(found: Found) -> Cloud:
     dialect = dialect_of(header, vertex, str(found.location))
     dtypes = [f"<{prop.type}" for prop in vertex.properties if not prop.length_type]
     format = RowFormat.of(dtypes, dialect.properties, dialect.extras)
-    return _cloud(found, header, dialect, unread_body(format, vertex.count, found.location))
+    return _cloud(found, header, dialect, unread_body(format, vertex.count, found.location), "none")
 
 
 def _cloud(
-    found: Found, header: Header, dialect: Dialect, body: Body, keeps: object = None
+    found: Found,
+    header: Header,
+    dialect: Dialect,
+    body: Body,
+    linear: str | None,
+    keeps: object = None,
 ) -> Cloud:
     _note_ignored(found, header, ("vertex",), dialect.ignored, body.unread)
-    sample = _inspect(found, body, dialect, _first_rows(found.start, header, body))
+    dialect, sample = _inspect(found, body, dialect, _first_rows(found.start, header, body), linear)
     shift = _shift(found, sample) if body.format.has_wide_positions else NO_SHIFT
     origin, attrs = parse_comments(header.comments, found.location)
     if dialect.flat:
@@ -110,11 +121,14 @@ def _cloud(
     reads *= 1 if body.format.is_native else ceil_div(size, PIECE_BYTES)
     inputs = list(dict.fromkeys([*found.inputs, body.place]))
     source = {"inputs": inputs, "requests": reads, "keeps": (keeps, found.keeps)}
-    cloud = Cloud.of(found.token, parts, dialect.coeffs, origin, attrs, **source)
+    name = token(found.token, dialect.linear_sizes, dialect.linear_opacity)
+    cloud = Cloud.of(name, parts, dialect.coeffs, origin, attrs, **source)
     if not body.format.has_wide_positions:
         cloud = centred(found, cloud, sample)
     elif any(shift):
         cloud = shifted_origin(cloud, shift, step_at(shift, 53))
+    if dialect.above_one:
+        cloud = cloud.also_reading(EXCESS)
     if not dialect.extras:
         return cloud
     # These are read apart, so that a job that leaves them out pays nothing for them.
@@ -170,22 +184,23 @@ def _first_rows(start: bytes, header: Header, body: Body) -> Block | None:
     return body.format.views(rows.reshape(count, -1))
 
 
-def _inspect(found: Found, body: Body, dialect: Dialect, first_rows: Block | None) -> Array:
-    """Warn of what a sample shows, and return its positions."""
-    if dialect.linear_opacity:
-        rows = max(1, _OPACITY_SAMPLE_BYTES // body.format.size)
-        opacity = body.sample(rows, _OPACITY_SAMPLE_PLACES)["opacity_logit"]
-        clamped = round(np.count_nonzero(opacity > 1) * body.count / max(1, len(opacity)))
-        if clamped or len(opacity) < body.count:
-            what = "clamped to 1 any opacity_linear above it"
-            found.note(what, clamped, exact=len(opacity) == body.count)
-    if first_rows and dialect.rules_out_linear(first_rows) and not lies_far(first_rows["position"]):
-        return first_rows["position"]
-    sample = body.sample(_SAMPLE_ROWS, _SAMPLE_PLACES)
-    if columns := dialect.looks_linear(sample):
-        symptoms = "; its ".join(_LINEAR_SYMPTOMS[column] for column in columns)
-        found.note(f"its {symptoms}. Check the exporter's settings")
-    return sample["position"]
+def _inspect(
+    found: Found, body: Body, dialect: Dialect, first_rows: Block | None, linear: str | None
+) -> tuple[Dialect, Array]:
+    """Return the dialect with what a sample shows of it, and the sample's positions."""
+    has_logits = not dialect.above_one
+    if linear is None and first_rows and rules_out_linear(first_rows, has_logits):
+        linear = "none"
+    if linear and first_rows and not lies_far(first_rows["position"]):
+        sample = first_rows
+    else:
+        sample = body.sample(_SAMPLE_ROWS, _SAMPLE_PLACES)
+    if linear is None:
+        linear = judge_linear(sample, has_logits, str(found.location))
+        if linear != "none":
+            progress.note_once(f"A PLY holds linear values, so it is read as by --linear {linear}.")
+    sizes, opacity = LINEAR[linear]
+    return replace(dialect, linear_sizes=sizes, linear_opacity=opacity), sample["position"]
 
 
 def _shift(found: Found, sample: Array) -> Origin:

@@ -1,0 +1,59 @@
+"""Opacity above 1 on the way out: finding any, and the nearest look for a format that has none."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from splatflow.core import progress
+from splatflow.core.written import Written
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.splat_values import EXCESS, MOST_EXCESS, Array, Block, excess_in
+from splatflow.splats.cloud import Cloud
+from splatflow.splats.scan import Scan
+
+# Sizes grow by this power of the opacity. At a half, a splat covers as much as it did.
+_GROWTH_POWER = 0.5
+_TASKS_PER_SLOT = 8
+
+
+def limit_opacity(cloud: Cloud) -> Cloud:
+    """Return a cloud with no opacity above 1, in which each splat that had more is wider."""
+    if not cloud.has(EXCESS):
+        return cloud
+    grown = cloud.mapped(_grown, ["log_scale", "opacity_logit"], np.float32, (3,))
+    return cloud.with_columns(log_scale=grown).without(EXCESS)
+
+
+def by_opacity(
+    cloud: Cloud, above_one: Job[Written], otherwise: Job[Written], note: str
+) -> Job[Written]:
+    """Return a job that reads the kept splats' opacities, and then runs the job that suits them.
+
+    `note` tells the user what `above_one` writes.
+    """
+
+    def plan(setting: Setting) -> Plan[Written]:
+        tasks = _TASKS_PER_SLOT * setting.budget.slots
+        looking = Scan(cloud, ["opacity_logit"]).plan("Checking opacity", tasks, setting)
+
+        def run(workspace: Workspace) -> Written:
+            if not any(looking.run(workspace, _any_above_one)):
+                return workspace.execute(otherwise.plan(setting))
+            progress.note_once(f"Some opacities pass 1, so writing {note}.")
+            return workspace.execute(above_one.plan(setting))
+
+        return Plan([looking, above_one.plan(setting)], run)
+
+    return replace(above_one, plan=plan)
+
+
+def _grown(block: Block) -> Array:
+    growth = _GROWTH_POWER * np.log1p(np.minimum(excess_in(block), MOST_EXCESS))[:, None]
+    return np.where(growth > 0, block["log_scale"] + growth, block["log_scale"])
+
+
+def _any_above_one(blocks: Iterator[Block], _: Sequence[int]) -> bool:
+    return any(((excess_in(block) > 0) & block.get("keep", True)).any() for block in blocks)
