@@ -14,8 +14,9 @@ from splatflow.formats.splat_values import EXCESS, MOST_EXCESS, Array, Block, ex
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.scan import Scan
 
-# Sizes grow by this power of the opacity. At a half, a splat covers as much as it did.
-_GROWTH_POWER = 0.5
+# Sizes grow by this power of the opacity. A half would keep what a splat covers, but its rim would
+# reach too far. Chosen by the PSNR of pictures of a real capture.
+_GROWTH_POWER = 1 / 3
 _TASKS_PER_SLOT = 8
 
 

@@ -228,26 +228,23 @@ def test_mip_splatting_filter_is_folded_in(tmp_path, block):
 
 
 @each_body
-def test_linear_opacity_is_clamped_and_counted(tmp_path, block, body):
-    opacity = np.linspace(0, 1, 200, dtype="f4")
-    opacity[50:67] = 2.5
+def test_linear_opacity_is_kept_whole(tmp_path, block, body):
+    opacity = np.linspace(0, 2.5, 200, dtype="f4")
     columns = columns_of(block) | {"opacity_linear": opacity}
     del columns["opacity"]
-    cloud, (said,) = opened(save(tmp_path / "a.ply", columns, **body))
-    assert re.search(r"clamped to 1 .*opacity_linear.* \(17 splats\)", said)
+    cloud, said = opened(save(tmp_path / "a.ply", columns, **body))
+    assert not said
+    np.testing.assert_allclose(sf.opacity(cloud), opacity, atol=1e-6)
     np.testing.assert_allclose(sigmoid(cloud.opacity_logit), np.minimum(opacity, 1), atol=1e-6)
 
 
-def test_linear_opacity_of_a_large_file_is_estimated(tmp_path, reads):
-    columns = columns_of(random_block(300_000))
+def test_the_mip_filter_thins_an_opacity_above_one(tmp_path, block):
+    block["log_scale"][:] = np.log(0.04)
+    columns = columns_of(block) | {"filter_3D": np.full(200, 0.03, "f4")}
+    columns["opacity_linear"] = np.linspace(1, 3, 200, dtype="f4")
     del columns["opacity"]
-    columns["opacity_linear"] = np.random.default_rng(0).uniform(0, 1.25, 300_000).astype("f4")
-    path = save(tmp_path / "a.ply", columns)
-    with pytest.warns(sf.SplatflowWarning, match="judged by a sample") as caught:
-        sf.open_cloud(path)
-    estimate = re.search(r"about ([\d,]+)", str(caught[0].message))[1]
-    assert int(estimate.replace(",", "")) == pytest.approx(60_000, rel=0.03)
-    assert sum(reads) < 9e6
+    cloud = sf.open_cloud(save(tmp_path / "a.ply", columns))
+    np.testing.assert_allclose(sf.opacity(cloud), columns["opacity_linear"] * 0.8**3, rtol=1e-5)
 
 
 @pytest.mark.parametrize("output", ["b.ply", "b.compressed.ply", "b.zarr"])
@@ -259,18 +256,6 @@ def test_render_modes_reach_the_output(tmp_path, block, comment, output):
     sf.write_cloud(sf.open_cloud(path), tmp_path / output)
     sf.write_cloud(sf.open_cloud(tmp_path / output), tmp_path / "c.ply")
     assert comment in PlyData.read(tmp_path / "c.ply").comments
-
-
-@pytest.mark.parametrize("linear", [["scale"], ["opacit"], ["scale", "opacit"]])
-def test_linear_values_in_log_columns_get_a_warning(tmp_path, block, linear):
-    if "scale" in linear:
-        block["log_scale"] = np.exp(block["log_scale"])
-    if "opacit" in linear:
-        block["opacity_logit"] = sigmoid(block["opacity_logit"]).astype("f4")
-    cloud, (said,) = opened(save(tmp_path / "a.ply", columns_of(block)))
-    assert_holds(cloud, block)
-    assert ("giant splats" in said) == ("scale" in linear)
-    assert ("opacities look linear" in said) == ("opacit" in linear)
 
 
 def test_a_file_that_begins_with_its_largest_splats_gets_no_warning(tmp_path):

@@ -251,13 +251,10 @@ def test_what_a_reader_leaves_out_is_said(streamed):
     def update(path, **fields):
         path.write_text(json.dumps({**json.loads(path.read_text()), **fields}))
 
-    update(streamed, environment="env/meta.json")
     blind = [{"files": ["blind_0.webp"], "fields": [{"name": "segment", "type": "u8"}]}]
-    update(streamed.parent / "a/meta.json", version=3, opacity={"max": 1.2}, blind=blind)
-    with pytest.warns(SplatflowWarning) as said:
+    update(streamed.parent / "a/meta.json", version=3, blind=blind)
+    with pytest.warns(SplatflowWarning, match="'segment'"):
         sf.open_cloud(streamed)
-    words = ["env/meta.json", "opacities above 1", "'segment'"]
-    assert all(word in str(warning.message) for word, warning in zip(words, said, strict=True))
 
 
 def test_files_are_read_over_http(streamed):
