@@ -88,6 +88,8 @@ class Conventions:
     """Whether an origin with no CRS can be recorded."""
     position_bits: int | None = None
     """The significant bits of a coordinate, if other programs take positions as they are."""
+    limits_opacity: bool = False
+    """Whether no form of it can hold an opacity above 1."""
 
 
 @dataclass(frozen=True)

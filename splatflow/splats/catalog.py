@@ -41,9 +41,17 @@ ORIGIN = numbers(
     type=tuple[float, float, float],
 )
 
+LINEAR = Option(
+    "linear",
+    "what a PLY holds as plain values, in place of log sizes and opacity logits (default: judged "
+    "from its values)",
+    str,
+    choices=("none", "sizes", "opacity", "both"),
+)
+
 # The first that recognises a file opens it.
 INPUTS = [
-    Input("PLY", ".splats.sources.ply.open:open_ply", (".ply",), sniff.is_ply, [ORIGIN]),
+    Input("PLY", ".splats.sources.ply.open:open_ply", (".ply",), sniff.is_ply, [ORIGIN, LINEAR]),
     Input(
         "streamed SOG",
         ".splats.sources.sog:open_streamed",
@@ -61,7 +69,13 @@ INPUTS = [
     Input("glTF", ".splats.sources.gltf:open_gltf", (".glb", ".gltf"), sniff.is_gltf),
     Input("SPZ", ".splats.sources.spz:open_spz", (".spz",), sniff.is_spz),
     Input("SOG", ".splats.sources.sog:open_sog", (".sog", "meta.json"), sniff.is_sog),
-    Input("a zip of SOG or of one PLY", ".splats.sources.zipped:open_zip", (), sniff.is_zip),
+    Input(
+        "a zip of SOG or of one PLY",
+        ".splats.sources.zipped:open_zip",
+        (),
+        sniff.is_zip,
+        [ORIGIN, LINEAR],
+    ),
     Input(".ksplat", ".splats.sources.ksplat:open_ksplat", (".ksplat",)),
     Input(".splat (by that ending)", ".splats.sources.dot_splat:open_dot_splat", (".splat",)),
 ]
@@ -97,7 +111,9 @@ OPACITY_LOGITS = Option(
     "opacity_logits",
     "give a .ply the usual opacity property even where some pass 1, for readers that need it",
 )
-SOG_VERSION = Option("sog_version", "(default: 2)", int, choices=(2, 3))
+SOG_VERSION = Option(
+    "sog_version", "(default: 2, or 3 if some opacity passes 1)", int, choices=(2, 3)
+)
 LEVELS = Option("levels", "levels of a streamed SOG (default: enough for its size)", int, "N")
 RATIO = Option(
     "level_ratio", "share of splats that each coarser level keeps (default: 0.5)", float, "R"
@@ -121,9 +137,14 @@ HEADING = Option("heading", "turn it there by this much, clockwise from above", 
 _PLY = Conventions("level", position_bits=24)
 # It stores the logarithm of a coordinate in float32.
 _SOG = Conventions("level", position_bits=20)
-_GLTF = Conventions("y up")
+_GLTF = Conventions("y up", limits_opacity=True)
 OUTPUTS = [
-    Output(".compressed.ply", ".splats.writers.compressed_ply:write", [ORDER], conventions=_PLY),
+    Output(
+        ".compressed.ply",
+        ".splats.writers.compressed_ply:write",
+        [ORDER],
+        conventions=replace(_PLY, limits_opacity=True),
+    ),
     Output(
         ".ply",
         ".splats.writers.standard_ply:write",
@@ -135,13 +156,13 @@ OUTPUTS = [
         ".splat",
         ".splats.writers.dot_splat:write",
         [ORDER],
-        conventions=Conventions("-y up", holds_origin=False, position_bits=24),
+        conventions=Conventions("-y up", holds_origin=False, position_bits=24, limits_opacity=True),
     ),
     Output(
         ".spz",
         ".splats.writers.spz:write",
         [ORDER, SPZ_VERSION, HEIGHT_OFFSET],
-        conventions=Conventions("named", holds_origin=False, position_bits=23),
+        conventions=Conventions("named", holds_origin=False, position_bits=23, limits_opacity=True),
     ),
     Output(".sog", ".splats.writers.sog:write", [ORDER, SOG_VERSION], conventions=_SOG),
     Output("meta.json", ".splats.writers.sog:write", [ORDER, SOG_VERSION], conventions=_SOG),

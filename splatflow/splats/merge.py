@@ -17,7 +17,7 @@ from splatflow.engine.columns import Column, Source, filled, joined, mapped
 from splatflow.engine.job import Job, finished
 from splatflow.formats.ply.comments import Origin
 from splatflow.formats.splat_values import Array, Block
-from splatflow.splats.cloud import DIMS, Cloud, Filter, rows_per_block, splat_bytes
+from splatflow.splats.cloud import DIMS, OPTIONAL, Cloud, Filter, rows_per_block, splat_bytes
 from splatflow.splats.datasets import from_dataset, to_dataset
 from splatflow.splats.edits.turning import in_common_axes
 from splatflow.splats.frames import common_attrs, common_crs, common_origin, without_conflicts
@@ -109,7 +109,12 @@ def merged_as(clouds: Sequence[Cloud], names: Sequence[str]) -> Cloud:
 
 def _whole_source(cloud: Cloud) -> Source | None:
     """Return the source whose blocks are all that the cloud holds, if there is one."""
-    if cloud.filters or cloud.extras or any(column.attrs for column in cloud.columns.values()):
+    if (
+        cloud.filters
+        or cloud.optional
+        or cloud.extras
+        or any(column.attrs for column in cloud.columns.values())
+    ):
         return None
     return cloud.source(cloud.variables)
 
@@ -144,11 +149,13 @@ def _joined_columns(clouds: Sequence[Cloud], shifts: Sequence[Origin]) -> tuple[
     coeffs = max(cloud.coeffs for cloud in clouds)
     tiles = [_conformed(cloud, shift, coeffs) for cloud, shift in zip(clouds, shifts, strict=True)]
     names = [*(name for name in DIMS if name != "sh_rest" or coeffs), *_extras(clouds)]
+    names += [name for name in OPTIONAL if name not in names and any(c.has(name) for c in clouds)]
     samples = {name: next(tile[name] for tile in tiles if name in tile) for name in names}
     row_bytes = sum(like.row_bytes for like in samples.values())
     groups, columns = _groups([cloud.rows for cloud in clouds], row_bytes), {}
     for name, like in samples.items():
-        gap = np.nan if like.dtype.kind in "fc" else np.zeros((), like.dtype)[()]
+        is_unknown = like.dtype.kind in "fc" and name not in OPTIONAL
+        gap = np.nan if is_unknown else np.zeros((), like.dtype)[()]
         pieces = [
             tile.get(name) or filled(tile["position"].rows, gap, like.dtype, like.shape)
             for tile in tiles

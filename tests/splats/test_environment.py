@@ -49,7 +49,7 @@ def test_a_flag_leaves_it_out_and_other_formats_get_plain_splats(theirs, tmp_pat
 
 def test_it_stays_an_environment_through_an_edit_a_merge_and_a_store(theirs, tmp_path):
     more = sf.open_cloud(save_ply(random_block(50, seed=2), tmp_path / "more.ply"))
-    moved = sf.translate(sf.open_cloud(theirs), (0, 0, 100))
+    moved = sf.transform(sf.open_cloud(theirs), translate=(0, 0, 100))
     sf.write_cloud(sf.merge_clouds([more, moved]), tmp_path / "a.zarr")
     ours = tmp_path / "out/lod-meta.json"
     assert sf.write_cloud(sf.open_cloud(tmp_path / "a.zarr"), ours, levels=2).count == 740

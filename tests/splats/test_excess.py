@@ -46,7 +46,9 @@ def version_of(sog):
 
 def test_a_ply_keeps_it_through_a_store_and_a_turn(tmp_path, cloud):
     sf.write_cloud(cloud, tmp_path / "a.zarr", order="keep")
-    sf.write_cloud(sf.rotate(sf.open_cloud(tmp_path / "a.zarr"), (0, 0, 90)), tmp_path / "b.ply")
+    sf.write_cloud(
+        sf.transform(sf.open_cloud(tmp_path / "a.zarr"), rotate=(0, 0, 90)), tmp_path / "b.ply"
+    )
     vertex = PlyData.read(tmp_path / "b.ply")["vertex"]
     assert "opacity" not in vertex
     np.testing.assert_allclose(vertex["opacity_linear"], OPACITY, rtol=3e-7)

@@ -55,6 +55,8 @@ def open_cloud(
         level: The level of a streamed SOG or a tileset to open; by default 0, the finest.
         no_environment: Leave out the environment of a streamed SOG, such as its sky.
         origin: The origin of a PLY, in place of the offset in its header.
+        linear: What a PLY holds as plain values, in place of logs and logits: "none", "sizes",
+            "opacity" or "both". By default its values tell, and a file in doubt is refused.
         crs: The CRS of the inputs that name none, such as "EPSG:32633". It may add a system of
             heights to an input's own map.
         to_crs: Move each input to this CRS, as `reproject` does with `height_offset`.

@@ -8,6 +8,7 @@ from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.ply.comments import Origin
 from splatflow.formats.ply.dialect import listed
 from splatflow.formats.ply.header import LONGEST_HEADER
 from splatflow.formats.sog.decode import META_NAME
@@ -23,12 +24,16 @@ from splatflow.storage.requests import part_bytes, requests_to_read, requests_to
 _READ_BYTES = 4 * MIB
 
 
-def open_zip(found: Found, linear: str | None = None) -> Cloud | Job[Cloud]:
+def open_zip(
+    found: Found, origin: Origin | None = None, linear: str | None = None
+) -> Cloud | Job[Cloud]:
     location, packed = found.location, found.stat.size
     archive = Archive(as_file(location, packed), str(location))
     names = {path: path.rpartition("/")[2] for path in archive.entries}
     plies = [at for at, name in names.items() if name.lower().endswith(".ply") and name[0] != "."]
     if META_NAME in names.values() or not plies:
+        if origin is not None or linear not in (None, "none"):
+            raise SplatflowError(f"{location} holds no PLY, so --origin and --linear cannot apply.")
         return open_sog(found)
     if plies[1:]:
         raise SplatflowError(
@@ -43,7 +48,7 @@ def open_zip(found: Found, linear: str | None = None) -> Cloud | Job[Cloud]:
         stat = found.stat._replace(size=size)
         return Found(file, stat, start, found.notes, archive=found, keeps=keeps)
 
-    stand_in = expected_ply(inner(location))
+    stand_in = expected_ply(inner(location), origin)
 
     def plan(setting: Setting) -> Plan[Cloud]:
         reads = ceil_div(packed, _READ_BYTES) * requests_to_read(location)
@@ -59,12 +64,12 @@ def open_zip(found: Found, linear: str | None = None) -> Cloud | Job[Cloud]:
         def run(workspace: Workspace) -> Cloud:
             ply = inner(workspace.folder("unpacked"), workspace.folders)
             workspace.run(stage, lambda _: Call(_unpack, location, packed, path, ply.location))
-            opened = open_ply(ply, linear)
+            opened = open_ply(ply, origin, linear)
             return workspace.execute(opened.plan(setting)) if isinstance(opened, Job) else opened
 
         return Plan([stage], run)
 
-    return Job(plan, identity=(found.token, linear), expected=lambda _: stand_in)
+    return Job(plan, identity=(found.token, origin, linear), expected=lambda _: stand_in)
 
 
 def _unpack(location: Location, packed: int, path: str, target: Location) -> None:

@@ -12,6 +12,7 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.place.frame import Frame
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.turning import in_world_axes, turned_up, without_origin
+from splatflow.splats.excess import limit_opacity
 from splatflow.splats.frames import frame_of, step_at, with_guessed_up
 
 _MILLIMETRE, _CENTIMETRE = 0.001, 0.01
@@ -19,6 +20,8 @@ _MILLIMETRE, _CENTIMETRE = 0.001, 0.01
 
 def converted(cloud: Cloud, conventions: Conventions) -> Cloud:
     """Return the cloud as the format must hold it for viewers to show it right. No guess counts."""
+    if conventions.limits_opacity:
+        cloud = limit_opacity(cloud)
     frame = frame_of(cloud)
     if conventions.axes in ("as given", "y up"):
         return cloud

@@ -10,7 +10,6 @@ from splatflow.formats.dot_splat import RECORD, encode_splat
 from splatflow.formats.splat_values import Array, Block, Clamped
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.transforms import with_coeffs
-from splatflow.splats.excess import limit_opacity
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.writers import lossy
 from splatflow.splats.writers.labels import warn_of_lost_attributes
@@ -18,7 +17,6 @@ from splatflow.storage.location import Location
 
 
 def write(cloud: Cloud, destination: Location, order: str = "keep") -> Job[Written]:
-    cloud = limit_opacity(cloud)
     sink = lossy.sliced_sink(with_coeffs(cloud, 0), 2 * RECORD.itemsize)
     rows = Arrangement(cloud, order, sink)
 

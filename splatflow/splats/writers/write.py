@@ -43,7 +43,7 @@ def write_cloud(
         two_scales: Write a ``.ply`` with no third scale, as 2DGS trainers expect.
         opacity_logits: Give a ``.ply`` the property ``opacity`` even where some pass 1.
         spz_version: 4 (the default), 3 or 2.
-        sog_version: 2 (the default) or 3.
+        sog_version: 2 or 3. The default is 2, unless some opacity passes 1.
         levels: Levels of a streamed SOG; by default enough for its size.
         level_ratio: The share of splats that each coarser level keeps; by default 0.5.
         up: The cloud's axis that points up, such as "z" or "-y". By default its own, or a guess

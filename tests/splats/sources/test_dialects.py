@@ -1,7 +1,6 @@
 """Each way in which trainers, scanner apps and mesh tools write a PLY."""
 
 import gc
-import re
 import tracemalloc
 
 import numpy as np

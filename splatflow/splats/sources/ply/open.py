@@ -54,11 +54,9 @@ def open_ply(
 ) -> Cloud | Job[Cloud]:
     location = found.location
     start = found.start if has_whole_header(found.start) else location.read(0, LONGEST_HEADER)
-    header = parse_header(start, str(location))
+    header = _header_of(start, location, origin)
     vertex = _vertex_of(header, found)
     _refuse_text_mode_copy(location, header, start)
-    if origin is not None:
-        header = replace(header, comments=with_origin(header.comments, triple("origin", origin)))
     if is_compressed(header):
         if linear not in (None, "none"):
             raise SplatflowError(f"{location} is a compressed PLY, to which --linear cannot apply.")
@@ -79,14 +77,14 @@ def open_ply(
 
     return Job(
         plan,
-        identity=(found.token, linear),
+        identity=(found.token, origin, linear),
         expected=lambda at: cloud_of(body.expected(at), "none"),
     )
 
 
-def expected_ply(found: Found) -> Cloud:
+def expected_ply(found: Found, origin: Origin | None) -> Cloud:
     """Return a stand-in for a file that is still to be unpacked, from its header alone."""
-    header = parse_header(found.start, str(found.location))
+    header = _header_of(found.start, found.location, origin)
     found = replace(found, start=found.start[: header.size], notes=Notes())
     vertex = _vertex_of(header, found)
     if vertex.count > found.stat.size:  # Or blocks would be planned for any count at all.
@@ -148,6 +146,13 @@ def _cloud(
 
 def _read(dialect: Dialect, format: RowFormat, spans: Sequence[ExtentRows], shift: Origin) -> Block:
     return dialect.interpret(read_columns(format, spans, shift))
+
+
+def _header_of(start: bytes, location: Location, origin: Origin | None) -> Header:
+    header = parse_header(start, str(location))
+    if origin is None:
+        return header
+    return replace(header, comments=with_origin(header.comments, triple("origin", origin)))
 
 
 def _vertex_of(header: Header, found: Found) -> Element:
