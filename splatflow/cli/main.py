@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     options.start_clock()
     try:
-        arguments = build_parser(argv[:1]).parse_args(argv)
+        arguments = _parsed(argv)
         from splatflow.engine.budget import bounding_whole_process
 
         with (
@@ -80,6 +80,18 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         progress.say(f"splatflow: error: {_describe(error)}")
         return 1
+
+
+def _parsed(argv: Sequence[str]) -> argparse.Namespace:
+    parser = build_parser(argv[:1])
+    if argv and argv[0] not in COMMANDS:
+        return parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    if not unknown:
+        return arguments
+    # argparse takes the names before the first flag for all that there are.
+    command: argparse.ArgumentParser = arguments.parser
+    return command.parse_intermixed_args(argv[1:], argparse.Namespace(command=arguments.command))
 
 
 def console() -> NoReturn:

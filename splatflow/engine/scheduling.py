@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import dataclass
+from threading import Event
 from typing import Any
 
 import dask.threaded
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from splatflow.engine.calls import Graph, Node
+
+# Ctrl-C reaches only the main thread, and a task may hold a whole run, as under `--each`.
+_interrupted: ContextVar[Event | None] = ContextVar("interrupted", default=None)
 
 
 def dask_graph(graph: Graph, around: Callable[[Callable[[], Any]], Any] | None = None) -> Graph:
@@ -25,11 +30,23 @@ def dask_graph(graph: Graph, around: Callable[[Callable[[], Any]], Any] | None =
 def run_in_threads(
     graph: Graph, keys: list[Hashable], advance: Callable[[], object], threads: int
 ) -> list[Any]:
-    wanted = set(keys)
+    wanted, interrupted = set(keys), _interrupted.get() or Event()
+
+    def unless_interrupted(task: Callable[[], Any]) -> Any:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        _interrupted.set(interrupted)
+        return task()
+
     callbacks = [(None, None, None, lambda key, *_: key in wanted and advance(), None)]
     # Leaving the block waits for running tasks, so that none writes after a clean-up.
     with ThreadPoolExecutor(threads, "splatflow") as pool:
-        return list(dask.threaded.get(dask_graph(graph), keys, pool=pool, callbacks=callbacks))
+        try:
+            tasks = dask_graph(graph, unless_interrupted)
+            return list(dask.threaded.get(tasks, keys, pool=pool, callbacks=callbacks))
+        except KeyboardInterrupt:
+            interrupted.set()
+            raise
 
 
 @dataclass(frozen=True, repr=False, eq=False)  # A worker logs the repr of a task that fails.
