@@ -16,7 +16,7 @@ import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import cut
-from splatflow.engine.columns import Column, Source
+from splatflow.engine.columns import Column, Source, mapped
 from splatflow.formats.ply.comments import Origin
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
 from splatflow.splats.cloud import DIMS, SIZES, Cloud, Filter, rows_per_block
@@ -28,6 +28,12 @@ if TYPE_CHECKING:
 
 Arguments = ParamSpec("Arguments")
 Loader = Callable[["xr.Variable"], Array]
+
+# In the encoding of a variable whose NaNs are a file's own. `Dataset.where` drops encodings.
+_OPENED = "opened"
+_NOT_WHERE = (
+    "xarray's where() masks splats with NaN and removes none: use splatflow.keep_where instead."
+)
 
 
 class Base(NamedTuple):
@@ -52,7 +58,7 @@ def on_datasets(
 
     @wraps(edit)
     def public(cloud: "xr.Dataset", *args: Any, **options: Any) -> "xr.Dataset":
-        return to_dataset(edit(from_dataset(cloud), *args, **options))
+        return to_dataset(edit(_as_cloud(cloud), *args, **options))
 
     plain = inspect.signature(edit)
     cloud, *others = plain.parameters.values()
@@ -67,6 +73,28 @@ def from_dataset(dataset: "xr.Dataset", load: Loader | None = None) -> Cloud:
 
     `load` gives the values of a slice of any variable that is not in dask.
     """
+    cloud = _as_cloud(dataset, load)
+    if load or any(_OPENED in dataset.variables[name].encoding for name in cloud.variables):
+        return cloud
+    rotation = cloud.columns["rotation"]
+    if rotation.dtype.kind != "f" or rotation.source_of("rotation"):
+        return cloud
+    # On the rotation, which all that draws or writes a splat reads, and no survey does.
+    operands = [rotation, cloud.columns["sh_dc"], *(each.kept for each in cloud.filters[-1:])]
+    labels = {"shape": rotation.shape, "dims": rotation.dims, "attrs": rotation.attrs}
+    columns = {**cloud.columns, "rotation": mapped(_unmasked, operands, rotation.dtype, **labels)}
+    return replace(cloud, columns=columns, base=cloud.base._replace(columns=columns))
+
+
+def _unmasked(rotation: Array, colour: Array, kept: Array | bool = True) -> Array:
+    """Return the rotations, unless `Dataset.where` has left kept splats that are NaN throughout."""
+    lost = np.flatnonzero(np.isnan(rotation[:, 0]) & kept)
+    if np.isnan(np.hstack([rotation[lost], colour[lost]])).all(axis=1).any():
+        raise SplatflowError(f"The cloud has splats that are all NaN. {_NOT_WHERE}")
+    return rotation
+
+
+def _as_cloud(dataset: "xr.Dataset", load: Loader | None = None) -> Cloud:
     dataset = _checked(dataset)
     names = [name for name in DIMS if name in dataset.variables]
     rows = _rows([dataset.variables[name] for name in (*names, *({"keep"} & {*dataset.variables}))])
@@ -116,6 +144,8 @@ def to_dataset(cloud: Cloud) -> "xr.Dataset":
     }
     if "position" in changed and (boxes := changed["position"].limits):
         variables["position"].encoding["limits"] = Limits(variables["position"].data.name, boxes)
+    for name in DIMS.keys() & variables.keys() if cloud.base is None else ():
+        variables[name].encoding[_OPENED] = True
     if masks:
         history = _History(
             (each.name, xr.Variable("splat", array), each.empty)
@@ -199,6 +229,7 @@ def _checked(cloud: "xr.Dataset") -> "xr.Dataset":
             wanted = "booleans" if name == "keep" else "numbers"
             raise SplatflowError(
                 f"The cloud's {name!r} holds {variable.dtype}, but must hold {wanted}."
+                + f" {_NOT_WHERE}" * (name == "keep")
             )
     for dim, size in SIZES.items():
         if cloud.sizes[dim] != size:
