@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from splatflow.cli import options, viewpoint
+from splatflow.cli import inputs, options, viewpoint
 from splatflow.core import progress
 from splatflow.core.arguments import number
 from splatflow.core.errors import printable
@@ -38,13 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from splatflow.engine.workspace.overwrite import check_replaceable
     from splatflow.splats.quality.compare import Side, checked_report, comparison_job
     from splatflow.splats.render.framing import checked_size
 
     resources, size = options.resources_from(arguments), checked_size(arguments.size)
     if report := checked_report(arguments.report):
-        check_replaceable(report, [], arguments.overwrite)
+        inputs.check_output([arguments.a, arguments.b], report, arguments.overwrite)
     a, b = Side.of(arguments.a, resources), Side.of(arguments.b, resources, level=arguments.level)
     job = comparison_job(
         a, b, size=size, report=arguments.report, **options.options_from(arguments, [VIEW_UP])

@@ -30,7 +30,6 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.scheduler:
         read_ahead(arguments.inputs[0])  # Or the disk would idle through a second of imports.
 
-    from splatflow.engine.workspace.overwrite import check_replaceable
     from splatflow.splats.conversion import Conversion
     from splatflow.splats.sources.open import expand
     from splatflow.storage.location import Location
@@ -48,8 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     # All is checked before the inputs are opened and edited, which can be work in itself.
     conversion, sources = Conversion.of(output, steps, **given), expand(arguments.inputs)
-    if output.is_local and conversion.has_passes:
-        check_replaceable(output, sources, arguments.overwrite)
+    inputs.check_last_name(arguments.inputs, output)
     written = conversion.run(arguments.inputs, output, resources, arguments.overwrite)
     source_bytes = sum(location.total_bytes() for location in sources)
     options.report_written(written, counted_in(output.name), source_bytes)

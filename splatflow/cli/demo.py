@@ -1,10 +1,11 @@
 """`splatflow demo`."""
 
 import argparse
+from typing import Any
 
 from splatflow.cli import options
 from splatflow.core import progress
-from splatflow.core.errors import SplatflowError
+from splatflow.core.written import Written
 
 OUTPUTS = ("island.zarr", "island.compressed.ply", "island.png")
 
@@ -15,37 +16,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from splatflow.engine.workspace.overwrite import occupied
+    from splatflow.engine.workspace.receipt import Receipt
     from splatflow.splats.accuracy import position_error
     from splatflow.splats.datasets import from_dataset
     from splatflow.splats.demo_scene import demo_scene
     from splatflow.splats.render.picture import preview_cloud
     from splatflow.splats.sources.open import open_cloud
     from splatflow.splats.writers.write import write_cloud
+    from splatflow.storage.fingerprints import fingerprints
     from splatflow.storage.location import Location
 
-    resources, scene = options.resources_from(arguments), demo_scene()
-    store, compressed, picture = (Location.of(arguments.folder) / name for name in OUTPUTS)
-    # The demo replaces its own files unasked, and only those.
-    overwrite = arguments.overwrite or (store.exists() and _is_demo(store.url))
-    for output in (store, compressed, picture):
-        if output.exists() and not overwrite:
-            raise SplatflowError(f"{output} already exists. Pass --overwrite to replace it.")
+    resources, folder = options.resources_from(arguments), Location.of(arguments.folder)
+    store, compressed, picture = (folder / name for name in OUTPUTS)
+    # The demo replaces its own files unasked, and only while they are as it wrote them.
+    receipt = Receipt(folder, "demo", "the demo")
+    listed = receipt.read() or {}
+    receipt.check(occupied(folder, OUTPUTS), listed)
 
-    scene.attrs["title"] = "splatflow demo"
-    stored = write_cloud(scene, str(store), resources=resources, overwrite=overwrite)
-    options.report_written(stored, "splats")
-    written = write_cloud(
-        open_cloud(store.url), str(compressed), resources=resources, overwrite=overwrite
-    )
-    options.report_written(written, "splats", stored.bytes)
-    drawn = preview_cloud(
-        from_dataset(open_cloud(compressed.url)),
-        str(picture),
-        up="-y",
-        resources=resources,
-        overwrite=overwrite,
-    )
-    options.report_written(drawn, "pixels")
+    def report(written: Written, name: str, noun: str, source_bytes: int | None = None) -> None:
+        listed.update(fingerprints(folder, [name]))
+        receipt.write(listed)
+        options.report_written(written, noun, source_bytes)
+
+    how: dict[str, Any] = {"resources": resources, "overwrite": True}
+    scene = demo_scene().assign_attrs(title="splatflow demo")
+    stored = write_cloud(scene, str(store), **how)
+    report(stored, store.name, "splats")
+    written = write_cloud(open_cloud(store.url), str(compressed), **how)
+    report(written, compressed.name, "splats", stored.bytes)
+    drawn = preview_cloud(from_dataset(open_cloud(compressed.url)), str(picture), up="-y", **how)
+    report(drawn, picture.name, "pixels")
 
     with progress.shown(False):
         errors = {
@@ -57,12 +58,3 @@ def run(arguments: argparse.Namespace) -> None:
     for order, error in errors.items():
         share = error.mean / errors["keep"].mean
         print(f"{order:<8}{1000 * error.mean:>7.3f} mm{1000 * error.max:>8.3f} mm{share:>9.1%}")
-
-
-def _is_demo(store: str) -> bool:
-    from splatflow.splats.sources.open import open_cloud
-
-    try:
-        return open_cloud(store).attrs.get("title") == "splatflow demo"
-    except SplatflowError:
-        return False

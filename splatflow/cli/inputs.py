@@ -1,6 +1,8 @@
 """The inputs of the commands that read clouds."""
 
 import argparse
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -12,6 +14,7 @@ from splatflow.splats.catalog import INPUTS
 
 if TYPE_CHECKING:
     from splatflow.splats.cloud import Cloud
+    from splatflow.storage.location import Location
 
 
 def add_arguments(parser: argparse.ArgumentParser, metavar: str, description: str) -> None:
@@ -25,6 +28,31 @@ def opened(arguments: argparse.Namespace, resources: Resources) -> "Cloud":
 
     given = options.options_from(arguments, options_of(INPUTS))
     return finished(opened(arguments.inputs, **given), resources)
+
+
+def check_last_name(paths: Sequence[str], output: "Location") -> None:
+    """Refuse the last file of a shell's pattern, which is the output if that was forgotten."""
+    from splatflow.storage.location import Location
+
+    def without_digits(location: Location) -> str:
+        return re.sub(r"\d", "", location.url)
+
+    sources = [Location.of(path) for path in paths]
+    alike = [source for source in sources if without_digits(source) == without_digits(output)]
+    if alike and output not in sources and not output.is_http and output.exists():
+        raise SplatflowError(
+            f"{output} looks like an input: it exists, and its name differs from {alike[-1]} only "
+            "in digits. Add the output's name at the end. If this is the output, delete it first."
+        )
+
+
+def check_output(paths: Sequence[str], output: "Location", overwrite: bool) -> None:
+    """Refuse an output before the inputs are opened, which can be work in itself."""
+    from splatflow.engine.workspace.delivery import Delivery
+    from splatflow.engine.workspace.inputs import Inputs
+    from splatflow.splats.sources.open import expand
+
+    Delivery(output, overwrite).check_early(Inputs(expand(paths)))
 
 
 def is_terrain(arguments: argparse.Namespace) -> bool:

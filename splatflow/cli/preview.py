@@ -50,6 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
     shared = {"size": arguments.size, "resources": resources, "overwrite": arguments.overwrite}
     view = {name: value for name in _ORBIT if (value := getattr(arguments, name)) is not None}
     view |= options.options_from(arguments, [VIEW_UP, *_CAMERA])
+    inputs.check_last_name(arguments.inputs, target)
+    inputs.check_output(arguments.inputs, target, arguments.overwrite)
     if inputs.is_terrain(arguments):
         from splatflow.terrain.preview import preview_terrain
 

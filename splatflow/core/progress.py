@@ -79,7 +79,7 @@ def show(text: str) -> None:
 
 
 def note_once(message: str) -> None:
-    if message not in _display.notes:
+    if _is_shown() and message not in _display.notes:
         _display.notes.add(message)
         note(message)
 

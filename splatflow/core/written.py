@@ -13,9 +13,11 @@ class Written:
         count: Splats, terrain samples or pixels.
         bytes: Size of all the files.
         dropped: Splats that each filter removed, by the filter's name.
+        removed: Files and folders of an earlier output that went with it.
     """
 
     path: str
     count: int
     bytes: int
     dropped: Mapping[str, int] = field(default_factory=dict)
+    removed: tuple[str, ...] = ()

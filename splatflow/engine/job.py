@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Generic
 
+from splatflow.core.arguments import switch
 from splatflow.core.errors import collected_warnings
 from splatflow.core.resources import Resources
 from splatflow.core.written import Written
@@ -27,8 +28,9 @@ class Job(Generic[Result]):
     destination: Location | None = None
     companions: Sequence[str] = ()
     """Names that are written beside the destination, to refuse them early."""
+    named: str | None = None
+    """The name that the user gave, if not the destination's, or "" if that was its folder's."""
     obsolete: Callable[[], Sequence[str]] = tuple
-    """Lists what belongs to an earlier output at the destination, and goes with it."""
     expected: Callable[[Location], Any] = lambda scratch: None
     """Gives a stand-in for the result, or for the output as it opens again, to plan later steps."""
     sorts: bool = False
@@ -38,13 +40,18 @@ class Job(Generic[Result]):
         """Return the plan that `run` would execute, with the workspace's own part."""
         scratch = scratch_for(setting.resources, self.destination, setting.on_cluster)
         setting = replace(setting, scratch=scratch)
-        names, journaled = 1 + len(self.companions), self.identity is not None
+        last = self.destination.name if self.destination else ""
+        names = [name for name in dict.fromkeys([self.named, last, *self.companions]) if name]
+        journaled = self.identity is not None
         return with_upkeep(self.plan(setting), setting, self.destination, names, journaled)
 
+    def delivery(self, overwrite: bool) -> Delivery:
+        assert self.destination
+        return Delivery(self.destination, overwrite, self.companions, self.named)
+
     def run(self, resources: Resources | None = None, overwrite: bool = False) -> Result:
-        output = (
-            Delivery(self.destination, overwrite, self.companions) if self.destination else None
-        )
+        overwrite = switch("overwrite", overwrite)
+        output = self.delivery(overwrite) if self.destination else None
         with Workspace(
             resources, identity=self.identity, inputs=self.inputs, output=output
         ) as workspace:
@@ -52,9 +59,10 @@ class Job(Generic[Result]):
             for source in self.inputs:  # Workers on other hosts have compared only its size.
                 source.check_unchanged()
             if output:
-                size = workspace.commit(self.obsolete())
+                size = workspace.commit()
                 if isinstance(result, Written):
-                    return replace(result, path=str(output.destination), bytes=size)
+                    path, removed = str(output.destination), tuple(output.removed)
+                    return replace(result, path=path, bytes=size, removed=removed)
             return result
 
 

@@ -74,7 +74,7 @@ class Plan(Generic[Result]):
     files: int = 0
     """Those that it puts in the staging folder."""
     folders: int = 0
-    """Those at the top of the staging folder that get a mark as ours."""
+    """Those that it puts beside the destination."""
     requests: int = 0
     """What the client itself asks of remote storage."""
     provisional: bool = False

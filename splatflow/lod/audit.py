@@ -22,7 +22,7 @@ from splatflow.lod.measure.survey import (
     survey,
 )
 from splatflow.lod.measure.tables import Tables, declared_columns, level_columns, measured_columns
-from splatflow.lod.names import AUDIT_FILES, REPORT_NAME, STATS_NAME
+from splatflow.lod.names import REPORT_NAME, STATS_NAME
 from splatflow.lod.report.html import report_html
 from splatflow.lod.report.result import Audit
 from splatflow.lod.report.stats_json import stats_json
@@ -51,30 +51,30 @@ def audit_job(
     access = access_to(find_root(source), allow_hosts, allow_local_files)
     folder = Location.of(destination)
     plan = partial(_plan, access, _title(access.root), folder, rules_or_default(rules))
-    return Job(
-        plan, inputs=[access.root], destination=folder / STATS_NAME, companions=[REPORT_NAME]
-    )
+    stats = folder / STATS_NAME
+    return Job(plan, inputs=[access.root], destination=stats, companions=[REPORT_NAME], named="")
 
 
-def auditing(
-    root: Location, rules: LodRules, mark: str, tasks: int | None, reads: int, setting: Setting
+def auditing(root: Location, rules: LodRules, _: str, *more: Any) -> Plan[Audit]:
+    return audit_plan(root, rules, *more)
+
+
+def audit_plan(
+    root: Location, rules: LodRules, tasks: int | None, reads: int, setting: Setting
 ) -> Plan[Audit]:
     """Plan the audit of what a builder will have staged, with both files beside its `root`.
 
-    `mark` is a path inside the asset, which tells whoever replaces it that those files go too.
     Without a number of `tasks`, it is a tileset, which takes one of the `reads` per tile.
     """
 
     def run(workspace: Workspace) -> Audit:
         access = access_to(workspace.staged(root))
-        audit = _plan(access, _title(root), root.parent, rules, setting).run(workspace)
-        workspace.staged(root.parent / mark).write("\n".join([*AUDIT_FILES, ""]).encode())
-        return audit
+        return _plan(access, _title(root), root.parent, rules, setting).run(workspace)
 
     stage = _measuring(
         range(tasks) if tasks else mesh_batches(reads), 0, reads * requests_to_read(root)
     )
-    return Plan([stage], run, files=3, requests=4 * requests_to_write(root))
+    return Plan([stage], run, files=2, requests=3 * requests_to_write(root))
 
 
 def _measuring(tasks: Sequence[Any], tiles: int, requests: int) -> Stage:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from splatflow.core.tokens import digest
 from splatflow.engine.budget import Budget
 from splatflow.engine.plan import Plan, Setting
 from splatflow.engine.workspace.delivery import Delivery
+from splatflow.engine.workspace.inputs import Inputs
 from splatflow.engine.workspace.upkeep import REQUESTS_PER_CLAIM, requests_to_check
 from splatflow.engine.workspace.workspace import Workspace, scratch_for
 from splatflow.pipeline.document import Document, Place
@@ -20,14 +21,15 @@ from splatflow.pipeline.outlook import Lookout, Outlook
 from splatflow.pipeline.paths import real_url
 from splatflow.pipeline.record import Record, identities
 from splatflow.pipeline.sharing import with_shared_sorts
-from splatflow.pipeline.steps import PATHS_READ, Pipeline, Steps, Table, in_order
+from splatflow.pipeline.steps import PATHS_READ, Pipeline, Steps, Table, in_order, writes_to
 from splatflow.pipeline.vocabulary import AUDIT, place_of
 from splatflow.splats.catalog import EACH
+from splatflow.splats.each import Batch
 from splatflow.storage.address import redact
 from splatflow.storage.location import Location
 
 ASSUMED_WORKERS, ASSUMED_WORKER_BYTES = 10, 4000 * MB
-_REQUESTS_PER_INPUT, _REQUESTS_PER_OUTPUT = 5, 10
+_REQUESTS_PER_INPUT, _REQUESTS_PER_OUTPUT = 5, 11
 
 
 @dataclass
@@ -89,7 +91,7 @@ def plan_pipeline(
     contact = (connect or not dry_run) and not document.mistakes
     scratch = scratch_for(resources, None, False)
     lookout = Lookout(contact, dry_run, scratch)
-    outlooks = _look_ahead(document, steps, lookout, {})
+    outlooks = own_outlooks = _look_ahead(document, steps, lookout, {})
     _check_clashes(document, steps, outlooks)
     document.refuse_if_mistaken()
     if resources.scratch and not dry_run:
@@ -111,6 +113,7 @@ def plan_pipeline(
     files += [stores, *(step.destination for step in shared.values() if step.is_output)]
     if contact or all(file.is_local for file in files):
         _recall(plan, steps)
+    read = _files_read(steps, own_outlooks, contact)
     for place, step in plan.remaining().items():
         # To plan an audit is to read its hierarchy, which a run is about to do anyway.
         is_due = dry_run or step.step is not AUDIT
@@ -119,7 +122,7 @@ def plan_pipeline(
                 plan.plans[place] = job.planned(setting)
                 plan.plans[place].check(setting.budget)
         if step.is_output and not step.is_added and (contact or step.destination.is_local):
-            _check_output(plan, step, overwrite, dry_run)
+            _check_output(plan, step, read, overwrite, dry_run)
     document.refuse_if_mistaken()
     return plan
 
@@ -127,7 +130,8 @@ def plan_pipeline(
 def _targets(step: Table, ahead: Outlook) -> list[Location]:
     """Return what an output puts in place. The first appears last."""
     if ahead.job and (last := ahead.job.destination):
-        return [last, *(last.parent / name for name in ahead.job.companions)]
+        names = dict.fromkeys([last.name, ahead.job.named or last.name, *ahead.job.companions])
+        return [last, *(last.parent / name for name in list(names)[1:])]
     is_known = step.step.writes or step.step is EACH
     return step.targets if is_known and not step.mistaken else []
 
@@ -167,7 +171,11 @@ def _check_clashes(document: Document, steps: Steps, outlooks: Mapping[Place, Ou
     claimed = [
         (real_url(target).split("/"), document.line_of(place), place, target)
         for place, ahead in outlooks.items()
-        for target in _targets(steps[place], ahead)
+        for target in (
+            ahead.job.targets(False)
+            if isinstance(ahead.job, Batch)
+            else _targets(steps[place], ahead)
+        )
     ]
     outer: tuple[list[str], Place] | None = None
     for parts, _, place, target in sorted(claimed, key=lambda claim: claim[:2]):
@@ -206,13 +214,42 @@ def _recall(plan: PipelinePlan, own_steps: Steps) -> None:
                 plan.finished[place] = facts
 
 
-def _check_output(plan: PipelinePlan, step: Table, overwrite: bool, dry_run: bool) -> None:
+def _files_read(steps: Steps, outlooks: Mapping[Place, Outlook], contact: bool) -> list[Location]:
+    """Return the inputs of all steps, but for what one reads of another's output."""
+    files: list[Location] = []
+    for place, step in steps.items():
+        job = outlooks[place].job
+        if step.is_output and job and not step.inputs:  # It has looked for its inputs itself.
+            files += job.inputs
+            continue
+        writers = [steps[output] for output in step.after]
+        for location in map(Location.of, step.reads):
+            with suppress(SplatflowError):
+                files += [
+                    match
+                    for match in (
+                        location.matches() if contact or location.is_local else [location]
+                    )
+                    if not any(writes_to(match.url, step, writer) for writer in writers)
+                ]
+    return files
+
+
+def _check_output(
+    plan: PipelinePlan, step: Table, read: list[Location], overwrite: bool, dry_run: bool
+) -> None:
     job, identity = plan.outlooks[step.place].job, plan.identities.get(step.place, "")
     (last, *others), place = plan.targets(step), (*step.place, "destination")
     try:
         _check_folder(last.parent)
         replaces = overwrite or plan.record.appeared_unrecorded(last, identity)
-        Delivery(last, replaces, [other.name for other in others]).check(job.inputs if job else ())
+        if isinstance(job, Batch):
+            job.check(overwrite, read)
+        elif job:
+            job.delivery(replaces).check_early(Inputs([*read, *job.inputs]))
+        elif step.step is not EACH:
+            named = "" if step.step.writes else None
+            Delivery(last, replaces, [at.name for at in others], named).check_early(Inputs(read))
     except SplatflowError as error:
         if dry_run:
             plan.in_the_way[step.place] = str(error)

@@ -163,8 +163,10 @@ def writes_to(path: str, reader: Table, output: Table) -> bool:
     destination, format = output.destination, output.format
     if output.step is EACH:
         destination = Location.of(output.options["destination"])
+        if reader.place == output.place:  # It tells its own outputs from its inputs itself.
+            return False
         if covers(glob.escape(destination.url).replace(EACH_NAME, "*"), Location.of(path)):
-            return reader is not output
+            return True
     opens_folder = format and format.name[0] != "." and reader.can_read(format)
     return covers(path, destination) or bool(opens_folder and covers(path, destination.parent))
 

@@ -3,26 +3,31 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from splatflow.core.arguments import choice
+from splatflow.core import progress
+from splatflow.core.arguments import choice, switch
 from splatflow.core.errors import (
     SplatflowError,
     collected_warnings,
 )
-from splatflow.core.records import load, options_of, output_for
+from splatflow.core.records import given, load, options_of, output_for
 from splatflow.core.resources import Resources
 from splatflow.core.written import Written
 from splatflow.engine.job import Job, finished
-from splatflow.splats.catalog import EDITS, INPUTS, OUTPUTS
+from splatflow.engine.workspace.delivery import Delivery
+from splatflow.engine.workspace.inputs import Inputs
+from splatflow.splats.catalog import EDITS, HEIGHT_OFFSET, INPUTS, OUTPUTS
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.sources.open import opened
+from splatflow.splats.sources.open import expand, opened
 from splatflow.splats.writers.write import cloud_job
 from splatflow.storage.location import Location
 
 _OPENING = ("crs", "to_crs", "trim_overlap")
+_PLACING = {*_OPENING, "height_offset"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,10 @@ class Conversion:
         opening = {name: options.pop(name) for name in for_opening if name in options}
         if "to_crs" in opening and "height_offset" in options:
             opening["height_offset"] = options.pop("height_offset")
-            options |= {"height_offset": 0.0} if output.name.lower() == "tileset.json" else {}
+            format, _ = output_for(OUTPUTS, output.name, output, {})
+            options |= {"height_offset": 0.0} if HEIGHT_OFFSET in format.options else {}
+        switch("trim_overlap", opening.get("trim_overlap", False))
+        given({name: opening[name] for name in opening.keys() - _PLACING}, options_of(INPUTS))
         output_for(OUTPUTS, output.name, output, options)
         steps = [_edit(each) for each in edits]
         with collected_warnings():
@@ -57,12 +65,22 @@ class Conversion:
             "trim_overlap" in opening or any(isinstance(at, Job) for at in tried),
         )
 
+    def companions(self, output: Location) -> Sequence[str]:
+        """Return the names that are written beside an output, whatever the cloud."""
+        with collected_warnings(), progress.hushed(), suppress(SplatflowError):
+            return cloud_job(Cloud.made_up(), output, **self.writing).companions
+        return ()
+
     def run(self, paths: Any, output: Location, resources: Resources, overwrite: bool) -> Written:
-        staging = resources
+        inputs, staging = Inputs(expand(paths)), resources
+        inputs.refuse([output])
+        source = opened(paths, **self.opening)
+        if self.has_passes or isinstance(source, Job):
+            Delivery(output, overwrite, self.companions(output)).check_early(inputs)
         # Steps that come before the write know of no output, and would use the system's folder.
         if not resources.scratch and output.is_local and os.access(output.parent.url, os.W_OK):
             staging = replace(resources, scratch=output.parent.url)
-        cloud = finished(opened(paths, **self.opening), staging)
+        cloud = finished(source, staging)
         for step in self.edits:
             cloud = finished(step(cloud), staging)
         return cloud_job(cloud, output, **self.writing).run(resources, overwrite)

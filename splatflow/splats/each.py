@@ -4,13 +4,14 @@ import os
 import re
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from splatflow.core import progress
+from splatflow.core.arguments import switch
 from splatflow.core.errors import (
     BudgetError,
     SplatflowError,
@@ -25,6 +26,10 @@ from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.runner import Runner, inside_a_task
+from splatflow.engine.workspace.delivery import Delivery, note_removed
+from splatflow.engine.workspace.inputs import Inputs
+from splatflow.engine.workspace.overwrite import check_name
+from splatflow.engine.workspace.receipt import listing
 from splatflow.splats.catalog import EACH_NAME as NAME
 from splatflow.splats.catalog import INPUTS, OUTPUTS
 from splatflow.splats.cloud import never_read
@@ -86,24 +91,48 @@ def converting_each(
         raise SplatflowError(
             f"Each input needs an output of its own. Put {NAME} in {Location.of(destination)}."
         )
-    sources = expand(paths)
-    targets = [Location.of(template.replace(NAME, _name_of(source))) for source in sources]
-    sharers = defaultdict(list)
-    # Folders ignore letter case on Windows and macOS.
-    for source, target in dict(zip(sources, targets, strict=True)).items():
-        sharers[target.url.lower()].append((source, target))
-    pairs, earlier = [], []
-    for shared in sharers.values():
-        # An earlier run's output may match the inputs' pattern.
-        own = [(source, target) for source, target in shared if source != target] or shared
-        earlier += [source for source, target in shared if source == target and shared[1:]]
-        if own[1:]:
+    is_one = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
+    listed: list[Any] = [paths] if is_one else [*paths]  # type: ignore[misc]
+    sources, named = expand(listed), {Location.of(path) for path in listed}
+    targets = {source: Location.of(template.replace(NAME, _name_of(source))) for source in sources}
+    earlier = _earlier_outputs(targets, named)
+    pairs: dict[str, tuple[Location, Location]] = {}
+    for source, target in targets.items():
+        if source in earlier:
+            continue
+        # Folders ignore letter case on Windows and macOS.
+        if (first := pairs.setdefault(target.url.lower(), (source, target))[0]) != source:
             raise SplatflowError(
-                f"{own[0][0]} and {own[1][0]} have the same {NAME}, so both would be written to "
-                f"{own[0][1]}. Rename one, or convert them in separate runs."
+                f"{first} and {source} have the same {NAME}, so both would be written to "
+                f"{target}. Rename one, or convert them in separate runs."
             )
-        pairs += own
-    return Batch(partial(_plan, len(pairs)), conversion=conversion, pairs=pairs, inputs=earlier)
+    return Batch(
+        partial(_plan, len(pairs)),
+        conversion=conversion,
+        pairs=list(pairs.values()),
+        inputs=[source for source in targets if source not in earlier],
+        earlier=list(earlier),
+    )
+
+
+def _earlier_outputs(
+    targets: Mapping[Location, Location], named: Collection[Location]
+) -> dict[Location, Location]:
+    """Return the sources that are other sources' outputs, which a pattern finds in a second run."""
+    found = {}
+    for source, target in targets.items():
+        # A scene's folder stands for the file that readers open.
+        for output in [target, *[target.parent] * _stands_for_folder(target)]:
+            if output in targets and output != source:
+                found[output] = source
+    for output, source in found.items():
+        # One that would be written onto itself, as a.compressed.ply is, can be meant as no input.
+        if output in named and targets[output] != targets[source]:
+            raise SplatflowError(
+                f"{output} is the output of {source}, and is also an input. Choose another name "
+                "for the outputs. To leave out those of an earlier run, put the pattern in quotes."
+            )
+    return found
 
 
 class _Outcome(NamedTuple):
@@ -114,10 +143,12 @@ class _Outcome(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Batch(Job[Written]):
-    """Its outputs commit one by one, so it has no workspace. Its `inputs` are also outputs."""
+    """Its outputs commit one by one, so it has no workspace."""
 
     conversion: Conversion
     pairs: Sequence[tuple[Location, Location]]
+    earlier: Sequence[Location]
+    """What a pattern of inputs matched, but is among the outputs."""
 
     def run(self, resources: Resources | None = None, overwrite: bool = False) -> Written:
         written = self.convert(resources, overwrite)
@@ -128,20 +159,39 @@ class Batch(Job[Written]):
             dropped=sum((Counter(each.dropped) for each in written), Counter()),
         )
 
+    def targets(self, overwrite: bool) -> list[Location]:
+        """Return all that it would write or remove."""
+        outputs = [target for _, target in self.pairs]
+        companions = self.conversion.companions(outputs[0]) if outputs else ()
+        found = map_in_threads(lambda at: Delivery(at, overwrite, companions).targets(), outputs)
+        return [target for targets in found for target in targets]
+
+    def check(self, overwrite: bool, others: Sequence[Location] = ()) -> None:
+        """Refuse outputs that would touch any input, or one of `others` that the run reads."""
+        if overwrite and self.earlier:
+            raise SplatflowError(
+                f"The output {self.earlier[0]} is also an input, by the pattern, and --overwrite "
+                "would replace it. If an earlier run wrote such files, delete them or give a "
+                "pattern that leaves them out. Otherwise choose another name."
+            )
+        for _, target in self.pairs:
+            check_name(target)
+        Inputs([*self.inputs, *others]).refuse(self.targets(overwrite))
+
     def convert(self, resources: Resources | None, overwrite: bool) -> list[Written]:
         resources, pairs = checked_resources(resources), self.pairs
-        if overwrite and self.inputs:
-            raise SplatflowError(
-                f"The output {self.inputs[0]} is also an input. Choose another name or pattern."
-            )
+        self.check(overwrite := switch("overwrite", overwrite))
+        if self.earlier:
+            progress.note(f"Left out, as outputs of other inputs: {listing(self.earlier)}")
         if not overwrite:
-            present = map_in_threads(lambda pair: pair[0] != pair[1] and _exists(pair[1]), pairs)
+            present = map_in_threads(lambda pair: _exists(pair[1]), pairs)
             pairs = [pair for pair, is_there in zip(pairs, present, strict=True) if not is_there]
         if kept := len(self.pairs) - len(pairs):
             progress.note(
                 f"Kept {kept:,} earlier output{'s' * (kept > 1)}; --overwrite replaces them."
             )
         outcomes = self._side_by_side(pairs, resources, overwrite) if pairs else []
+        note_removed([path for at in outcomes if at and at.written for path in at.written.removed])
         for number, outcome in enumerate(outcomes):
             if outcome is None:
                 outcomes[number] = _outcome(self.conversion, *pairs[number], resources, overwrite)
@@ -176,10 +226,14 @@ def _plan(inputs: int, setting: Setting) -> Plan[Written]:
     return Plan([stage], never_read, subject=f"{inputs:,} input{'s' * (inputs > 1)}")
 
 
+def _stands_for_folder(file: Location) -> bool:
+    return any(file.name.lower() in format.names for format in INPUTS)
+
+
 def _name_of(source: Location) -> str:
-    name, known = source.name, [at for format in INPUTS for at in format.names]
-    if name.lower() in known:
+    if _stands_for_folder(source):
         return source.parent.name
+    name = source.name
     endings = [format.name for format in OUTPUTS if format.name[0] == "." and format.fits(name)]
     return name[: -max(map(len, endings))] if endings else os.path.splitext(name)[0]
 

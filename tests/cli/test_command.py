@@ -103,6 +103,11 @@ def test_the_demo_runs_twice_and_spares_files_that_are_not_its_own(cli, tmp_path
     with Image.open(tmp_path / "demo/island.png") as picture:
         assert len(set(picture.resize((64, 64)).tobytes())) > 100
 
+    store = tmp_path / "demo/island.zarr"
+    sf.write_cloud(sf.open_cloud(store).isel(splat=slice(9)).compute(), store, overwrite=True)
+    assert "island.zarr" in cli("demo", tmp_path / "demo").err
+    assert sf.open_cloud(store).sizes["splat"] == 9
+
     (tmp_path / "island.png").write_text("mine")
-    assert cli("demo", tmp_path).status == 1
+    assert cli("demo", tmp_path, "--overwrite").status == 1
     assert (tmp_path / "island.png").read_text() == "mine"

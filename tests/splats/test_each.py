@@ -1,8 +1,13 @@
 """`--each`: the bytes of single conversions, whatever befalls the other inputs."""
 
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import splatflow as sf
+from splatflow.engine.runner import Runner
 from tests.splats.reference import random_cloud, save_ply
 from tests.support.outputs import contents
 
@@ -74,6 +79,43 @@ def test_a_bad_file_stops_nothing_and_a_rerun_does_only_that(frames, cli):
     assert made == {path: path.stat().st_mtime_ns for path in made}
     assert len(list(frames.iterdir())) == 8
     assert "also an input" in cli(*command, "--each", "--overwrite").err
+
+
+def test_a_second_run_takes_none_of_its_own_outputs_for_an_input(frames, cli, tmp_path):
+    (tmp_path / "job.toml").write_text(
+        '[convert_each.a]\npaths = "frames/*.ply"\ndestination = "frames/{name}_small.ply"\n'
+    )
+    assert cli("run", tmp_path / "job.toml").status == 0
+    once, output = contents(frames), frames / "{name}_small.ply"
+    assert len(once) == 8
+    assert cli("run", tmp_path / "job.toml").status == 0
+    assert "Left out" in cli("convert", frames / "*.ply", output, "--each").err
+    assert "in quotes" in cli("convert", *frames.iterdir(), output, "--each").err
+    assert contents(frames) == once
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="it signals one thread")
+def test_ctrl_c_stops_the_conversions_in_hand(frames, cli, tmp_path, monkeypatch):
+    """The signal reaches the main thread, while other threads are between two stages."""
+    run, stopping, once = Runner.run, threading.Event(), threading.Lock()
+
+    def interrupting(runner, *arguments, **options):
+        if threading.current_thread() is not threading.main_thread():
+            if once.acquire(blocking=False):
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            stopping.wait(60)
+        return run(runner, *arguments, **options)
+
+    def leaving(pool, *_):
+        if threading.current_thread() is threading.main_thread() and once.locked():
+            stopping.set()
+        pool.shutdown()
+
+    monkeypatch.setattr(Runner, "run", interrupting)
+    monkeypatch.setattr(ThreadPoolExecutor, "__exit__", leaving)
+    output = tmp_path / "out/{name}.splat"
+    assert cli("convert", frames / "*.ply", output, "--each", "--max-size", "5kB").status == 130
+    assert not contents(tmp_path / "out")
 
 
 def test_a_warning_comes_once_and_names_a_file(frames, cli, tmp_path):

@@ -1,26 +1,45 @@
-"""What an output may replace: never an input, and never a folder that we did not write."""
+"""What may be an output's name, and what is in its way."""
 
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from splatflow.core.errors import SplatflowError
+from splatflow.storage.address import DeniedError
 from splatflow.storage.location import Location
+from splatflow.storage.requests import map_in_threads
 from splatflow.storage.store_names import STORE_INDEX
 
 MARKER = ".splatflow"
 _MARKER_TEXT = b"splatflow wrote this folder, and --overwrite may replace it.\n"
 FEW_NAMES = 8
 
+_WORLD_FILES = {".tif": ".tfw", ".tiff": ".tfw", ".png": ".pgw"}
+_AFTER_A_RASTERS_NAME = re.compile(r"w|(\.(aux\.xml|aux|ovr|msk))+")
+_OTHER_RASTERS = {*_WORLD_FILES, ".jpg", ".jpeg", ".jp2", ".gif", ".bmp", ".webp", ".bil"}
 
-def check_replaceable(target: Location, inputs: Sequence[Location], overwrite: bool) -> None:
-    for source in inputs:
-        if _overlap(target, source):
-            relation = "is also" if source.name == target.name else f"overlaps {source}, which is"
-            raise SplatflowError(f"The output {target} {relation} an input. Choose another name.")
-    found = target.stat()
-    # Some object stores go on listing folders whose objects are gone.
-    if not found or (found.is_folder and not (target.names if target.is_local else target.files)()):
+
+def check_name(target: Location) -> None:
+    if target.is_http:
+        raise SplatflowError(f"Cannot write {target}: HTTP is for inputs only.")
+    new = target.url
+    if target.is_local:  # A folder that exists may have any name.
+        folder = target.parent
+        while folder != folder.parent and not os.path.isdir(folder.url):
+            folder = folder.parent
+        new = new.removeprefix(folder.url)
+    if found := re.search(r"\{name\}|\*", new):
+        raise SplatflowError(
+            f"{target} would be one output, with {found[0]} in its name. To convert each input by "
+            "itself, give --each (convert_each in Python and pipeline files), and {name} where "
+            "the input's name goes."
+        )
+
+
+def check_replaceable(target: Location, overwrite: bool) -> None:
+    """Refuse a path that the user named, if it is a folder of somebody else's or is not to go."""
+    if not (found := target.stat()):
         return
     if found.is_folder and not is_ours(target):
         raise SplatflowError(
@@ -28,7 +47,11 @@ def check_replaceable(target: Location, inputs: Sequence[Location], overwrite: b
             "with --overwrite. Choose another name, or delete it yourself."
         )
     if not overwrite:
-        raise SplatflowError(f"{target} already exists. Pass --overwrite to replace it.")
+        raise already_exists(target)
+
+
+def already_exists(target: Location) -> SplatflowError:
+    return SplatflowError(f"{target} already exists. Pass --overwrite to replace it.")
 
 
 def is_ours(folder: Location) -> bool:
@@ -36,12 +59,11 @@ def is_ours(folder: Location) -> bool:
     return (folder / MARKER).exists() or (folder / STORE_INDEX).exists()
 
 
-def mark_folders(staging: Location, paths: Iterable[str]) -> dict[str, int]:
-    """Mark the top folders of the staged `paths` as ours. Return the new files and their sizes."""
-    known = set(paths)
-    folders = {path.partition("/")[0] for path in known if "/" in path}
-    marks = [f"{name}/{MARKER}" for name in folders if f"{name}/{STORE_INDEX}" not in known]
-    return {mark: (staging / mark).write(_MARKER_TEXT) for mark in marks}
+def mark_folder(staging: Location, name: str, paths: Collection[str]) -> dict[str, int]:
+    """Mark a staged folder that the user named as ours. Return any new file, and its size."""
+    if f"{name}/{STORE_INDEX}" in paths or not any(path.startswith(f"{name}/") for path in paths):
+        return {}
+    return {f"{name}/{MARKER}": (staging / name / MARKER).write(_MARKER_TEXT)}
 
 
 def present(folder: Location, names: Sequence[str]) -> list[str]:
@@ -52,13 +74,49 @@ def present(folder: Location, names: Sequence[str]) -> list[str]:
     return [name for name in names if name in listed]
 
 
-def _overlap(first: Location, second: Location) -> bool:
-    """Whether the two are one file, or one lies inside the other."""
-    urls = [first.url, second.url]
-    if first.is_local and second.is_local:
-        with suppress(OSError):
-            if os.path.samefile(*urls):
-                return True
-        urls = [os.path.realpath(url).replace(os.sep, "/") for url in urls]
-    outer, inner = sorted(urls, key=len)
-    return f"{inner}/".startswith(f"{outer}/")
+def occupied(folder: Location, names: Sequence[str]) -> list[str]:
+    """Return those of the names under which there is a file, or a folder that holds something."""
+
+    def holds_anything(name: str) -> bool:
+        found = (at := folder / name).stat()
+        # Some object stores go on listing folders whose objects are gone.
+        return bool(found and (not found.is_folder or (at.names if at.is_local else at.files)()))
+
+    names = present(folder, names)
+    taken = map(holds_anything, names) if folder.is_local else map_in_threads(holds_anything, names)
+    return [name for name, is_taken in zip(names, taken, strict=True) if is_taken]
+
+
+def is_raster(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in _WORLD_FILES
+
+
+def gdal_side_files(folder: Location, names: Sequence[str]) -> dict[str, str]:
+    """Return the files that GDAL would read with the rasters among `names`, and the raster of each.
+
+    They override a raster's place, mask and overviews, so they must not outlive it.
+    """
+    rasters = set(filter(is_raster, names))
+    listed: list[str] = []
+    with suppress(DeniedError):
+        listed = folder.names() if rasters else []
+    by_stem: dict[str, list[str]] = {}
+    for name in {*listed, *rasters}:
+        stem, ending = os.path.splitext(name)
+        if ending.lower() in _OTHER_RASTERS:
+            by_stem.setdefault(stem, []).append(name)
+    found = {}
+    for name in listed:
+        for end in (match.end() for match in re.finditer(r"\.(tif(?=\.|w)|tiff|png)", name, re.I)):
+            if name[:end] in rasters and _AFTER_A_RASTERS_NAME.fullmatch(name[end:].lower()):
+                found[name] = name[:end]
+        stem, ending = os.path.splitext(name)
+        described = [
+            raster
+            for raster in by_stem.get(stem, ())
+            if ending.lower() in (".wld", _WORLD_FILES.get(os.path.splitext(raster)[1].lower()))
+        ]
+        # A world file that may be another raster's stays.
+        if described and rasters.issuperset(described):
+            found[name] = described[0]
+    return {name: at for name, at in found.items() if not os.path.isdir((folder / name).url)}

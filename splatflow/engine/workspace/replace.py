@@ -81,9 +81,13 @@ def copy_in(
     plan: Replacement,
     paths: Sequence[str],
     runner: Runner,
+    record: Callable[[], None],
     finish: Callable[[], None],
 ) -> None:
-    """Commit the staged `paths` on object storage, which cannot rename. `finish` comes last."""
+    """Commit the staged `paths` on object storage, which cannot rename.
+
+    `record` is called before the entry that readers open is copied, and `finish` after.
+    """
     folder, staging, aside = home.parent, _staging(home, plan), home / _ASIDE
     last = [path for path in paths if path in _manifests(plan)]
     rest = [path for path in paths if path not in last]
@@ -97,6 +101,7 @@ def copy_in(
         folder.remove_files([path for path in old if path in _manifests(plan)])
         folder.remove_files(sorted(set(old) - set(rest)))
         _copy_in_tasks(runner, copying("Publishing", len(rest)), staging, folder, rest, plan.id)
+        record()
     _copy_files(staging, folder, last)
     finish()
 

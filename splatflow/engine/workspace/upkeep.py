@@ -3,8 +3,10 @@
 The counts are held against a real server by `tests/pipeline/test_dry_run.py`.
 """
 
+from collections.abc import Sequence
+
 from splatflow.engine.plan import Plan, Result, Setting
-from splatflow.engine.workspace.overwrite import FEW_NAMES
+from splatflow.engine.workspace.overwrite import FEW_NAMES, is_raster
 from splatflow.engine.workspace.replace import copying
 from splatflow.storage.location import Location
 
@@ -23,19 +25,27 @@ def requests_to_check(names: int) -> int:
 
 
 def with_upkeep(
-    plan: Plan[Result], setting: Setting, destination: Location | None, names: int, journaled: bool
+    plan: Plan[Result],
+    setting: Setting,
+    destination: Location | None,
+    names: Sequence[str],
+    journaled: bool,
 ) -> Plan[Result]:
     """`names` are those that the output is known to put in the destination's folder."""
     stages, scratch, requests = [], setting.scratch, 0
     if destination and not destination.is_local:
-        files = plan.total("files") + plan.total("folders")
+        files = plan.total("files")
         is_upload = any(stage.name == "Uploading" for stage in plan.stages())
         stages.append(copying("Publishing", files - (not is_upload)))
-        requests += REQUESTS_PER_CLAIM + _REQUESTS_PER_OUTPUT + 2 * requests_to_check(names)
-        entries = max(min(names, files), plan.total("folders") + 1)
+        requests += REQUESTS_PER_CLAIM + _REQUESTS_PER_OUTPUT + 2 * requests_to_check(len(names))
+        entries = max(min(len(names), files), plan.total("folders") + 1)
         requests += requests_to_check(entries)
+        # Each of the three checks looks for a receipt, and lists the folder of a raster.
+        requests += 3 * (1 + any(map(is_raster, names)))
+        if entries > 1:  # A receipt takes the tag of each file, and a listing of each folder.
+            requests += entries + 2 * plan.total("folders") + files // _KEYS_PER_LISTING
         # A copy asks for its file's size first.
-        requests += 2 * files + plan.total("folders") + 3 * (files // _KEYS_PER_LISTING)
+        requests += 2 * files + 3 * (files // _KEYS_PER_LISTING)
         requests += bool(stages[0].tasks) * (_REQUESTS_PER_REPLACEMENT + requests_to_check(entries))
     whole: Plan[Result] = Plan([plan, *stages], plan.run)
     if not scratch.is_local:

@@ -118,12 +118,12 @@ class Workspace(Runner):
                 self._need_space(self.folders.claims[place].folder, size, needs)
         return plan.run(self)
 
-    def commit(self, obsolete: Sequence[str] = ()) -> int:
-        """Put the output in place and return its size. `obsolete` entries go with the old one."""
+    def commit(self) -> int:
+        """Put the output in place and return its size."""
         assert self.output
         for claim in self.folders.claims:
             claim.check()
-        size, self._committed = self.output.commit(self, obsolete), True
+        size, self._committed = self.output.commit(self), True
         return size
 
     def _open(self) -> None:

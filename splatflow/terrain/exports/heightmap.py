@@ -2,24 +2,18 @@
 
 import json
 import math
-import os
-import re
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import xarray as xr
 
 from splatflow.core import arguments, progress
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.core.sizes import MB
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write
-from splatflow.terrain.catalog import LAYER_NAMES
 from splatflow.terrain.exports import engines
 from splatflow.terrain.exports.coding import Coded, Coding, coding_for, warn_of_terraces
 from splatflow.terrain.exports.images import SMALL_FILE_BYTES, Image
@@ -29,7 +23,6 @@ from splatflow.terrain.field import describe_place, placement_of, provenance
 from splatflow.terrain.heights import Raster, Terrain
 
 MAX_TILE_SIZE = 16385
-MAX_DESCRIPTION_BYTES = 64 * MB
 
 
 def write(
@@ -90,8 +83,7 @@ def write(
     last = destination if tile_size is None else description
     names = [description.name, *(name for each in (image, *beside.values()) for name in each.files)]
     companions = [name for name in names if name != last.name]
-    obsolete = partial(_earlier_images, destination, description)
-    return exporting(raster, last, plan, layers, companions=companions, obsolete=obsolete)
+    return exporting(raster, last, plan, layers, companions=companions, named=destination.name)
 
 
 def _checked_range(given: Any) -> tuple[float, float] | None:
@@ -148,16 +140,3 @@ def _for_engines(
     for line in engines.engine_lines(settings, image.is_png):
         progress.note(line)
     return settings
-
-
-def _earlier_images(image: Location, description: Location) -> list[str]:
-    """Return the images that the earlier JSON file scaled, since the new one will not."""
-    stem, suffix = map(re.escape, os.path.splitext(image.name))
-    tile, layer = r"_x\d+_y\d+", "|".join(LAYER_NAMES)
-    ours = re.compile(rf"{stem}(({tile})?{suffix}|_({layer})({tile})?\.png)")
-    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        earlier = json.loads(description.read(0, MAX_DESCRIPTION_BYTES))
-        names = [each["file"] for each in earlier.get("tiles", [{"file": image.name}])]
-        names += [name for each in earlier.get("layers", {}).values() for name in each["files"]]
-        return [name for name in names if ours.fullmatch(name)] if "min_height" in earlier else []
-    return []

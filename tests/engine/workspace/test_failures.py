@@ -109,7 +109,7 @@ def test_a_folder_that_we_did_not_write_is_never_replaced(folder, tmp_path):
     (tmp_path / folder).mkdir()
     (tmp_path / folder / "thesis.txt").write_text("years of work")
     before = everything(tmp_path)
-    with pytest.raises(SplatflowError, match="a folder that splatflow did not write"):
+    with pytest.raises(SplatflowError, match=f"{folder} is (a folder that|in the way)"):
         write(tmp_path / "out.d", tiles=["a"], overwrite=True)
     assert everything(tmp_path) == before
 

@@ -1,0 +1,143 @@
+"""No output is, holds or lies inside an input. A manifest counts for all the files it lists."""
+
+import os
+import posixpath
+import zlib
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+
+from splatflow.core.errors import SplatflowError
+from splatflow.formats.damage import DamagedError
+from splatflow.formats.references import MANIFEST_ENDINGS, MAX_MANIFEST_BYTES, references
+from splatflow.storage.location import Location
+from splatflow.storage.requests import map_in_threads
+
+
+class Inputs:
+    """All that a run reads, indexed, so that thousands of outputs are checked in linear time."""
+
+    def __init__(self, locations: Iterable[Location]) -> None:
+        self._locations = [at for at in dict.fromkeys(locations) if not at.is_http]
+        self._listed: dict[str, _Index] = {}
+
+    def refuse(self, targets: Sequence[Location]) -> None:
+        """Raise an error if writing or removing any of these would touch an input."""
+        for target in targets:
+            self._named.refuse(target)
+        # Manifests are read only if there is a file that could be one of theirs.
+        stores = {at.protocol for at in self._locations if _is_manifest(at)}
+        nearby = [target for target in targets if target.protocol in stores]
+        for target, exists in zip(nearby, map_in_threads(Location.exists, nearby), strict=True):
+            if exists:
+                self._files_listed_on(target.protocol).refuse(target)
+
+    @cached_property
+    def _named(self) -> "_Index":
+        return _Index((location, location) for location in self._locations)
+
+    def _files_listed_on(self, protocol: str) -> "_Index":
+        if protocol not in self._listed:
+            roots = [at for at in self._locations if at.protocol == protocol and _is_manifest(at)]
+            self._listed[protocol] = _Index(_with_their_files(roots))
+        return self._listed[protocol]
+
+
+class _Index:
+    """Files, each with the input that it is or belongs to, under every name that they have."""
+
+    def __init__(self, files: Iterable[tuple[Location, Location]]) -> None:
+        self._folders: dict[str, list[Hashable]] = {}
+        self._files: dict[Hashable, tuple[Location, Location]] = {}
+        self._holders: dict[Hashable, Location] = {}
+        last_folder = ""
+        for file, source in files:
+            for key in _keys(file):
+                self._files.setdefault(key, (file, source))
+            if file.parent.url != last_folder:
+                last_folder = file.parent.url
+                for key in self._above(file):
+                    self._holders.setdefault(key, source)
+
+    def refuse(self, target: Location) -> None:
+        way_out = "Choose another name."
+        for key in _keys(target):
+            if key in self._files:
+                file, source = self._files[key]
+                what = "also an input" if file is source else f"a file of the input {source}"
+                raise SplatflowError(f"The output {target} is {what}. {way_out}")
+            if key in self._holders:
+                held = self._holders[key]
+                raise SplatflowError(
+                    f"The output {target} overlaps {held}, which is an input. {way_out}"
+                )
+        for key in self._above(target):
+            if key in self._files:
+                raise SplatflowError(
+                    f"The output {target} lies inside {self._files[key][1]}, which is an input. "
+                    "Choose a place outside it."
+                )
+
+    def _above(self, file: Location) -> list[Hashable]:
+        """Return the keys of all the folders that hold a file, or the file that it links to."""
+        if file.is_local and os.path.islink(file.url):
+            return self._around(file.parent) + self._around(_real(file).parent)
+        return self._around(file.parent)
+
+    def _around(self, folder: Location) -> list[Hashable]:
+        if folder.url not in self._folders:
+            real = _real(folder)
+            outer = [] if real.parent == real else self._around(real.parent)
+            self._folders[folder.url] = [*_keys(real), *outer]
+        return self._folders[folder.url]
+
+
+def _real(location: Location) -> Location:
+    return Location(os.path.realpath(location.url)) if location.is_local else location
+
+
+def _keys(location: Location) -> list[Hashable]:
+    """Links, and disks that ignore letter case, give one file several paths."""
+    if not location.is_local:
+        return [location.url.replace("s3a://", "s3://", 1)]
+    with suppress(OSError, ValueError):
+        if (found := os.stat(location.url)).st_ino:
+            return [(found.st_dev, found.st_ino)]
+    return [_real(location).url]
+
+
+def _is_manifest(location: Location) -> bool:
+    return location.name.lower().endswith(MANIFEST_ENDINGS)
+
+
+def _with_their_files(roots: Sequence[Location]) -> Iterator[tuple[Location, Location]]:
+    """Yield every file that these manifests lead to, with the one that it belongs to."""
+    seen = {key for root in roots for key in _keys(root)}
+    pending = [(root, root) for root in roots]
+    while pending:
+        manifests, pending = pending, []
+        listed = map_in_threads(_files_of, [manifest for manifest, _ in manifests])
+        for (_, root), files in zip(manifests, listed, strict=True):
+            for file in files:
+                yield file, root
+                if _is_manifest(file) and (key := _keys(file)[0]) not in seen:
+                    seen.add(key)
+                    pending.append((file, root))
+
+
+def _files_of(manifest: Location) -> list[Location]:
+    files: list[Location] = []
+    # What is wrong with an input is for its reader to say.
+    with suppress(SplatflowError, DamagedError, zlib.error):
+        beside = partial(_beside, manifest.parent)
+        for file in map(beside, set(references(manifest.read(0, MAX_MANIFEST_BYTES))) - {""}):
+            with suppress(SplatflowError):
+                files += Location(file.url).matches() if "*" in file.url else [file]
+    return files
+
+
+def _beside(folder: Location, path: str) -> Location:
+    if folder.is_local:
+        return folder / path
+    scheme, _, key = folder.url.partition("://")
+    return Location(f"{scheme}://{posixpath.normpath(f'{key}/{path}')}")
