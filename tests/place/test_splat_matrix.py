@@ -274,3 +274,11 @@ def test_a_guess_is_named_once_with_its_flag(name, cli, tmp_path):
     said = cli("convert", source, tmp_path / "a" / name).err
     assert said.count("Guessed that z is up. If it is not, give --up.") == 1
     assert "Guessed" not in cli("convert", source, tmp_path / "b" / name, "--up", "y").err
+
+
+@pytest.mark.parametrize(("version", "case"), [(3, "nothing"), (3, "z unstated"), (2, "z")])
+def test_older_versions_of_spz_stand_upright_in_the_reference_library(version, case, tmp_path):
+    cloud = sf.open_cloud(CASES[case].saved(tmp_path))
+    sf.write_cloud(cloud, tmp_path / "a.spz", spz_version=version)
+    assert_same_shape_and_upright(READERS[".spz"](tmp_path / "a.spz"))
+    assert sf.compare(cloud, tmp_path / "a.spz", size=32).psnr > 30

@@ -189,20 +189,19 @@ def _in_common_axes(a: Side, b: Side) -> tuple[Side, Side]:
 
 
 def _stood_like(a: Cloud, b: Cloud, first: Sample, second: Sample) -> tuple[Cloud, Sample]:
-    """Turn back a copy that was given -y up by a format which cannot say so, if it fits better."""
-    own, other = frame_of(a), frame_of(b)
-    if own.crs or own.up in (None, "-y") or other.to_y_up is not None:
-        return b, second
-    back = turned_up(labelled(b, up="-y"), str(own.up))
-    turn = upright(str(own.up)).T @ upright("-y")
-    candidates = (b, second), (back, replace(second, position=turned(turn, second.position)))
+    """Turn back a copy that was stood up by a format which cannot say so, if it then fits best."""
+    own, other, candidates = frame_of(a), frame_of(b), [(b, second)]
+    if own.up and other.to_y_up is None:
+        for up in ("-y", "y"):
+            position = turned(upright(own.up).T @ upright(up), second.position)
+            back = turned_up(labelled(b, up=up), own.up)
+            candidates.append((back, replace(second, position=position)))
 
     def misfit(candidate: tuple[Cloud, Sample]) -> float:
         wanted, found = (
-            np.quantile(sample.position + origin_of(cloud), _QUANTILES, axis=0)
-            for cloud, sample in ((a, first), candidate)
+            np.quantile(sample.position, _QUANTILES, axis=0) for sample in (first, candidate[1])
         )
-        return float(np.abs(wanted - found).sum())
+        return float(np.std(wanted - found, axis=0).sum())
 
     return min(candidates, key=misfit)
 

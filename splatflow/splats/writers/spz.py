@@ -43,7 +43,7 @@ def write(
     spz_version: int = 4,
     height_offset: float | None = None,
 ) -> Job[Written]:
-    cloud, axes = named_and_placed(cloud, height_offset)
+    cloud, axes = named_and_placed(cloud, spz_version, height_offset)
     row_bytes = _FLOAT_POSITION_BYTES + sum(attributes.row_widths(spz_version, cloud.coeffs)[1:])
     is_mip = cloud.attrs.get("render_mode") == "mip"
     rows = Arrangement(cloud, order, lossy.sliced_sink(cloud, 2 * row_bytes))
@@ -60,7 +60,7 @@ def write(
 
         def run(workspace: Workspace) -> Written:
             warn_of_lost_attributes(
-                cloud, "SPZ", ["mip"], holds_crs=frame_of(cloud).is_earth_centred
+                cloud, "SPZ", ["mip"], holds_crs=bool(axes) and frame_of(cloud).is_earth_centred
             )
             tables, tallies = encoding.run(workspace)
             written = lossy.written(rows, tallies, "SPZ")

@@ -22,12 +22,18 @@ from splatflow.splats.edits.turning import in_world_axes, turned_up
 from splatflow.splats.frames import frame_of, labelled
 
 
-def named_and_placed(cloud: Cloud, height_offset: float | None) -> tuple[Cloud, bytes]:
+def named_and_placed(
+    cloud: Cloud, version: int, height_offset: float | None
+) -> tuple[Cloud, bytes]:
     """Return the cloud in axes that SPZ can name, and the records that say where it stands."""
     frame, offset = frame_of(cloud), checked_offset(height_offset)
     up = (frame.up if frame.up in SYSTEM_WITH_UP else "-y") if frame.up else "z"
     if offset and not frame.crs and not cloud.is_made_up:
         raise SplatflowError("height_offset needs a cloud with a CRS.")
+    if version == 2:  # Its readers refuse a file with records, so it has SPZ's own y up.
+        is_stated = frame.to_y_up is not None and not frame.is_up_guessed
+        keeps_map = frame.crs and not frame.is_earth_centred
+        return in_world_axes(cloud) if keeps_map or not is_stated else turned_up(cloud, "y"), b""
     if frame.crs and (offset or not (frame.is_earth_centred and epsg_code(frame.crs))):
         cloud = _earth_centred(in_world_axes(cloud), offset) if _has_place(cloud) else cloud
     if frame_of(cloud).up != up:

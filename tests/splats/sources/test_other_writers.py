@@ -95,13 +95,12 @@ def test_spz_2_is_written_and_opens_with_or_without_gzip(peer, tmp_path):
     sf.write_cloud(as_cloud(block), tmp_path / "two.spz", spz_version=2)
     raw = gzip.decompress((tmp_path / "two.spz").read_bytes())
     assert raw[4] == 2
+    assert len(raw) == 16 + 2000 * 28, "GaussianSplats3D refuses anything after the tables"
     (tmp_path / "raw.spz").write_bytes(raw)
     for name in ("two.spz", "raw.spz"):
         assert_agrees_with_the_peer(tmp_path / name, peer, tmp_path)
     theirs = np.roll(np.reshape(adobe("load", tmp_path / "two.spz")["rotations"], (-1, 4)), 1, 1)
-    to_y_up = np.diag([1, -1, -1])
-    ours = to_y_up @ rotation_matrices(block["rotation"]) @ to_y_up
-    turns = rotation_matrices(theirs).transpose(0, 2, 1) @ ours
+    turns = rotation_matrices(theirs).transpose(0, 2, 1) @ rotation_matrices(block["rotation"])
     degrees = np.degrees(np.arccos(((np.einsum("nii->n", turns) - 1) / 2).clip(-1, 1)))
     assert np.median(degrees) < 0.7
     assert degrees.max() < 6
