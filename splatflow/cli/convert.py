@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     # All is checked before the inputs are opened and edited, which can be work in itself.
     conversion, sources = Conversion.of(output, steps, **given), expand(arguments.inputs)
-    inputs.check_last_name(arguments.inputs, output)
+    inputs.check_last_name(arguments.inputs, output, arguments.overwrite)
     written = conversion.run(arguments.inputs, output, resources, arguments.overwrite)
     source_bytes = sum(location.total_bytes() for location in sources)
     options.report_written(written, counted_in(output.name), source_bytes)

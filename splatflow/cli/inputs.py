@@ -1,6 +1,7 @@
 """The inputs of the commands that read clouds."""
 
 import argparse
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -30,20 +31,30 @@ def opened(arguments: argparse.Namespace, resources: Resources) -> "Cloud":
     return finished(opened(arguments.inputs, **given), resources)
 
 
-def check_last_name(paths: Sequence[str], output: "Location") -> None:
+def check_last_name(paths: Sequence[str], output: "Location", overwrite: bool = False) -> None:
     """Refuse the last file of a shell's pattern, which is the output if that was forgotten."""
     from splatflow.storage.location import Location
 
     def without_digits(location: Location) -> str:
         return re.sub(r"\d", "", location.url)
 
+    def kind(location: Location) -> tuple[Location, str]:
+        return location.parent, os.path.splitext(location.name)[1]
+
     sources = [Location.of(path) for path in paths]
     alike = [source for source in sources if without_digits(source) == without_digits(output)]
-    if alike and output not in sources and not output.is_http and output.exists():
+    is_next = len(sources) > 1 and not overwrite and kind(sources[-1]) == kind(output)
+    if not (alike or is_next) or output in sources or output.is_http or not output.exists():
+        return
+    if alike:
         raise SplatflowError(
             f"{output} looks like an input: it exists, and its name differs from {alike[-1]} only "
             "in digits. Add the output's name at the end. If this is the output, delete it first."
         )
+    raise SplatflowError(
+        f"{output} already exists. If it is an input, add the output's name at the end. If it is "
+        "the output, pass --overwrite to replace it."
+    )
 
 
 def check_output(paths: Sequence[str], output: "Location", overwrite: bool) -> None:

@@ -14,6 +14,7 @@ from splatflow.engine.workspace.folders import Folders, is_foreign
 from splatflow.pipeline.document import Place
 from splatflow.pipeline.planning import PipelinePlan
 from splatflow.pipeline.steps import Table
+from splatflow.splats.each import Batch
 
 
 @contextmanager
@@ -96,7 +97,10 @@ class _Execution:
         is_ours = step.is_added or record.appeared_unrecorded(target, identity)
         record.begin(target, identity, is_ours=is_ours)
         try:
-            result = self._call(step).run(self._plan.resources, self._overwrite or is_ours)
+            job = self._call(step)
+            if isinstance(job, Batch) and step.after:  # Its outputs were not known until now.
+                job.check(self._overwrite, self._plan.files_read)
+            result = job.run(self._plan.resources, self._overwrite or is_ours)
         except BaseException:
             with suppress(SplatflowError):
                 record.abandon_if_unchanged(target)

@@ -50,6 +50,8 @@ class PipelinePlan:
     """Of each remaining step that has work to do, and whose inputs are known."""
     in_the_way: dict[Place, str] = field(default_factory=dict)
     """Why an output could not be written as things stand."""
+    files_read: list[Location] = field(default_factory=list)
+    """The inputs of all steps, which no output may touch."""
 
     @property
     def requests(self) -> int:
@@ -113,7 +115,7 @@ def plan_pipeline(
     files += [stores, *(step.destination for step in shared.values() if step.is_output)]
     if contact or all(file.is_local for file in files):
         _recall(plan, steps)
-    read = _files_read(steps, own_outlooks, contact)
+    plan.files_read = _files_read(steps, own_outlooks, contact)
     for place, step in plan.remaining().items():
         # To plan an audit is to read its hierarchy, which a run is about to do anyway.
         is_due = dry_run or step.step is not AUDIT
@@ -122,7 +124,7 @@ def plan_pipeline(
                 plan.plans[place] = job.planned(setting)
                 plan.plans[place].check(setting.budget)
         if step.is_output and not step.is_added and (contact or step.destination.is_local):
-            _check_output(plan, step, read, overwrite, dry_run)
+            _check_output(plan, step, overwrite, dry_run)
     document.refuse_if_mistaken()
     return plan
 
@@ -235,9 +237,8 @@ def _files_read(steps: Steps, outlooks: Mapping[Place, Outlook], contact: bool) 
     return files
 
 
-def _check_output(
-    plan: PipelinePlan, step: Table, read: list[Location], overwrite: bool, dry_run: bool
-) -> None:
+def _check_output(plan: PipelinePlan, step: Table, overwrite: bool, dry_run: bool) -> None:
+    read = plan.files_read
     job, identity = plan.outlooks[step.place].job, plan.identities.get(step.place, "")
     (last, *others), place = plan.targets(step), (*step.place, "destination")
     try:

@@ -91,7 +91,7 @@ def test_exit_status_flags_and_overwriting(tmp_path, cli):
     assert (tmp_path / "stats.json").read_bytes() == earlier
     assert cli(*strict, *loose).status == 0
     names = ["a.glb", "b.glb", "report.html", "stats.json", "tileset.json"]
-    assert sorted(entry.name for entry in tmp_path.iterdir()) == names
+    assert sorted(entry.name for entry in tmp_path.glob("[!.]*")) == names
 
 
 def test_every_limit_has_a_flag(tmp_path, cli):

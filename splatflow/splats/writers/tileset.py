@@ -42,7 +42,7 @@ ERROR_PER_BLUR = 10
 # A root with more would have splats too small to draw while the scene is still many pixels wide.
 _MOST_ROOT_ROWS = 2048
 
-_AUDITED = "tiles/.audited"  # Says that the audit files beside the tileset are of this tileset.
+
 _USUAL_LEAF_ROWS = 2 * LEAF_ROWS // 3
 _PARENTS_PER_TASK = 2
 # CesiumJS draws splats only if the tileset names these.
@@ -90,9 +90,9 @@ def write(
         )
         audits = []
         if rules:
-            from splatflow.lod.audit import auditing
+            from splatflow.lod.audit import audit_plan
 
-            audits.append(auditing(destination, rules, _AUDITED, None, sum(widths), setting))
+            audits.append(audit_plan(destination, rules, None, sum(widths), setting))
 
         def run(workspace: Workspace) -> Written:
             _say_what_is_lost(cloud, placement)
@@ -117,11 +117,8 @@ def write(
             requests=save,
         )
 
-    def obsolete() -> Sequence[str]:
-        return AUDIT_FILES if (destination.parent / _AUDITED).exists() else ()
-
     companions = ["tiles", *(AUDIT_FILES if rules else ())]
-    return rows.job(destination, plan, companions=companions, obsolete=obsolete)
+    return rows.job(destination, plan, companions=companions)
 
 
 def _say_what_is_lost(cloud: Cloud, placement: GltfPlacement) -> None:

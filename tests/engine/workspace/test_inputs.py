@@ -65,6 +65,8 @@ def test_it_is_refused_before_any_work(command, cause, cli, no_compute):
 def test_a_forgotten_output_is_not_advised_to_overwrite(cli):
     assert "--overwrite" not in cli("convert", "scans/day1.ply", "scans/day2.ply").err
     assert cli("convert", "scans/day1.ply", "scans/day3.ply").status == 0
+    shutil.copy("x/a.ply", "scans/porch.ply")
+    assert "If it is an input" in cli("convert", *sorted(Path("scans").iterdir())).err
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import splatflow as sf
 from tests.splats.geodesy import UTM, degrees_between, derivatives, exactly, site, turns_of
 from tests.splats.reference import random_cloud, rotation_matrices
 from tests.splats.sources.plies import opened, world
-from tests.support.outputs import contents
+from tests.support.outputs import contents, visible
 
 pytestmark = pytest.mark.filterwarnings("ignore:Splats were clamped")
 
@@ -176,7 +176,7 @@ def test_overwriting_leaves_no_old_tile_and_a_lost_one_is_named(cli, tmp_path):
     out = tmp_path / "out/tileset.json"
     sf.write_cloud(site(40_000), out, statistics=True)
     sf.write_cloud(site(9), out, overwrite=True)
-    assert sorted(contents(out.parent)) == ["tiles/.splatflow", "tiles/0/0-0.glb", "tileset.json"]
+    assert sorted(visible(contents(out.parent))) == ["tiles/0/0-0.glb", "tileset.json"]
     (out.parent / "tiles/0/0-0.glb").unlink()
     assert "tiles/0/0-0.glb, which does not exist" in cli("info", out).err
 
