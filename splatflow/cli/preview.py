@@ -7,6 +7,7 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Option, numbers
 from splatflow.splats.catalog import VIEW_UP
 from splatflow.storage.location import Location
+from splatflow.terrain.catalog import NO_DATA
 
 _ORBIT = ("azimuth", "elevation")
 _CAMERA = [
@@ -18,8 +19,9 @@ _CAMERA = [
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    inputs.add_arguments(parser, "PATH", "splat files, stores, URLs or globs, or one terrain store")
+    inputs.add_arguments(parser, "PATH", "splat files, stores, URLs or globs, or one terrain")
     parser.add_argument("output", metavar="OUT.png", help="the picture to write")
+    options.add_options(parser, [NO_DATA])
     view = parser.add_argument_group("view")
     viewpoint.add_size(
         view, 1024, "the longer side, or the width and height, from 16 to 8192 (default: 1024)"
@@ -52,6 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
     view |= options.options_from(arguments, [VIEW_UP, *_CAMERA])
     inputs.check_last_name(arguments.inputs, target)
     inputs.check_output(arguments.inputs, target, arguments.overwrite)
+    voids = options.options_from(arguments, [NO_DATA])
     if inputs.is_terrain(arguments):
         from splatflow.terrain.preview import preview_terrain
 
@@ -59,7 +62,9 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.parser.error(f"--{next(iter(view))} is for clouds: terrain is drawn as a map")
         if not isinstance(arguments.size, int):
             arguments.parser.error("a terrain's map has its own shape: give --size one number")
-        written = preview_terrain(arguments.inputs[0], arguments.output, **shared)
+        written = preview_terrain(arguments.inputs[0], arguments.output, **voids, **shared)
+    elif voids:
+        arguments.parser.error("--no-data is for terrain")
     else:
         cloud = inputs.opened(arguments, resources)
         written = preview_cloud(cloud, arguments.output, **view, **shared)

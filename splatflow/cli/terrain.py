@@ -3,10 +3,14 @@
 import argparse
 import re
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from splatflow.cli import options
 from splatflow.core.records import Option, options_of
-from splatflow.terrain.catalog import OUTPUTS, PLACE, RECIPE
+from splatflow.terrain.catalog import NO_DATA, OUTPUTS, PLACE, RECIPE
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -46,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="WxH",
         help="in samples, such as 4097x4097. With --from it is optional, and resamples",
     )
+    options.add_options(parser, [NO_DATA])
     world = parser.add_argument_group("generated world")
     options.add_options(world, [*LEVELS, *RECIPE])
     options.add_options(world.add_mutually_exclusive_group(), REPEAT)
@@ -61,13 +66,14 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.source is not None and (given := options.options_from(arguments, generator)):
         flags = ", ".join(option.spelling for option in generator if option.name in given)
         arguments.parser.error(f"--from takes heights and spacing from the file: leave out {flags}")
+    if arguments.source is None and options.options_from(arguments, [NO_DATA]):
+        arguments.parser.error("--no-data is for a file that is read with --from")
 
     from splatflow.terrain.exports.write import terrain_job
     from splatflow.terrain.noise.heightfield import DEFAULT_DOMAIN, heightfield
-    from splatflow.terrain.sources.open import open_terrain
 
     if arguments.source is not None:
-        world = open_terrain(arguments.source, size=arguments.size)
+        world = _opened(arguments)
     else:
         domain = replace(DEFAULT_DOMAIN, **options.options_from(arguments, LEVELS))
         recipe, repeat = (options.options_from(arguments, each) for each in (RECIPE, REPEAT))
@@ -76,3 +82,18 @@ def run(arguments: argparse.Namespace) -> None:
     job = terrain_job(world, arguments.output, **options.options_from(arguments, WRITTEN))
     written = job.run(options.resources_from(arguments), arguments.overwrite)
     options.report_written(written, "samples")
+
+
+def _opened(arguments: argparse.Namespace) -> "xr.DataArray":
+    from splatflow.terrain.placement import check_unplaced
+    from splatflow.terrain.sources.open import open_model
+    from splatflow.terrain.sources.resample import resampled
+
+    model = open_model(arguments.source, **options.options_from(arguments, [NO_DATA]))
+    model.check_fits(resources := options.resources_from(arguments))
+    if "origin" in options.options_from(arguments, PLACE):
+        check_unplaced(model.lazy(), arguments.source)
+    if arguments.size is not None:
+        model = resampled(model, arguments.size)
+        model.check_fits(resources)
+    return model.lazy()

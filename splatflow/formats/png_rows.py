@@ -12,6 +12,8 @@ from splatflow.formats.damage import DamagedError
 
 HEADER_BYTES = 33
 _STEP = 2**16
+_MOST_LEADING_CHUNKS = 10_000
+_MOST_DEFLATION = 1032
 
 
 def read_header(start: bytes) -> tuple[tuple[int, int], int]:
@@ -27,6 +29,27 @@ def read_header(start: bytes) -> tuple[tuple[int, int], int]:
             "16-bit grey, without interlacing"
         )
     return (height, width), bits
+
+
+def transparent_value(file: IO[bytes]) -> int | None:
+    """Return the grey that a tRNS chunk makes transparent, which GDAL takes for no-data."""
+    file.seek(HEADER_BYTES)
+    for _ in range(_MOST_LEADING_CHUNKS):
+        length, kind = struct.unpack(">I4s", _exactly(file, 8))
+        if kind == b"tRNS" and length == 2:
+            return int.from_bytes(_exactly(file, 2))
+        if kind == b"IDAT":
+            return None
+        file.seek(length + 4, 1)
+    raise DamagedError(f"has over {_MOST_LEADING_CHUNKS:,} chunks before its pixels")
+
+
+def check_length(size: int, shape: tuple[int, int], bits: int) -> None:
+    if shape[0] * shape[1] * bits // 8 > size * _MOST_DEFLATION:
+        raise DamagedError(
+            f"is cut short: its {size:,} bytes cannot hold the {shape[1]:,}x{shape[0]:,} pixels "
+            "that its header promises. Export or copy it again"
+        )
 
 
 class Cursor(NamedTuple):

@@ -21,6 +21,7 @@ _SIGNATURES = {
     (b"# .PCD",): f"is a PCD point cloud, {_NO_SPLATS}",
     (b"solid ", b"Kaydara FBX", b"OFF\n", b"mtllib "): f"is a mesh, {_NO_SPLATS}",
     (b"\x89PNG", b"\xff\xd8\xff"): "is a picture; {known}",
+    (b"ncols", b"NCOLS"): f"is an Esri ASCII grid of heights, {_NO_SPLATS}",
     (b"RIFF",): "is a picture or a video. For a SOG scene, give its meta.json",
     (b"\xff\xfe", b"\xfe\xff"): "is text in UTF-16. If it is a PLY, save it as UTF-8",
     (b"\x00\x05\x16\x07",): "is a macOS side file (._name), not the file that it is named after",
@@ -82,6 +83,8 @@ def describe_impostor(start: bytes) -> str | None:
         return "is empty. Export or copy it again"
     if text.startswith((b"version https://git-lfs", b"version https://hawser")):
         return "is a Git LFS pointer, not the data. Run `git lfs pull` in its repository"
+    if text.startswith(b"<") and b"<vrtdataset" in text:
+        return "is a GDAL virtual raster (VRT). Convert it to a GeoTIFF with gdal_translate"
     if _MARKUP.match(text):
         kind = "an XML" if text.startswith(b"<?xml") and b"<html" not in text else "an HTML"
         return (

@@ -28,9 +28,22 @@ HEIGHT_RANGE = numbers(
 BITS = Option("bits", "8 for a PNG of weights (default: 16)", int, "N", choices=(8, 16))
 COMPACT = Option("compact", "simplify, compress and colour a tileset's meshes")
 
+HEIGHT_OFFSET = Option(
+    "height_offset",
+    "lift a tileset's heights by this much to the ellipsoid, in place of a geoid grid",
+    float,
+    "METRES",
+)
+NO_DATA = Option(
+    "no_data",
+    "the stored value that marks a terrain's voids, or nan to take every value for a height",
+    float,
+    "VALUE",
+)
+
 _GRID = [LAYERS, FILL_VOIDS]
 _IMAGE = [TILE_SIZE, *_GRID, HEIGHT_RANGE]
-_TILES = [TILE_SIZE, AUDIT, FILL_VOIDS, COMPACT]
+_TILES = [TILE_SIZE, AUDIT, FILL_VOIDS, COMPACT, HEIGHT_OFFSET]
 OUTPUTS = [
     Output(".zarr", ".terrain.exports.store:write", _GRID, ["open_terrain"]),
     Output(".tif", ".terrain.exports.geotiff:write", _GRID, ["open_terrain"]),
@@ -48,9 +61,23 @@ INPUTS = [
 ]
 """The files that hold terrain. Any other path is taken for a store."""
 
+_UNREAD_NAMES = {
+    "an SRTM tile": (".hgt", ".hgt.zip", ".hgt.gz"),
+    "an Esri ASCII grid": (".asc",),
+    "an Esri binary grid": (".bil", ".bip", ".bsq", ".flt"),
+    "a GDAL virtual raster (VRT)": (".vrt",),
+    "a DTED tile": (".dt0", ".dt1", ".dt2"),
+    "a USGS DEM": (".dem",),
+}
+_UNREAD = [
+    Input(title, ".terrain.sources.open:refuse", names) for title, names in _UNREAD_NAMES.items()
+]
+
 
 def input_for(name: str) -> Input | None:
-    return next((format for format in INPUTS if name.lower().endswith(format.names)), None)
+    return next(
+        (format for format in [*INPUTS, *_UNREAD] if name.lower().endswith(format.names)), None
+    )
 
 
 RECIPE = [
@@ -72,8 +99,14 @@ RECIPE = [
 ]
 PLACE = [
     numbers("window", "X,Y,W,H", "write only this part: its first column and row, and size", int),
-    Option("crs", "coordinate reference system, such as EPSG:32633", str, "CRS"),
-    numbers("origin", "EAST,NORTH", "where the world's first sample lies (default: 0,0)"),
+    Option(
+        "crs", "the CRS or height datum that the terrain lacks, such as EPSG:32633+5773", str, "CRS"
+    ),
+    numbers(
+        "origin",
+        "EAST,NORTH",
+        "where the first sample of a terrain with no place lies (default: 0,0)",
+    ),
 ]
 
 STEPS = [

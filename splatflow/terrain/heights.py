@@ -27,17 +27,20 @@ from splatflow.engine.reading import Reading
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write
+from splatflow.terrain.attributes import no_data_values
 from splatflow.terrain.field import height_type
+from splatflow.terrain.marks import check_no_pit, denies_marks, lowest_unmarked
 from splatflow.terrain.noise.recipe import FLUVIAL_PATCH_BYTES
 from splatflow.terrain.noise.world import unedited_window
 from splatflow.terrain.parcels import Cast, Generated, Heights, Parcels
-from splatflow.terrain.quantize import Domain, claimed_domain, levels_at, no_data_values
+from splatflow.terrain.quantize import Domain, claimed_domain, levels_at
 from splatflow.terrain.voids import FILLING_BYTES, filling
 
 PARCEL_SIDE = 2048
 EAGER_BLOCK_SIDE = 1024
 # A guess at what the steps behind a user's block hold: two float64 arrays of its size.
 UPSTREAM_BYTES_PER_SAMPLE = 16
+LARGE_BLOCKS = "A TIFF needs less once it is copied with gdal_translate -co TILED=YES."
 
 
 class HeightSurvey(NamedTuple):
@@ -49,6 +52,8 @@ class HeightSurvey(NamedTuple):
     in_domain: bool
     voids: int = 0
     """The samples that have no height, and of which the rest says nothing."""
+    unmarked_low: float = math.inf
+    """The lowest height that is not one of the usual marks of a void."""
 
 
 class Terrain(NamedTuple):
@@ -87,6 +92,7 @@ class Raster:
         opened = field.encoding.get("source")
         self.files = [Location.of(opened)] if isinstance(opened, str) and opened else []
         self.inputs = [*dict.fromkeys(at for each in sources for at in each.inputs)] or self.files
+        self._source_bytes = max((each.read_bytes for each in sources), default=0)
         row_chunks, column_chunks = self._chunks
         self._across = packed(column_chunks, PARCEL_SIDE)
         width = max(sum(column_chunks[at] for at in group) for group in self._across)
@@ -114,6 +120,9 @@ class Raster:
             domain = world.recipe.domain
             survey = HeightSurvey(domain.min, domain.top, self.dtype.kind != "f", True)
             return Plan([], lambda _: Terrain(Generated(world.recipe, top, left), survey, domain))
+        if self._source_bytes:  # Unlike a user's chunks, those of a file cannot be made smaller.
+            purpose = f"reading a block of {self.inputs[0] if self.inputs else 'the terrain'}"
+            setting.budget.require(self._source_bytes, purpose, LARGE_BLOCKS)
         reading, layout = reading_of([self._blocks]), self._parcels(setting.scratch)
         heights, widths = (np.diff(at).tolist() for at in (layout.row_edges, layout.column_edges))
         itemsize = layout.dtype.itemsize
@@ -138,11 +147,13 @@ class Raster:
             parcels = self._parcels(workspace.folder("heights"))
             claimed = claimed_domain(self.field.attrs)
             found = workspace.run(stage, partial(self._call, reading, parcels, claimed))
-            low, high, whole, in_domain, voids = zip(*found, strict=True)
+            low, high, whole, in_domain, voids, unmarked = zip(*found, strict=True)
             survey = HeightSurvey(min(low), max(high), all(whole), all(in_domain), sum(voids))
             values: Heights = parcels
             if survey.voids == self.field.size:
                 raise SplatflowError("No sample of the terrain has a height. Check its window.")
+            if not survey.in_domain and not denies_marks(self.field.attrs):
+                check_no_pit(survey.low, min(unmarked), survey.high)
             if survey.voids and fills:
                 values = fills[0].run(workspace, parcels)
                 survey = HeightSurvey(survey.low, survey.high, False, False)
@@ -226,7 +237,7 @@ def _stage(
         in_domain = all(
             (levels_at(level_numbers(part, domain), domain) == part).all() for part in pieces
         )
-    return HeightSurvey(low, high, whole, in_domain, voids)
+    return HeightSurvey(low, high, whole, in_domain, voids, lowest_unmarked(values, low))
 
 
 def level_numbers(heights: NDArray[Any], domain: Domain) -> NDArray[np.float64]:

@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 
 from splatflow.core import arguments
 from splatflow.core.errors import SplatflowError
+from splatflow.terrain.attributes import no_data_values
 from splatflow.terrain.catalog import LAYER_NAMES
-from splatflow.terrain.field import Placement, as_field, placement_of
+from splatflow.terrain.field import as_field
 from splatflow.terrain.heights import EAGER_BLOCK_SIDE
-from splatflow.terrain.noise.world import BLOCK_SIDE, unedited_window
+from splatflow.terrain.noise.world import blocks_for, unedited_window
 from splatflow.terrain.parcels import Generated, Heights
-from splatflow.terrain.quantize import PLACE_ATTRIBUTES, no_data_values
+from splatflow.terrain.placement import Placement, placement_of, upward_of
+from splatflow.terrain.quantize import PLACE_ATTRIBUTES
 from splatflow.terrain.relief import horn_gradient
 from splatflow.terrain.rivers import NOT_FLUVIAL, Rivers, rivers_of
 
@@ -71,10 +73,11 @@ def layer_of(field: xr.DataArray, name: str) -> Layer:
     arguments.choice("layer", name, LAYER_NAMES)
     no_data = no_data_values(field.attrs)
     if name == "land":
-        return Layer(name, partial(_land, no_data))
+        return Layer(name, partial(_land, upward_of(field), no_data))
     if name == "flow":
         return Layer(name, checked_rivers(field).under)
-    return Layer(name, partial(_tilt, name, placement_of(field), no_data))
+    place = placement_of(field)
+    return Layer(name, partial(_tilt, name, place, place.upward, no_data))
 
 
 def checked_rivers(field: xr.DataArray) -> Rivers:
@@ -110,7 +113,7 @@ def terrain_layer(
         shape = field.shape + (3,) * (name == "normal")
         data = da.from_array(
             _Sliced(reader, shape, layer.dtype),
-            chunks=BLOCK_SIDE,
+            chunks=blocks_for(shape),
             name=f"{name}-{tokenize(field.data.name, repr(layer))}",
             meta=np.empty((0,) * len(shape), layer.dtype),
             getitem=_block,
@@ -167,12 +170,20 @@ def _of_block(
     return values[above : above + bottom - top, before : before + right - left]
 
 
-def _land(no_data: list[float], heights: NDArray[Any], top: int, left: int) -> NDArray[np.bool_]:
-    return np.asarray((heights > 0) & ~np.isin(heights, no_data))
+def _land(
+    upward: int, no_data: list[float], heights: NDArray[Any], top: int, left: int
+) -> NDArray[np.bool_]:
+    return np.asarray((heights > 0 if upward > 0 else heights < 0) & ~np.isin(heights, no_data))
 
 
 def _tilt(
-    name: str, place: Placement, no_data: list[float], heights: NDArray[Any], top: int, left: int
+    name: str,
+    place: Placement,
+    upward: int,
+    no_data: list[float],
+    heights: NDArray[Any],
+    top: int,
+    left: int,
 ) -> NDArray[np.float32]:
     """Return slopes or normals. At an edge the ground is taken to go on as it was going."""
     rows, columns = heights.shape
@@ -181,11 +192,11 @@ def _tilt(
     for start in range(0, rows, step):
         stop = min(start + step, rows)
         given = heights[max(start - 1, 0) : stop + 1]
-        strip = np.where(np.isin(given, no_data), np.nan, given.astype(np.float64))
+        strip = np.where(np.isin(given, no_data), np.nan, upward * given.astype(np.float64))
         beyond = (int(start == 0), int(stop == rows)), (1, 1)
         strip = np.pad(strip, beyond, "reflect", reflect_type="odd")
         across, down = horn_gradient(strip, 1)
-        step_x, step_y = place.steps_at(top + np.arange(start, stop)[:, None])
+        step_x, step_y = place.ground_steps(top + np.arange(start, stop), left + np.arange(columns))
         # Horn's gradient leaves out the sample itself, which may be a void.
         east, north = across / step_x + 0 * strip[1:-1, 1:-1], down / step_y
         steepness = east * east + north * north

@@ -18,8 +18,8 @@ from splatflow.engine.plan import Plan, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
-from splatflow.terrain.field import placement_of
 from splatflow.terrain.noise.recipe import FLUVIAL_PATCH_BYTES
+from splatflow.terrain.placement import placement_of
 from splatflow.terrain.relief import draw_relief
 from splatflow.terrain.rivers import Rivers, rivers_of
 from splatflow.terrain.sources.model import HeightFacts, Read, Window
@@ -39,15 +39,18 @@ def preview_terrain(
     destination: PathLike,
     *,
     size: int = 1024,
+    no_data: float | None = None,
     resources: Resources | None = None,
     overwrite: bool = False,
 ) -> Written:
     """Draw a shaded map, `size` pixels along its longer side, with a legend to its right."""
     size = arguments.whole_number("size", size, 16, 8192)
     target = Location.of(destination)
-    model = open_model(path)
+    model = open_model(path, no_data)
+    model.check_fits(resources)
     field = model.lazy()
-    step_x, step_y = placement_of(field).ground_steps(model.shape[0])
+    place = placement_of(field)
+    step_x, step_y = place.middle_steps()
     extent = abs(step_y) * model.shape[0], abs(step_x) * model.shape[1]
     rows, columns = (max(round(size * side / max(extent)), 1) for side in extent)
     shape = min(rows, model.shape[0]), min(columns, model.shape[1])
@@ -74,6 +77,8 @@ def preview_terrain(
         low, high = _checked_range(facts, model.inputs[0])
         if facts.voids:
             heights /= np.where(missing < 0.5, 1 - missing, np.float32(np.nan))
+        if place.upward < 0:
+            heights, low, high = -heights, -high, -low
         upright, flow = np.s_[:: -1 if step_y > 0 else 1, :: -1 if step_x < 0 else 1], None
         if rivers and unedited:
             flow = np.zeros(shape, np.float32)

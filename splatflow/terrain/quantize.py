@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from splatflow.core import arguments
 from splatflow.core.errors import SplatflowError, SplatflowWarning, warn
+from splatflow.terrain.attributes import UNIT_ATTRIBUTES, no_data_values, unpacked
 
 BLOCK_SAMPLES = 2**20
 EXACT_INTEGERS = 2**53
@@ -127,12 +128,6 @@ def as_domain(domain: object) -> Domain:
     return domain
 
 
-def no_data_values(attributes: Mapping[Any, Any]) -> list[Any]:
-    """Return the values that mark a gap in a raster that was read without masking."""
-    given = (attributes.get(name) for name in ("_FillValue", "missing_value", "nodata"))
-    return [value for value in given if isinstance(value, int | float | np.number)]
-
-
 def claimed_domain(attributes: Mapping[Any, Any]) -> Domain | None:
     """Return the domain that attributes name. They outlive edits, so check the heights too."""
     try:
@@ -178,10 +173,13 @@ def quantize(
         return da.map_blocks(block, array, no_data=no_data, what="values of a block", meta=meta)
 
     if isinstance(values, xr.DataArray):
+        values = unpacked(values)
         source = values if values.chunks is not None else values.chunk(_blocks(values))
         result = source.copy(deep=False, data=lazily(source.data, no_data_values(values.attrs)))
         # Packing and a recipe describe the old numbers, but the place on Earth still holds.
-        result.attrs = {key: values.attrs[key] for key in PLACE_ATTRIBUTES if key in values.attrs}
+        is_stretched = low != domain.min or high not in (domain.max, domain.top)
+        kept = PLACE_ATTRIBUTES + (() if is_stretched else UNIT_ATTRIBUTES)
+        result.attrs = {key: values.attrs[key] for key in kept if key in values.attrs}
         result.attrs["domain"] = [domain.min, domain.max, domain.step]
         result.encoding = {}
         return result

@@ -1,19 +1,20 @@
 """The rivers of a field that came from a fluvial world."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from splatflow.core import arguments
 from splatflow.core.errors import SplatflowError
-from splatflow.terrain.field import placement_of
 from splatflow.terrain.noise.heightfield import heightfield
 from splatflow.terrain.noise.recipe import Recipe
 from splatflow.terrain.noise.world import PLAIN_FIELDS, unedited_window
 from splatflow.terrain.parcels import Generated
+from splatflow.terrain.placement import placement_of
 from splatflow.terrain.quantize import claimed_domain
 
 Floats = NDArray[np.float32]
@@ -82,15 +83,17 @@ def rivers_of(field: xr.DataArray) -> Rivers | None:
         options: dict[str, Any] = {name: attributes[name] for name in (*PLAIN_FIELDS, "cell_size")}
         options |= {"domain": claimed_domain(attributes), "island": bool(attributes.get("island"))}
         options["tileable"] = attributes.get("period", False)
-        options["land_fraction"] = attributes.get("land_fraction")
         window = unedited_window(heightfield(*attributes["world_size"], **options))
         assert window
         world, cell = window[0], window[0].cell_size
+        # Apart from the rest, since a stored world may be one that is too small for its share.
+        if (share := attributes.get("land_fraction")) is not None:
+            share = arguments.number_between("land_fraction", share, 0, 1)
         east, north = attributes.get("recipe_origin", (0, 0))
         place = placement_of(field.assign_attrs(world_origin=(-east, -north)))
         top, left = round(-place.y.start / cell), round(place.x.start / cell)
         rows, columns = field.shape
         inside = 0 <= top <= world.height - rows and 0 <= left <= world.width - columns
         if inside and np.allclose([place.x.step, -place.y.step], cell):
-            return Rivers(world.recipe, top, left)
+            return Rivers(replace(world.recipe, land_fraction=share), top, left)
     return None

@@ -42,7 +42,7 @@ def test_stats_are_written_beside_the_tileset_and_printed(cli, tmp_path):
     outcome = cli("terrain", tmp_path / "tileset.json", "--size", "257", "--stats")
     assert outcome.status == 0
     assert f"{4 * (2 * 128**2 + 8 * 128):,}" in outcome.out
-    names = {path.name for path in tmp_path.iterdir()}
+    names = {path.name for path in tmp_path.glob("[!.]*")}
     assert names == {"tileset.json", "tiles", "stats.json", "report.html"}
 
 

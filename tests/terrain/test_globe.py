@@ -48,7 +48,8 @@ def assert_boxes_hold(tile):
 def test_tiles_lie_within_their_error_of_the_true_places(name, compact, tmp_path, monkeypatch):
     monkeypatch.setattr(tileset, "REGION_CELLS", 32)
     field, survey = model(name, hills())
-    sf.write_terrain(field, tmp_path / "tileset.json", tile_size=17, compact=compact)
+    options = {"tile_size": 17, "compact": compact, "height_offset": 0}
+    sf.write_terrain(field, tmp_path / "tileset.json", **options)
     covered = np.zeros((3, *field.shape), bool)
     for tile in tiles_of(tmp_path / "tileset.json"):
         errors, stated = survey.surface_errors(tile), tile.entry["geometricError"]

@@ -39,9 +39,9 @@ def test_a_plane_has_its_slope_and_normal_up_to_its_edges(y_step):
 
 def test_slopes_in_degrees_of_latitude_use_the_metres_of_each_row():
     places = {"y": np.linspace(61, 59, 5), "x": np.arange(4) / 1000}
-    ramp = xr.DataArray(np.tile(55.6 * np.arange(4), (5, 1)), places, attrs={"crs": "EPSG:4258"})
+    ramp = xr.DataArray(np.tile(55.8 * np.arange(4), (5, 1)), places, attrs={"crs": "EPSG:4258"})
     slopes = sf.terrain_layer(ramp, "slope").values[:, 1]
-    assert slopes[2] == pytest.approx(45, abs=0.1)
+    assert slopes[2] == pytest.approx(45, abs=0.001)
     assert slopes[0] > slopes[4] + 1
 
 

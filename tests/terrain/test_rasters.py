@@ -171,7 +171,7 @@ def test_overwriting_removes_the_images_of_the_earlier_export_only(land, tmp_pat
     with pytest.raises(sf.SplatflowError, match="already exists"):
         sf.write_terrain(land[:65, :65], tmp_path / "land.png")
     sf.write_terrain(land[:65, :65], tmp_path / "land.png", overwrite=True)
-    assert {path.name for path in tmp_path.iterdir()} == {
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {
         "land.png",
         "land.png.json",
         "land_x9_y9.png",
@@ -206,7 +206,7 @@ def test_a_model_is_exact_in_sixteen_bits_once_it_is_quantized(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "edit", [lambda land: land * 3, lambda land: land[::-1], lambda land: land * 0]
+    "edit", [lambda land: land * 3, lambda land: land.roll(y=9), lambda land: land * 0]
 )
 def test_an_edit_is_written_and_not_the_recipe_that_its_attributes_name(land, edit, tmp_path):
     edited = edit(land[:300, :300]).assign_attrs(land.attrs)

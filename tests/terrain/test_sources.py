@@ -149,7 +149,9 @@ def test_files_of_other_programs(tmp_path):
         field = sf.open_terrain(tmp_path / name)
         np.testing.assert_array_equal(field[150:], values[150:])
         np.testing.assert_array_equal(field, values)
-        assert (field.x[2], field.y[2]) == (2, -2)
+        assert (field.x[2], field.y[2]) == pytest.approx(
+            GRID * (2.5, 2.5) if "gdal" in name else (2, -2)
+        )
     values[:, :170].astype("<u2").tofile(tmp_path / "unity.raw")
     np.testing.assert_array_equal(sf.open_terrain(tmp_path / "unity.raw"), values[:, :170])
     typed = '{"min_height": -10, "max_height": 500, "spacing": 2,}'

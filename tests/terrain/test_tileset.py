@@ -235,7 +235,7 @@ def test_statistics_follow_the_rules_given_and_go_with_their_tileset(tmp_path):
         json.loads((tmp_path / "stats.json").read_text())
     )
     sf.write_terrain(land[:9, :9], path, overwrite=True)
-    assert {entry.name for entry in tmp_path.iterdir()} == {"tileset.json", "tiles"}
+    assert {entry.name for entry in tmp_path.glob("[!.]*")} == {"tileset.json", "tiles"}
     (tmp_path / "report.html").write_text("not ours")
     sf.write_terrain(land[:9, :9], path, overwrite=True)
     assert (tmp_path / "report.html").read_text() == "not ours"

@@ -12,6 +12,7 @@ from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.workspace import Workspace
+from splatflow.place.crs import parsed
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.turning import in_world_axes
 from splatflow.splats.maps import bands
@@ -22,9 +23,8 @@ from splatflow.splats.render.framing import whereabouts
 from splatflow.splats.render.sample import Sample
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write
-from splatflow.terrain.earth import parse_crs
 from splatflow.terrain.exports.geotiff import GDAL_BYTES, LEAST_BYTES, THREAD_BYTES, _encode
-from splatflow.terrain.field import Axis, placement_of
+from splatflow.terrain.placement import Axis, placement_of
 
 _PIXEL_BYTES = 4
 
@@ -38,7 +38,7 @@ def write(
 ) -> Job[Written]:
     require("rasterio", "geotiff", "Writing a GeoTIFF")
     if crs := cloud.attrs.get("crs"):
-        parse_crs(str(crs))
+        parsed(str(crs))
     cloud = in_world_axes(cloud)
     request = Request.of(cloud, pixel_size, bounds)
 

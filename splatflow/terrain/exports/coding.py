@@ -49,9 +49,14 @@ def coding_for(
     survey, top = terrain.survey, (1 << bits) - 1
     if stated:
         low, high = stated
+        if (survey.low < low and survey.high <= low) or (survey.high > high and survey.low >= high):
+            raise SplatflowError(
+                f"{name} would be blank: its heights go from {survey.low:g} to {survey.high:g}, "
+                f"outside the height_range (--height-range) of {low:g} to {high:g}."
+            )
         if survey.low < low or survey.high > high:
             warn(
-                f"{name}: heights may go from {survey.low:g} to {survey.high:g}, and those outside "
+                f"{name}: heights go from {survey.low:g} to {survey.high:g}, and those outside "
                 f"the range of {low:g} to {high:g} are cut off."
             )
         return Coding(low, (high - low) / top, False, bits)

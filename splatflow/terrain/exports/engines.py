@@ -4,7 +4,7 @@ from typing import Any
 
 from splatflow.core.errors import warn
 from splatflow.terrain.exports.coding import Coding
-from splatflow.terrain.field import Placement
+from splatflow.terrain.placement import Placement
 
 UNITY_SIDES = [2**power + 1 for power in range(5, 13)]
 # A landscape is whole components, each of 1 or 2 sections of 2^k - 1 quads along a side.
@@ -13,12 +13,10 @@ UNREAL_MOST_COMPONENTS = 32
 UNREAL_LARGE_QUADS = 510  # World Partition takes any number of these, or of half as many.
 
 
-def engine_settings(
-    place: Placement, rows: int, sides: tuple[int, int], coding: Coding
-) -> dict[str, Any]:
-    """Return the settings for images of `sides` (width, height), of a terrain with `rows`."""
-    metres = place.units.up
-    x, y = (abs(step) * metres for step in place.ground_steps(rows))
+def engine_settings(place: Placement, sides: tuple[int, int], coding: Coding) -> dict[str, Any]:
+    """Return the settings for images of `sides` (width, height), which have north up."""
+    metres = place.frame.units.up
+    x, y = (abs(step) * metres for step in place.middle_steps())
     offset, scale = coding.offset * metres, coding.scale * metres
     return {
         # At a scale of 100 a quad is 1 m, and a value is 1/128 m from 32768.
@@ -33,14 +31,13 @@ def engine_settings(
             "resolution": sides[0],
             "depth": 16,
             "byte_order": "Windows",
-            "flip_vertically": place.y.step < 0,
+            "flip_vertically": True,
         },
     }
 
 
 def engine_lines(settings: dict[str, Any], is_png: bool) -> list[str]:
     unreal, unity = settings["unreal"], settings["unity"]
-    flip = "on" if unity["flip_vertically"] else "off"
     lines = [
         "Unreal: scale X {:.8g}, Y {:.8g}, Z {:.8g}; location Z {:.8g}".format(
             *unreal["scale"], unreal["location_z"]
@@ -48,7 +45,7 @@ def engine_lines(settings: dict[str, Any], is_png: bool) -> list[str]:
         "Unity: size X {:.8g}, Y {:.8g}, Z {:.8g}; position Y {:.8g}; ".format(
             *unity["size"], unity["position_y"]
         )
-        + f"16 bits, byte order Windows, flip vertically {flip}",
+        + "16 bits, byte order Windows, flip vertically on",
     ]
     return lines[:1] if is_png else lines
 

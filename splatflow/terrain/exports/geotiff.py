@@ -3,10 +3,10 @@
 import json
 import os
 import tempfile
-from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from itertools import product
 from typing import Any
+from xml.sax.saxutils import escape
 
 import numpy as np
 import xarray as xr
@@ -18,17 +18,18 @@ from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting, Stage
 from splatflow.engine.workspace.workspace import Workspace
+from splatflow.place.crs import epsg_code, parsed, same_crs
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write
-from splatflow.terrain.catalog import LAYER_NAMES
-from splatflow.terrain.earth import parse_crs
+from splatflow.terrain.attributes import no_data_values
 from splatflow.terrain.exports.job import exporting
 from splatflow.terrain.exports.layers import NO_LAYERS, Layers, layer_file
-from splatflow.terrain.field import Placement, crs_of, placement_of, provenance
+from splatflow.terrain.field import provenance
 from splatflow.terrain.heights import Raster, Terrain
+from splatflow.terrain.layers import UNITS
 from splatflow.terrain.parcels import Cast, Heights
-from splatflow.terrain.quantize import no_data_values
-from splatflow.terrain.sources.geotiff import open_geotiff
+from splatflow.terrain.placement import Placement, crs_of, placement_of
+from splatflow.terrain.sources.gdal import Files, stated_crs
 
 TILE_SIDE = 512
 COG_TRAILER_BYTES = 4  # follow every tile
@@ -44,7 +45,7 @@ def write(
 ) -> Job[Written]:
     require("rasterio", "geotiff", "Writing a GeoTIFF")
     if crs := crs_of(field):
-        parse_crs(crs)
+        parsed(crs)
     # GDAL encodes in one task, so the heights are computed ahead of it, in parallel.
     raster = Raster(field, always_staged=True, keep_voids=True, fill_voids=fill_voids)
     placement, (rows, columns), beside = placement_of(field), field.shape, layers.of_field(field)
@@ -68,33 +69,35 @@ def write(
         )
 
         def run(workspace: Workspace, terrain: Terrain) -> None:
-            def call(values: Cast, bands: Any, nodata: Any, tags: Any, target: Location) -> Call:
+            def call(
+                values: Cast, bands: Any, nodata: Any, place: Placement, tags: Any, target: Location
+            ) -> Call:
                 profile = {"width": columns, "height": rows, "dtype": values.dtype.name}
                 profile |= {"bands": bands, "nodata": nodata}
                 places = workspace.folder("gdal"), workspace.staged(target)
-                return Call(_encode, values, profile, placement, tags, threads, *places)
+                return Call(_encode, values, profile, place, tags, threads, *places)
 
-            facts = provenance(field) | ({"layers": list(layers.names)} if beside else {})
+            facts = provenance(field)
             tags = {f"splatflow_{name}": json.dumps(fact) for name, fact in facts.items()}
             dtype, void = _stored_type(raster, terrain)
             heights = Cast(terrain.heights, dtype, np.nan if void is None else void)
-            calls = [call(heights, ("height",), void, tags, destination)]
+            calls = [call(heights, ("height",), void, placement, tags, destination)]
             for layer, name in zip(beside, names, strict=True):
                 is_mask = layer.dtype.kind == "b"
                 values = Cast(terrain.layers[layer.name], np.dtype("u1" if is_mask else "f4"))
                 void = np.nan if terrain.survey.voids and not is_mask else None
-                calls.append(call(values, layer.bands, void, {}, destination.parent / name))
+                place = replace(placement, unit=UNITS.get(layer.name), positive=None)
+                calls.append(call(values, layer.bands, void, place, {}, destination.parent / name))
             workspace.run(stage, calls.__getitem__)
 
         return Plan([stage], run, output_bytes=size, files=len(widths))
 
-    obsolete = partial(_earlier_layers, destination)
-    return exporting(raster, destination, plan, layers, companions=names, obsolete=obsolete)
+    return exporting(raster, destination, plan, layers, companions=names)
 
 
 def _stored_type(raster: Raster, terrain: Terrain) -> tuple[np.dtype[Any], float | None]:
     """Return the type and no-data value: those of the field's own file, if they still hold it."""
-    field, (low, high, whole, _, voids) = raster.field, terrain.survey
+    field, (low, high, whole, _, voids, _) = raster.field, terrain.survey
     dtype = raster.widest_dtype if voids or not whole else raster.dtype
     marks = [*no_data_values(field.attrs), *no_data_values(field.encoding)]
     if marks and not low <= marks[0] <= high:
@@ -106,14 +109,6 @@ def _stored_type(raster: Raster, terrain: Terrain) -> tuple[np.dtype[Any], float
             if limits.min <= min(low, mark) and max(high, mark) <= limits.max:
                 return own, mark
     return dtype, np.nan if voids else None
-
-
-def _earlier_layers(destination: Location) -> list[str]:
-    """Return the layers that were written with an earlier file, since they will not fit the new."""
-    with suppress(ValueError, LookupError, TypeError), open_geotiff(destination.pinned()) as file:
-        earlier = json.loads(file.tags()["splatflow_layers"])
-        return [layer_file(destination.name, name) for name in LAYER_NAMES if name in earlier]
-    return []
 
 
 def _encode(
@@ -164,6 +159,14 @@ def _encode(
             raise SplatflowError(
                 f"GDAL could not write {target}: {cause}. Check that the disk is not full."
             ) from error
+        with Files(Location(optimized).pinned()).opened() as file:
+            held = stated_crs(file.crs)
+        if placement.crs and not (held and same_crs(held, placement.crs)):
+            # GeoTIFF's keys hold only some CRSs. GDAL keeps the others in this side file.
+            notes = (
+                f"<PAMDataset><SRS>{escape(parsed(placement.crs).to_wkt())}</SRS></PAMDataset>\n"
+            )
+            (target.parent / f"{target.name}.aux.xml").write(notes.encode())
         if target.is_local and os.stat(folder).st_dev == os.stat(target.parent.url).st_dev:
             os.replace(optimized, target.url)
         else:
@@ -197,7 +200,9 @@ def _write_plain(
     x, y = placement.x, placement.y
     # A sample is the middle of its pixel, where a GeoTIFF places the corner.
     transform = rasterio.Affine(x.step, 0, x.start - x.step / 2, 0, y.step, y.start - y.step / 2)
-    crs = parse_crs(placement.crs) if placement.crs else None
+    crs = None
+    if text := placement.crs:  # GDAL would take a URL or a file name, so pyproj reads the text.
+        crs = rasterio.CRS.from_user_input(text if epsg_code(text) else parsed(text).to_wkt())
     tiling = {"tiled": True, "blockxsize": TILE_SIDE, "blockysize": TILE_SIDE}
     profile = {**profile, "transform": transform, "crs": crs, "photometric": "MINISBLACK"}
     bands = profile.pop("bands")
@@ -206,6 +211,10 @@ def _write_plain(
     with rasterio.open(path, "w", driver="GTiff", count=len(bands), **profile, **tiling) as file:
         file.update_tags(**tags)
         file.descriptions = bands
+        if placement.unit:
+            file.units = (placement.unit,) * len(bands)
+        if placement.positive:
+            file.update_tags(1, positive=placement.positive)
         for top in range(0, file.height, TILE_SIDE):
             for left in range(0, file.width, COLUMNS_PER_READ):
                 rows = range(top, min(top + TILE_SIDE, file.height))

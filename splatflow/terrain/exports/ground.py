@@ -6,18 +6,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from splatflow.core import progress
 from splatflow.core.errors import SplatflowError
 from splatflow.core.jit import kernel
 from splatflow.lod.tileset_json import box_between
 from splatflow.place import globe
-from splatflow.terrain.earth import Doubles, to_degrees
-from splatflow.terrain.field import Placement
+from splatflow.place.crs import EARTH_CENTRED, height_datum
+from splatflow.place.globe import POLAR_RADIUS, Doubles
+from splatflow.place.route import Route
+from splatflow.terrain.placement import Placement
 
 # Projecting a point costs more than the rest of its mesh. So a polynomial through a few stands in,
 # if it is this close at as many again between them.
 NODES, MOST_MISFIT = 5, 1e-4
 BOX_PROBES = 9
-_POLAR_RADIUS = float(globe.to_ecef(0, 90, 0)[2])
+GEOID_TILT = 3e-4  # The geoid nowhere leans more than this, a minute of arc, to the ellipsoid.
 
 
 @dataclass(frozen=True)
@@ -52,15 +55,21 @@ class Ground:
         return box_between(ends.min((0, 1)) - margin, ends.max((0, 1)) + margin)
 
     def _coordinates(self, rows: NDArray[Any], columns: NDArray[Any]) -> tuple[Doubles, Doubles]:
-        x, y = self.place.x, self.place.y
-        return x.start + x.step * columns, y.start + y.step * rows[:, None]
+        return self.place.x.at(columns), self.place.y.at(rows[:, None])
 
 
 @dataclass(frozen=True)
 class Globe(Ground):
     """Metres east, north and up of the terrain's middle, on the WGS 84 ellipsoid."""
 
+    route: Route
+    """Leads from the terrain's height 0, which may be a geoid, to Earth-centred coordinates."""
     middle: tuple[float, ...] = (0, 0, 0)
+
+    @property
+    def _unevenness(self) -> float:
+        """Return how far height 0 may stray from a smooth surface, for each metre along it."""
+        return GEOID_TILT if self.route.height_offset is None else 0
 
     @property
     def to_earth(self) -> Doubles:
@@ -69,7 +78,8 @@ class Globe(Ground):
 
     def sag(self, level: int) -> float:
         # The last cell of a row may be half as long again.
-        return min((1.5 * self.cell * 2.0**level) ** 2 / (4 * _POLAR_RADIUS), 2 * globe.RADIUS)
+        side = 1.5 * self.cell * 2.0**level
+        return min(side**2 / (4 * POLAR_RADIUS) + side * self._unevenness, 2 * globe.RADIUS)
 
     def points(
         self, rows: NDArray[Any], columns: NDArray[Any], heights: Any
@@ -89,6 +99,7 @@ class Globe(Ground):
         probes = np.einsum("hijk,ak->hija", [feet + low * ups, feet + high * ups], axes)
         # Between probes the ground bulges by an eighth of their second difference.
         bulge = sum(np.abs(np.diff(probes, 2, axis)).max((0, 1, 2)) for axis in (1, 2)) / 4
+        bulge += self._unevenness * self.cell * max(rows[1] - rows[0], columns[1] - columns[0])
         least, most = probes.min((0, 1, 2)), probes.max((0, 1, 2))
         half = (most - least) / 2 + bulge + margin + 10 * MOST_MISFIT
         centre = np.einsum("a,ak->k", (least + most) / 2, axes)
@@ -104,25 +115,40 @@ class Globe(Ground):
         return self._projected(rows, columns)
 
     def _projected(self, rows: NDArray[Any], columns: NDArray[Any]) -> Doubles:
-        (x, y), crs = np.broadcast_arrays(*self._coordinates(rows, columns)), self.place.crs
-        longitudes, latitudes = to_degrees(crs, x, y) if crs else (x, y)
-        if np.isnan(longitudes + latitudes).any():
+        x, y = np.broadcast_arrays(*self._coordinates(rows, columns))
+        points = self.route(np.column_stack([x.ravel(), y.ravel(), np.zeros(x.size)]))
+        if not np.isfinite(points).all():
             raise SplatflowError(
                 f"Part of the terrain, near ({x.mean():.10g}, {y.mean():.10g}), is no place on "
-                f"Earth in {crs or 'degrees':.80}. Check the CRS and the origin."
+                f"Earth in {self.route.source:.80}, or lies outside the grid of its datum. Check "
+                "the CRS and the origin."
             )
-        return globe.to_ecef(longitudes, latitudes, 0)
+        return points.reshape(*x.shape, 3)
 
 
-def ground_of(place: Placement, shape: tuple[int, ...]) -> Ground:
-    if not (place.crs or place.units.is_geographic):
+def ground_of(place: Placement, height_offset: float | None) -> Ground:
+    if not place.crs:
+        if height_offset is not None:
+            raise SplatflowError(
+                "height_offset (--height-offset) lifts heights to the ellipsoid, and this terrain "
+                "is not on the globe. Give it a crs (--crs), or leave the offset out."
+            )
         cell = max(abs(place.x.step), abs(place.y.step))
         return Ground(place, cell, place.x.step * place.y.step < 0)
-    rows, columns = ((side - 1) / 2 + np.array([-0.5, 0, 0.5]) for side in shape)
-    near = Globe(place, 0, True)._projected(rows, columns)
+    rows, columns = (np.linspace(0, side - 1, BOX_PROBES) for side in place.shape)
+    x, y = (at.ravel() for at in np.meshgrid(place.x.at(columns), place.y.at(rows)))
+    route = Route.of(place.crs, EARTH_CENTRED, height_offset, np.column_stack([x, y, 0 * x]))
+    if height_offset is None and not height_datum(place.crs):
+        progress.note(
+            "The CRS names no height datum, so heights count from the ellipsoid. If they count "
+            "from sea level, add their datum with --crs, or give --height-offset."
+        )
+    rows, columns = ((side - 1) / 2 + np.array([-0.5, 0, 0.5]) for side in place.shape)
+    near = Globe(place, 0, True, route)._projected(rows, columns)
     down, across, middle = near[2, 1] - near[0, 1], near[1, 2] - near[1, 0], near[1, 1]
     cell = float(max(np.linalg.norm(down), np.linalg.norm(across)))
-    return Globe(place, cell, bool(np.cross(down, across) @ middle > 0), tuple(middle.tolist()))
+    north_up = bool(np.cross(down, across) @ middle > 0)
+    return Globe(place, cell, north_up, route, tuple(middle.tolist()))
 
 
 def _fitted(known: Doubles, rows: NDArray[Any], columns: NDArray[Any]) -> Doubles:
@@ -142,7 +168,7 @@ def _lagrange(places: NDArray[Any]) -> Doubles:
 @kernel
 def _raise(points: Doubles, ups: Doubles, heights: Doubles, to_earth: Doubles) -> None:
     """Lift Earth-centred points off the ellipsoid, and move them to the frame of `to_earth`."""
-    stretch = (globe.RADIUS / _POLAR_RADIUS) ** 2
+    stretch = (globe.RADIUS / POLAR_RADIUS) ** 2
     for i in range(points.shape[0]):
         for j in range(points.shape[1]):
             x, y, z = points[i, j, 0], points[i, j, 1], points[i, j, 2]

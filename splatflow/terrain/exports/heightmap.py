@@ -19,8 +19,9 @@ from splatflow.terrain.exports.coding import Coded, Coding, coding_for, warn_of_
 from splatflow.terrain.exports.images import SMALL_FILE_BYTES, Image
 from splatflow.terrain.exports.job import exporting
 from splatflow.terrain.exports.layers import MEANINGS, NO_LAYERS, EightBits, Layers, layer_file
-from splatflow.terrain.field import describe_place, placement_of, provenance
+from splatflow.terrain.field import provenance
 from splatflow.terrain.heights import Raster, Terrain
+from splatflow.terrain.placement import describe_place, placement_of
 
 MAX_TILE_SIZE = 16385
 
@@ -37,7 +38,7 @@ def write(
     """With tiles, the JSON file is the job's destination: it lists them, and appears last."""
     folder, is_mask = destination.parent, field.dtype.kind == "b"
     description, stated = folder / f"{destination.name}.json", _checked_range(height_range)
-    raster = Raster(field, always_staged=bool(layers.names), fill_voids=fill_voids)
+    raster = Raster(field, always_staged=bool(layers.names or stated), fill_voids=fill_voids)
     if tile_size is not None:
         tile_size = arguments.whole_number("tile_size", tile_size, 2, MAX_TILE_SIZE)
     bits = int(bits or (8 if is_mask and destination.name.lower().endswith(".png") else 16))
@@ -135,8 +136,8 @@ def _for_engines(
     sides = image.tile_side or columns, image.tile_side or rows
     engines.warn_of_size(name, sides)
     if terrain.domain and coding.exact:
-        warn_of_terraces(terrain.domain, min(map(abs, place.ground_steps(rows))), name)
-    settings = engines.engine_settings(place, rows, sides, coding)
+        warn_of_terraces(terrain.domain, min(map(abs, place.middle_steps())), name)
+    settings = engines.engine_settings(place, sides, coding)
     for line in engines.engine_lines(settings, image.is_png):
         progress.note(line)
     return settings

@@ -21,10 +21,10 @@ from splatflow.storage.shards import ArraySpec, Index
 from splatflow.storage.store import finish_store, write_shard
 from splatflow.terrain.exports.job import exporting
 from splatflow.terrain.exports.layers import NO_LAYERS, Layers
-from splatflow.terrain.field import crs_of, positions
 from splatflow.terrain.heights import Raster, Terrain
 from splatflow.terrain.layers import UNITS, Layer
 from splatflow.terrain.parcels import Cast, Heights
+from splatflow.terrain.placement import crs_of, positions
 from splatflow.terrain.sources.model import HeightFacts
 from splatflow.terrain.sources.store import KIND
 

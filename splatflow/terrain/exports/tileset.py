@@ -1,7 +1,6 @@
 """Terrain as a 3D Tiles 1.1 pyramid of glTF meshes."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +19,7 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.lod.names import AUDIT_FILES
 from splatflow.lod.rules import LodRules, rules_asked_by
 from splatflow.lod.tileset_json import tileset_pieces
+from splatflow.place.route import checked_offset
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Piece, Span
 from splatflow.storage.requests import requests_to_write
@@ -28,10 +28,10 @@ from splatflow.terrain.exports.ground import ground_of
 from splatflow.terrain.exports.job import exporting
 from splatflow.terrain.exports.pyramid import SIMPLIFYING_ERROR_IN_CELLS, Measures, Pyramid, Tile
 from splatflow.terrain.exports.regions import Storey, following_edges
-from splatflow.terrain.field import check_on_earth, placement_of
 from splatflow.terrain.heights import Raster, Terrain
 from splatflow.terrain.noise.world import recipe_of
 from splatflow.terrain.parcels import Heights, Parcels
+from splatflow.terrain.placement import check_on_earth, placement_of
 from splatflow.terrain.relief import Scale
 
 DEFAULT_TILE_SIZE, LEAST_TILE_SIZE, MOST_TILE_SIZE = 129, 17, 257
@@ -40,7 +40,6 @@ MOST_LEVELS_PER_STOREY = 4
 JSON_BYTES_PER_TILE = 210
 LEAST_ERROR_IN_EXTENTS = 2.0**-18  # Vertices are float32.
 MOST_COMPACT_BYTES_PER_VERTEX = 10
-AUDITED = "tiles/.audited"  # says that the audit files beside the tileset are of this tileset
 
 
 def write(
@@ -50,6 +49,7 @@ def write(
     statistics: bool | LodRules = False,
     fill_voids: bool = False,
     compact: bool = False,
+    height_offset: float | None = None,
 ) -> Job[Written]:
     (rows, columns), rules = field.shape, rules_asked_by(statistics)
     if min(rows, columns) < 2:
@@ -60,10 +60,8 @@ def write(
     if choice("value for compact", compact, (False, True)):
         require("DracoPy", "meshes", "A compact tileset")
     check_on_earth(field, projected=True)
-    raster, ground = (
-        Raster(field, fill_voids=fill_voids),
-        ground_of(placement_of(field), field.shape),
-    )
+    raster = Raster(field, fill_voids=fill_voids)
+    ground = ground_of(placement_of(field), checked_offset(height_offset))
     pyramid = Pyramid((rows - 1, columns - 1), size - 1, ground)
 
     def plan(setting: Setting) -> Plan[None]:
@@ -73,9 +71,9 @@ def write(
         file = joining(destination, JSON_BYTES_PER_TILE * tiles, listings, setting)
         audits = []
         if rules:
-            from splatflow.lod.audit import auditing
+            from splatflow.lod.audit import audit_plan
 
-            audits.append(auditing(destination, rules, AUDITED, None, tiles, setting))
+            audits.append(audit_plan(destination, rules, None, tiles, setting))
 
         def run(workspace: Workspace, terrain: Terrain) -> None:
             built = replace(pyramid, leaf_error=_leaf_error(pyramid, terrain) if compact else 0)
@@ -94,11 +92,8 @@ def write(
             requests=requests,
         )
 
-    def obsolete() -> Sequence[str]:
-        return AUDIT_FILES if (destination.parent / AUDITED).exists() else ()
-
     companions = ["tiles", *(AUDIT_FILES if rules else ())]
-    return exporting(raster, destination, plan, companions=companions, obsolete=obsolete)
+    return exporting(raster, destination, plan, companions=companions)
 
 
 def _meshing(
@@ -107,7 +102,7 @@ def _meshing(
     """Plan a stage for each storey. Its result is the measures, and each region's JSON."""
     levels = min((REGION_CELLS // pyramid.tile_cells).bit_length(), MOST_LEVELS_PER_STOREY)
     storeys = [(at.start, at.stop - 1) for at in batches(pyramid.top + 1, levels)]
-    metres = pyramid.ground.place.units.up
+    metres = pyramid.ground.place.frame.units.up
     side = (pyramid.tile_cells << levels) * 3 // 4 + 64  # a region that a sliver has joined
     task_bytes = 16 * math.prod(min(side, samples) for samples in raster.field.shape)
     task_bytes += 8 * MB + 700 * pyramid.tile_cells**2 + raster.read_bytes
@@ -128,7 +123,7 @@ def _meshing(
     def run(
         workspace: Workspace, built: Pyramid, terrain: Terrain
     ) -> tuple[Measures, dict[Tile, Span]]:
-        scale = Scale(terrain.survey.low * metres, terrain.survey.high * metres)
+        scale = Scale(*sorted(end * metres for end in terrain.survey[:2]))
         below = storey(workspace, built, scale, terrain.heights, *storeys[0])
         folder = workspace.folder("listings")
         tiles = pyramid.tiles(below.top)
@@ -172,8 +167,9 @@ def _leaf_error(pyramid: Pyramid, terrain: Terrain) -> float:
     """Return one step of the heights, or less where that would flatten them."""
     (low, high, whole, *_), ground = terrain.survey, pyramid.ground
     step = terrain.domain.step if terrain.domain else 1 if whole else (high - low) / (2**16 - 1)
-    extent = max(2 * pyramid.tile_cells * ground.cell, (high - low) * ground.place.units.up)
-    error = min(step * ground.place.units.up, SIMPLIFYING_ERROR_IN_CELLS * ground.cell)
+    metres = abs(ground.place.frame.units.up)
+    extent = max(2 * pyramid.tile_cells * ground.cell, (high - low) * metres)
+    error = min(step * metres, SIMPLIFYING_ERROR_IN_CELLS * ground.cell)
     return max(error, LEAST_ERROR_IN_EXTENTS * extent)
 
 

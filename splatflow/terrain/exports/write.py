@@ -5,7 +5,6 @@ from typing import Any
 
 import xarray as xr
 
-from splatflow.core import arguments
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import load, output_for, taking_options_of
 from splatflow.core.resources import Resources
@@ -13,10 +12,10 @@ from splatflow.core.written import Written
 from splatflow.engine.job import Job
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
-from splatflow.terrain.catalog import OUTPUTS
-from splatflow.terrain.earth import parse_crs
+from splatflow.terrain.catalog import HEIGHT_RANGE, OUTPUTS
 from splatflow.terrain.exports.layers import Layers
-from splatflow.terrain.field import as_field, check_on_earth, crs_of, cut_window
+from splatflow.terrain.field import as_field, cut_window
+from splatflow.terrain.placement import as_heights, backward_axes, check_on_earth, placed
 
 MAX_WRITTEN_SIDE = 2**21
 
@@ -46,13 +45,16 @@ def write_terrain(
             output becomes a grid of files named like ``land_x0_y0.png``. For a tileset it is 17 to
             257, and 129 by default.
         crs: The coordinates' reference system, such as ``"EPSG:32633"``. By default, the field's.
-        origin: An (easting, northing) that is added to the coordinates.
+            To a field that has one, it can only add a height datum, as ``"EPSG:32633+5773"`` does.
+        origin: An (easting, northing) that is added to the coordinates of a field with no CRS.
         layers: Any of ``"flow"``, ``"slope"``, ``"normal"`` and ``"land"``, to write beside the
             heights. See `terrain_layer`.
         fill_voids: Fill voids from their rims.
         height_range: The heights of an image's black and white. By default, the domain's ends.
         bits: 8 for a PNG of weights, where 0 to 1 is black to white.
         compact: Simplify, compress and colour a tileset's meshes.
+        height_offset: Metres that lift a tileset's heights from their datum to the ellipsoid, in
+            place of a geoid grid.
         statistics: Audit a tileset, by the default rules or by these, and write ``stats.json``
             and ``report.html`` beside it.
         resources: The memory, workers and scratch to use.
@@ -80,17 +82,14 @@ def terrain_job(
     location = Location.of(destination)
     format, options = output_for(OUTPUTS, location.name, location, options)
     field, identity = as_field(field), repr(sorted(options.items()))
-    if crs is not None:
-        field = field.assign_attrs(crs=f"EPSG:{crs}" if isinstance(crs, int) else str(crs))
-        if named := crs_of(field):
-            parse_crs(named)
-    if origin is not None:
-        place = [arguments.number("origin", value) for value in arguments.pair("origin", origin)]
-        field = field.assign_attrs(world_origin=place)
-    whole = field
+    whole = field = placed(field, crs, origin)
     if window is not None:
         field = cut_window(whole, window)
-        if format.name in (".png", ".r16", ".raw"):  # They warn of windows that will not match.
+    if HEIGHT_RANGE in format.options:
+        whole, window = _as_picture(whole, window)
+        field = whole
+        if window is not None:  # An image warns of windows that will not match.
+            field = cut_window(whole, window)
             field = field.assign_attrs({"world_size": list(whole.shape[::-1])} | field.attrs)
     if max(field.shape) > MAX_WRITTEN_SIDE:
         raise SplatflowError(
@@ -102,3 +101,16 @@ def terrain_job(
         options["layers"] = Layers.of(options["layers"], whole, window)
     job: Job[Written] = load(format.function)(field, location, **options)
     return replace(job, identity=(job.identity, identity))
+
+
+def _as_picture(field: xr.DataArray, window: Any) -> tuple[xr.DataArray, Any]:
+    """Engines take no flip and no depths: north is up, and white is high. The window follows."""
+    runs_north, runs_west = backward_axes(field)
+    if window is not None:
+        (left, top, width, height), (rows, columns) = map(int, window), field.shape
+        left = columns - left - width if runs_west else left
+        top = rows - top - height if runs_north else top
+        window = left, top, width, height
+    if runs_north or runs_west:
+        field = field[:: -1 if runs_north else 1, :: -1 if runs_west else 1]
+    return as_heights(field), window

@@ -1,5 +1,7 @@
 """Generated worlds as lazy grids."""
 
+import math
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -7,7 +9,7 @@ import pandas as pd
 import xarray as xr
 from xarray.indexes import PandasIndex
 
-from splatflow.core import arguments
+from splatflow.core import arguments, progress
 from splatflow.core.errors import SplatflowError
 from splatflow.terrain.noise.options import block_shape, seed_number
 from splatflow.terrain.noise.recipe import KINDS, Recipe
@@ -18,6 +20,9 @@ DEFAULT_DOMAIN = Domain(-7500, 1000)
 MAX_LISTED_COORDINATES = 2**23
 MAX_OCTAVES = 32
 MOST_ISLAND_LAND = 0.9
+# A world this many wavelengths wide has about the land that was asked for. A smaller one is probed,
+# and refused if its land or its sea is under a third of that.
+SURE_WAVELENGTHS, LAND_PROBES, LEAST_OF_ASKED, CLOSE_SHARE = 8, 128, 1 / 3, 0.05
 DEFAULT_FINEST_WAVELENGTH = 8
 MIN_DEFAULT_OCTAVES, MAX_DEFAULT_OCTAVES = 3, 24
 
@@ -57,7 +62,8 @@ def heightfield(
         lacunarity: How many times shorter each octave's wavelength is than the last.
         gain: Each octave's amplitude over the last one's.
         warp: About how far, in samples, a second noise pushes the first aside.
-        land_fraction: The share of the world that is above height 0.
+        land_fraction: The share of the world that is above height 0. A world that is too small
+            for its wavelength to come near it is refused.
         tileable: True to repeat after `width` and `height` samples, or else that period as (x, y).
         island: Surround the world with sea.
         cell_size: The distance between samples, in the unit of the heights.
@@ -78,6 +84,7 @@ def heightfield(
         )
     wavelength = arguments.number_between("wavelength", wavelength, 1, 2**30)
     lacunarity = arguments.number_between("lacunarity", lacunarity, 1, 16)
+    has_own_octaves = octaves is not None
     if octaves is None:
         octaves = _default_octaves(wavelength, lacunarity)
     recipe = Recipe(
@@ -98,6 +105,7 @@ def heightfield(
         _check_island(recipe)
     if landscape := world.recipe.landscape:
         landscape.check()
+    _check_land(world, has_own_octaves)
     return xr.DataArray(
         world.lazy(block_shape(chunks, 2)),
         dims=("y", "x"),
@@ -129,6 +137,42 @@ def _land_fraction(value: float | None, domain: Domain) -> float | None:
             f"{domain.min}. Lower its min, or leave land_fraction out."
         )
     return share
+
+
+def _check_land(world: World, has_own_octaves: bool) -> None:
+    """The coast is fitted to endless noise, so a world of few wavelengths may miss it."""
+    recipe, side = world.recipe, max(world.shape)
+    asked = recipe.land_fraction
+    if not asked or asked == 1 or recipe.island or side >= SURE_WAVELENGTHS * recipe.wavelength:
+        return
+    found = _land_share(recipe, world)
+    is_lost = found < asked * LEAST_OF_ASKED or 1 - found < (1 - asked) * LEAST_OF_ASKED
+    if not is_lost and abs(found - asked) <= 2 * CLOSE_SHARE:
+        return
+    misses = {}
+    for wavelength in (2**n for n in range(math.ceil(math.log2(recipe.wavelength)) - 1, 0, -1)):
+        count = (
+            recipe.octaves if has_own_octaves else _default_octaves(wavelength, recipe.lacunarity)
+        )
+        shorter = replace(recipe, wavelength=float(wavelength), octaves=count)
+        misses[wavelength] = abs(_land_share(shorter, world) - asked)
+        if misses[wavelength] <= CLOSE_SHARE * min(4 * asked, 4 * (1 - asked), 1):
+            break
+    message = (
+        f"{found:.0%} of this world is land, not the land_fraction of {asked:.0%}: "
+        f"{world.width:,}x{world.height:,} samples are too few for a wavelength of "
+        f"{recipe.wavelength:g}."
+    )
+    if misses:
+        message += f" Give --wavelength {min(misses, key=misses.__getitem__)}, or a larger size."
+    if is_lost:
+        raise SplatflowError(message)
+    progress.note(message)
+
+
+def _land_share(recipe: Recipe, world: World) -> float:
+    y, x = (np.linspace(0, side - 1, min(side, LAND_PROBES)).round() for side in world.shape)
+    return float(np.mean(recipe.land_at(*np.meshgrid(x, y)) >= 0))
 
 
 def _check_island(recipe: Recipe) -> None:

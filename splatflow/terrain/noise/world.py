@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import dask.array as da
@@ -10,6 +11,7 @@ import xarray as xr
 from dask.base import tokenize
 from numpy.typing import NDArray
 
+from splatflow.core.sizes import ceil_div
 from splatflow.storage.store import storable_attrs
 from splatflow.terrain.noise.recipe import Recipe
 from splatflow.terrain.quantize import claimed_domain
@@ -18,6 +20,7 @@ from splatflow.terrain.quantize import claimed_domain
 RECIPE_VERSION = 1
 MAX_SIDE = 2**30
 BLOCK_SIDE = 512  # dask computes whole blocks, so a small window must not touch large ones
+MOST_BLOCKS_A_SIDE = 2**19  # dask holds about 90 bytes for each
 SOUTHWARD = {"direction": "south"}  # marks a y that grows down the page, unlike a northing
 
 PLAIN_FIELDS = ("seed", "kind", "octaves", "wavelength", "lacunarity", "gain", "warp")
@@ -56,14 +59,7 @@ class World:
 
     def lazy(self, block_shape: tuple[int, ...] = (BLOCK_SIDE, BLOCK_SIDE)) -> Any:
         """Return a dask array whose graph lists no block until that block is asked for."""
-        return da.from_array(
-            self,
-            chunks=block_shape,
-            name=f"heightfield-{tokenize(repr(self), block_shape)}",
-            meta=np.empty((0, 0), self.dtype),
-            getitem=_block,
-            inline_array=True,
-        )
+        return _lazy(self, repr(self), blocks_for(self.shape, block_shape)).copy()
 
     def attributes(self) -> dict[str, Any]:
         """Return the recipe as flat values, which every format of xarray can hold."""
@@ -86,6 +82,23 @@ def recipe_of(attributes: Mapping[Any, Any]) -> dict[str, Any] | None:
     if "recipe_version" not in attributes:
         return None
     return storable_attrs({key: attributes[key] for key in RECIPE_ATTRIBUTES if key in attributes})
+
+
+def blocks_for(shape: tuple[int, ...], wanted: tuple[int, ...] = ()) -> tuple[int, ...]:
+    sides = zip(shape, wanted or (BLOCK_SIDE,) * len(shape), strict=True)
+    return tuple(max(block, ceil_div(side, MOST_BLOCKS_A_SIDE)) for side, block in sides)
+
+
+@lru_cache(maxsize=1)  # Telling an unedited window makes the same array again.
+def _lazy(world: World, spelled: str, block_shape: tuple[int, ...]) -> Any:
+    return da.from_array(
+        world,
+        chunks=block_shape,
+        name=f"heightfield-{tokenize(spelled, block_shape)}",
+        meta=np.empty((0, 0), world.dtype),
+        getitem=_block,
+        inline_array=True,
+    )
 
 
 def _block(world: World, window: tuple[slice, slice], *_: object, **__: object) -> NDArray[Any]:

@@ -3,23 +3,25 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from splatflow.core import arguments
+from splatflow.core import arguments, progress
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MB, ceil_div
 from splatflow.core.tokens import token
 from splatflow.formats.lenient_json import parse_object
 from splatflow.storage.location import Location
-from splatflow.terrain.field import Axis
+from splatflow.terrain.attributes import UNIT_ATTRIBUTES
 from splatflow.terrain.heights import level_numbers
+from splatflow.terrain.placement import Axis
 from splatflow.terrain.quantize import Domain, claimed_domain, levels_at
-from splatflow.terrain.sources.images import ImageFile, open_image
+from splatflow.terrain.sources import gdal
+from splatflow.terrain.sources.images import ImageFile, is_big_endian, open_image
 from splatflow.terrain.sources.model import (
     MAX_SIDE,
     Model,
@@ -40,6 +42,12 @@ class _Decoding:
     domain: Domain | None
     """Its levels are the heights."""
     dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class _Voids:
+    marks: tuple[float, ...]
+    files: gdal.Files
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,26 @@ class _Description:
         x *= self.runs("first_column", "west", "east")
         return Axis(east, x), Axis(north, -y * self.runs("first_row", "north", "south"))
 
+    def is_big_endian(self, raw: ImageFile) -> bool:
+        if order := self.entries.get("byte_order"):
+            return bool(
+                arguments.choice(f"byte_order in {self.file}", order, ("little", "big")) == "big"
+            )
+        if "little-endian" in str(self.entries.get("format")):
+            return False
+        stem = raw.file.name.rpartition(".")[0]
+        if not self.entries and (header := gdal.side_file(raw.file, stem, ".hdr")):
+            raise SplatflowError(
+                f"{raw.file} has its type and place in {header.name}, which splatflow does not "
+                "read. Convert it to a GeoTIFF with gdal_translate."
+            )
+        if swapped := is_big_endian(raw):
+            progress.note_once(
+                f"{raw.file} is read with its high bytes first, since it is noise the other way. "
+                f'"byte_order": "little" in {self.file.name} overrides that.'
+            )
+        return swapped
+
     def decoding(self, bits: int) -> _Decoding:
         given, top = self.entries.keys(), (1 << bits) - 1
         if given & {"offset", "scale"}:
@@ -90,7 +118,7 @@ class _Description:
         return _Decoding(offset, scale, None, np.dtype("f4" if is_coarse else "f8"))
 
 
-def open_model(location: Location) -> Model:
+def open_model(location: Location, no_data: float | None) -> Model:
     name = location.name[:-5] if location.name.lower().endswith(".json") else location.name
     image, described = location.parent / name, _description(location.parent / f"{name}.json")
     if not described.entries and (tile := re.fullmatch(r"(.*)_x(\d{1,9})_y(\d{1,9})(\.\w+)", name)):
@@ -107,20 +135,55 @@ def open_model(location: Location) -> Model:
         images = [[open_image(image, shape)]]
         shape = images[0][0].shape
         block = band_shape(shape[1])
-    decoding = described.decoding(images[0][0].bits)
+    first, beside = images[0][0], gdal.Files(images[0][0].file)
+    if not first.png:
+        big_endian = described.is_big_endian(first)
+        images = [[replace(each, big_endian=big_endian) for each in row] for row in images]
+    elif "first_sample" not in entries and "tiles" not in entries:
+        beside = gdal.Files.around(first.file, "PNG").with_world_file()
+        described = replace(described, entries=_stated_to_gdal(beside, entries) | entries)
+    files = [each.file for row in images for each in row] + beside.all[1:]
+    files += [described.file] * bool(entries)
+    entries, decoding = described.entries, described.decoding(first.bits)
+    marks = (*described.numbers("no_data"), no_data) if "no_data" in entries else (no_data,)
+    voids = _Voids(tuple(n for n in marks if n is not None and not math.isnan(n)), beside)
+    if voids.marks or beside.mask or any(each.void is not None for row in images for each in row):
+        decoding = replace(decoding, dtype=np.promote_types(decoding.dtype, np.float32))
     attrs = recipe_attributes(entries.get("recipe"), entries.get("recipe_origin"))
-    attrs |= {name: entries[name] for name in ("crs", "domain") if entries.get(name)}
-    files = [each.file for row in images for each in row] + [described.file] * bool(entries)
+    attrs |= {
+        name: entries[name] for name in ("crs", "domain", *UNIT_ATTRIBUTES) if entries.get(name)
+    }
     return Model(
-        "PNG" if images[0][0].png else "RAW",
-        token([(each.url, each.pin and each.pin.stat.version) for each in files], shape),
+        "PNG" if first.png else "RAW",
+        token(
+            [(each.url, each.pin and each.pin.stat.version) for each in files], shape, voids.marks
+        ),
         *(shape, decoding.dtype, block),
-        partial(_reader, images, decoding),
+        partial(_reader, images, decoding, voids),
         files,
         coords=coordinates(shape, *described.axes()),
         attrs=attrs,
-        working_bytes=24 * min(block[0], shape[0]) * images[0][0].shape[1],
+        working_bytes=24 * min(block[0], shape[0]) * first.shape[1],
     )
+
+
+def _stated_to_gdal(files: gdal.Files, entries: dict[str, Any]) -> dict[str, Any]:
+    """Return what a PNG's side files say, under the keys of a JSON file."""
+    if len(files.all) == 1:
+        return {}
+    with files.opened() as png:
+        files.check_mask(png.shape)
+        stated = gdal.stated_attributes(png, 1)
+        if axes := gdal.stated_axes(png, files):
+            x, y = axes
+            stated |= {"spacing": [abs(x.step), abs(y.step)], "first_sample": [x.start, y.start]}
+            stated["first_row"] = "north" if y.step < 0 else "south"
+            stated["first_column"] = "west" if x.step > 0 else "east"
+        if (png.scales[0], png.offsets[0]) != (1, 0) and "min_height" not in entries:
+            stated |= {"scale": png.scales[0], "offset": png.offsets[0]}
+        if png.nodata is not None and math.isfinite(png.nodata):
+            stated["no_data"] = png.nodata
+    return stated
 
 
 def _description(file: Location) -> _Description:
@@ -176,7 +239,11 @@ def _tiles(
 
 
 def _reader(
-    images: Sequence[Sequence[ImageFile]], decoding: _Decoding, rows: range, columns: range
+    images: Sequence[Sequence[ImageFile]],
+    decoding: _Decoding,
+    voids: _Voids,
+    rows: range,
+    columns: range,
 ) -> Read:
     """Tiles share their edges, so the last row and column are in the tile before them."""
     down, across = (max(side - 1, 1) for side in images[0][0].shape)
@@ -184,11 +251,16 @@ def _reader(
     j = min(columns.start // across, len(images[0]) - 1)
     inside = range(rows.start - i * down, rows.stop - i * down)
     part = slice(columns.start - j * across, columns.stop - j * across)
-    return partial(_read, images[i][j], inside, part, decoding)
+    return partial(_read, images[i][j], inside, part, decoding, voids)
 
 
-def _read(image: ImageFile, rows: range, columns: slice, decoding: _Decoding) -> NDArray[Any]:
-    heights = image.read(rows)[:, columns] * np.float64(decoding.scale) + decoding.offset
+def _read(
+    image: ImageFile, rows: range, columns: slice, decoding: _Decoding, voids: _Voids
+) -> NDArray[Any]:
+    stored = image.read(rows)[:, columns]
+    gaps = np.isin(stored, [*voids.marks, -1 if image.void is None else image.void])
+    gaps |= voids.files.masked(rows, range(image.shape[1])[columns])
+    heights = np.where(gaps, 0, stored) * np.float64(decoding.scale) + decoding.offset
     if domain := decoding.domain:
         numbers = level_numbers(heights, domain)
         if numbers.max() >= domain.count:
@@ -197,4 +269,7 @@ def _read(image: ImageFile, rows: range, columns: slice, decoding: _Decoding) ->
                 'If it was edited, set "domain" there to null.'
             )
         heights = levels_at(numbers, domain)
-    return np.asarray(heights, decoding.dtype)
+    heights = np.asarray(heights, decoding.dtype)
+    if gaps.any():
+        heights[gaps] = np.nan
+    return heights

@@ -19,6 +19,8 @@ from splatflow.terrain.sources.model import band_shape, check_size
 
 MOST_CURSORS = 64
 READ_AHEAD = 2**20
+PROBES, PROBED_SAMPLES, LEAST_PROBED = 8, 2**15, 64
+SMOOTHER = 2
 
 # A PNG can only be read from its start. So that bands cost no more than one pass, each process
 # remembers where its last ones ended, and decodes one at a time.
@@ -33,10 +35,13 @@ class ImageFile:
     shape: tuple[int, int]
     bits: int
     png: bool
+    void: int | None = None
+    big_endian: bool = False
+    """Of a RAW file."""
 
     def read(self, rows: range) -> NDArray[Any]:
         if not self.png:
-            values = np.empty((len(rows), self.shape[1]), "<u2")
+            values = np.empty((len(rows), self.shape[1]), ">u2" if self.big_endian else "<u2")
             self.file.read_into(values, rows.start * values[0].nbytes)
             return values
         try:
@@ -64,12 +69,14 @@ def open_image(location: Location, shape: tuple[int, int] | None) -> ImageFile:
     """Open an image, which must have this `shape` if one is known."""
     if (found := location.existing()).is_folder:
         raise SplatflowError(f"{location} is a folder, not a heightmap.")
-    file, bits = location.pinned(found), 16
+    file, bits, void = location.pinned(found), 16, None
     if is_png := file.name.lower().endswith(".png"):
         if not (start := file.read(0, 1024)).startswith(SIGNATURE):
             raise SplatflowError(f"{file} {describe_unknown(start, 'is not a PNG')}.")
         try:
             own, bits = png_rows.read_header(start)
+            png_rows.check_length(found.size, own, bits)
+            void = png_rows.transparent_value(as_file(file, found.size))
         except DamagedError as error:
             raise SplatflowError(f"{file} {error}.") from None
         if shape not in (None, own):
@@ -87,4 +94,23 @@ def open_image(location: Location, shape: tuple[int, int] | None) -> ImageFile:
                 f"{file.name}.json."
             )
     check_size(file, own)
-    return ImageFile(file, found.version, own, bits, is_png)
+    return ImageFile(file, found.version, own, bits, is_png, void)
+
+
+def is_big_endian(raw: ImageFile) -> bool:
+    """Whether a RAW file is far smoother with its high bytes first, in bands from all over it."""
+    rows, columns = raw.shape
+    tall = max(PROBED_SAMPLES // columns, 2)
+    starts = np.unique(np.linspace(0, max(rows - tall, 0), PROBES).astype(int)).tolist()
+    bands = [raw.read(range(rows)[at : at + tall])[:, :PROBED_SAMPLES] for at in starts]
+    little = np.array(bands)
+    return rows * columns >= LEAST_PROBED and SMOOTHER * _roughness(little.byteswap()) < _roughness(
+        little
+    )
+
+
+def _roughness(bands: NDArray[Any]) -> float:
+    """Return the squared steps between neighbours, over the variance, so that no scale matters."""
+    values = bands.astype(np.float64)
+    steps = sum(float(np.square(np.diff(values, axis=axis)).sum()) for axis in (1, 2))
+    return steps / (float(values.var()) or 1)

@@ -12,20 +12,23 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.resources import Resources
 from splatflow.core.sizes import MB, ceil_div, cut
 from splatflow.core.summary import Summary
+from splatflow.engine.budget import Budget
 from splatflow.engine.columns import Source
 from splatflow.engine.dask_arrays import lazy_array
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
-from splatflow.terrain.field import Axis
 from splatflow.terrain.noise.world import RECIPE_ATTRIBUTES
+from splatflow.terrain.placement import Axis
 
 Window = tuple[range, range]
 Read = Callable[[], NDArray[Any]]
 
 BLOCK_SAMPLES = 2**20
 MAX_SIDE, MAX_BLOCKS = 2**21, 2**20
+BYTES_PER_LISTED_BLOCK = 4000  # measured, with its part of dask's graph
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,12 @@ class Model:
         copies = 3 * math.prod(map(min, self.block, self.shape)) * self.dtype.itemsize
         return copies + self.working_bytes + 16 * MB
 
+    def check_fits(self, resources: Resources | None) -> None:
+        """Refuse a model whose list of blocks alone passes the budget, before it is made."""
+        purpose = f"listing the {math.prod(self.grid):,} blocks of {self.inputs[0]}"
+        listing = math.prod(self.grid) * BYTES_PER_LISTED_BLOCK
+        Budget.local(resources).require(listing, purpose, "Or cut it into parts.")
+
     def window(self, number: int) -> Window:
         places = zip(divmod(number, self.grid[1]), self.block, self.shape, strict=True)
         rows, columns = (range(at * step, min((at + 1) * step, side)) for at, step, side in places)
@@ -132,8 +141,7 @@ def band_shape(columns: int) -> tuple[int, int]:
 
 
 def coordinates(shape: tuple[int, ...], x: Axis, y: Axis) -> dict[str, Any]:
-    rows, columns = map(np.arange, shape)
-    return {"y": y.start + y.step * rows, "x": x.start + x.step * columns}
+    return {"y": y.at(np.arange(shape[0])), "x": x.at(np.arange(shape[1]))}
 
 
 def recipe_attributes(recipe: Any, origin: Any) -> dict[str, Any]:

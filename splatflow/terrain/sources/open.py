@@ -1,23 +1,36 @@
 """Open a store, an elevation model or a heightmap, by its name."""
 
+import math
+from dataclasses import replace
+from typing import NoReturn
+
+import numpy as np
 import xarray as xr
 
+from splatflow.core import arguments
+from splatflow.core.errors import SplatflowError
 from splatflow.core.records import load
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 from splatflow.terrain.catalog import input_for
+from splatflow.terrain.marks import UNMARKED
 from splatflow.terrain.sources import store
 from splatflow.terrain.sources.model import Model
 from splatflow.terrain.sources.resample import resampled
 
 
-def open_terrain(path: PathLike, *, size: tuple[int, int] | None = None) -> xr.DataArray:
+def open_terrain(
+    path: PathLike, *, size: tuple[int, int] | None = None, no_data: float | None = None
+) -> xr.DataArray:
     """Open a terrain lazily. Samples that have no data are NaN.
 
     Args:
         path: A store that `write_terrain` made, a GeoTIFF, or a ``.png``, ``.r16`` or ``.raw``
             heightmap. A JSON file beside a heightmap gives its range, spacing and tiles.
         size: Resample the same area to this (width, height), bilinearly.
+        no_data: A stored value that marks voids, besides any that the file names. Without it, a
+            GeoTIFF's -32768 or -9999 that lies far from all other heights is not taken for a
+            height. With NaN it is.
 
     `xarray.open_zarr` reads a store's heights too, but takes a lost shard for sea level. Here a
     lost shard is refused at once, and a damaged one when it is read.
@@ -29,12 +42,27 @@ def open_terrain(path: PathLike, *, size: tuple[int, int] | None = None) -> xr.D
     >>> land.shape, land.attrs["seed"]
     ((200, 300), 7)
     """
-    model = open_model(path)
+    model = open_model(path, no_data)
     return (model if size is None else resampled(model, size)).lazy()
 
 
-def open_model(path: PathLike) -> Model:
+def open_model(path: PathLike, no_data: float | None = None) -> Model:
     location = Location.of(path)
+    all_are_heights = isinstance(no_data, float | np.floating) and math.isnan(no_data)
+    if no_data is not None and not all_are_heights:
+        no_data = arguments.number("no_data", no_data, finite=False)
     format = input_for(location.name)
-    model: Model = (load(format.function) if format else store.open_model)(location)
+    model: Model = (load(format.function) if format else store.open_model)(location, no_data)
+    if all_are_heights:  # The writers look for the usual marks too.
+        model = replace(model, attrs={**model.attrs, UNMARKED: 1})
     return model
+
+
+def refuse(location: Location, no_data: float | None) -> NoReturn:
+    location.existing()
+    format = input_for(location.name)
+    assert format
+    raise SplatflowError(
+        f"{location} is named as {format.title}, which splatflow does not read. Convert it to a "
+        "GeoTIFF with gdal_translate."
+    )

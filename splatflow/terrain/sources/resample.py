@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from splatflow.core import arguments
 from splatflow.core.jit import kernel
 from splatflow.core.tokens import token
-from splatflow.terrain.field import placement_of
 from splatflow.terrain.noise.world import RECIPE_ATTRIBUTES
+from splatflow.terrain.placement import placement_of
 from splatflow.terrain.sources.model import (
     MAX_SIDE,
     Model,

@@ -1,0 +1,30 @@
+"""Small elevation models, as GDAL writes them."""
+
+import warnings
+
+import numpy as np
+import rasterio
+
+UTM, CORNER = "EPSG:32632", (691_000, 5_335_000)
+
+
+def ramp(dtype="float32", side=16):
+    """It rises 10 a sample to the east, and 1 to the south."""
+    return np.add.outer(np.arange(side), 1000 + 10 * np.arange(side)).astype(dtype)
+
+
+def raster(path, values, crs=UTM, corner=CORNER, step=10, *, driver="GTiff", then=(), **profile):
+    """`then` has attributes to set on the open file."""
+    bands = values.reshape(-1, *values.shape[-2:])
+    if corner:
+        profile = {"transform": rasterio.Affine(step, 0, corner[0], 0, -step, corner[1]), **profile}
+    with (
+        warnings.catch_warnings(action="ignore"),
+        rasterio.open(
+            path, "w", driver, *bands.shape[::-1], crs, dtype=values.dtype, **profile
+        ) as file,
+    ):
+        for name, value in dict(then).items():
+            setattr(file, name, value)
+        file.write(bands)
+    return path
