@@ -28,17 +28,18 @@ SWITCHES = [
 
 
 @pytest.mark.parametrize(("name", "keyword"), SWITCHES)
-def test_no_switch_takes_text_for_true(name, keyword, no_compute):
+def test_no_switch_takes_text_for_true(name, keyword):
     cloud, land = random_cloud(9), xr.DataArray(np.zeros((9, 9)), dims=("y", "x"))
+    scene = "tileset.json" * (keyword == "statistics")
     arguments = {
         "compare": (cloud, cloud),
-        "convert_each": ("a.ply", "{name}.spz"),
+        "convert_each": ("a.ply", "{name}/tileset.json"),
         "heightfield": (9, 9),
         "lod_stats": ("a.ply",),
         "merge_clouds": ([cloud],),
         "open_cloud": ("a.ply",),
-        "write_cloud": (cloud, "out.ply"),
-        "write_terrain": (land, "out.tif"),
+        "write_cloud": (cloud, scene or "out.ply"),
+        "write_terrain": (land, scene or "out.tif"),
     }.get(name, (cloud,))
     more = {"crop": {"sphere": ((0, 0, 0), 1)}, "transform": {"scale": 2}}.get(name, {})
     with pytest.raises(sf.SplatflowError, match=f"{keyword}.*'no'"):

@@ -55,21 +55,21 @@ class Receipt:
         """Refuse those of these files and folders that hold anything but what is `listed`."""
         known = set(entries_of(listed))
         if strangers := [self._folder / name for name in names if name not in known]:
-            self._refuse(strangers, "has no record of writing")
+            self._refuse(strangers, "nothing shows that it wrote {}")
         now = fingerprints(self._folder, names, self._checksum)
         files = {
             path: self._folder / path for path in now if path.rpartition("/")[2] not in _LITTER
         }
         if added := [file for path, file in files.items() if path not in listed]:
-            self._refuse(added, "did not write")
+            self._refuse(added, "it did not write {}")
         if changed := [
             at for path, at in files.items() if not is_same(at, now[path], listed[path])
         ]:
-            self._refuse(changed, "wrote other content to")
+            self._refuse(changed, "something else has changed {}")
         for other in self._namesakes() if names else ():
             if shared := sorted(now.keys() & (_read(self._folder / other) or {}).keys()):
                 whose = self._folder / other[1 : -len(ENDING)]
-                self._refuse([self._folder / path for path in shared], f"shares with {whose}")
+                self._refuse([self._folder / path for path in shared], f"{whose} lists {{}} too")
 
     def _namesakes(self) -> list[str]:
         """Return the receipts of outputs such as `h.r16`, whose layers are named like `h.png`'s."""
@@ -85,12 +85,13 @@ class Receipt:
             self._checksums[key] = checksum(file)
         return self._checksums[key]
 
-    def _refuse(self, files: Sequence[Location], relation: str) -> None:
+    def _refuse(self, files: Sequence[Location], cause: str) -> None:
         it, is_ = ("it", "is") if len(files) == 1 else ("them", "are")
         raise SplatflowError(
-            f"{listing(files)} {is_} in the way of {self._title}, which {relation} "
-            f"{it}. Even --overwrite replaces only the path that you name, and files that are "
-            f"still as that output wrote them. Move or delete {it}, or write somewhere else."
+            f"{listing(files)} {is_} in the way of {self._title}, and "
+            f"{cause.replace('{}', it)}. Even --overwrite replaces only the path that you name, "
+            f"and files that are still as that output wrote them. Move or delete {it}, or write "
+            "somewhere else."
         )
 
 

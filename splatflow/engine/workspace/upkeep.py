@@ -16,6 +16,8 @@ REQUESTS_PER_CLAIM = 19
 _REQUESTS_PER_OUTPUT = 9
 # To write, and later remove, the list of what a commit of several files replaces.
 _REQUESTS_PER_REPLACEMENT = 2
+# To look for an earlier one that goes, and to write it.
+_REQUESTS_PER_RECEIPT = 4
 _KEYS_PER_LISTING = 1000
 
 
@@ -44,6 +46,7 @@ def with_upkeep(
         requests += 3 * (1 + any(map(is_raster, names)))
         if entries > 1:  # A receipt takes the tag of each file, and a listing of each folder.
             requests += entries + 2 * plan.total("folders") + files // _KEYS_PER_LISTING
+            requests += _REQUESTS_PER_RECEIPT
         # A copy asks for its file's size first.
         requests += 2 * files + 3 * (files // _KEYS_PER_LISTING)
         requests += bool(stages[0].tasks) * (_REQUESTS_PER_REPLACEMENT + requests_to_check(entries))

@@ -73,7 +73,7 @@ def test_a_layer_that_was_replaced_or_that_another_output_lists_stays(cli):
     assert_refused(cli, "h_slope.png", "terrain", "h.r16", *SIZE, "--layers", "slope")
     os.remove("h_slope.png")
     assert cli("terrain", "h.r16", *SIZE, "--layers", "slope").status == 0
-    assert_refused(cli, "shares with h.r16", "terrain", "h.png", *SIZE)
+    assert_refused(cli, "h.r16 lists it too", "terrain", "h.png", *SIZE)
     Path("h_slope.png").write_text("mine")
     assert_refused(cli, "h_slope.png", "terrain", "h.png", *SIZE)
 

@@ -216,13 +216,13 @@ def test_overwriting_removes_the_old_scene_and_nothing_else(tmp_path):
     with pytest.raises(sf.SplatflowError, match="already exists"):
         build(cloud, tmp_path)
     build(cloud, tmp_path, levels=1, overwrite=True)
-    assert {path.name for path in tmp_path.iterdir()} == {"0_0", "2024_05", "lod-meta.json"}
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {"0_0", "2024_05", "lod-meta.json"}
 
 
 def test_a_folder_of_another_tool_is_never_replaced(tmp_path):
     (tmp_path / "1_0").mkdir()
     (tmp_path / "1_0/meta.json").write_text("{}")
-    with pytest.raises(sf.SplatflowError, match="did not write"):
+    with pytest.raises(sf.SplatflowError, match="1_0 is in the way"):
         build(cloud_of(floor(100)), tmp_path, levels=2, overwrite=True)
     assert files_under(tmp_path) == {"1_0/meta.json": b"{}"}
 
