@@ -38,15 +38,14 @@ def write(
     cloud: Cloud, destination: Location, up: str | None = None, viewer: PathLike | None = None
 ) -> Job[Written]:
     upward, cloud = known_up(cloud, up), viewable(cloud)
-    script, style = SUPERSPLAT.cdn + SUPERSPLAT.script, SUPERSPLAT.cdn + SUPERSPLAT.style
+    links = SUPERSPLAT.cdn_links()
     if viewer is not None:
         local = SUPERSPLAT.copy_in(viewer)
-        script = _data_url("text/javascript", local / SUPERSPLAT.script)
-        style = _data_url("text/css", local / SUPERSPLAT.style)
+        links = SUPERSPLAT.own_links(lambda name: _data_url(local / name))
 
     def text(view: object) -> bytes:
         title = destination.name.rpartition(".")[0]
-        return page("cloud", title, script, style, view=view, name=SCENE, url=None)
+        return page("cloud", title, links, view=view, name=SCENE, url=None)
 
     def scene_job(splats: Cloud, folder: Location) -> Job[Written]:
         return compressed_ply.write(splats, folder / SCENE)
@@ -104,5 +103,6 @@ def _embed(scene: Location, part: range, output: Assembler, start: int) -> None:
     output.write(start, _OPENING, base64.b64encode(scene.read(part.start, part.stop)), _CLOSING)
 
 
-def _data_url(kind: str, file: Location) -> str:
+def _data_url(file: Location) -> str:
+    kind = "text/css" if file.name.endswith(".css") else "text/javascript"
     return f"data:{kind};base64,{base64.b64encode(file.read()).decode()}"

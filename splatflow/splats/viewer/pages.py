@@ -13,6 +13,7 @@ from splatflow.splats.render.camera import Up, orbit_axes, turned
 from splatflow.splats.render.framing import FOV, View, likely_up, middle_of_view
 from splatflow.splats.render.picture import BACKGROUND, checked_colour
 from splatflow.splats.render.sample import Sample
+from splatflow.splats.viewer.packages import Links
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -38,8 +39,7 @@ def first_view(sample: Sample, up: Up | None, shift: Array | float = 0) -> dict[
     return {"turn": [x, y, z, w], "eye": eye, "target": target, "slope": slope}
 
 
-def page(template: str, title: str, script: str, style: str, **values: Any) -> bytes:
-    """`script` and `style` are the URLs of the viewer's."""
-    values |= {"title": title, "script": script, "style": style}
+def page(template: str, title: str, links: Links, **values: Any) -> bytes:
+    values |= {"title": title, "links": links}
     values |= {"background": BACKGROUND, "colour": checked_colour(BACKGROUND)}
     return _TEMPLATES.get_template(f"{template}.html.jinja").render(values).encode(errors="replace")

@@ -90,6 +90,6 @@ def _site(
     local: Location | None,
     **values: Any,
 ) -> Site:
-    base, url = VIEWER_URL if local else package.cdn, SCENE_URL + quote(manifest.name)
-    text = page(template, title, base + package.script, base + package.style, url=url, **values)
+    links = package.own_links(lambda name: VIEWER_URL + name) if local else package.cdn_links()
+    text = page(template, title, links, url=SCENE_URL + quote(manifest.name), **values)
     return Site(text, Files(manifest.parent, manifest.name), local)

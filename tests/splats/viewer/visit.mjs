@@ -1,8 +1,10 @@
 // Open a page in headless Chromium, and save a picture before and after a drag. A request for
-// anything but the page's own server is refused, and listed in the JSON that this prints.
+// anything but the page's own server is refused, and listed in the JSON that this prints, except
+// that the installed packages stand in for the CDN. It alters the file whose name ends as `altered`.
+import { readFileSync } from 'node:fs';
 import { chromium } from 'playwright-core';
 
-const [program, url, folder] = process.argv.slice(2);
+const [program, url, folder, altered] = process.argv.slice(2);
 const browser = await chromium.launch({
   executablePath: program,
   args: ['--use-angle=swiftshader', '--enable-unsafe-swiftshader', '--disable-background-networking',
@@ -11,11 +13,22 @@ const browser = await chromium.launch({
 try {
   const tab = await browser.newPage({ viewport: { width: 480, height: 360 } });
   tab.setDefaultTimeout(120000); // Drawing with no GPU is slow on a busy machine.
-  const outside = [], errors = [];
+  const outside = [], errors = [], fromCdn = [];
   const isOwn = (asked) => (url.startsWith('http') ? asked.href.startsWith(url) : asked.href === url);
   await tab.context().route((asked) => !isOwn(asked), (route) => {
-    outside.push(route.request().url());
-    return route.abort();
+    const asked = route.request().url();
+    const [, name, path] = asked.match(/^https:\/\/cdn\.jsdelivr\.net\/npm\/(.+)@[\d.]+\/(.+)/) ?? [];
+    if (!name) {
+      outside.push(asked);
+      return route.abort();
+    }
+    fromCdn.push(asked);
+    const added = altered && path.endsWith(altered) ? '\n;document.title = "ran";' : '';
+    return route.fulfill({
+      body: Buffer.concat([readFileSync(`node_modules/${name}/${path}`), Buffer.from(added)]),
+      contentType: { js: 'text/javascript', css: 'text/css' }[path.split('.').pop()] ?? 'application/octet-stream',
+      headers: { 'Access-Control-Allow-Origin': '*' },
+    });
   });
   tab.on('pageerror', (error) => errors.push(error.message));
   tab.on('response', (answer) => answer.ok() || errors.push(`${answer.status()} ${answer.url()}`));
@@ -35,14 +48,18 @@ try {
       last = picture;
     }
   };
-  await settled('before');
-  await tab.mouse.move(240, 180);
-  await tab.mouse.down();
-  await tab.mouse.move(340, 180, { steps: 4 });
-  await tab.waitForTimeout(500);
-  await tab.mouse.up();
-  await settled('after');
-  console.log(JSON.stringify({ title: await tab.title(), problem, outside, errors }));
+  if (!problem) {
+    await settled('before');
+    await tab.mouse.move(240, 180);
+    await tab.mouse.down();
+    await tab.mouse.move(340, 180, { steps: 4 });
+    await tab.waitForTimeout(500);
+    await tab.mouse.up();
+    await settled('after');
+  }
+  // What a viewer might go on to load with no hash must not get as far as a request.
+  await tab.evaluate(() => import('https://cdn.jsdelivr.net/npm/cesium@1/Build/Cesium/index.js').catch(() => {}));
+  console.log(JSON.stringify({ title: await tab.title(), problem, outside, errors, fromCdn }));
 } finally {
   await browser.close();
 }
