@@ -127,6 +127,8 @@ def test_a_remote_tileset_reads_no_local_file_and_no_other_host(tmp_path, home, 
     def read(**options):
         return sf.lod_stats(url, **options).tile_model_count.values[1:].nonzero()[0].tolist()
 
+    with pytest.raises(sf.SplatflowError, match="allow_local_files"):
+        read(allow_local_files="no")
     assert read(allow_local_files=True) == [0]
     assert read(allow_hosts=["*"]) == read(allow_hosts=[other.url]) == [4, 5, 6, 7, 8]
 

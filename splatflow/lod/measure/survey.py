@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from splatflow.core.arguments import switch
 from splatflow.core.errors import SplatflowError, printable
 from splatflow.core.sizes import MB, batches
 from splatflow.engine.budget import Budget
@@ -70,6 +71,7 @@ def find_root(source: PathLike | Location) -> Location:
 
 def access_to(root: Location, hosts: Iterable[str] = (), local_files: bool = False) -> Access:
     allowed = frozenset(host.lower() for host in ([hosts] if isinstance(hosts, str) else hosts))
+    local_files = switch("allow_local_files", local_files)
     return Access(replace(root, redirects_to=allowed), allowed, local_files)
 
 
