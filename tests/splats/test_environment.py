@@ -78,6 +78,14 @@ def test_a_crop_may_remove_it_but_not_all_else(theirs, tmp_path):
     assert parts_of(ours) == (SCENE, None)
 
 
+def test_it_has_no_say_in_the_framing_of_a_picture(theirs):
+    cloud = sf.open_cloud(theirs, level=1)
+    scene = sf.open_cloud(theirs, level=1, no_environment=True)
+    with_sky, without = (sf.render(each, size=64, up="z").alpha for each in (cloud, scene))
+    np.testing.assert_array_equal(with_sky, without)
+    assert sf.render(sf.keep_where(cloud, cloud.is_environment), size=64, up="z").alpha.any()
+
+
 def test_a_missing_one_is_refused_with_the_way_out(theirs, tmp_path):
     shutil.copytree(theirs.parent, tmp_path / "scene", ignore=shutil.ignore_patterns("env"))
     with pytest.raises(sf.SplatflowError, match=r"does not exist.*--no-environment"):

@@ -12,13 +12,15 @@ from splatflow.engine.plan import Plan, Setting
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block, opacity_of
 from splatflow.formats.strided import flat_rows
-from splatflow.splats.cloud import Cloud
+from splatflow.splats.cloud import ENVIRONMENT, Cloud
 from splatflow.splats.scan import Scan, nothing_kept
 from splatflow.splats.sort.records import kept_rows
 
 _NAMES = "position", "log_scale", "opacity_logit"
 _SAMPLED, _TASKS_PER_SLOT = 16_384, 3
 _UNUSABLE = 2**64 - 1
+_OF_ENVIRONMENT = np.uint64(2**63)
+"""No hash has this bit, so with it the environment ranks last."""
 # The subject lies within three quarters of a side of the box that holds all but these tails.
 _TAIL, _FENCE = 0.1, 0.75
 
@@ -67,14 +69,18 @@ def trimmed(points: Array, share: float) -> tuple[Array, Array]:
 
 
 def sampling(cloud: Cloud, setting: Setting) -> Plan[Sample]:
+    """Plan a sample. It leaves out any environment, which is no subject, unless that is all."""
     tasks = _TASKS_PER_SLOT * setting.budget.slots
-    surveying = Scan(cloud, _NAMES).plan("Surveying", tasks, setting)
+    names = [*_NAMES, *[ENVIRONMENT] * cloud.has(ENVIRONMENT)]
+    surveying = Scan(cloud, names).plan("Surveying", tasks, setting)
 
     def run(workspace: Workspace) -> Sample:
         counts, hashes, values = zip(*surveying.run(workspace, _lowest), strict=True)
         if not (kept := sum(counts)):
             raise nothing_kept(cloud)
-        if not len(rows := _distinct(hashes, values)[1].astype(np.float64)):
+        lowest, rows = _distinct(hashes, values)
+        in_scene = np.count_nonzero(lowest < _OF_ENVIRONMENT)
+        if not len(rows := rows[: in_scene or None].astype(np.float64)):
             raise SplatflowError(
                 f"There is nothing to draw: none of the {kept:,} splats has a finite position, "
                 "size and opacity."
@@ -95,6 +101,8 @@ def _lowest(blocks: Iterator[Block], _: Sequence[int]) -> tuple[int, Array, Arra
         found, kept = np.empty(len(rows), np.uint64), kept + len(rows)
         flats, strides = zip(*(flat_rows(block[name], np.uint32) for name in _NAMES), strict=True)
         _hash(flats, strides, rows, found)
+        if ENVIRONMENT in block:
+            found[block[ENVIRONMENT][rows]] |= _OF_ENVIRONMENT
         low = np.flatnonzero(found < ceiling)
         hashes.append(found[low])
         values.append(np.column_stack([block[name][rows[low]] for name in _NAMES]))

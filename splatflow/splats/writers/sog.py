@@ -97,7 +97,7 @@ def _job(destination: Location, order: str, cloud: Cloud, sog_version: int) -> J
         return Plan([encoding], run, output_bytes=size, files=files)
 
     images = () if zipped else USUAL_FILES
-    return rows.job(destination, plan, companions=images, obsolete=lambda: images)
+    return rows.job(destination, plan, companions=images)
 
 
 class SogStyle(NamedTuple):

@@ -1,6 +1,5 @@
 """Write streamed SOG: merge each window into levels, encode runs of leaves, then join the tree."""
 
-import re
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -15,7 +14,6 @@ from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Setting, Stage
-from splatflow.engine.workspace.overwrite import is_ours
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.sog.decode import META_NAME
 from splatflow.formats.sog.encode import encode_bytes, position_error
@@ -46,8 +44,6 @@ FILE_ROWS = 1 << 18
 # A file's positions share 16 bits per axis, so leaves this much wider than most go apart.
 _STRAY_SIZE = 16
 _SKY_FOLDER = "environment"
-_FOLDER = re.compile(rf"[0-9]+_[0-9]+|{_SKY_FOLDER}")
-_AUDITED = "0_0/.audited"  # Says that the audit files beside the scene are of this scene.
 
 
 @dataclass(frozen=True)
@@ -112,11 +108,11 @@ def _job(
         )
         audits = []
         if rules:
-            from splatflow.lod.audit import auditing
+            from splatflow.lod.audit import audit_plan
 
             # It reads a folder's description and three images, and asks the size of every image.
             reads = folders * (3 + style.files)
-            audits.append(auditing(destination, rules, _AUDITED, folders, reads, setting))
+            audits.append(audit_plan(destination, rules, folders, reads, setting))
 
         def run(workspace: Workspace) -> Written:
             style.warn_of_losses(cloud)
@@ -161,8 +157,7 @@ def _job(
         )
 
     companions = ["0_0", *[_SKY_FOLDER] * cloud.has(ENVIRONMENT), *(AUDIT_FILES if rules else ())]
-    obsolete = partial(_earlier, destination)
-    return rows.job(destination, plan, companions=companions, obsolete=obsolete)
+    return rows.job(destination, plan, companions=companions)
 
 
 class _Leaves:
@@ -228,11 +223,3 @@ def _encode(layout: Lossless, style: SogStyle, pieces: list[RecordSpan], folder:
     for name, content in style.encode(block).items():
         (folder / name).write(content)
     return position_error(block["position"])
-
-
-def _earlier(destination: Location) -> list[str]:
-    """Return what belongs to the scene that is being replaced, which may have had more files."""
-    beside = destination.parent
-    folders = [name for name in beside.names() if _FOLDER.fullmatch(name)]
-    audit = AUDIT_FILES if (beside / _AUDITED).exists() else ()
-    return [*(name for name in folders if is_ours(beside / name)), *audit]
