@@ -8,23 +8,28 @@ from typing import Any
 
 from splatflow.cli import inputs, options
 from splatflow.core.sizes import format_size
+from splatflow.terrain.catalog import NO_DATA
 
 Line = tuple[str, str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_arguments(parser, "PATH", "splat files, stores, URLs or globs, or one terrain")
+    options.add_options(parser, [NO_DATA])
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options.add_resource_flags(parser, writes=False)
 
 
 def run(arguments: argparse.Namespace) -> None:
     resources = options.resources_from(arguments)
+    voids = options.options_from(arguments, [NO_DATA])
     if inputs.is_terrain(arguments):
         from splatflow.terrain.info import describe_terrain
 
-        facts = describe_terrain(arguments.inputs[0], resources=resources)
+        facts = describe_terrain(arguments.inputs[0], resources=resources, **voids)
         lines = _terrain_lines(facts)
+    elif voids:
+        arguments.parser.error("--no-data is for terrain")
     else:
         from splatflow.splats.info import describe_cloud
 
@@ -69,7 +74,8 @@ def _terrain_lines(facts: dict[str, Any]) -> Iterator[Line]:
     if facts["bytes"] is not None:
         yield "Size", format_size(facts["bytes"])
     if None not in (facts["min"], facts["max"], facts["mean"]):
-        yield "Heights", f"{facts['min']:g} to {facts['max']:g}, mean {facts['mean']:g}"
+        label = "Depths" if facts["positive"] == "down" else "Heights"
+        yield label, f"{facts['min']:g} to {facts['max']:g}, mean {facts['mean']:g}"
     if facts["land_fraction"] is not None:
         yield "Land", f"{facts['land_fraction']:.1%}"
     if facts["voids"]:
@@ -77,7 +83,12 @@ def _terrain_lines(facts: dict[str, Any]) -> Iterator[Line]:
     for label, name in (("Spacing", "spacing"), ("Starts at", "first_sample")):
         if facts[name]:
             yield label, _coordinates(facts[name], 12)
-    for label, name in (("CRS", "crs"), ("Domain", "domain"), ("Recipe", "recipe")):
+    for label, name in (
+        ("Unit", "units"),
+        ("CRS", "crs"),
+        ("Domain", "domain"),
+        ("Recipe", "recipe"),
+    ):
         if isinstance(value := facts[name], dict):
             yield label, ", ".join(f"{key} {item}" for key, item in value.items())
         elif value:

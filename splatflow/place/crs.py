@@ -152,7 +152,7 @@ def ground_scale(text: str, x: ArrayLike, y: ArrayLike) -> tuple[Doubles, Double
     half, degrees = (1e-5 if is_geographic else 1) / across, units_of(own.to_wkt()).across
 
     def place(dx: float, dy: float) -> Doubles:
-        return np.multiply(_to_own_ellipsoid(text).transform(x + dx, y + dy), degrees)
+        return np.array(_to_own_ellipsoid(text).transform(x + dx, y + dy), np.float64) * degrees
 
     along_x, along_y = (
         own.get_geod().inv(*place(-dx, -dy), *place(dx, dy))[2] for dx, dy in ((half, 0), (0, half))

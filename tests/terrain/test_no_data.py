@@ -63,6 +63,7 @@ def test_one_among_integers_is_refused_until_it_is_settled(mark, cli, tmp_path):
     commands = [
         ["terrain", tmp_path / "b.tif", "--from", path],
         ["preview", path, tmp_path / "b.png", "--size", 16],
+        ["info", path],
     ]
     for command in commands:
         outcome = cli(*command)
