@@ -38,11 +38,10 @@ def stray_marks(
     ends = float(values.min()), float(values.max())
     if not any(end in marks or abs(end) > NO_HEIGHT for end in ends):
         return None
-    wide = stored.astype(np.float64)
-    suspects = known & (np.isin(wide, marks) | (np.abs(wide) > NO_HEIGHT))
-    if (rest := wide[known & ~suspects]).size:
-        gap = _gap(float(np.ptp(rest)))
-        suspects &= (wide < rest.min() - gap) | (wide > rest.max() + gap)
+    suspects = known & _is_mark(stored, marks)
+    if (rest := stored[known & ~suspects]).size:
+        low, high = np.float64(rest.min()), np.float64(rest.max())
+        suspects &= (stored < low - _gap(high - low)) | (stored > high + _gap(high - low))
     return suspects if suspects.any() else None
 
 
@@ -55,13 +54,8 @@ def lowest_unmarked(values: NDArray[Any], lowest: float) -> float:
     """Return the lowest value that is no usual mark, given the lowest of all."""
     if lowest not in LOW_MARKS and lowest >= -NO_HEIGHT:
         return lowest
-    parts = (
-        at.astype(np.float64) for at in np.array_split(values.ravel(), 1 + values.size // 2**16)
-    )
-    return min(
-        float(at.min(initial=np.inf, where=~np.isin(at, LOW_MARKS) & (at >= -NO_HEIGHT)))
-        for at in parts
-    )
+    rest = values[~_is_mark(values, LOW_MARKS)]
+    return float(rest.min()) if rest.size else np.inf
 
 
 def check_no_pit(lowest: float, unmarked: float, highest: float) -> None:
@@ -71,6 +65,14 @@ def check_no_pit(lowest: float, unmarked: float, highest: float) -> None:
             f"{unmarked:g}. If that marks missing data, give --no-data {lowest:.9g}, or set an "
             "array's attribute nodata to it. If it is a height, give nan."
         )
+
+
+def _is_mark(values: NDArray[Any], marks: tuple[int, ...]) -> NDArray[np.bool_]:
+    """Not `isin`, which would copy a block in a wider type."""
+    found = (values < -np.float64(NO_HEIGHT)) | (values > np.float64(NO_HEIGHT))
+    for mark in marks:
+        found |= values == np.float64(mark)
+    return found
 
 
 def _gap(spread: float) -> float:

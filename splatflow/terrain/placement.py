@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,17 +82,25 @@ class Placement:
 def _interpolated_scales(frame: Frame, x: Doubles, y: Doubles, pitch: float) -> list[Doubles]:
     """The nodes count from the map's zero, so that no block or window changes a sample's scale."""
     j, i = np.floor(x / pitch), np.floor(y / pitch)
-    across, down = (np.arange(at.min(), at.max() + 2) * pitch for at in (j, i))
+    nodes = (range(int(at.min()), int(at.max()) + 2) for at in (j, i))
+    measured = _measured_scales(frame, *nodes, pitch)
     right, lower = x / pitch - j, (y / pitch - i)[:, None]
     j, i = ((at - at.min()).astype(np.intp) for at in (j, i))
     scales = []
-    for known in frame.ground_scale(across, down[:, None]):
+    for known in measured:
         if not np.ptp(known):
             scales.append(known[:1, :1])
             continue
         narrow = known[:, j] + right * (known[:, j + 1] - known[:, j])
         scales.append(narrow[i] + lower * (narrow[i + 1] - narrow[i]))
     return scales
+
+
+@lru_cache(maxsize=16)
+def _measured_scales(
+    frame: Frame, across: range, down: range, pitch: float
+) -> tuple[Doubles, Doubles]:
+    return frame.ground_scale(np.array(across) * pitch, np.array(down)[:, None] * pitch)
 
 
 def crs_of(field: xr.DataArray) -> str | None:

@@ -222,6 +222,9 @@ def test_tie_points_place_a_model_if_they_make_an_upright_grid(tmp_path):
         sf.open_terrain(tied(2))
     with pytest.raises(sf.SplatflowError, match="does not say where"):
         sf.open_terrain(raster(tmp_path / "b.tif", ramp(), UTM, None))
+    (tmp_path / "c.tab").write_text("!table")
+    with pytest.raises(sf.SplatflowError, match=r"its place in c\.tab"):
+        sf.open_terrain(raster(tmp_path / "c.tif", ramp(), None, None))
 
 
 def test_a_window_and_layers_of_a_model_that_runs_backward_have_north_up(tmp_path):

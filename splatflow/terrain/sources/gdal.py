@@ -49,7 +49,14 @@ class Files:
         found = (
             side_file(self.raster, stem, f".{n}") for n in (f"{end[0]}{end[-1]}w", f"{end}w", "wld")
         )
-        return replace(self, world=next(filter(None, found), None))
+        if not (world := next(filter(None, found), None)) and (
+            table := side_file(self.raster, stem, ".tab")
+        ):
+            raise SplatflowError(
+                f"{self.raster} has its place in {table.name}, which splatflow does not read. Copy "
+                "it to a GeoTIFF with gdal_translate."
+            )
+        return replace(self, world=world)
 
     @property
     def all(self) -> list[Location]:
