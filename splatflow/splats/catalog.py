@@ -219,7 +219,9 @@ _MAP = [
     ),
     Option("surface", "write heights to a .tif, in place of an orthophoto"),
 ]
-OUTPUTS += [Output(".html", ".splats.viewer.embedded:write", [VIEWER], ())]
+OUTPUTS += [
+    Output(".html", ".splats.viewer.embedded:write", [VIEWER], (), Conventions(limits_opacity=True))
+]
 OUTPUTS = [replace(format, options=[*format.options, MAX_SIZE]) for format in OUTPUTS]
 OUTPUTS += [Output(name, ".splats.maps.geotiff:write", _MAP, ()) for name in (".tif", ".tiff")]
 OUTPUTS = [replace(format, options=[*format.options, UP]) for format in OUTPUTS]

@@ -116,6 +116,20 @@ def test_other_formats_widen_what_they_cannot_hold(tmp_path, block, name, option
     np.testing.assert_allclose(growth, np.cbrt(np.maximum(DRAWN, 1)), rtol=0.035)
 
 
+@pytest.mark.slow
+def test_a_pipeline_on_a_cluster_writes_the_same_bytes(tmp_path, cloud, cli, scheduler):
+    steps = '[open_cloud.a]\npaths = "dense.ply"\n[decimate.b]\ncloud = "a"\ncount = 190\n'
+    for name in ("ply", "sog"):
+        steps += f'[write_cloud.{name}]\ncloud = "b"\ndestination = "far.{name}"\n'
+    (tmp_path / "job.toml").write_text(steps)
+    assert "Checking opacity" in cli("run", tmp_path / "job.toml", "--dry-run").out
+    assert cli("run", tmp_path / "job.toml", "--scheduler", scheduler).status == 0
+    for name in ("ply", "sog"):
+        sf.write_cloud(sf.decimate(cloud, count=190), near := tmp_path / f"near.{name}")
+        assert (tmp_path / f"far.{name}").read_bytes() == near.read_bytes()
+        assert sf.opacity(sf.open_cloud(near)).max() > 1.5
+
+
 def ball(opacity, count=1):
     values = {
         "position": np.zeros((count, 3)),

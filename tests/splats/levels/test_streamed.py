@@ -244,7 +244,7 @@ def test_the_plan_counts_the_files(tmp_path, coeffs):
     job = cloud_job(from_dataset(cloud), tmp_path / "lod-meta.json", levels=3)
     plan = planned(job)
     assert len(build(cloud, tmp_path, levels=3)["filenames"]) == len(plan.stages()[-1].tasks)
-    assert sum("/." not in name for name in files_under(tmp_path)) == plan.total("files")
+    assert sum("/." not in f"/{name}" for name in files_under(tmp_path)) == plan.total("files")
 
 
 def test_a_scene_on_object_storage_has_the_same_bytes(tmp_path, s3):
