@@ -66,7 +66,8 @@ class Files:
     def opened(self) -> Iterator[Any]:
         """GDAL sees the raster and its notes alone, by one driver, so it follows no name in them.
 
-        It would open a mask by any driver, a VRT's included. So `masked` opens that.
+        It would open a mask by any driver, a VRT's included. So `masked` opens that. And never
+        ask for overviews: metadata can name any file or URL for them.
         """
         rasterio = require("rasterio", "geotiff", f"Reading {self.raster}")
         failures: list[SplatflowError] = []
@@ -83,11 +84,6 @@ class Files:
                 with _filtering, warnings.catch_warnings(action="ignore"):  # of a lack of place
                     dataset = rasterio.open("raster", driver=self.driver, opener=opener)
                 with dataset:
-                    if "OVERVIEW_FILE" in map(str.upper, dataset.tags(ns="OVERVIEWS")):
-                        raise SplatflowError(
-                            f"{self.raster} names another file for its overviews, which is never "
-                            "followed. Copy it with gdal_translate."
-                        )
                     yield dataset
         except SplatflowError:
             raise
