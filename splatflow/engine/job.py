@@ -30,7 +30,6 @@ class Job(Generic[Result]):
     """Names that are written beside the destination, to refuse them early."""
     named: str | None = None
     """The name that the user gave, if not the destination's, or "" if that was its folder's."""
-    obsolete: Callable[[], Sequence[str]] = tuple
     expected: Callable[[Location], Any] = lambda scratch: None
     """Gives a stand-in for the result, or for the output as it opens again, to plan later steps."""
     sorts: bool = False

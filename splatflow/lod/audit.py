@@ -55,10 +55,6 @@ def audit_job(
     return Job(plan, inputs=[access.root], destination=stats, companions=[REPORT_NAME], named="")
 
 
-def auditing(root: Location, rules: LodRules, _: str, *more: Any) -> Plan[Audit]:
-    return audit_plan(root, rules, *more)
-
-
 def audit_plan(
     root: Location, rules: LodRules, tasks: int | None, reads: int, setting: Setting
 ) -> Plan[Audit]:

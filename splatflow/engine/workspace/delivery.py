@@ -128,7 +128,7 @@ class Delivery:
 
     def _checked(self, inputs: Inputs, names: Sequence[str]) -> _Earlier:
         taken, listed, gdal_files = earlier = self._earlier(names)
-        inputs.refuse([self._at(name) for name in dict.fromkeys([*names, *taken])])
+        inputs.refuse([*map(self._at, dict.fromkeys([*names, *taken]))], [*map(self._at, taken)])
         beside = [name for name in taken if name != self._named and name not in gdal_files]
         # Without --overwrite nothing goes, so nothing need be read.
         if self._replaces or not set(entries_of(listed or ())).issuperset(beside):

@@ -2,14 +2,13 @@
 
 import os
 import posixpath
-import zlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import compress
 
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.damage import DamagedError
-from splatflow.formats.references import MANIFEST_ENDINGS, MAX_MANIFEST_BYTES, references
+from splatflow.engine.workspace.references import MANIFEST_ENDINGS, MAX_MANIFEST_BYTES, references
 from splatflow.storage.location import Location
 from splatflow.storage.requests import map_in_threads
 
@@ -21,16 +20,22 @@ class Inputs:
         self._locations = [at for at in dict.fromkeys(locations) if not at.is_http]
         self._listed: dict[str, _Index] = {}
 
-    def refuse(self, targets: Sequence[Location]) -> None:
-        """Raise an error if writing or removing any of these would touch an input."""
+    def refuse(
+        self, targets: Sequence[Location], existing: Sequence[Location] | None = None
+    ) -> None:
+        """Raise an error if writing or removing any of these would touch an input.
+
+        `existing` are those among them that are there now, if the caller knows.
+        """
         for target in targets:
             self._named.refuse(target)
         # Manifests are read only if there is a file that could be one of theirs.
         stores = {at.protocol for at in self._locations if _is_manifest(at)}
-        nearby = [target for target in targets if target.protocol in stores]
-        for target, exists in zip(nearby, map_in_threads(Location.exists, nearby), strict=True):
-            if exists:
-                self._files_listed_on(target.protocol).refuse(target)
+        nearby = [at for at in (targets if existing is None else existing) if at.protocol in stores]
+        if existing is None:
+            nearby = list(compress(nearby, map_in_threads(Location.exists, nearby)))
+        for target in nearby:
+            self._files_listed_on(target.protocol).refuse(target)
 
     @cached_property
     def _named(self) -> "_Index":
@@ -128,7 +133,7 @@ def _with_their_files(roots: Sequence[Location]) -> Iterator[tuple[Location, Loc
 def _files_of(manifest: Location) -> list[Location]:
     files: list[Location] = []
     # What is wrong with an input is for its reader to say.
-    with suppress(SplatflowError, DamagedError, zlib.error):
+    with suppress(SplatflowError):
         beside = partial(_beside, manifest.parent)
         for file in map(beside, set(references(manifest.read(0, MAX_MANIFEST_BYTES))) - {""}):
             with suppress(SplatflowError):

@@ -44,7 +44,7 @@ def with_upkeep(
         requests += requests_to_check(entries)
         # Each of the three checks looks for a receipt, and lists the folder of a raster.
         requests += 3 * (1 + any(map(is_raster, names)))
-        if entries > 1:  # A receipt takes the tag of each file, and a listing of each folder.
+        if len(names) > 1:  # A receipt takes the tag of each file, and a listing of each folder.
             requests += entries + 2 * plan.total("folders") + files // _KEYS_PER_LISTING
             requests += _REQUESTS_PER_RECEIPT
         # A copy asks for its file's size first.

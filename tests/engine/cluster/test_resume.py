@@ -195,6 +195,6 @@ def test_killed_at_each_step_of_a_commit(name, replacing, cli, tmp_path):
         arguments = [*command(out, 2), *(["--overwrite"] if replacing else [])]
         assert traps.attempt(arguments, tmp_path, traps.stop_in_commit, step).stopped_in
         if whole := (out / name).exists():
-            assert visible(contents(out)) in (old, new)
+            assert visible(contents(out)) in (visible(old), visible(new))
         assert cli(*arguments, *(["--overwrite"] if whole else [])).status == 0
         assert contents(out) == new

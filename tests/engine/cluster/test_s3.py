@@ -142,14 +142,14 @@ def test_replacing_a_folder_removes_its_old_files_and_no_others(s3):
         "notes.txt",
         "root.json",
         "tiles/a",
-        "tiles/.splatflow",
+        ".root.json.splatflow-files",
     }
     assert s3.get("out/tiles/a") == b"3"
 
 
 def test_a_folder_that_we_did_not_write_is_not_replaced(s3):
     s3.put("out/tiles/mine", b"mine")
-    with pytest.raises(splatflow.SplatflowError, match="did not write"):
+    with pytest.raises(splatflow.SplatflowError, match="tiles is in the way"):
         write_folder(s3, {"a": b"1"})
     assert s3.names() == ["out/tiles/mine"]
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import splatflow as sf
+from splatflow.engine.workspace.inputs import Inputs
+from splatflow.storage.location import Location
 from tests.support.outputs import contents, random_cloud
 
 pytestmark = pytest.mark.filterwarnings("ignore::splatflow.SplatflowWarning")
@@ -102,6 +104,17 @@ def test_no_step_writes_over_the_input_of_another(second, cli, no_compute):
     before, outcome = contents(Path()), cli("run", "job.toml", "--overwrite")
     assert (outcome.status, contents(Path())) == (1, before)
     assert "a file of the input" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("uri", "encoding"),
+    [("tiles/{level}/{x}-{y}.glb", "utf-8"), ("tiles\\0\\0-0.glb", "utf-16")],
+)
+def test_a_manifest_is_followed_as_people_save_it(uri, encoding):
+    manifest = Path("city/tileset.json")
+    manifest.write_text(f'{{ // edited\n"root": {{"content": {{"uri": "{uri}"}},}}}}', encoding)
+    with pytest.raises(sf.SplatflowError, match="a file of the input"):
+        Inputs([Location.of(manifest)]).refuse([Location.of("city/tiles/0/0-0.glb")])
 
 
 def test_on_object_storage(s3, cli):

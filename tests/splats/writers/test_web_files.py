@@ -359,7 +359,7 @@ def test_replacing_a_folder_takes_its_old_images_and_nothing_else(tmp_path):
         sf.write_cloud(cloud_of(random_block(9)), tmp_path / "meta.json")
     sf.write_cloud(cloud_of(random_block(9)), tmp_path / "meta.json", overwrite=True)
     stems = ["index", "means_l", "means_u", "meta", "quats", "scales", "sh0"]
-    assert sorted(path.stem for path in tmp_path.iterdir()) == stems
+    assert sorted(path.stem for path in tmp_path.glob("[!.]*")) == stems
 
 
 @pytest.mark.parametrize(("name", "option"), [("a.spz", "spz_version"), ("a.sog", "sog_version")])

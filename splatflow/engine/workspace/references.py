@@ -1,0 +1,51 @@
+"""The files to which a manifest refers: SOG, streamed SOG, 3D Tiles, glTF or a heightmap's JSON.
+
+Its strings are scanned and not parsed, so comments and stray commas do not matter.
+"""
+
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from urllib.parse import unquote
+
+MANIFEST_ENDINGS = (".json", ".gltf")
+MAX_MANIFEST_BYTES = 2**30
+
+_PATH_KEYS = {"file", "files", "filenames", "environment"}
+_URI_KEYS = {"uri", "url", "schemaUri"}
+_STRING = re.compile(r'"((?:[^"\\\n]++|\\.)*+)"(\s*:)?')
+_TEMPLATE_FIELD = re.compile(r"\{(level|x|y|z)\}")
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")
+
+
+def references(manifest: bytes) -> Iterator[str]:
+    """Yield paths from the manifest's folder. Those of implicit tiles have `*` for each number."""
+    key = ""
+    for match in _STRING.finditer(_text(manifest)):
+        if match[2]:
+            key = match[1]
+        elif key in _PATH_KEYS:
+            yield from _readings(match[1])
+        elif key in _URI_KEYS and not _SCHEME.match(match[1]):
+            for uri in _readings(match[1]):
+                yield _TEMPLATE_FIELD.sub("*", unquote(re.split("[?#]", uri)[0]))
+
+
+def _text(data: bytes) -> str:
+    if data.startswith(b"\x1f\x8b"):
+        with suppress(zlib.error):
+            data = zlib.decompressobj(31).decompress(data, MAX_MANIFEST_BYTES)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        return data.decode("cp1252", "replace")
+
+
+def _readings(string: str) -> set[str]:
+    """A backslash is an escape, or else an editor's separator of folders."""
+    readings = {string}
+    with suppress(ValueError):
+        readings |= {json.loads(f'"{string}"')} if "\\" in string else set()
+    return {path.replace("\\", "/") for path in readings if path.isprintable()}
