@@ -1,7 +1,8 @@
 """The Morton order: its grid and its keys.
 
-A key is 21 bits per axis with x highest in each triple. The top bit marks an outlier, and the
-largest key a position that is not finite. Ties go by source row.
+A key is 21 bits per axis with x highest in each triple. After that bulk come the strays around
+it, then the far outliers, each with 20 bits per axis, and last any position that is not finite.
+Ties go by source row.
 """
 
 from collections.abc import Callable
@@ -14,17 +15,20 @@ from splatflow.core.jit import inline, kernel
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import flat_rows
 
-FIRST_OUTLIER = 2**63
+FIRST_OUTLIER = 2**63 + 2**62
 NOT_FINITE = 2**64 - 1
 LANDMARKS = 4096
-ORDER_VERSION = 2
+ORDER_VERSION = 3
 """A store in the Morton order of another version is sorted again."""
 
-_CELLS = 2**21
+_CELLS, _FIRST_STRAY = 2**21, 2**63
+# Strays lie within so many sides of the bulk's centre. They may be a part of the subject, and they
+# move by under 0.3% of a side in any chunk that they share with it.
+_STRAYING = 2
 # The bulk is what lies within a quarter of a side of the box that holds all but these tails.
 _TAIL, _FENCE = 0.005, 0.25
 # A splat just past the grid joins its neighbours. Further out it would cost the 255 others in its
-# chunk more accuracy than it loses among the outliers.
+# chunk more accuracy than it loses among the strays.
 _MARGIN = 1 / 256
 # A void spans this ratio of distances. Beyond it, landmarks must differ in these leading bits.
 _VOID, _SKY_BITS = 2, 7
@@ -182,8 +186,8 @@ def _bulk_cell(offset: float) -> int:
 def _outlier_cell(sides_from_centre: float) -> int:
     """Return a cell on a grid that coarsens with distance, so that it reaches every float."""
     distance = np.float32(1 + min(abs(sides_from_centre), 1e38))
-    steps = (int(distance.view(np.int32)) - 0x3F800000) >> 10
-    return _CELLS // 2 + steps if sides_from_centre >= 0 else _CELLS // 2 - 1 - steps
+    steps = (int(distance.view(np.int32)) - 0x3F800000) >> 11
+    return _CELLS // 4 + steps if sides_from_centre >= 0 else _CELLS // 4 - 1 - steps
 
 
 @kernel
@@ -211,5 +215,7 @@ def _keys(position: Array, stride: int, rows: Array, grid: Array, keys: Array) -
             x, y = (points[0, j] - x0) * scale, (points[1, j] - y0) * scale
             z = (points[2, j] - z0) * scale
             if found[j] == u(NOT_FINITE) and abs(x) + abs(y) + abs(z) < np.inf:
-                a, b = _outlier_cell((x - x1 / 2) / _CELLS), _outlier_cell((y - y1 / 2) / _CELLS)
-                found[j] = u(FIRST_OUTLIER) | _key(a, b, _outlier_cell((z - z1 / 2) / _CELLS))
+                x, y, z = (x - x1 / 2) / _CELLS, (y - y1 / 2) / _CELLS, (z - z1 / 2) / _CELLS
+                is_far = max(abs(x), abs(y), abs(z)) > _STRAYING
+                key = _key(_outlier_cell(x), _outlier_cell(y), _outlier_cell(z))
+                found[j] = key | (u(FIRST_OUTLIER) if is_far else u(_FIRST_STRAY))

@@ -1,56 +1,134 @@
-"""The one chunk that holds both the last of the bulk and the first outliers.
+"""The chunks that hold both the last of the bulk and the first outliers.
 
-Its steps are as coarse as the outliers are far, which may be thousands of times the size of the
-bulk. So the bulk's part is made compact, and lies where the chunk's grid has a point.
+Only a file's last chunk may be short, so up to 255 splats of the bulk must share with outliers. The
+steps there are as coarse as those are far, which may be thousands of times the size of the bulk. So
+each such chunk gets a dense clump of the bulk, and a point of its grid is put amid that clump.
 """
-
-from itertools import product
 
 import numpy as np
 
 from splatflow.formats.ply.compressed import CHUNK_ROWS
 from splatflow.formats.splat_values import Array
 
-_TOPS, _SHIFTS = np.array([2047, 1023, 2047]), np.array([21, 11, 0], np.uint32)
+_TOPS, _SHIFTS = (2047, 1023, 2047), np.array([21, 11, 0], np.uint32)
+# More seams make for smaller clumps, but each one coarsens the outliers that it holds. A window
+# with under so much of the bulk may have no dense part, and gets more in proportion.
+_USUAL_SEAMS, _AMPLE_BULK = 8, 8192
+# Clumps are sought among so many of the tightest runs of the Morton order, around so many splats.
+_RUNS, _CENTRES = 8, 32
+_OCTANTS = 8
 
 
-def fill_seam(position: Array, near: Array, outliers: Array) -> None:
-    """Move to the front of `outliers` those that make the smallest chunk with the rows `near`.
+def fill_seams(position: Array, window: Array, bulk: int) -> range:
+    """Reorder a window of finite rows in Morton order, and return the places of its seams."""
+    if not (shares := _shares(bulk, len(window))):
+        return range(bulk, bulk)
+    near, far = window[:bulk], window[bulk:]
+    clumps = _clumps(position[near], shares)
+    offsets = position[far].astype(np.float64) - _middle(position[near[clumps[0]]])
+    fills = _fills(offsets, [CHUNK_ROWS - share for share in shares])
+    seams = [
+        rows for own in zip(clumps, fills, strict=True) for rows in (near[own[0]], far[own[1]])
+    ]
+    before, after = np.delete(near, np.hstack(clumps)), np.delete(far, np.hstack(fills))
+    window[:] = np.concatenate([before, *seams, after])
+    return range(len(before), len(window) - len(after))
 
-    They lie towards one corner if they can, since a bound is the one value that decodes exactly.
+
+def anchor_seams(position: Array, window: Array, bulk: int, bounds: Array, words: Array) -> None:
+    """Encode again the positions of a window's seams. Its tables begin `bounds` and `words`."""
+    finite = bulk + int(np.count_nonzero(np.isfinite(position[window[bulk:], 0])))
+    for chunk, share in enumerate(_shares(bulk, finite), bulk // CHUNK_ROWS):
+        rows = slice(chunk * CHUNK_ROWS, min((chunk + 1) * CHUNK_ROWS, finite))
+        _anchor(position[window[rows]].astype(np.float64), share, bounds[chunk], words[rows])
+
+
+def _shares(bulk: int, finite: int) -> list[int]:
+    """Return how many of the bulk each seam holds. Several can each be filled from an octant."""
+    if not (left := bulk % CHUNK_ROWS) or finite == bulk:
+        return []
+    wanted = max(_USUAL_SEAMS, _USUAL_SEAMS * _AMPLE_BULK // bulk)
+    seams = min(wanted, left, max((finite - bulk) // CHUNK_ROWS - _OCTANTS + 1, 1))
+    return [(left + seam) // seams for seam in range(seams)]
+
+
+def _clumps(points: Array, sizes: list[int]) -> list[Array]:
+    """Return the numbers of so many points that lie close together, for each of the sizes."""
+    starts, axes = np.arange(0, len(points), CHUNK_ROWS), np.array(points.T, np.float64, order="C")
+    sides = np.maximum.reduceat(axes, starts, axis=1) - np.minimum.reduceat(axes, starts, axis=1)
+    runs = starts[np.argsort(sides.max(axis=0), kind="stable")[:_RUNS]]
+    pool = (runs[:, None] + np.arange(CHUNK_ROWS)).reshape(-1)
+    pool = pool[pool < len(points)]
+    centres = pool[:: max(1, len(pool) // _CENTRES)]
+    squares = sum((along[centres, None] - along[pool]) ** 2 for along in axes)
+    clumps = []
+    for size in sizes:
+        best = np.partition(squares, size - 1, axis=1)[:, size - 1].argmin()
+        chosen = np.argsort(squares[best], kind="stable")[:size]
+        squares[:, chosen] = np.inf
+        clumps.append(pool[chosen])
+    return clumps
+
+
+def _fills(offsets: Array, sizes: list[int]) -> list[Array]:
+    """Return the numbers of so many offsets that make a small box with zero, for each size.
+
+    They lie towards one corner if they can, since only a bound decodes exactly in float32.
     """
-    wanted = CHUNK_ROWS - len(near)
-    offsets = position[outliers].astype(np.float64) - _middle(position[near])
-    nearest = np.argsort(np.abs(offsets).max(axis=1), kind="stable")
-    is_above = offsets[nearest] >= 0
-    octants = (nearest[(is_above == side).all(axis=1)] for side in product([True, False], repeat=3))
-    choices = [rows[:wanted] for rows in (*octants, nearest) if len(rows) >= wanted]
-    chosen = min(choices, key=lambda rows: np.ptp([*offsets[rows], np.zeros(3)], axis=0).sum())
-    outliers[:] = np.concatenate([outliers[chosen], np.delete(outliers, chosen)])
+    x, y, z = offsets.T
+    left = np.argsort(np.maximum(np.maximum(abs(x), abs(y)), abs(z)), kind="stable")
+    octant, fills = (4 * (x < 0) + 2 * (y < 0) + (z < 0)).astype(np.uint8)[left], []
+    for size in sizes:
+        choices = [np.flatnonzero(octant == each)[:size] for each in range(_OCTANTS)]
+        choices = [*(at for at in choices if len(at) == size), np.arange(min(size, len(left)))]
+        boxes = (offsets[left[at]] for at in choices)
+        sides = [(box.max(axis=0).clip(0) - box.min(axis=0).clip(None, 0)).sum() for box in boxes]
+        chosen = choices[np.argmin(sides)]
+        fills.append(left[chosen])
+        left, octant = np.delete(left, chosen), np.delete(octant, chosen)
+    return fills
 
 
-def anchor_seam(points: Array, near: int, bounds: Array, words: Array) -> None:
-    """Encode a chunk's positions again, with a grid point amid its first `near`.
-
-    This changes only an axis along which those would all round to one or two values anyway.
-    """
-    points, middle = points.astype(np.float64), _middle(points[:near])
+def _anchor(points: Array, near: int, bounds: Array, words: Array) -> None:
+    """Put a grid point amid a chunk's first `near`, on each axis where that moves them less."""
+    middle = _middle(points[:near])
     for axis, (top, shift) in enumerate(zip(_TOPS, _SHIFTS, strict=True)):
         low, high, at = float(bounds[axis]), float(bounds[3 + axis]), float(middle[axis])
-        if (step := (high - low) / top) <= max(np.ptp(points[:near, axis]), 1e-5):
+        if (step := (high - low) / top) <= 1e-5:
             continue
-        below = int((at - low) / step)
+        _, before = _rounded(points[:, axis], low, high, top)
         if at - low < step:
             low = at
         elif high - at < step:
             high = at
-        elif (stretched := low + (at - low) / below * top) < np.finfo(np.float32).max:
-            high = stretched
-        bounds[axis], bounds[3 + axis] = low, high
-        low, high = float(bounds[axis]), float(bounds[3 + axis])
-        fractions = np.nan_to_num((points[:, axis] - low) / (high - low)).clip(0, 1)
-        words &= ~(np.uint32(top) << shift)
-        words |= (fractions * top + 0.5).astype(np.uint32) << shift
+        else:
+            low, high = _stretched(low, high, at, top)
+        codes, moves = _rounded(points[:, axis], *np.array([low, high], np.float32).tolist(), top)
+        if moves[:near].max() < before[:near].max():
+            bounds[axis], bounds[3 + axis] = low, high
+            words[:] = words & ~(np.uint32(top) << shift) | codes << shift
+
+
+def _rounded(values: Array, low: float, high: float, top: int) -> tuple[Array, Array]:
+    """Return the codes of values, and how far each moves."""
+    codes = (np.clip((values - low) / (high - low or 1), 0, 1) * top + 0.5).astype(np.uint32)
+    return codes, abs(low + (high - low) * (codes / top) - values)
+
+
+def _stretched(low: float, high: float, at: float, top: int) -> tuple[float, float]:
+    """Return slightly wider bounds in float32, between which one of `top` steps ends at `at`."""
+    if at - low < high - at:  # Stretching the shorter side takes less.
+        high, low = _stretched(-high, -low, -at, top)
+        return -low, -high
+    fraction = int((at - low) / (high - low) * top) / top
+    with np.errstate(over="ignore", invalid="ignore"):
+        # Rounding a bound moves the point, so many pairs are tried.
+        lows = np.float32(low - np.arange(top) * abs(float(np.spacing(np.float32(low)))))
+        highs = np.float32(lows + (at - np.float64(lows)) / fraction)
+        misses = abs(lows + (np.float64(highs) - lows) * fraction - at)
+    if not np.isfinite(misses).all():
+        return low, high
+    return float(np.take(lows, misses.argmin())), float(np.take(highs, misses.argmin()))
 
 
 def _middle(points: Array) -> Array:

@@ -13,7 +13,7 @@ from splatflow.core.jit import inline, kernel
 from splatflow.formats.ply.compressed import CHUNK_ROWS
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import flat_rows
-from splatflow.splats.sort.seam import fill_seam
+from splatflow.splats.sort.seam import fill_seams
 
 _TOP, _INT_MAX = 0xFFFF, 2**31 - 1
 # Keeps rows of a table from starting on the same lines of the cache.
@@ -34,13 +34,10 @@ def tighten(position: Array, window: Array, bulk: int, finite: int) -> None:
     # Outliers are regrouped apart: spread among the bulk, each would spoil a whole chunk.
     stop = min(len(window), finite)
     bulk = min(max(bulk, 0), stop)
-    after = bulk + -bulk % CHUNK_ROWS
-    if bulk > CHUNK_ROWS:
-        _regroup(flat, stride, window[:bulk])
-    if bulk < after < stop:
-        fill_seam(position, window[after - CHUNK_ROWS : bulk], window[bulk:stop])
-    if stop - after > CHUNK_ROWS:
-        _regroup(flat, stride, window[after:stop])
+    seams = fill_seams(position, window[:stop], bulk)
+    for part in (window[: seams.start], window[seams.stop : stop]):
+        if len(part) > CHUNK_ROWS:
+            _regroup(flat, stride, part)
 
 
 @inline

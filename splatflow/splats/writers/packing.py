@@ -23,7 +23,7 @@ from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.datasets import from_dataset
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Rows, positions_in
-from splatflow.splats.sort.seam import anchor_seam
+from splatflow.splats.sort.seam import anchor_seams
 from splatflow.splats.sources.ply.compressed import CompressedFile
 
 if TYPE_CHECKING:
@@ -129,13 +129,11 @@ def _encode(rows: Rows, coeffs: int, receive: Receiver, by_window: bool) -> tupl
         some = islice(windows, ceil_div(count, WINDOW_ROWS))
         tables, lost_here = compressed_encode.encode(rows.records, some, count, coeffs)
         lost += lost_here
-        chunk, near = divmod(rows.bulk - rows.start - start, CHUNK_ROWS)
-        if near and 0 <= chunk < len(tables.chunks):
-            first = chunk * CHUNK_ROWS
-            points = positions_in(rows.records)[
-                rows.order[start + first : start + first + CHUNK_ROWS]
-            ]
-            anchor_seam(points, near, tables.chunks[chunk], tables.vertices[first:][:CHUNK_ROWS, 0])
+        if rows.bulk and 0 < (bulk := rows.bulk - rows.start - start) < count:
+            first = bulk - bulk % WINDOW_ROWS
+            window = rows.order[start + first : start + first + WINDOW_ROWS]
+            bounds, words = tables.chunks[first // CHUNK_ROWS :], tables.vertices[first:, 0]
+            anchor_seams(positions_in(rows.records), window, bulk - first, bounds, words)
         received.append(receive(rows.start + start, tables))
     return lost, received
 

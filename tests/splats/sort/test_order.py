@@ -206,9 +206,9 @@ def test_a_far_sky_leaves_the_subject_about_as_exact(radius):
     errors = position_errors(cloud, sf.pack(cloud))[subject]
     alone = numbered(cloud.isel(splat=subject))
     assert np.median(errors) <= 1.1 * np.median(position_errors(alone, sf.pack(alone)))
-    # Only those that share the one chunk with the sky move far, and by less than its own size.
+    # Only those that share a chunk with the sky move far, and only within a small clump.
     assert np.count_nonzero(errors > 0.01) < 256
-    assert errors.max() < 0.6
+    assert errors.max() < 0.2
 
 
 def test_a_far_sky_moves_the_subject_less_than_in_the_peer(peer, tmp_path):
@@ -219,3 +219,33 @@ def test_a_far_sky_moves_the_subject_less_than_in_the_peer(peer, tmp_path):
     ours = position_errors(cloud, sf.pack(cloud))
     assert ours[subject].max() < theirs[subject].max()
     assert (ours[subject] > 0.01).sum() < (theirs[subject] > 0.01).sum()
+
+
+def with_outliers(cloud, count, radii):
+    """Return a cloud whose first so many splats lie on spheres."""
+    random, position = np.random.default_rng(count), cloud.position.values.copy()
+    way = random.normal(size=(count, 3))
+    position[:count] = random.choice(radii, (count, 1)) * way / np.linalg.norm(way, axis=1)[:, None]
+    return numbered(cloud.assign(position=(cloud.position.dims, position)))
+
+
+@pytest.mark.parametrize(
+    ("count", "radii"),
+    [(5682, [5]), (5682, [300]), (5682, [3e6]), (5682, [10, 1e3, 3e6]), (48_016, [3e6])],
+)
+def test_a_sky_moves_nothing_of_the_plant_by_a_hundredth_of_its_size(count, radii, real_data):
+    cloud = with_outliers(sf.open_cloud(real_data / "splats/plant.splat").compute(), count, radii)
+    assert position_errors(cloud, sf.pack(cloud))[count:].max() < 0.01
+
+
+@pytest.mark.parametrize("count", [1, 20, 3000])
+@pytest.mark.parametrize("radius", [1e3, 3e6])
+def test_outliers_share_their_chunks_with_a_dense_clump_and_not_with_strays(count, radius):
+    cloud = random_cloud(12_000)
+    position = cloud.position.values
+    position[-1500:] = position[-1500:] * 1e-4 + (3, -2, 1)
+    position[5000:5020] *= 3
+    cloud = with_outliers(cloud, count, [radius])
+    errors = position_errors(cloud, sf.pack(cloud))
+    assert errors[count:].max() < 0.05
+    assert errors[:count].max() < radius / 700
