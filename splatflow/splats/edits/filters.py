@@ -54,10 +54,11 @@ def crop(
         shape = Sphere.of(sphere) if box is None else Box.of(box)
         shape = shape.relative_to(cloud.origin or (0.0, 0.0, 0.0))
     else:
-        from splatflow.splats.edits.polygon import Polygon, read_polygon
+        from splatflow.splats.edits.areas import read_areas
+        from splatflow.splats.edits.polygon import Polygon
 
         if cloud.is_made_up:
-            read_polygon(polygon)
+            read_areas(polygon)
             return cloud.narrowed(filled(cloud.rows, True, bool), name)
         shape = Polygon.on(cloud, polygon)
     mask = cloud.mapped(partial(_cropped, shape, outside), ["position"], bool)

@@ -1,164 +1,144 @@
-"""The polygon that `crop` cuts with: GeoJSON, drawn on a cloud's own map."""
+"""The polygon that `crop` cuts with. Each splat is judged by its place in the polygon's own CRS."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from splatflow.core.errors import SplatflowError, require
-from splatflow.formats.damage import MALFORMED, explained
-from splatflow.formats.lenient_json import parse_object
+from splatflow.core.errors import SplatflowError
 from splatflow.formats.splat_values import Array
-from splatflow.place.crs import LON_LAT, degrees_of, parsed
-from splatflow.place.globe import east_north_up, to_ecef
+from splatflow.place.crs import LON_LAT, degrees_of, same_crs, to_degrees, units_of
 from splatflow.place.route import Route
 from splatflow.splats.cloud import Cloud
+from splatflow.splats.edits.areas import Areas, read_areas, shapely
 from splatflow.splats.edits.reprojection import crs_of
-from splatflow.storage.location import Location
+from splatflow.splats.edits.shapes import Box
 
-MOST_BYTES = 32_000_000
-
-# An edge is straight in degrees. Pieces this long are straight on a map, within a millimetre.
-_PIECE_DEGREES, _PIECE_UNITS = 0.001, 100.0
-_NEAR_DEGREES = 2.0
-_CELLS = 128
-_OUTSIDE, _INSIDE, _CROSSED = range(3)
+# No cloud reaches the first so far from its origin, and few the second.
+_FARTHEST_DEGREES, _NEAR_DEGREES, _METRES_PER_DEGREE = 30.0, 2.0, 111_000
+# A few points of a box tell where all of it lands, if it is no wider than this in its own units.
+_LATTICE, _WIDEST = np.array([*product((0, 0.5, 1), repeat=3)]), 500_000
+_CELLS, _SAMPLED = 48, 1024
+_OUTSIDE, _INSIDE, _UNSURE = range(3)
 
 
 @dataclass(frozen=True)
 class Polygon:
-    """A grid over it settles most points, and leaves to GEOS those near an edge."""
+    """A grid over a block settles most points, and leaves to PROJ and GEOS those near an edge."""
 
-    outline: bytes
-    """As WKB, since threads cannot share a prepared geometry."""
-    plane: Array
-    """The two directions of the map, among the cloud's axes."""
-    low: Array
-    cell: Array
-    states: Array
+    areas: Areas
+    route: Route
+    origin: Array
 
     @classmethod
     def on(cls, cloud: Cloud, polygon: Any) -> "Polygon":
-        shapely, (area, source, name) = _shapely(), read_polygon(polygon)
-        crs, origin = crs_of(cloud), np.array(cloud.origin or (0.0, 0.0, 0.0))
-        is_round = parsed(crs).is_geocentric
-        plane = east_north_up(origin).T[:2] if is_round else np.eye(3)[:2]
-
-        def on_map(points: Array) -> Array:
-            points = np.column_stack([points, np.zeros(len(points))])
-            moved = Route.of(source, crs, height * is_round, points)(points)
-            return np.asarray((moved - origin) @ plane.T)
-
+        areas, crs, origin = read_areas(polygon), crs_of(cloud), np.array(cloud.origin or [0.0] * 3)
         lon, lat = degrees_of(crs, origin)
-        height = float((origin - to_ecef(lon, lat, 0.0)) @ east_north_up(origin)[:, 2])
-        area = _near(area, source, lon, lat, name)
-        piece = _PIECE_DEGREES if parsed(source).is_geographic else _PIECE_UNITS
-        area = shapely.transform(shapely.segmentize(area, piece), on_map)
-        if not np.isfinite(shapely.get_coordinates(area)).all():
-            raise SplatflowError(f"{name} reaches past the edge of {crs:.60}. Make it smaller.")
-        low, high = np.reshape(area.bounds, (2, 2))
-        cell = (high - low) / _CELLS
-        # With a rim of cells that lie outside, and each a little wider than rounding needs.
-        x, y = np.meshgrid(*(low + cell * np.arange(-1, _CELLS + 1)[:, None]).T, indexing="ij")
-        (dx, dy), (wide, tall) = cell / 64, cell * 65 / 64
-        boxes = shapely.box(x - dx, y - dy, x + wide, y + tall)
-        shapely.prepare(area)
-        states = np.where(shapely.contains(area, boxes), _INSIDE, _CROSSED)
-        states = (states * shapely.intersects(area, boxes)).astype(np.uint8)
-        return cls(area.wkb, plane, low - cell, cell, states)
+        shape = cls(areas, Route.of(crs, areas.crs, 0.0, origin), origin)
+        shape._check_reach(lon, lat)
+        return shape
 
     def holds(self, position: Array) -> Array:
-        with np.errstate(all="ignore"):
-            x, y = (
-                sum(position[:, axis] * np.float64(way[axis]) for axis in np.flatnonzero(way))
-                for way in self.plane
-            )
-            column, row = (
-                np.fmin(np.fmax((along - low) / cell, 0), _CELLS + 1).astype(np.intp)
-                for along, low, cell in zip((x, y), self.low, self.cell, strict=True)
-            )
-        states = self.states[column, row]
-        inside, unsure = states == _INSIDE, np.flatnonzero(states == _CROSSED)
-        if len(unsure):
-            inside[unsure] = _shapely().intersects_xy(self._prepared(), x[unsure], y[unsure])  # type: ignore[index]
+        states = self._states(position)
+        inside, unsure = states == _INSIDE, np.flatnonzero(states == _UNSURE)
+        places, geos = self._places(position[unsure]), shapely()
+        inside[unsure] = geos.intersects_xy(self.areas.around(places), places)
+        for outline, message in self.areas.doubts:
+            if geos.intersects_xy(geos.from_wkb(outline), places[~inside[unsure]]).any():
+                raise SplatflowError(message)
         return np.asarray(inside)
 
     def misses(self, low: Array, high: Array) -> Array:
         """Return which of these boxes have no point in common with the shape."""
-        low, high, shapely = low.clip(-1e30, 1e30), high.clip(-1e30, 1e30), _shapely()
-        rising, falling = np.maximum(self.plane.T, 0), np.minimum(self.plane.T, 0)
-        least, most = low @ rising + high @ falling, high @ rising + low @ falling
-        boxes = shapely.box(*(least - self.cell / 64).T, *(most + self.cell / 64).T)
-        return np.asarray(~shapely.intersects(self._prepared(), boxes))
+        _, places, is_known = self._lattices(low, high)
+        least, most = places[is_known].min(axis=1), places[is_known].max(axis=1)
+        least, most = least - (most - least) / 10 - 1e-9, most + (most - least) / 10 + 1e-9
+        boxes, missed = shapely().box(*least.T, *most.T), np.isnan(low).any(axis=1)
+        area = self.areas.around(np.vstack([least, most]))
+        missed[is_known] = ~shapely().intersects(area, boxes) & ~self._in_doubt(boxes)
+        return np.asarray(missed)
 
-    def _prepared(self) -> Any:
-        _shapely().prepare(area := _shapely().from_wkb(self.outline))
-        return area
-
-
-def read_polygon(polygon: Any) -> tuple[Any, str, str]:
-    """Return the area that all its parts cover, its CRS, and what to call it."""
-    shapely, name = _shapely(), "The polygon"
-    document = getattr(polygon, "__geo_interface__", polygon)
-    if not isinstance(document, Mapping):
-        name, document = str(file := Location.of(polygon)), file.read(0, MOST_BYTES + 1)
-        if len(document) > MOST_BYTES:
-            raise SplatflowError(f"{name} is past the limit of {MOST_BYTES:,} bytes. Simplify it.")
-    try:
-        document = document if isinstance(document, Mapping) else parse_object(document)
+    def _places(self, position: Array) -> Array:
+        """Return (n, 2) coordinates in the polygon's CRS, which are NaN where it has none."""
+        world = position + self.origin
         with np.errstate(all="ignore"):
-            parts = [shapely.force_2d(shapely.geometry.shape(at)) for at in _polygons(document)]
-        # GIS programs still write the member that the standard dropped.
-        named = (document.get("crs") or {}).get("properties", {}).get("name")
-    except (*MALFORMED, shapely.errors.ShapelyError) as error:
-        raise SplatflowError(f"{name} {explained(error)}. Save it as GeoJSON.") from None
-    if not (parts := [part for part in parts if not part.is_empty]):
-        raise SplatflowError(f"{name} holds no Polygon or MultiPolygon, so it encloses nothing.")
-    for part in parts:
-        if not part.is_valid:
-            raise SplatflowError(
-                f"{name} is not valid: {shapely.is_valid_reason(part)}. Repair it in a GIS, so "
-                "that its rings are closed and do not cross."
+            places = self.route(world)[:, :2]
+        lost = ~np.isfinite(places).all(axis=1)
+        places[lost] = np.nan
+        if lost.any() and same_crs(self.areas.crs, LON_LAT):  # As past the edge of a datum's grid.
+            places[lost] = np.column_stack(to_degrees(self.route.source, *world[lost].T))
+        return places
+
+    def _lattices(self, low: Array, high: Array) -> tuple[Array, Array, Array]:
+        """Return points all over each box, their places, and whether those bound all its places."""
+        with np.errstate(all="ignore"):
+            sides = high.astype(np.float64) - low
+            points = low[:, None] + sides[:, None] * _LATTICE
+        places = self._places(points.reshape(-1, 3)).reshape(-1, len(_LATTICE), 2)
+        # Longitudes jump at the antimeridian, and race near a pole.
+        is_even = np.ptp(places[..., 0], axis=1) < (self.areas.turn / 36 or np.inf)
+        return points, places, is_even & (sides.max(axis=1) <= _WIDEST)
+
+    def _states(self, position: Array) -> Array:
+        """Tell what can be told from a linear fit of the route, with a wide margin for its bend."""
+        unsure, geos = np.full(len(position), _UNSURE, np.uint8), shapely()
+        sample = position[:: max(1, len(position) // _SAMPLED)]
+        if len(sample := sample[np.isfinite(sample).all(axis=1)]) < _SAMPLED // 2:
+            return unsure
+        low, high = np.percentile(sample.astype(np.float64), [5, 95], axis=0)
+        box = Box(tuple(low - (high - low) / 8), tuple(high + (high - low) / 8))
+        box = box.relative_to((0, 0, 0))
+        (points,), (places,), (is_known,) = self._lattices(*np.array(box)[:, None])
+        if not is_known or not (cell := np.ptp(places, axis=0) / _CELLS).all():
+            return unsure
+        corner, middle = places.min(axis=0), points.mean(axis=0)
+        cells = (places - corner) / cell
+        slopes = np.linalg.lstsq(points - middle, cells - cells.mean(axis=0), rcond=None)[0]
+        start = cells.mean(axis=0) - middle @ slopes
+        margin = 1 / 16 + 4 * np.abs(points @ slopes + start - cells).max(axis=0)
+        each = np.indices((_CELLS, _CELLS)).reshape(2, -1).T
+        least, most = corner + (each - margin) * cell, corner + (each + 1 + margin) * cell
+        boxes, area = geos.box(*least.T, *most.T), self.areas.around(np.vstack([least, most]))
+        states = np.where(met := geos.intersects(area, boxes), _UNSURE, _OUTSIDE).astype(np.uint8)
+        states[self._in_doubt(boxes)] = _UNSURE
+        states[np.flatnonzero(met)[geos.contains_properly(area, boxes[met])]] = _INSIDE
+        with np.errstate(all="ignore"):
+            x, y, z = np.array(position.T, np.float64, order="C")
+            column, row = (
+                (x * a + y * b + z * c + first).astype(np.intp).clip(0, _CELLS - 1)
+                for (a, b, c), first in zip(slopes.T, start, strict=True)
             )
-    source = str(getattr(polygon, "crs", None) or named or LON_LAT)
-    parsed(source, "polygon's CRS")
-    return shapely.union_all(parts), source, name
+        return np.where(box.holds(position), states[column * _CELLS + row], unsure)
 
+    def _in_doubt(self, boxes: Array) -> Array:
+        doubts = shapely().from_wkb([doubt.outline for doubt in self.areas.doubts])
+        return np.isin(np.arange(len(boxes)), shapely().STRtree(doubts).query(boxes)[0])
 
-def _polygons(item: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    if item["type"] == "Polygon":
-        yield item
-    elif item["type"] == "MultiPolygon":
-        yield from ({"type": "Polygon", "coordinates": rings} for rings in item["coordinates"])
-    for inner in (item.get("geometry"), *item.get("features", ()), *item.get("geometries", ())):
-        yield from _polygons(inner) if inner else ()
+    def _check_reach(self, lon: float, lat: float) -> None:
+        """Refuse areas that cannot be meant for a cloud whose origin is at this rough place."""
+        areas, (place,) = self.areas, self._places(np.zeros((1, 3)))
+        degree = areas.turn / 360 or _METRES_PER_DEGREE / units_of(areas.crs).across
 
+        def degrees_from(point: Array) -> float:
+            copies = point + np.array([[-areas.turn, 0], [0, 0], [areas.turn, 0]])[:, None]
+            gaps = np.maximum(areas.bounds[:, :2] - copies, copies - areas.bounds[:, 2:]).clip(0)
+            gaps[..., 0] *= np.cos(np.radians(lat)) if areas.turn else 1
+            return float(np.hypot(*gaps.T).min()) / degree
 
-def _near(area: Any, crs: str, lon: float, lat: float, name: str) -> Any:
-    """Return the part of an area that lies near a place, which a map of that place can hold."""
-    shapely, is_geographic = _shapely(), parsed(crs).is_geographic
-    west, south, east, north = area.bounds
-    if is_geographic and max(-west, east, -south, north) > 360:
+        distance = degrees_from(place)
+        is_swapped = bool(areas.turn) and degrees_from(place[::-1]) < _NEAR_DEGREES / 10
+        if distance < (_NEAR_DEGREES if is_swapped else _FARTHEST_DEGREES):
+            return
+        for outline, message in areas.doubts:
+            if (
+                shapely().from_wkb(outline).distance(shapely().Point(place))
+                < _NEAR_DEGREES * degree
+            ):
+                raise SplatflowError(message)
+        x, y = areas.bounds[0].reshape(2, 2).mean(axis=0)
+        advice = "Its coordinates look swapped: put longitude first." * is_swapped
         raise SplatflowError(
-            f"{name} reaches ({east:,.0f}, {north:,.0f}), but GeoJSON holds longitudes and "
-            "latitudes. Save it in EPSG:4326."
+            f"{areas.name}, around ({x:.4f}, {y:.4f}), is nowhere near the cloud, at longitude "
+            f"{lon:.4f} and latitude {lat:.4f}. {advice or 'Check both CRSs.'}"
         )
-    place = np.array([[lon, lat, 0.0]])
-    x, y, _ = Route.of(LON_LAT, crs, 0.0, place)(place)[0]
-    tall = _NEAR_DEGREES * (1 if is_geographic else _PIECE_UNITS / _PIECE_DEGREES)
-    wide = tall / max(np.cos(np.radians(lat)), 0.01) if is_geographic else tall
-    turns = (-360, 0, 360) if is_geographic else (0,)
-    around = [shapely.box(x + at - wide, y - tall, x + at + wide, y + tall) for at in turns]
-    if np.isfinite([x, y]).all() and (near := area & shapely.union_all(around)).area:
-        return near
-    swapped = is_geographic and area.distance(shapely.Point(lat, lon)) < _NEAR_DEGREES
-    raise SplatflowError(
-        f"{name}, around ({area.centroid.x:.4f}, {area.centroid.y:.4f}), is nowhere near the "
-        f"cloud, at longitude {lon:.4f} and latitude {lat:.4f}. "
-        + ("Its coordinates look swapped: put longitude first." if swapped else "Check both CRSs.")
-    )
-
-
-def _shapely() -> Any:
-    return require("shapely", "crs", "A polygon")

@@ -9,6 +9,7 @@ from shapely.geometry import mapping
 
 import splatflow as sf
 from splatflow.storage.location import Location
+from tests.splats.edits.scenes import cloud_at
 from tests.splats.geodesy import ORIGIN, UTM, exactly, site
 from tests.splats.sources.plies import world
 
@@ -99,8 +100,9 @@ def ring(*points):
         (shapely.Point(-70, 40).buffer(0.01), "nowhere near"),
         (shapely.Point(*ORIGIN[:2]).buffer(100), "longitudes and latitudes"),
         (ring((0, 0), (1, 1), (1, 0), (0, 1), (0, 0)), "Self-intersection"),
-        (ring((0, 0), (1, 1)), "malformed"),
-        (ring((0, 0), (1, 1), (np.nan, 0), (0, 0)), "Invalid Coordinate"),
+        ({"type": "Polygon", "coordinates": [[1, 2, 3]]}, "malformed"),
+        (ring((0, 0), (1, 1), (np.nan, 0), (0, 0)), "no finite number"),
+        (shapely.box(-100, 0, 100, 60), "either way"),
         (shapely.LineString([(LON, LAT), (LON, 0)]), "no Polygon"),
         ({"features": []}, "'type' is missing"),
         ("absent.geojson", "absent.geojson"),
@@ -114,3 +116,77 @@ def test_a_polygon_that_cannot_serve_is_refused(polygon, cause):
 def test_a_cloud_with_no_crs_is_refused():
     with pytest.raises(sf.SplatflowError, match="--crs"):
         sf.crop(site(9).drop_attrs(), polygon=AREA)
+
+
+def spread(crs, lon, lat, reach, count=4000):
+    """Return a cloud around a place, with so many metres of reach along x and y."""
+    position = np.random.default_rng(0).uniform(-1, 1, (count, 3)) * (*reach, 50)
+    origin = exactly([(lon, lat, 0)], 4326, crs)[0]
+    return cloud_at(position).assign_coords(origin=("axis", origin)).assign_attrs(crs=crs)
+
+
+def collection(*rings):
+    return {"type": "MultiPolygon", "coordinates": [[ring] for ring in rings]}
+
+
+def bow_tie(lon, lat):
+    return [(lon, lat), (lon + 1, lat + 1), (lon + 1, lat), (lon, lat + 1), (lon, lat)]
+
+
+@pytest.mark.parametrize("crs", [UTM, "EPSG:4978"])
+@pytest.mark.parametrize("reach", [150_000, 900_000])
+@pytest.mark.parametrize("share", [(-2, 2), (0.8, 2)])
+def test_areas_hold_over_all_of_a_long_cloud(crs, reach, share):
+    cloud = sf.reproject(spread(UTM, 9, 48, (20_000, reach)), crs).compute()
+    south, north = 48 + np.array(share) * reach / 111_000
+    area = shapely.Polygon([(8, south), (9.1, south), (9.05, north), (8, north)])
+    expected = inside(cloud, area)
+    assert expected.sum() > 200
+    np.testing.assert_array_equal(sf.crop(cloud, polygon=area).keep, expected)
+
+
+def test_a_faulty_ring_matters_only_where_splats_lie(cli, tmp_path):
+    cloud, sound = spread(UTM, 9, 48, (9000, 400_000)), shapely.box(8, 47, 10, 49)
+    rings = [sound.exterior.coords[:], bow_tie(-170, -85), bow_tie(9.5, 50), [(0, 0), (1, 1)]]
+    kept = sf.crop(cloud, polygon=collection(*rings)).keep
+    np.testing.assert_array_equal(kept, inside(cloud, sound))
+    sf.write_cloud(cloud, tmp_path / "in.zarr")
+    (file := tmp_path / "a.geojson").write_text(json.dumps(collection(*rings, bow_tie(8.5, 50))))
+    outcome = cli("convert", tmp_path / "in.zarr", tmp_path / "out.ply", "--crop-polygon", file)
+    assert "a.geojson is not valid: Self-intersection[9 50.5]" in outcome.err
+    assert outcome.status
+    assert not (tmp_path / "out.ply").exists()
+
+
+@pytest.mark.parametrize(
+    "along", [(179.9, -179.9), (179.9, 180.1), (-180.1, -179.9), (179.9, 180, -180, -179.9)]
+)
+def test_a_ring_across_the_antimeridian_takes_the_short_way(along):
+    cloud = spread("EPSG:32760", 179.99, -16.8, (30_000, 30_000))
+    shell = [*((lon, -16.9) for lon in along), *((lon, -16.7) for lon in along[::-1])]
+    hole = shapely.box(-179.98, -16.85, -179.95, -16.75).exterior.coords[:]
+    lon, lat, _ = exactly(world(cloud), cloud.crs, 4326).T
+    in_hole = (abs(lon + 179.965) < 0.015) & (abs(lat + 16.8) < 0.05)
+    holes = [hole] if along[-1] < 0 else [[(x + 360, y) for x, y in hole]]
+    kept = sf.crop(cloud, polygon={"type": "Polygon", "coordinates": [shell, *holes]}).keep
+    np.testing.assert_array_equal(kept, (abs(lon) > 179.9) & (abs(lat + 16.8) < 0.1) & ~in_hole)
+
+
+def test_a_cap_from_one_side_of_the_map_to_the_other_holds_the_pole():
+    cloud, cap = spread("EPSG:3031", 0, -89.9, (99_000, 99_000)), shapely.box(-180, -90, 180, -89.5)
+    np.testing.assert_array_equal(sf.crop(cloud, polygon=cap).keep, inside(cloud, cap))
+
+
+def test_one_change_of_datum_is_made_and_named(cli, tmp_path):
+    cloud, area = spread("EPSG:23032", 9, 48, (900, 900)), shapely.box(8.995, 47.995, 9.005, 48.005)
+    sf.write_cloud(cloud, tmp_path / "in.ply")
+    x, y, _ = cloud.origin.values
+    named = {"crs": {"type": "name", "properties": {"name": cloud.crs}}}
+    for document, lines in ((mapping(shapely.box(x, y, x + 99, y + 99)) | named, 0), (area, 1)):
+        (file := tmp_path / "a.json").write_text(json.dumps(mapping(area) if lines else document))
+        outcome = cli(
+            "convert", tmp_path / "in.ply", tmp_path / f"{lines}.ply", "--crop-polygon", file
+        )
+        assert outcome.err.count("Changing datum") == lines
+    # Without the shift of over 100 m, hundreds would differ.
+    assert (sf.crop(cloud, polygon=area).keep != inside(cloud, area)).sum() < 20
