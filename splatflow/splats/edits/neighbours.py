@@ -16,6 +16,7 @@ OUTLINE_BOXES = 16
 
 _LEAF = 16
 _GLANCE = 24
+_BATCH = 4096
 
 
 class Tree:
@@ -59,6 +60,20 @@ class Nearest:
 
     def may_gain_from(self, outline: Array) -> bool:
         return bool(_any_closer(np.array(outline), self.queries, self.squares))
+
+
+def closest(tree: Tree, places: Array, within: float) -> Array:
+    """Return the point of a tree that is closest to each of (n, 3) places, or else infinities."""
+    found = np.empty((len(places), 4), np.float32)
+    for start in range(0, len(places), _BATCH):
+        queries = np.pad(places[start : start + _BATCH], ((0, 0), (0, 1))).astype(np.float32)
+        # With every rank but the last already unbeatable, a search is for one point.
+        squares = np.tile([*[-1.0] * NEIGHBOURS, within**2], (len(queries), 1))
+        nearest = Nearest(queries, squares, np.empty((*squares.shape, 4), np.float32))
+        nearest.found[:, NEIGHBOURS] = np.inf
+        nearest.search(tree)
+        found[start : start + _BATCH] = nearest.found[:, NEIGHBOURS]
+    return found
 
 
 def plainly_crowded(points: Array, count: int, radius: float) -> Array:

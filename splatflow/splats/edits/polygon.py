@@ -14,6 +14,7 @@ from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.areas import Areas, read_areas, shapely
 from splatflow.splats.edits.reprojection import crs_of
 from splatflow.splats.edits.shapes import Box
+from splatflow.splats.frames import frame_of
 
 # No cloud reaches the first so far from its origin, and few the second.
 _FARTHEST_DEGREES, _NEAR_DEGREES, _METRES_PER_DEGREE = 30.0, 2.0, 111_000
@@ -30,12 +31,13 @@ class Polygon:
     areas: Areas
     route: Route
     origin: Array
+    to_world: Array
 
     @classmethod
     def on(cls, cloud: Cloud, polygon: Any) -> "Polygon":
         areas, crs, origin = read_areas(polygon), crs_of(cloud), np.array(cloud.origin or [0.0] * 3)
         lon, lat = degrees_of(crs, origin)
-        shape = cls(areas, Route.of(crs, areas.crs, 0.0, origin), origin)
+        shape = cls(areas, Route.of(crs, areas.crs, 0.0, origin), origin, frame_of(cloud).to_world)
         shape._check_reach(lon, lat)
         return shape
 
@@ -61,8 +63,8 @@ class Polygon:
 
     def _places(self, position: Array) -> Array:
         """Return (n, 2) coordinates in the polygon's CRS, which are NaN where it has none."""
-        world = position + self.origin
         with np.errstate(all="ignore"):
+            world = np.einsum("ij,nj->ni", self.to_world, position) + self.origin
             places = self.route(world)[:, :2]
         lost = ~np.isfinite(places).all(axis=1)
         places[lost] = np.nan

@@ -190,3 +190,11 @@ def test_one_change_of_datum_is_made_and_named(cli, tmp_path):
         assert outcome.err.count("Changing datum") == lines
     # Without the shift of over 100 m, hundreds would differ.
     assert (sf.crop(cloud, polygon=area).keep != inside(cloud, area)).sum() < 20
+
+
+def test_a_cloud_with_an_up_of_its_own_is_cut_on_the_map():
+    cloud = site()
+    east, north, up = cloud.position.values.T
+    turned = cloud.assign(position=(cloud.position.dims, np.column_stack([east, up, -north])))
+    kept = sf.crop(turned.assign_attrs(up="y"), polygon=AREA).keep
+    np.testing.assert_array_equal(kept, inside(cloud))
