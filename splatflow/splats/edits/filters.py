@@ -84,7 +84,9 @@ def keep_where(cloud: Cloud, condition: "xr.DataArray | Array | str") -> Cloud:
     >>> small = splatflow.keep_where(solid, "scale < 0.5 and -2 < z < 30")
     """
     if isinstance(condition, str):
-        numbers = [name for name in cloud.extras if _is_a_number(cloud.columns[name])]
+        numbers = [
+            name for name in cloud.optional + cloud.extras if _is_a_number(cloud.columns[name])
+        ]
         parsed = parse_condition(condition, None if cloud.is_made_up else numbers)
         if cloud.is_made_up:
             return cloud.narrowed(filled(cloud.rows, True, bool), "where")

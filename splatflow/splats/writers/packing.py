@@ -21,6 +21,7 @@ from splatflow.formats.ply.compressed import Packed as Packed
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.datasets import from_dataset
+from splatflow.splats.excess import limit_opacity
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Rows, positions_in
 from splatflow.splats.sort.seam import anchor_seams
@@ -73,6 +74,7 @@ class Packer:
     """Makes a cloud's tables, a range at a time."""
 
     def __init__(self, cloud: Cloud, order: str | None) -> None:
+        cloud = limit_opacity(cloud)
         self.coeffs = min(cloud.coeffs, MOST_COEFFS)
         # A compressed file sits exactly on its chunks' grids, so any new chunks would add error.
         file = cloud.details(CompressedFile, cloud.variables)
