@@ -34,27 +34,25 @@ class Outline(NamedTuple):
     sample: Array
     axes: Array
     ends: Array
+    sides: Array
+    """Without the outermost tenth."""
 
     @classmethod
     def of(cls, sample: Array) -> "Outline":
         if not len(sample):
-            return cls(sample, np.eye(3), np.zeros((2, 3)))
+            return cls(sample, np.eye(3), np.zeros((2, 3)), np.zeros(3))
         distance = np.linalg.norm(sample - np.median(sample.astype(np.float64), axis=0), axis=1)
         bulk = sample[distance <= 4 * np.percentile(distance, 40)].astype(np.float64)  # No sky.
         offsets = bulk - bulk.mean(axis=0)
         axes = np.linalg.eigh(offsets.T @ offsets)[1]
-        ends = np.percentile(bulk @ axes, [5, 95], axis=0)
-        order = (ends[1] - ends[0]).argsort()
-        return cls(sample, axes[:, order], ends[:, order])
-
-    @property
-    def sides(self) -> Array:
-        return np.asarray(self.ends[1] - self.ends[0])
+        ends = np.percentile(bulk @ axes, [0.2, 5, 95, 99.8], axis=0)
+        order = (sides := ends[2] - ends[1]).argsort()
+        return cls(sample, axes[:, order], ends[::3, order], sides[order])
 
     def spans(self, positions: Array) -> Array:
         """Return which positions lie in the bulk, or off one of its two widest faces."""
-        aside = np.abs(positions @ self.axes - self.ends.mean(axis=0))
-        return np.asarray((aside <= self.sides / 1.8)[:, 1:].all(axis=1))
+        along = positions @ self.axes
+        return np.asarray(((along >= self.ends[0]) & (along <= self.ends[1]))[:, 1:].all(axis=1))
 
 
 @dataclass
