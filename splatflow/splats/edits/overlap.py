@@ -104,7 +104,8 @@ def _grid(samples: list[Array], steps: Array) -> tuple[Grid, list[Outline], floa
         outlines.append(Outline.of(sample))
         sides = outlines[-1].sides
         if len(sample):
-            box += [*np.percentile(sample, [25, 75], axis=0) + [[-sides[2]], [sides[2]]]]
+            low, high = np.percentile(sample, [25, 75], axis=0)
+            box += [low - sides[2], high + sides[2]]
         if sides[2]:
             across = np.clip(
                 math.sqrt(len(sample) * step / _SPLATS_PER_CELL), _LEAST_SIDE, _MOST_SIDE
@@ -135,7 +136,7 @@ def _summed(parts: Sequence[_Tables]) -> _Tables:
     total = {
         number: found[0][1]
         if len(found) == 1 and found[0][0] == level
-        else Cells.of(*np.hstack([cells for _, cells in found]), level)
+        else Cells.of(*Cells(*np.hstack([cells for _, cells in found])), level)
         for number, found in by_block.items()
     }
     while sum(len(cells.keys) for cells in total.values()) > _MOST_CELLS:

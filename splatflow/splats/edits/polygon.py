@@ -56,7 +56,7 @@ class Polygon:
         _, places, is_known = self._lattices(low, high)
         least, most = places[is_known].min(axis=1), places[is_known].max(axis=1)
         least, most = least - (most - least) / 10 - 1e-9, most + (most - least) / 10 + 1e-9
-        boxes, missed = shapely().box(*least.T, *most.T), np.isnan(low).any(axis=1)
+        boxes, missed = shapely().box(*least.T, *most.T), np.isnan(low[:, 0])
         area = self.areas.around(np.vstack([least, most]))
         missed[is_known] = ~shapely().intersects(area, boxes) & ~self._in_doubt(boxes)
         return np.asarray(missed)

@@ -42,7 +42,7 @@ class Grid:
     def finest_levels(self, keys: Array) -> Array:
         """Return the level of the smallest cell at each key, which is 0 within the box."""
         outside = (np.abs(corners(keys) - _MIDDLE) - self.half).max(axis=1)
-        return np.frexp(outside.clip(0) // _OUTER_CELLS)[1].astype(np.int8)
+        return np.asarray(np.frexp(outside.clip(0) // _OUTER_CELLS)[1], np.int8)
 
 
 class Cells(NamedTuple):
@@ -97,7 +97,7 @@ def at_level(keys: Array, level: int) -> Array:
 
 
 def corners(keys: Array) -> Array:
-    return (keys[:, None] >> np.array([2 * _BITS, _BITS, 0]) & (1 << _BITS) - 1).astype(np.float64)
+    return np.array(keys[:, None] >> np.array([2 * _BITS, _BITS, 0]) & (1 << _BITS) - 1, np.float64)
 
 
 def among(keys: Array, ordered: Array) -> Array:

@@ -60,7 +60,7 @@ def _clumps(points: Array, sizes: list[int]) -> list[Array]:
     pool = (runs[:, None] + np.arange(CHUNK_ROWS)).reshape(-1)
     pool = pool[pool < len(points)]
     centres = pool[:: max(1, len(pool) // _CENTRES)]
-    squares = sum((along[centres, None] - along[pool]) ** 2 for along in axes)
+    squares = ((axes[:, centres, None] - axes[:, None, pool]) ** 2).sum(axis=0)
     clumps = []
     for size in sizes:
         best = np.partition(squares, size - 1, axis=1)[:, size - 1].argmin()
@@ -103,7 +103,8 @@ def _anchor(points: Array, near: int, bounds: Array, words: Array) -> None:
             high = at
         else:
             low, high = _stretched(low, high, at, top)
-        codes, moves = _rounded(points[:, axis], *np.array([low, high], np.float32).tolist(), top)
+        low, high = float(np.float32(low)), float(np.float32(high))
+        codes, moves = _rounded(points[:, axis], low, high, top)
         if moves[:near].max() < before[:near].max():
             bounds[axis], bounds[3 + axis] = low, high
             words[:] = words & ~(np.uint32(top) << shift) | codes << shift
