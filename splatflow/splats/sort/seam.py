@@ -16,6 +16,8 @@ _TOPS, _SHIFTS = (2047, 1023, 2047), np.array([21, 11, 0], np.uint32)
 _USUAL_SEAMS, _AMPLE_BULK = 8, 8192
 # Clumps are sought among so many of the tightest runs of the Morton order, around so many splats.
 _RUNS, _CENTRES = 8, 32
+# A run is measured by one splat in so many.
+_STRIDE = 16
 _OCTANTS = 8
 
 
@@ -24,7 +26,7 @@ def fill_seams(position: Array, window: Array, bulk: int) -> range:
     if not (shares := _shares(bulk, len(window))):
         return range(bulk, bulk)
     near, far = window[:bulk], window[bulk:]
-    clumps = _clumps(position[near], shares)
+    clumps = _clumps(position, near, shares)
     offsets = position[far].astype(np.float64) - _middle(position[near[clumps[0]]])
     fills = _fills(offsets, [CHUNK_ROWS - share for share in shares])
     seams = [
@@ -52,15 +54,17 @@ def _shares(bulk: int, finite: int) -> list[int]:
     return [(left + seam) // seams for seam in range(seams)]
 
 
-def _clumps(points: Array, sizes: list[int]) -> list[Array]:
-    """Return the numbers of so many points that lie close together, for each of the sizes."""
-    starts, axes = np.arange(0, len(points), CHUNK_ROWS), np.array(points.T, np.float64, order="C")
-    sides = np.maximum.reduceat(axes, starts, axis=1) - np.minimum.reduceat(axes, starts, axis=1)
-    runs = starts[np.argsort(sides.max(axis=0), kind="stable")[:_RUNS]]
+def _clumps(position: Array, rows: Array, sizes: list[int]) -> list[Array]:
+    """Return which of some rows lie close together: so many, for each of the sizes."""
+    glimpse = np.array(position[rows[::_STRIDE]].T, np.float64, order="C")
+    starts = np.arange(0, len(rows), CHUNK_ROWS)
+    low, high = (at.reduceat(glimpse, starts // _STRIDE, axis=1) for at in (np.minimum, np.maximum))
+    runs = starts[np.argsort((high - low).max(axis=0), kind="stable")[:_RUNS]]
     pool = (runs[:, None] + np.arange(CHUNK_ROWS)).reshape(-1)
-    pool = pool[pool < len(points)]
-    centres = pool[:: max(1, len(pool) // _CENTRES)]
-    squares = ((axes[:, centres, None] - axes[:, None, pool]) ** 2).sum(axis=0)
+    pool = pool[pool < len(rows)]
+    step, points = max(1, len(pool) // _CENTRES), position[rows[pool]].astype(np.float64)
+    x, y, z = (along[::step, None] - along for along in np.ascontiguousarray(points.T))
+    squares = x * x + y * y + z * z
     clumps = []
     for size in sizes:
         best = np.partition(squares, size - 1, axis=1)[:, size - 1].argmin()
