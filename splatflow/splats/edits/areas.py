@@ -1,6 +1,7 @@
 """The areas of a GeoJSON file, in its own coordinates."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -138,4 +139,4 @@ def _wrapped(area: Any, turn: float) -> list[Any]:
     """Return an area, and copies of it that bring what lies past 180° back within."""
     west, _, east, _ = area.bounds
     shifts = [turn] * (west <= -turn / 2) + [-turn] * (east >= turn / 2) if turn else []
-    return [area, *(shapely().affinity.translate(area, shift) for shift in shifts)]
+    return [area, *(shapely().transform(area, partial(np.add, [shift, 0])) for shift in shifts)]

@@ -11,7 +11,8 @@ from splatflow.formats.strided import counting, flat_rows
 from splatflow.splats.edits.neighbours import Tree, closest
 from splatflow.splats.sort.morton import morton_keys
 
-LEVELS = 20
+LEVELS = 19
+"""At one more, the key of a neighbour could overflow."""
 MOST_SIDE = 1 << 18
 """In cells, for the box of a grid."""
 

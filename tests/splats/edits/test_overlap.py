@@ -170,3 +170,11 @@ def test_the_result_is_the_same_when_the_table_of_cells_must_coarsen(places, mon
     found = copies(blocks, len(places))
     assert (found != 1).mean() < 0.002
     np.testing.assert_array_equal(copies([b.chunk(splat=5000) for b in blocks], len(places)), found)
+
+
+def test_positions_that_are_lost_or_huge_stay_and_spoil_nothing():
+    ground = scattered(0, (50, 50, 1), 3000)
+    odd = [[np.nan] * 3, [3e38] * 3, [-np.inf, 0, 0]]
+    first, second = kept_of(np.vstack([odd, ground]), ground)
+    assert first[:3].all()
+    assert (first[3:] != second).all()
