@@ -17,9 +17,10 @@ def box_between(low: ArrayLike, high: ArrayLike) -> list[float]:
 
 
 def tile_pieces(
-    box: list[float], error: float, uri: str, children: Iterable[Iterable[Piece]] = ()
+    box: list[float], error: float, uri: str | None, children: Iterable[Iterable[Piece]] = ()
 ) -> Iterator[Piece]:
-    entry = {"boundingVolume": {"box": box}, "geometricError": error, "content": {"uri": uri}}
+    content = {"content": {"uri": uri}} if uri else {}
+    entry = {"boundingVolume": {"box": box}, "geometricError": error, **content}
     yield json.dumps(entry, separators=(",", ":"), allow_nan=False).encode()[:-1]
     closing = b"}"
     for child in children:

@@ -16,6 +16,7 @@ from splatflow.splats.cloud import WINDOW_ROWS
 from splatflow.splats.levels.leaves import box_of_splats
 from splatflow.splats.levels.moments import merge_groups, shapes_of
 from splatflow.splats.levels.pairing import choose_groups
+from splatflow.splats.levels.splitting import split_wide
 from splatflow.splats.levels.tree import LEAF_ROWS, cut_into_leaves, cut_into_siblings
 from splatflow.splats.levels.windows import RecordSpan, read_pieces, records_of
 from splatflow.splats.sort.records import Lossless, Rows
@@ -43,6 +44,10 @@ class Node(NamedTuple):
     blur: float
     """How far those lie from its own."""
     saved: Any
+    wide: int
+    """How many of its splats were saved in pieces, for being too wide."""
+    shrunk: int
+    """How many of those the pieces do not wholly cover."""
 
 
 @dataclass(frozen=True)
@@ -84,9 +89,12 @@ class Builder:
             moves = (merged["position"][group[::7]] - position[::7].astype(np.float64)) ** 2
             blur = float(np.sqrt(np.quantile(moves.sum(axis=1), _BLUR_QUANTILE)))
             records.append(records_of(merged, self.layout))
-            box, coarser = box_of_splats(position, shapes), RecordSpan(file, start, fewer)
-            saved = self.save(name, _softened(splats, _SOFTENING * own_blur))
-            nodes.append(Node(name, len(position), box, coarser, blur, saved))
+            shown, wide, shrunk = split_wide(_softened(splats, _SOFTENING * own_blur))
+            box = box_of_splats(
+                *(shown["position"], shapes_of(shown)) if wide else (position, shapes)
+            )
+            coarser, saved = RecordSpan(file, start, fewer), self.save(name, shown)
+            nodes.append(Node(name, len(position), box, coarser, blur, saved, wide, shrunk))
             start += fewer
         file.write(*records)
         return nodes

@@ -101,9 +101,9 @@ def write(
             builder = Builder(layout, workspace.folder("levels"), saving, placement.to_gltf)
             leaves = [node for nodes in tiling.run(workspace, builder.leaves) for node in nodes]
             rows.discard_runs()
-            written = lossy.written(rows, [leaf.saved for leaf in leaves], "SPZ")
-            top = _coarsened(workspace, coarsening, builder, leaves)
-            root.write(joined(_json(top, placement)))
+            written = lossy.written(rows, [*map(_tally, leaves)], "SPZ")
+            tops = _coarsened(workspace, coarsening, builder, leaves)
+            root.write(joined(_json(tops, placement)))
             for audit in audits:
                 progress.note(audit.run(workspace).text())
             return written
@@ -132,9 +132,21 @@ def _say_what_is_lost(cloud: Cloud, placement: GltfPlacement) -> None:
         progress.note(placement.note)
 
 
-def _coarsened(workspace: Workspace, stage: Stage, builder: Builder, leaves: list[Node]) -> _Tile:
+def _tally(leaf: Node) -> lossy.Tally:
+    """Count the source's splats, and not the pieces of those that were split."""
+    shrunk = {"a size too wide for CesiumJS even in pieces": leaf.shrunk} if leaf.shrunk else {}
+    return lossy.Tally(leaf.count, leaf.saved.clamped | shrunk)
+
+
+def _coarsened(
+    workspace: Workspace, stage: Stage, builder: Builder, leaves: list[Node]
+) -> list[_Tile]:
+    """Return the tiles of the coarsest level."""
     tiles, level = [_Tile(node, node.box, 0.0) for node in leaves], 0
     while len(tiles) > 1 or tiles[0].node.count > _MOST_ROOT_ROWS:
+        # Wider splats would only be split again, into as many pieces.
+        if 2 * sum(tile.node.wide for tile in tiles) > sum(tile.node.count for tile in tiles):
+            break
         level += 1
         families = [tiles[at.start : at.stop] for at in siblings([tile.node for tile in tiles])]
         calls = [
@@ -147,7 +159,7 @@ def _coarsened(workspace: Workspace, stage: Stage, builder: Builder, leaves: lis
         ]
         nodes = [node for own in workspace.run(replace(stage, tasks=calls)) for node in own]
         tiles = [_parent(node, family) for node, family in zip(nodes, families, strict=True)]
-    return tiles[0]
+    return tiles
 
 
 def _blur_above(children: Sequence[_Tile]) -> float:
@@ -157,24 +169,35 @@ def _blur_above(children: Sequence[_Tile]) -> float:
 
 
 def _parent(node: Node, children: Sequence[_Tile]) -> _Tile:
-    boxes = np.array([node.box, *(child.box for child in children)])
-    box = np.array([boxes[:, 0].min(axis=0), boxes[:, 1].max(axis=0)])
+    box = _around([node.box, *(child.box for child in children)])
     return _Tile(node, box, _blur_above(children), children)
 
 
-def _json(top: _Tile, placement: GltfPlacement) -> list[Piece]:
+def _around(boxes: Sequence[Array]) -> Array:
+    return np.array([np.min(boxes, axis=(0, 1)), np.max(boxes, axis=(0, 1))])
+
+
+def _volume(box: Array) -> list[float]:
+    corners = np.sort(box @ Y_UP_TO_Z_UP.T, axis=0)
+    return [float(f"{value:.9g}") for value in box_between(*short_box(*corners))]
+
+
+def _json(tops: Sequence[_Tile], placement: GltfPlacement) -> list[Piece]:
     def pieces(tile: _Tile) -> Iterator[Piece]:
-        corners = np.sort(tile.box @ Y_UP_TO_Z_UP.T, axis=0)
-        box = [float(f"{value:.9g}") for value in box_between(*short_box(*corners))]
         # A parent with no error would never give way.
         error = float(f"{max(ERROR_PER_BLUR * tile.blur, 1e-9 * bool(tile.children)):.4g}")
-        return tile_pieces(box, error, _path(tile.node.name), map(pieces, tile.children))
+        children = map(pieces, tile.children)
+        return tile_pieces(_volume(tile.box), error, _path(tile.node.name), children)
 
     # Drawing nothing would lose the whole scene, which must show until it is one pixel wide.
-    error = 16 * max(math.dist(*top.box), 2 * top.blur, 1e-6)
+    box = _around([top.box for top in tops])
+    error = 16 * max(math.dist(*box), *(2 * top.blur for top in tops), 1e-6)
+    root = (
+        tile_pieces(_volume(box), error, None, map(pieces, tops)) if tops[1:] else pieces(tops[0])
+    )
     gltf = "3DTILES_content_gltf"
     members = {"extensionsUsed": [gltf], "extensions": {gltf: _NEEDS}}
-    return tileset_pieces(pieces(top), error, placement.root_transform, placement.extras, **members)
+    return tileset_pieces(root, error, placement.root_transform, placement.extras, **members)
 
 
 def _path(name: str) -> str:
