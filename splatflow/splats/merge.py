@@ -44,8 +44,9 @@ def merge_clouds(
     Filters and extra variables carry over.
 
     Args:
-        trim_overlap: Where clouds cover the same ground, keep the splats of the one in which the
-            place lies deepest. This reads every position twice now, within `resources`.
+        trim_overlap: Where clouds cover the same place, keep the splats of the densest, or else of
+            the one in which the place lies deepest. This reads every position twice now, within
+            `resources`.
 
     >>> scan = splatflow.open_cloud("scan.ply")
     >>> beside = scan.assign_coords(origin=("axis", [100.0, 0.0, 0.0]))
@@ -77,7 +78,8 @@ def merging(clouds: list[Cloud], *, trim_overlap: bool = False) -> Cloud | Job[C
 def trimmed(whole: Cloud, blocks: Sequence[Cloud]) -> Cloud | Job[Cloud]:
     from splatflow.splats.edits.overlap import trimming
 
-    return trimming(whole, [block.count for block in blocks]) if blocks[1:] else whole
+    names = [str(at.inputs[0]) if at.inputs else f"cloud {n}" for n, at in enumerate(blocks, 1)]
+    return trimming(whole, [block.count for block in blocks], names) if blocks[1:] else whole
 
 
 def merged(clouds: list[Cloud]) -> Cloud:
