@@ -7,7 +7,7 @@ from .lod.check import check_lod as check_lod
 from .lod.check import view_costs as view_costs
 from .lod.rules import LodRules as LodRules
 from .lod.stats import lod_stats as lod_stats
-from .splats.each import convert_each as convert_each
+from .pipeline.each import convert_each as convert_each
 from .splats.edits.filters import crop as crop
 from .splats.edits.filters import drop_invalid as drop_invalid
 from .splats.edits.filters import keep_where as keep_where

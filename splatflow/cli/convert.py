@@ -1,11 +1,17 @@
 """`splatflow convert`."""
 
 import argparse
+from typing import TYPE_CHECKING
 
 from splatflow.cli import edits, inputs, options
+from splatflow.cli.execution import run_steps
 from splatflow.core.records import options_of
-from splatflow.splats.catalog import INPUTS, OUTPUTS, PLACING, counted_in
+from splatflow.core.written import Written
+from splatflow.splats.catalog import EACH, INPUTS, OUTPUTS, PLACING
 from splatflow.storage.page_cache import read_ahead
+
+if TYPE_CHECKING:
+    from splatflow.pipeline.steps import StepCall
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,28 +32,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_resource_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
     if not arguments.scheduler:
         read_ahead(arguments.inputs[0])  # Or the disk would idle through a second of imports.
 
-    from splatflow.splats.conversion import Conversion
+    from splatflow.pipeline.commands import Command
     from splatflow.splats.sources.open import expand
     from splatflow.storage.location import Location
 
-    resources, output = options.resources_from(arguments), Location.of(arguments.output)
+    command, output, steps = Command(), Location.of(arguments.output), edits.edits_from(arguments)
     given = options.options_from(arguments, [*options_of([*INPUTS, *OUTPUTS]), *PLACING])
-    steps = edits.edits_from(arguments)
     if arguments.each:
-        from splatflow.splats.each import converting_each
-
         if "trim_overlap" in given:
             arguments.parser.error("--trim-overlap merges inputs, and --each keeps them apart")
-        batch = converting_each(arguments.inputs, arguments.output, edits=steps, **given)
-        options.report_written(batch.run(resources, arguments.overwrite), counted_in(output.name))
-        return
-    # All is checked before the inputs are opened and edited, which can be work in itself.
-    conversion, sources = Conversion.of(output, steps, **given), expand(arguments.inputs)
-    inputs.check_last_name(arguments.inputs, output, arguments.overwrite)
-    written = conversion.run(arguments.inputs, output, resources, arguments.overwrite)
-    source_bytes = sum(location.total_bytes() for location in sources)
-    options.report_written(written, counted_in(output.name), source_bytes)
+        command.add(
+            EACH, paths=arguments.inputs, destination=arguments.output, edits=steps, **given
+        )
+        return run_steps(arguments, command.pipeline)
+    command.convert(arguments.inputs, output, steps, **given)
+    inputs.check_last_name(arguments.inputs, output)
+
+    def report(call: "StepCall", written: Written) -> None:
+        source_bytes = sum(location.total_bytes() for location in expand(arguments.inputs))
+        options.report_written(written, call.counts, source_bytes)
+
+    return run_steps(arguments, command.pipeline, report)

@@ -1,4 +1,4 @@
-"""The edit flags of `splatflow convert`, from the table of edits."""
+"""The edit flags, from the table of edits."""
 
 import argparse
 import inspect
@@ -14,13 +14,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "edits", "Edits apply in the order of this list, whatever their order on the command line."
     )
-    for step in EDITS:
-        options.add_options(group, step.flags)
+    options.add_options(group, _flags())
 
 
 def edits_from(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     """Return the edits that were asked for, in order, as `convert_each` takes them."""
-    return [{"step": step.name, **given} for step in EDITS for given in _calls(step, arguments)]
+    given = [flag for flag in _flags() if getattr(arguments, flag.spelling) is not None]
+    for flag in given:
+        if flag.modifies and not any(other.spelling in flag.modifies for other in given):
+            arguments.parser.error(f"{flag.spelling} needs {' or '.join(flag.modifies)}")
+    return [{"step": step.name, **call} for step in EDITS for call in _calls(step, arguments)]
+
+
+def _flags() -> list[Option]:
+    return list(dict.fromkeys(flag for step in EDITS for flag in step.flags))
 
 
 def _calls(step: Step, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -30,9 +37,8 @@ def _calls(step: Step, arguments: argparse.Namespace) -> Iterator[dict[str, Any]
         for flag in step.flags
         if (value := getattr(arguments, flag.spelling)) is not None
     }
-    for flag in values:
-        if flag.modifies and not any(other.spelling in flag.modifies for other in values):
-            arguments.parser.error(f"{flag.spelling} needs {' or '.join(flag.modifies)}")
+    if all(flag.modifies for flag in values):
+        return
 
     def given(flag: Option, value: Any) -> dict[str, Any]:
         if flag.expand:
@@ -45,4 +51,4 @@ def _calls(step: Step, arguments: argparse.Namespace) -> Iterator[dict[str, Any]
         k: v for flag in values if not flag.repeats for k, v in given(flag, values[flag]).items()
     }
     repeated = [given(flag, value) for flag in values if flag.repeats for value in values[flag]]
-    yield from ({**shared, **each} for each in repeated or [{}] * bool(values))
+    yield from ({**shared, **each} for each in repeated or [{}])

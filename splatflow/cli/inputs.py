@@ -5,16 +5,17 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from splatflow.cli import options
+from splatflow.cli import edits, options
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import options_of
-from splatflow.core.resources import Resources
 from splatflow.splats.catalog import INPUTS
+from splatflow.terrain.catalog import NO_DATA, input_for
 
 if TYPE_CHECKING:
-    from splatflow.splats.cloud import Cloud
+    from splatflow.pipeline.commands import Command
+    from splatflow.pipeline.steps import Key
     from splatflow.storage.location import Location
 
 
@@ -23,12 +24,25 @@ def add_arguments(parser: argparse.ArgumentParser, metavar: str, description: st
     options.add_options(parser, options_of(INPUTS))
 
 
-def opened(arguments: argparse.Namespace, resources: Resources) -> "Cloud":
-    from splatflow.engine.job import finished
-    from splatflow.splats.sources.open import opened
+def add_terrain_or_cloud(parser: argparse.ArgumentParser) -> None:
+    add_arguments(parser, "PATH", "splat files, stores, URLs or globs, or one terrain")
+    options.add_options(parser, [NO_DATA])
+    edits.add_arguments(parser)
 
-    given = options.options_from(arguments, options_of(INPUTS))
-    return finished(opened(arguments.inputs, **given), resources)
+
+def opened(command: "Command", arguments: argparse.Namespace) -> "Key":
+    """Append the steps that open and edit the inputs."""
+    if getattr(arguments, NO_DATA.spelling, None) is not None:
+        arguments.parser.error("--no-data is for terrain")
+    opening = options.options_from(arguments, options_of(INPUTS))
+    return command.open(arguments.inputs, edits.edits_from(arguments), **opening)
+
+
+def terrain_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the arguments by which a step opens the one terrain."""
+    if edits.edits_from(arguments):
+        arguments.parser.error(f"{arguments.inputs[0]} is a terrain, and edits are for clouds")
+    return {"path": arguments.inputs[0], **options.options_from(arguments, [NO_DATA])}
 
 
 def check_last_name(paths: Sequence[str], output: "Location", overwrite: bool = False) -> None:
@@ -57,22 +71,12 @@ def check_last_name(paths: Sequence[str], output: "Location", overwrite: bool = 
     )
 
 
-def check_output(paths: Sequence[str], output: "Location", overwrite: bool) -> None:
-    """Refuse an output before the inputs are opened, which can be work in itself."""
-    from splatflow.engine.workspace.delivery import Delivery
-    from splatflow.engine.workspace.inputs import Inputs
-    from splatflow.splats.sources.open import expand
-
-    Delivery(output, overwrite).check_early(Inputs(expand(paths)))
-
-
 def is_terrain(arguments: argparse.Namespace) -> bool:
     """Whether the one input is named like a terrain, or is such a store. Opening checks more."""
     import json
 
     from splatflow.storage.location import Location
     from splatflow.storage.store_names import MANIFEST
-    from splatflow.terrain.catalog import input_for
 
     location = Location.of(arguments.inputs[0])
     if len(arguments.inputs) == 1 and input_for(location.name):

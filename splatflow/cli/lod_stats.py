@@ -3,16 +3,12 @@
 import argparse
 import dataclasses
 import re
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 from splatflow.cli import options
-from splatflow.core import progress
+from splatflow.cli.execution import run_steps
 from splatflow.core.errors import SplatflowError
-from splatflow.lod.names import REPORT_NAME, STATS_NAME
-from splatflow.lod.rules import FailOn, LodRules, limit_fields
-
-if TYPE_CHECKING:
-    from splatflow.lod.report.result import Audit
+from splatflow.lod.rules import LOD_STATS, FailOn, LodRules, limit_fields
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -105,18 +101,9 @@ def run(arguments: argparse.Namespace) -> int:
             message = re.sub(rf"(?<![\w'-]){name}\b", f"--{flag.replace('_', '-')}", message)
         arguments.parser.error(message)
 
-    from splatflow.lod.audit import audit_job
+    from splatflow.pipeline.commands import Command
 
     access = {"allow_hosts": arguments.allow_host, "allow_local_files": arguments.allow_local_files}
-    job = audit_job(arguments.source, arguments.folder, rules=rules, **access)
-    audit = job.run(options.resources_from(arguments), arguments.overwrite)
-    report_audit(audit, arguments.folder)
-    return int(audit.fails)
-
-
-def report_audit(audit: "Audit", destination: str) -> None:
-    from splatflow.storage.location import Location
-
-    progress.result(audit.text())
-    folder = Location.of(destination)
-    progress.note(f"Wrote {folder / STATS_NAME} and {folder / REPORT_NAME}")
+    command, folder = Command(), arguments.folder
+    command.add(LOD_STATS, source=arguments.source, destination=folder, rules=rules, **access)
+    return run_steps(arguments, command.pipeline)

@@ -37,6 +37,13 @@ def add_resource_flags(parser: argparse.ArgumentParser, *, writes: bool = True) 
     )
     if writes:
         group.add_argument("--overwrite", action="store_true", help="replace an earlier output")
+    parser.set_defaults(overwrite=False)
+    group.add_argument("--dry-run", action="store_true", help="print the plan, and do no work")
+    group.add_argument(
+        "--connect",
+        action="store_true",
+        help="let --dry-run ask the scheduler and remote storage, for a fuller plan",
+    )
     group.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
 
 

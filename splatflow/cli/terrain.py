@@ -1,23 +1,17 @@
 """`splatflow terrain`: generate or read a terrain and write it, or a window of it."""
 
 import argparse
-import re
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from splatflow.cli import options
-from splatflow.core.records import Option, options_of
-from splatflow.terrain.catalog import NO_DATA, OUTPUTS, PLACE, RECIPE
-
-if TYPE_CHECKING:
-    import xarray as xr
+from splatflow.cli.execution import run_steps
+from splatflow.core.records import Option, Step, options_of
+from splatflow.core.sizes import parse_sides
+from splatflow.terrain.catalog import GENERATE, NO_DATA, OPEN, OUTPUTS, PLACE, RECIPE, WRITE
 
 
 def _size(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*(\d{1,18})\s*(?:[xX×]\s*(\d{1,18})\s*)?", text)
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4097x2049")
-    return int(match[1]), int(match[2] or match[1])
+    return sides if isinstance(sides := parse_sides(text), tuple) else (sides, sides)
 
 
 LEVELS = [
@@ -30,6 +24,7 @@ REPEAT = [
     Option("period", "repeat after these samples", _size, "WxH"),
 ]
 WRITTEN = [*PLACE, *options_of(OUTPUTS)]
+_UNPLACED = Step("origin", ".terrain.placement:check_unplaced", takes="terrain", gives="terrain")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--size",
-        type=_size,
+        type=options.usage_checked(_size),
         metavar="WxH",
         help="in samples, such as 4097x4097. With --from it is optional, and resamples",
     )
@@ -59,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_resource_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
     generator = [*LEVELS, *RECIPE, *REPEAT]
     if arguments.source is None and arguments.size is None:
         arguments.parser.error("give --size to generate a world, or --from to read one")
@@ -69,31 +64,19 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.source is None and options.options_from(arguments, [NO_DATA]):
         arguments.parser.error("--no-data is for a file that is read with --from")
 
-    from splatflow.terrain.exports.write import terrain_job
-    from splatflow.terrain.noise.heightfield import DEFAULT_DOMAIN, heightfield
+    from splatflow.pipeline.commands import Command
+    from splatflow.terrain.noise.heightfield import DEFAULT_DOMAIN
 
+    command, written = Command(), options.options_from(arguments, WRITTEN)
     if arguments.source is not None:
-        world = _opened(arguments)
+        voids = options.options_from(arguments, [NO_DATA])
+        world = command.add(OPEN, path=arguments.source, size=arguments.size, **voids)
+        if "origin" in written:
+            world = command.add(_UNPLACED, world, name=arguments.source)
     else:
         domain = replace(DEFAULT_DOMAIN, **options.options_from(arguments, LEVELS))
         recipe, repeat = (options.options_from(arguments, each) for each in (RECIPE, REPEAT))
-        tileable = repeat.get("period", bool(repeat))
-        world = heightfield(*arguments.size, domain=domain, tileable=tileable, **recipe)
-    job = terrain_job(world, arguments.output, **options.options_from(arguments, WRITTEN))
-    written = job.run(options.resources_from(arguments), arguments.overwrite)
-    options.report_written(written, "samples")
-
-
-def _opened(arguments: argparse.Namespace) -> "xr.DataArray":
-    from splatflow.terrain.placement import check_unplaced
-    from splatflow.terrain.sources.open import open_model
-    from splatflow.terrain.sources.resample import resampled
-
-    model = open_model(arguments.source, **options.options_from(arguments, [NO_DATA]))
-    model.check_fits(resources := options.resources_from(arguments))
-    if "origin" in options.options_from(arguments, PLACE):
-        check_unplaced(model.lazy(), arguments.source)
-    if arguments.size is not None:
-        model = resampled(model, arguments.size)
-        model.check_fits(resources)
-    return model.lazy()
+        recipe |= {"width": arguments.size[0], "height": arguments.size[1], "domain": domain}
+        world = command.add(GENERATE, tileable=repeat.get("period", bool(repeat)), **recipe)
+    command.add(WRITE, world, destination=arguments.output, **written)
+    return run_steps(arguments, command.pipeline)

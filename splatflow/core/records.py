@@ -103,6 +103,8 @@ class Output:
     readers: Sequence[str] = ("open_cloud",)
     """The steps that can open it again."""
     conventions: Conventions = Conventions()
+    counts: str = "splats"
+    """What the `count` of its result counts."""
 
     def fits(self, file: str) -> bool:
         name = file.lower()
@@ -135,15 +137,44 @@ class Step:
     flags: Sequence[Option] = ()
     _: KW_ONLY
     takes: Kind | None = "cloud"
-    """What its first argument is, if that is another step's result."""
+    """What its first arguments are, if they are other steps' results."""
+    arity: int | None = 1
+    """How many of those it takes. With None they are one list."""
     gives: Kind | None = "cloud"
-    """None for an output."""
+    """None if it is run for its files or its figures."""
+    text: str = ""
+    """The function that puts its figures in words."""
     keeps_positions: bool = False
     """Whether it moves and drops no splat, so that a sort can be shared through it."""
     formats: Sequence[Input | Output] = ()
     """Those among which it chooses, whose options it takes too."""
+    reads_as: str = ""
+    """The name by which formats list it among their readers, if not its own."""
     writes: Sequence[str] = ()
     """The files that it puts in its destination, if that is a folder. The first appears last."""
+    writes_many: bool = False
+    """Whether its destination is a pattern, for outputs that commit one by one."""
+    plans_slowly: bool = False
+    """Whether planning is a real part of its work, which only a dry run should do ahead."""
+
+    # The rest name those of its options that planning must understand.
+    destination: str = "destination"
+    reads: str = ""
+    """Has the paths that it opens."""
+    also_reads: str = ""
+    """Has a file on which its result depends too."""
+    resizes: str = ""
+    """Makes what it opens another size than was written."""
+    needs_size: str = ""
+    """Cannot be checked against an input of unknown size."""
+    contacts: str = ""
+    """Lets it reach other hosts."""
+    gate: str = ""
+    """Sets a figure to reach. A result that falls short has a `failure`, which ends the run."""
+
+
+def takes_resources(function: Callable[..., Any]) -> bool:
+    return "resources" in inspect.signature(function).parameters
 
 
 def options_of(formats: Sequence[Input | Output]) -> list[Option]:
@@ -171,6 +202,8 @@ def output_for(
     fitting = [format for format in formats if format.fits(file)]
     if not fitting:
         names = ", ".join(format.name for format in formats)
+        if len(formats) == 1:
+            raise SplatflowError(f"The name {shown} must end in {names}.")
         raise SplatflowError(f"The name {shown} does not tell a format. End it in one of: {names}.")
     chosen = max(fitting, key=lambda format: len(format.name))
     options = given(options, options_of(formats))
@@ -195,10 +228,12 @@ def signature_with(
 def taking_options_of(
     formats: Sequence[Input | Output],
 ) -> Callable[[Function], Function]:
-    """Show the formats' options in the signature of a public function."""
+    """Show the formats' options in a public function's signature, and at {options} in its text."""
 
     def declare(function: Function) -> Function:
         function.__signature__ = signature_with(function, formats)  # type: ignore[attr-defined]
+        lines = (f"{at.name}: {at.help[0].upper()}{at.help[1:]}." for at in options_of(formats))
+        function.__doc__ = (function.__doc__ or "").replace("{options}", "\n        ".join(lines))
         return function
 
     return declare

@@ -74,3 +74,11 @@ def batches(count: int, step: int) -> list[range]:
 def most_unpacked(size: int) -> int:
     """Return the most that a compressed file may grow to. Real scans grow less than 10 times."""
     return max(256_000_000, MOST_UNPACKED_RATIO * size)
+
+
+def parse_sides(text: str) -> int | tuple[int, int]:
+    """Turn "1024" into a number, and "1920x1080" into a width and a height."""
+    sides = [side.strip().replace("_", "") for side in re.split("[xX×]", text)]
+    if len(sides) > 2 or not all(side.isdecimal() and len(side) < 19 for side in sides):
+        raise SplatflowError(f"{text!r:.40} is not a size such as 1024 or 1920x1080")
+    return (int(sides[0]), int(sides[1])) if sides[1:] else int(sides[0])

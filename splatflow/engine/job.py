@@ -10,6 +10,7 @@ from splatflow.core.resources import Resources
 from splatflow.core.written import Written
 from splatflow.engine.plan import Plan, Result, Setting
 from splatflow.engine.workspace.delivery import Delivery
+from splatflow.engine.workspace.inputs import Inputs
 from splatflow.engine.workspace.upkeep import with_upkeep
 from splatflow.engine.workspace.workspace import Workspace, scratch_for
 from splatflow.storage.location import Location
@@ -47,6 +48,14 @@ class Job(Generic[Result]):
     def delivery(self, overwrite: bool) -> Delivery:
         assert self.destination
         return Delivery(self.destination, overwrite, self.companions, self.named)
+
+    def targets(self, overwrite: bool) -> list[Location]:
+        """Return all that it would write or remove."""
+        return self.delivery(overwrite).targets()
+
+    def check(self, overwrite: bool, others: Sequence[Location] = ()) -> None:
+        """Refuse an output that is in the way, or that touches an input or one of `others`."""
+        self.delivery(overwrite).check_early(Inputs([*others, *self.inputs]))
 
     def run(self, resources: Resources | None = None, overwrite: bool = False) -> Result:
         overwrite = switch("overwrite", overwrite)

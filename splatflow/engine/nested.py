@@ -1,5 +1,6 @@
 """A job whose output is scratch to another, as a trial file is."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from splatflow.engine.job import Job
@@ -8,20 +9,18 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 
 
-def run_inside(workspace: Workspace, job: Job[Result], scratch: Location) -> Result:
-    """Run a job that writes into the workspace's scratch, with its own scratch there too."""
-    return _inner(job).run(replace(workspace.resources, scratch=scratch.url))
+def nested(job_in: Callable[[Location], Job[Result]], setting: Setting) -> Plan[Result]:
+    """Plan a job with a workspace of its own: `run(workspace, folder)` has it write in `folder`."""
 
+    def inner(folder: Location) -> Job[Result]:
+        # The outer job checks the inputs. These may list its scratch, which the output is inside.
+        return replace(job_in(folder), inputs=(), identity=None)
 
-def planned_inside(job: Job[Result], setting: Setting) -> Plan[None]:
-    """Return what `run_inside` takes, as figures for the outer plan. It cannot be run."""
+    def run(workspace: Workspace, folder: Location) -> Result:
+        return inner(folder).run(replace(workspace.resources, scratch=folder.url), overwrite=True)
+
     resources = replace(setting.resources, scratch=setting.scratch.url)
-    inner = _inner(job).planned(replace(setting, resources=resources))
-    stages = Plan(inner.stages(), print)
-    scratch, requests = (inner.total(at) - stages.total(at) for at in ("scratch_bytes", "requests"))
-    return replace(stages, scratch_bytes=scratch + inner.total("output_bytes"), requests=requests)
-
-
-def _inner(job: Job[Result]) -> Job[Result]:
-    # The outer job checks the inputs. These may list its scratch, which the output is inside.
-    return replace(job, inputs=(), identity=None)
+    own = inner(setting.scratch).planned(replace(setting, resources=resources))
+    stages = Plan(own.stages(), run)
+    scratch, requests = (own.total(at) - stages.total(at) for at in ("scratch_bytes", "requests"))
+    return replace(stages, scratch_bytes=scratch + own.total("output_bytes"), requests=requests)

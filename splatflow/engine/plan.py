@@ -1,7 +1,7 @@
 """What a piece of work will take. A run executes a plan, and a dry run prints the same one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from splatflow.core.resources import Resources
@@ -9,6 +9,7 @@ from splatflow.engine.budget import Budget
 from splatflow.storage.location import Location
 
 Result = TypeVar("Result")
+Findings = TypeVar("Findings")
 
 
 @dataclass(frozen=True)
@@ -102,3 +103,16 @@ class Plan(Generic[Result]):
         """Refuse a plan that passes the budget, for its largest task."""
         for stage in sorted(self.stages(provisional=False), key=lambda stage: -stage.task_bytes):
             stage.check(budget)
+
+    def stage_names(self) -> set[str]:
+        """Those with no task too: an outline may lack the tasks that a survey finds."""
+        names = (at.stage_names() if isinstance(at, Plan) else {at.name} for at in self.parts)
+        return set[str]().union(*names)
+
+
+def surveyed(
+    survey: Plan[Findings], then: Callable[[Findings | None], Plan[Result]]
+) -> Plan[Result]:
+    """Plan a survey, and then the rest from what it finds. `then(None)` outlines that rest."""
+    outline = replace(then(None), provisional=True)
+    return Plan([survey, outline], lambda workspace: workspace.execute(then(survey.run(workspace))))

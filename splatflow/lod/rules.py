@@ -7,7 +7,8 @@ from numbers import Real
 from typing import Any, Literal, get_args
 
 from splatflow.core.errors import SplatflowError, suggest
-from splatflow.core.records import Option
+from splatflow.core.records import Option, Step
+from splatflow.lod.names import AUDIT_FILES
 
 FailOn = Literal["never", "faults", "strict", "any"]
 MOST_CAMERAS = 16
@@ -203,6 +204,19 @@ AUDIT = Option(
     "audit the levels, and write stats.json and report.html beside them",
     flag="--stats",
     type=bool | LodRules,
+)
+
+
+LOD_STATS = Step(
+    "lod_stats",
+    ".lod.audit:audit_job",
+    takes=None,
+    gives=None,
+    text=".lod.report.result:audit_text",
+    writes=AUDIT_FILES,
+    plans_slowly=True,
+    reads="source",
+    contacts="allow_hosts",
 )
 
 

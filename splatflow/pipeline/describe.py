@@ -10,42 +10,42 @@ import psutil
 from splatflow.core.sizes import MB, format_size
 from splatflow.engine.plan import Plan, Setting
 from splatflow.pipeline.planning import PipelinePlan
-from splatflow.pipeline.steps import Table
+from splatflow.pipeline.steps import StepCall
 from splatflow.storage.address import redact
 
 # The kernels, and what numba touches as it loads them.
 _KERNEL_BYTES = 60 * MB
 
 
-def describe(plan: PipelinePlan, *, connected: bool) -> str:
+def describe(plan: PipelinePlan) -> str:
     remaining = plan.remaining()
-    lines = [f"{plan.document.file} is valid.", _resources(plan, connected), ""]
-    for place, step in plan.steps.items():
-        if place in plan.finished:
+    lines = [f"{plan.author.name} is valid.", _resources(plan), ""]
+    for key, step in plan.steps.items():
+        if key in plan.finished:
             lines.append(f"[{step.title}] was finished by an earlier run")
-        elif place in remaining and (step.is_output or not step.is_added):
+        elif key in remaining and (step.is_final or not step.is_added):
             first, *details = _step(plan, step)
             lines += [first, *(f"    {detail}" for detail in details)]
     unknown = [
-        place
-        for place, step in remaining.items()
-        if step.is_output and not step.is_added and not plan.outlooks[place].known
+        key
+        for key, step in remaining.items()
+        if step.is_final and not step.is_added and not plan.estimates[key].known
     ]
     if plan.plans:
         lines += ["", f"In all: {_total(plan)}"]
     if unknown:
-        names = ", ".join(f"[{plan.steps[place].title}]" for place in unknown)
+        names = ", ".join(f"[{plan.steps[key].title}]" for key in unknown)
         lines += [*([] if plan.plans else [""]), f"Checked, but with no figures: {names}."]
     return redact("\n".join(lines))
 
 
-def _resources(plan: PipelinePlan, connected: bool) -> str:
+def _resources(plan: PipelinePlan) -> str:
     budget, scratch = plan.setting.budget, plan.resources.scratch and plan.setting.scratch
     memory, threads = format_size(budget.memory), _counted(budget.slots, "thread")
     where = f" Scratch is in {scratch}." if scratch else ""
     if not plan.setting.on_cluster:
         return f"Planned for {threads} and {memory} on this machine.{where}"
-    if connected:
+    if plan.contact:
         return f"Planned for the cluster's {threads}, and {memory} per worker.{where}"
     return (
         f"Planned for {_counted(budget.slots, 'worker')} of one thread and {memory}, as "
@@ -53,14 +53,14 @@ def _resources(plan: PipelinePlan, connected: bool) -> str:
     )
 
 
-def _step(plan: PipelinePlan, step: Table) -> Iterator[str]:
-    ahead, work = plan.outlooks[step.place], plan.plans.get(step.place)
-    target = f" -> {step.options['destination']}" if step.is_output and not step.is_added else ""
-    yield f"[{step.title}] {ahead.size or (work and work.subject) or 'size unknown'}{target}"
-    if ahead.note:
-        yield ahead.note
-    if step.place in plan.in_the_way:
-        yield plan.in_the_way[step.place]
+def _step(plan: PipelinePlan, step: StepCall) -> Iterator[str]:
+    estimate, work = plan.estimates[step.key], plan.plans.get(step.key)
+    target = f" -> {step.given_destination}" if step.is_output and not step.is_added else ""
+    yield f"[{step.title}] {estimate.size or (work and work.subject) or 'size unknown'}{target}"
+    if estimate.note:
+        yield estimate.note
+    if step.key in plan.in_the_way:
+        yield plan.in_the_way[step.key]
     if step.inputs and (source := plan.steps[step.inputs[0]]).is_added:
         while not source.after:
             source = plan.steps[source.inputs[0]]
@@ -76,16 +76,16 @@ def _step(plan: PipelinePlan, step: Table) -> Iterator[str]:
 
 def _total(plan: PipelinePlan) -> str:
     lasting, passing, output = 0, [0], 0
-    for place, work in plan.plans.items():
-        step, scratch = plan.steps[place], work.total("scratch_bytes")
+    for key, work in plan.plans.items():
+        step, scratch = plan.steps[key], work.total("scratch_bytes")
         # A job's scratch goes when it ends, but a result in scratch may outlast several jobs.
-        if not step.is_output:
+        if not step.is_final:
             lasting += scratch
         elif step.is_added:
             lasting += work.total("output_bytes")
         else:
             output += work.total("output_bytes")
-        passing.append(scratch * step.is_output)
+        passing.append(scratch * step.is_final)
     plans = list(plan.plans.values())
     tasks = sum(len(stage.tasks) for work in plans for stage in work.stages())
     figures = _figures(plan, plans, lasting + max(passing), output, plan.requests)
@@ -95,7 +95,8 @@ def _total(plan: PipelinePlan) -> str:
 def _figures(
     plan: PipelinePlan, plans: list[Plan[Any]], scratch: int, output: int, requests: int = 0
 ) -> str:
-    data = max(stage.peak_bytes(plan.setting) for work in plans for stage in work.stages())
+    stages = [stage for work in plans for stage in work.stages()]
+    data = max((stage.peak_bytes(plan.setting) for stage in stages), default=0)
     peak = base_bytes(plan.setting) + data
     requests += sum(work.total("requests") for work in plans)
     parts = [f"peak memory {format_size(peak)}{' per worker' * plan.setting.on_cluster}"]

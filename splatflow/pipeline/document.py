@@ -7,14 +7,12 @@ from typing import Any
 
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.lenient_json import decode_text
+from splatflow.pipeline.steps import Key
 from splatflow.storage.address import redact
 from splatflow.storage.location import Location
 
 MAX_BYTES = 1_000_000
 MOST_MISTAKES_SHOWN = 30
-
-Place = tuple[str, ...]
-"""The keys that lead to a table or a value."""
 
 _TOKEN = re.compile(
     r'"""(?:\\.|[^\\])*?"{3,5}|'
@@ -27,8 +25,10 @@ _POSITION = re.compile(r" \(at (?:line (\d+), column (\d+)|end of document)\)")
 
 
 class Document:
+    is_file = True
+
     def __init__(self, file: Location, text: str) -> None:
-        self.file = file
+        self.file, self.name = file, str(file)
         try:
             self.tables: dict[str, Any] = tomllib.loads(text)
             self._lines = _lines_of_keys(text)
@@ -40,17 +40,17 @@ class Document:
             ) from None
         self.mistakes: list[tuple[int, str]] = []
 
-    def line_of(self, place: Place) -> int:
+    def line_of(self, key: Key) -> int:
         """Return the line of a key, or else of the nearest table above it."""
-        above = (place[:length] for length in range(len(place), 0, -1))
+        above = (key[:length] for length in range(len(key), 0, -1))
         return next((self._lines[keys] for keys in above if keys in self._lines), 1)
 
-    def report(self, place: Place, message: str) -> None:
+    def report(self, key: Key, problem: str | SplatflowError) -> None:
         """Note a mistake, for `refuse_if_mistaken` to raise with all the others."""
-        depth = 1 if place[:1] == ("resources",) else 2
-        where = f"[{'.'.join(place[:depth])}] " if len(place) >= depth else ""
-        where += f"{'.'.join(place[depth:])}: " if place[depth:] else ""
-        self.mistakes.append((self.line_of(place), redact(f"{where:.200}{message}")))
+        depth = 1 if key[:1] == ("resources",) else 2
+        where = f"[{'.'.join(key[:depth])}] " if len(key) >= depth else ""
+        where += f"{'.'.join(key[depth:])}: " if key[depth:] else ""
+        self.mistakes.append((self.line_of(key), redact(f"{where:.200}{problem}")))
 
     def refuse_if_mistaken(self) -> None:
         found = sorted(dict.fromkeys(self.mistakes), key=lambda mistake: mistake[0])
@@ -97,15 +97,15 @@ def _syntax_message(file: Location, text: str, message: str) -> str:
     return f"{file}:{number}: not valid TOML{column}: {cause:.200}.{advice}"
 
 
-def _lines_of_keys(text: str) -> dict[Place, int]:
+def _lines_of_keys(text: str) -> dict[Key, int]:
     """tomllib keeps no positions, so give it the statements of a valid file one at a time."""
-    lines: dict[Place, int] = {}
-    table: Place = ()
+    lines: dict[Key, int] = {}
+    table: Key = ()
     for line, statement in _statements(text):
         is_header = statement.lstrip().startswith("[")
-        for place in list(_places(tomllib.loads(statement), () if is_header else table)):
-            lines.setdefault(place, line)
-            table = place if is_header else table
+        for key in list(_keys(tomllib.loads(statement), () if is_header else table)):
+            lines.setdefault(key, line)
+            table = key if is_header else table
     return lines
 
 
@@ -119,8 +119,8 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
             line, start = line + statement.count("\n"), token.end()
 
 
-def _places(table: dict[str, Any], above: Place) -> Iterator[Place]:
-    for key, value in table.items():
-        yield (*above, key)
+def _keys(table: dict[str, Any], above: Key) -> Iterator[Key]:
+    for name, value in table.items():
+        yield (*above, name)
         if isinstance(value, dict):
-            yield from _places(value, (*above, key))
+            yield from _keys(value, (*above, name))

@@ -9,9 +9,8 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.tokens import digest
 from splatflow.core.version import __version__
 from splatflow.engine.workspace.claim import REFRESH_SECONDS
-from splatflow.pipeline.document import Place
 from splatflow.pipeline.paths import covers
-from splatflow.pipeline.steps import PATHS_READ, Steps, Table
+from splatflow.pipeline.steps import Key, StepCall, Steps
 from splatflow.storage.address import Stat, redact
 from splatflow.storage.location import Location
 from splatflow.storage.store_names import MANIFEST
@@ -36,20 +35,19 @@ def version_of(location: Location) -> str | None:
     return found.version if found else None
 
 
-def identities(steps: Steps) -> dict[Place, str]:
+def identities(steps: Steps) -> dict[Key, str]:
     """Return, for each step, a digest of all that decides its result."""
-    found: dict[Place, str] = {}
-    for place, step in steps.items():
+    found: dict[Key, str] = {}
+    for key, step in steps.items():
         options = {
             name: value
             for name, value in sorted(step.options.items())
-            if name not in ("destination", *PATHS_READ)
+            if name not in (step.step.destination, step.step.reads)
         }
         written = {steps[output].destination for output in step.after}
         written |= {destination.parent for destination in written}
         files: list[object] = []
-        polygons = [step.options["polygon"]] if "polygon" in step.options else []
-        for path in step.reads + polygons:
+        for path in filter(None, [*step.reads, step.options.get(step.step.also_reads)]):
             files.append(redact(Location.of(path).url))
             with suppress(SplatflowError):
                 files += [
@@ -58,14 +56,14 @@ def identities(steps: Steps) -> dict[Place, str]:
                     if not any(covers(match.url, target) for target in written)
                 ]
         needs = [found[need] for need in step.needs]
-        found[place] = digest(repr((__version__, step.function, options, files, needs)))
+        found[key] = digest(repr((__version__, step.step.name, options, files, needs)))
     return found
 
 
 class Record:
     """A hidden folder beside one of the outputs, which is as durable as they are."""
 
-    def __init__(self, outputs: list[Table]) -> None:
+    def __init__(self, outputs: list[StepCall]) -> None:
         first = min((step.destination for step in outputs), key=lambda place: place.url)
         self.folder = first.parent / f".pipeline-{digest(first.name)[:8]}.splatflow"
         self._entries: dict[str, dict[str, Any]] = {}

@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import json
 import os
-import re
 import types
 import typing
 from collections.abc import Mapping
@@ -17,9 +16,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from splatflow.core.errors import SplatflowError, suggest
 from splatflow.core.records import Step, load, signature_with
-from splatflow.lod.names import AUDIT_FILES
-from splatflow.pipeline.document import Document, Place
+from splatflow.lod.rules import LOD_STATS
+from splatflow.pipeline.document import Document
+from splatflow.pipeline.estimates import key_of
 from splatflow.pipeline.paths import resolve
+from splatflow.pipeline.steps import Key
 from splatflow.splats import catalog as splats
 from splatflow.storage.address import redact
 from splatflow.terrain import catalog as terrain
@@ -29,6 +30,7 @@ MOST_COORDINATES = 2**21
 NOT_IN_FILES = {
     "resources": "Put memory, workers, scheduler and scratch in the [resources] table.",
     "overwrite": "Pass --overwrite to `splatflow run` instead.",
+    "names": "The steps' own names serve.",
 }
 
 
@@ -48,21 +50,8 @@ class Linspace:
         return import_module("numpy").linspace(self.start, self.stop, self.num, dtype=dtype)
 
 
-AUDIT = Step("lod_stats", ".lod.audit:audit_job", takes=None, gives=None, writes=AUDIT_FILES)
-
-
 def functions() -> dict[str, Step]:
-    steps = [
-        splats.OPEN,
-        splats.MERGE,
-        *splats.EDITS,
-        splats.WRITE,
-        splats.EACH,
-        splats.SURFACE,
-        *terrain.STEPS,
-        AUDIT,
-    ]
-    return {step.name: step for step in steps}
+    return {step.name: step for step in (*splats.EDITS, *splats.STEPS, *terrain.STEPS, LOD_STATS)}
 
 
 def parameters_of(step: Step) -> dict[str, inspect.Parameter]:
@@ -70,8 +59,8 @@ def parameters_of(step: Step) -> dict[str, inspect.Parameter]:
     parameters = dict(signature_with(load(step.function), step.formats).parameters)
     for number, (name, parameter) in enumerate(parameters.items()):
         hint = parameter.annotation
-        if step.takes and not number:
-            hint = list[str] if typing.get_origin(hint) is list else str
+        if step.takes and number < (step.arity or 1):
+            hint = str if step.arity else list[str]
         elif isinstance(hint, str):  # It names a class of xarray's, so a file can give only text.
             hint = str
         elif step.name == "noise" and name in "xyz":
@@ -84,7 +73,7 @@ def arguments_for(
     parameters: Mapping[str, inspect.Parameter],
     table: dict[str, Any],
     document: Document,
-    place: Place,
+    key: Key,
 ) -> dict[str, Any]:
     """Return those of a table's values that fit the parameters, and report the rest."""
     known = [name for name in parameters if name not in NOT_IN_FILES]
@@ -93,51 +82,36 @@ def arguments_for(
     for name, value in table.items():
         if name not in known:
             advice = NOT_IN_FILES.get(name) or suggest(name[:80].lower(), known)
-            document.report((*place, name), f"no such option. {advice}")
+            document.report((*key, name), f"no such option. {advice}")
             misspelt += advice if advice.startswith("Did you mean") else ""
-        elif (converted := _convert(value, hints[name], document, (*place, name))) is not None:
+        elif (converted := _convert(value, hints[name], document, (*key, name))) is not None:
             arguments[name] = converted
     for name in known:
         required = parameters[name].default is inspect.Parameter.empty
         if required and name not in table and repr(name) not in misspelt:
-            document.report(place, f"{name} is missing. Give {_in_words(hints[name])}.")
+            document.report(key, f"{name} is missing. Give {_in_words(hints[name])}.")
     return arguments
 
 
-def instance_from(kind: type, table: dict[str, Any], document: Document, place: Place) -> Any:
+def instance_from(kind: type, table: dict[str, Any], document: Document, key: Key) -> Any:
     """Return the dataclass that a table describes, or None once its mistakes are reported."""
     earlier = len(document.mistakes)
-    arguments = arguments_for(inspect.signature(kind).parameters, table, document, place)
+    arguments = arguments_for(inspect.signature(kind).parameters, table, document, key)
     try:
         return kind(**arguments) if len(document.mistakes) == earlier else None
     except SplatflowError as error:
-        document.report(place_of(error, place, table), str(error))
+        document.report(key_of(error, key, table), str(error))
         return None
 
 
-def place_of(error: Exception, table: Place, options: Mapping[str, Any]) -> Place:
-    """Return the place of the first option that an error names, or else quotes, or of the table."""
-    names = {option: option.replace("_", "[ _-]") for option in options}
-    values = {
-        option: re.escape(value) if isinstance(value, str) else f"{value}|{value:,}"
-        for option, value in options.items()
-        if type(value) in (str, int, float)
-    }
-    for patterns in (names, values):
-        found = {o: re.search(rf"(?<!\w)({p})(?!\w)", str(error)) for o, p in patterns.items()}
-        if hits := [(hit.start(), -hit.end(), option) for option, hit in found.items() if hit]:
-            return (*table, min(hits)[2])
-    return (*table, *options) if len(options) == 1 else table
-
-
-def _convert(value: Any, hint: Any, document: Document, place: Place) -> Any:
+def _convert(value: Any, hint: Any, document: Document, key: Key) -> Any:
     """Return a TOML value as the function takes it, or None once its mistake is reported."""
-    if place[0] == splats.EACH.name and place[2:] == ("edits",):
-        return _edits(value, document, place)
+    if key[0] == splats.EACH.name and key[2:] == ("edits",):
+        return _edits(value, document, key)
     choices = _choices(hint)
     tables = [choice for choice in choices if dataclasses.is_dataclass(choice)]
     if isinstance(value, dict) and tables:
-        return instance_from(typing.cast(type, tables[0]), value, document, place)
+        return instance_from(typing.cast(type, tables[0]), value, document, key)
     for choice in (choice for choice in choices if choice not in tables):
         try:
             # As JSON, where strictness lets a list be a tuple. A date fails to become JSON.
@@ -145,38 +119,38 @@ def _convert(value: Any, hint: Any, document: Document, place: Place) -> Any:
         except (ValidationError, TypeError):
             continue
         try:
-            return _resolved(converted, document, place) if _is_path(hint) else converted
+            return _resolved(converted, document, key) if _is_path(hint) else converted
         except SplatflowError as error:
-            document.report(place, str(error))
+            document.report(key, str(error))
             return None
     words = [
         word for c in choices if typing.get_origin(c) is Literal for word in typing.get_args(c)
     ]
     if words and isinstance(value, str):
-        document.report(place, f"there is no {_shown(value)}. {suggest(value[:80], words)}")
+        document.report(key, f"there is no {_shown(value)}. {suggest(value[:80], words)}")
     else:
-        document.report(place, f"must be {_in_words(hint)}, not {_shown(value)}.")
+        document.report(key, f"must be {_in_words(hint)}, not {_shown(value)}.")
     return None
 
 
-def _edits(value: Any, document: Document, place: Place) -> list[dict[str, Any]] | None:
+def _edits(value: Any, document: Document, key: Key) -> list[dict[str, Any]] | None:
     """Check each edit of a list as if it had a table of its own."""
     if not (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
-        document.report(place, 'must be a list like [{ step = "drop_invalid" }, ...].')
+        document.report(key, 'must be a list like [{ step = "drop_invalid" }, ...].')
         return None
     steps, edits = {step.name: step for step in splats.EDITS}, []
     for table in map(dict, value):
         if (name := str(table.pop("step", ""))) in steps:
             _, *keys = parameters_of(steps[name]).items()
-            edits.append({"step": name, **arguments_for(dict(keys), table, document, place)})
+            edits.append({"step": name, **arguments_for(dict(keys), table, document, key)})
         else:
-            document.report(place, f"has no step {name!r:.80}. {suggest(name[:80], steps)}")
+            document.report(key, f"has no step {name!r:.80}. {suggest(name[:80], steps)}")
     return edits
 
 
-def _resolved(paths: str | list[str], document: Document, place: Place) -> str | list[str]:
+def _resolved(paths: str | list[str], document: Document, key: Key) -> str | list[str]:
     def one(text: str) -> str:
-        return resolve(document.file, text, pattern=place[-1] == "paths")
+        return resolve(document.file, text, pattern=key[-1] == "paths")
 
     return one(paths) if isinstance(paths, str) else [one(text) for text in paths]
 

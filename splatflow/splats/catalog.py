@@ -6,11 +6,12 @@ The command line imports this to build its flags, so it imports nothing heavy.
 import os
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Conventions, Input, Option, Output, Step, numbers
-from splatflow.core.sizes import parse_size
+from splatflow.core.sizes import parse_sides, parse_size
 from splatflow.formats import sniff
 from splatflow.lod.rules import AUDIT
 
@@ -134,55 +135,6 @@ LOCATION = numbers(
 )
 HEADING = Option("heading", "turn it there by this much, clockwise from above", float, "DEGREES")
 
-_PLY = Conventions("level", position_bits=24)
-# It stores the logarithm of a coordinate in float32.
-_SOG = Conventions("level", position_bits=20)
-_GLTF = Conventions("y up", limits_opacity=True)
-OUTPUTS = [
-    Output(
-        ".compressed.ply",
-        ".splats.writers.compressed_ply:write",
-        [ORDER],
-        conventions=replace(_PLY, limits_opacity=True),
-    ),
-    Output(
-        ".ply",
-        ".splats.writers.standard_ply:write",
-        [ORDER, EXTRAS, TWO_SCALES, OPACITY_LOGITS],
-        conventions=_PLY,
-    ),
-    Output(".zarr", ".splats.writers.store:write", [ORDER]),
-    Output(
-        ".splat",
-        ".splats.writers.dot_splat:write",
-        [ORDER],
-        conventions=Conventions("-y up", holds_origin=False, position_bits=24, limits_opacity=True),
-    ),
-    Output(
-        ".spz",
-        ".splats.writers.spz:write",
-        [ORDER, SPZ_VERSION, HEIGHT_OFFSET],
-        conventions=Conventions("named", holds_origin=False, position_bits=23, limits_opacity=True),
-    ),
-    Output(".sog", ".splats.writers.sog:write", [ORDER, SOG_VERSION], conventions=_SOG),
-    Output("meta.json", ".splats.writers.sog:write", [ORDER, SOG_VERSION], conventions=_SOG),
-    Output(
-        "lod-meta.json",
-        ".splats.writers.streamed_sog:write",
-        [SOG_VERSION, LEVELS, RATIO, AUDIT],
-        ("open_cloud", "lod_stats"),
-        _SOG,
-    ),
-    Output(".glb", ".splats.writers.glb:write", [ORDER], conventions=_GLTF),
-    Output(
-        "tileset.json",
-        ".splats.writers.tileset:write",
-        [LOCATION, HEADING, HEIGHT_OFFSET, AUDIT],
-        ("open_cloud", "lod_stats"),
-        _GLTF,
-    ),
-]
-
 VIEW_UP = replace(
     UP,
     parse=lambda text: text.lower().removeprefix("+"),
@@ -219,18 +171,61 @@ _MAP = [
     ),
     Option("surface", "write heights to a .tif, in place of an orthophoto"),
 ]
-OUTPUTS += [
-    Output(".html", ".splats.viewer.embedded:write", [VIEWER], (), Conventions(limits_opacity=True))
+SIZE = Option(
+    "size",
+    "a picture's longer side, or its width and height, from 16 to 8192 (default: 1024)",
+    parse_sides,
+    "N|WxH",
+    type=int | tuple[int, int],
+)
+_POINT = tuple[float, float, float]
+CAMERA = [
+    Option("azimuth", "move a picture's eye to the right (default: 30)", float, "DEGREES"),
+    Option("elevation", "raise the eye; 90 looks straight down (default: 25)", float, "DEGREES"),
+    numbers("eye", "X,Y,Z", "look from here in perspective, in world coordinates", type=_POINT),
+    numbers("target", "X,Y,Z", "look at this point (default: the middle of the bulk)", type=_POINT),
+    Option("fov", "vertical field of view, for perspective (with --eye: 45)", float, "DEGREES"),
+    Option("background", "colour behind the splats (default: '#181a20')", str, "'#RRGGBB'"),
 ]
-OUTPUTS = [replace(format, options=[*format.options, MAX_SIZE]) for format in OUTPUTS]
-OUTPUTS += [Output(name, ".splats.maps.geotiff:write", _MAP, ()) for name in (".tif", ".tiff")]
-OUTPUTS = [replace(format, options=[*format.options, UP]) for format in OUTPUTS]
 
 
-def counted_in(file: str) -> str:
-    """Return what the `count` of an output of this name counts."""
-    return "pixels" if file.lower().endswith((".tif", ".tiff")) else "splats"
+def _splats(name: str, module: str, conventions: Conventions, *own: Option, **more: Any) -> Output:
+    """Return the record of a format that holds splats, and whose module has a function `write`."""
+    options = [*own, MAX_SIZE, UP]
+    return Output(name, f".splats.{module}:write", options, conventions=conventions, **more)
 
+
+def _raster(name: str, module: str, *own: Option) -> Output:
+    return Output(name, f".splats.{module}:write", [*own, UP], (), counts="pixels")
+
+
+_PLY = Conventions("level", position_bits=24)
+_PACKED = replace(_PLY, limits_opacity=True)
+_SPZ = Conventions("named", holds_origin=False, position_bits=23, limits_opacity=True)
+# It stores the logarithm of a coordinate in float32.
+_SOG = Conventions("level", position_bits=20)
+_GLTF = Conventions("y up", limits_opacity=True)
+_levels = partial(_splats, readers=("open_cloud", "lod_stats"))
+
+PICTURE = _raster(".png", "render.picture", SIZE, *CAMERA)
+MAPS = [_raster(name, "maps.geotiff", *_MAP) for name in (".tif", ".tiff")]
+OUTPUTS = [
+    _splats(".compressed.ply", "writers.compressed_ply", _PACKED, ORDER),
+    _splats(".ply", "writers.standard_ply", _PLY, ORDER, EXTRAS, TWO_SCALES, OPACITY_LOGITS),
+    _splats(".zarr", "writers.store", Conventions(), ORDER),
+    _splats(
+        ".splat", "writers.dot_splat", replace(_PACKED, axes="-y up", holds_origin=False), ORDER
+    ),
+    _splats(".spz", "writers.spz", _SPZ, ORDER, SPZ_VERSION, HEIGHT_OFFSET),
+    _splats(".sog", "writers.sog", _SOG, ORDER, SOG_VERSION),
+    _splats("meta.json", "writers.sog", _SOG, ORDER, SOG_VERSION),
+    _levels("lod-meta.json", "writers.streamed_sog", _SOG, SOG_VERSION, LEVELS, RATIO, AUDIT),
+    _splats(".glb", "writers.glb", _GLTF, ORDER),
+    _levels("tileset.json", "writers.tileset", _GLTF, LOCATION, HEADING, HEIGHT_OFFSET, AUDIT),
+    _splats(".html", "viewer.embedded", Conventions(limits_opacity=True), VIEWER, readers=()),
+    *MAPS,
+    PICTURE,
+]
 
 _CROP = [
     numbers(
@@ -287,6 +282,13 @@ _FLOATERS = [
         modifies=("--drop-floaters",),
     ),
 ]
+_MIN_KEPT = Option(
+    "min_kept",
+    "fail unless each filter keeps this share of what it is given, such as 0.9",
+    float,
+    "SHARE",
+    modifies=(*_CROP[-1].modifies, "--where", "--drop-invalid", "--drop-floaters"),
+)
 _DEGREE = Option(
     "degree",
     "drop the bands of harmonics above this degree, from 0 to 4",
@@ -320,10 +322,10 @@ REPROJECT = Step("reproject", ".splats.edits.reprojection:reproject")
 # In the order in which `convert` applies them.
 EDITS = [
     REPROJECT,
-    Step("crop", ".splats.edits.filters:crop", _CROP),
-    Step("keep_where", ".splats.edits.filters:keep_where", [_WHERE]),
-    Step("drop_invalid", ".splats.edits.filters:drop_invalid", [_INVALID]),
-    Step("drop_floaters", ".splats.edits.floaters:floaters_job", _FLOATERS),
+    Step("crop", ".splats.edits.filters:crop", [*_CROP, _MIN_KEPT], also_reads="polygon"),
+    Step("keep_where", ".splats.edits.filters:keep_where", [_WHERE, _MIN_KEPT]),
+    Step("drop_invalid", ".splats.edits.filters:drop_invalid", [_INVALID, _MIN_KEPT]),
+    Step("drop_floaters", ".splats.edits.floaters:drop_floaters", [*_FLOATERS, _MIN_KEPT]),
     Step(
         "limit_sh_degree",
         ".splats.edits.transforms:limit_sh_degree",
@@ -334,15 +336,45 @@ EDITS = [
     Step("decimate", ".splats.levels.decimation:decimation_job", [_DECIMATE]),
 ]
 
-OPEN = Step("open_cloud", ".splats.sources.open:opened", takes=None, formats=INPUTS)
-MERGE = Step("merge_clouds", ".splats.merge:merging")
 EACH_NAME = "{name}"
+OPEN = Step(
+    "open_cloud",
+    ".splats.sources.open:opened",
+    takes=None,
+    formats=INPUTS,
+    reads="paths",
+    resizes="level",
+)
 EACH = Step(
     "convert_each",
-    ".splats.each:converting_each",
+    ".pipeline.each:converting_each",
     takes=None,
     gives=None,
     formats=[*INPUTS, *OUTPUTS],
+    reads="paths",
+    reads_as=OPEN.name,
+    writes_many=True,
 )
-SURFACE = Step("surface_model", ".splats.maps.grids:surface_job", gives="terrain")
 WRITE = Step("write_cloud", ".splats.writers.write:cloud_job", gives=None, formats=OUTPUTS)
+RENDER = replace(WRITE, name="render", formats=[PICTURE])
+COMPARE = Step(
+    "compare",
+    ".splats.quality.compare:comparison_job",
+    arity=2,
+    gives=None,
+    text=".splats.quality.compare:comparison_text",
+    destination="report",
+    gate="min_psnr",
+)
+INFO = Step("info", ".splats.info:info_job", gives=None, text=".splats.info:info_text")
+STEPS = [
+    OPEN,
+    Step("merge_clouds", ".splats.merge:merging", arity=None),
+    Step("surface_model", ".splats.maps.grids:surface_job", gives="terrain"),
+    WRITE,
+    EACH,
+    RENDER,
+    replace(WRITE, name="orthophoto", formats=MAPS),
+    COMPARE,
+    INFO,
+]

@@ -17,6 +17,7 @@ import numpy as np
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import cut
 from splatflow.engine.columns import Column, Source, mapped
+from splatflow.engine.job import Job, finished
 from splatflow.formats.ply.comments import Origin
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
 from splatflow.splats.cloud import DIMS, SIZES, Cloud, Filter, rows_per_block
@@ -52,13 +53,17 @@ class _History(tuple[tuple[str, "xr.Variable", Array | None], ...]):
 
 
 def on_datasets(
-    edit: Callable[Concatenate[Cloud, Arguments], Cloud],
+    edit: Callable[Concatenate[Cloud, Arguments], Cloud | Job[Cloud]],
 ) -> Callable[Concatenate["xr.Dataset", Arguments], "xr.Dataset"]:
-    """Make an edit public. Commands and pipelines call the plain function inside."""
+    """Make an edit public. Commands and pipelines call the plain function inside.
+
+    One that may return a job takes `resources`, with which this runs it.
+    """
 
     @wraps(edit)
     def public(cloud: "xr.Dataset", *args: Any, **options: Any) -> "xr.Dataset":
-        return to_dataset(edit(_as_cloud(cloud), *args, **options))
+        edited = edit(_as_cloud(cloud), *args, **options)
+        return to_dataset(finished(edited, options.get("resources")))
 
     plain = inspect.signature(edit)
     cloud, *others = plain.parameters.values()

@@ -1,10 +1,13 @@
 """A small procedural scene for the demo: an island with a lighthouse, pines and a boat."""
 
+from functools import cache
+
 import numpy as np
 import xarray as xr
 
 from splatflow.formats.splat_values import SH_C0, Array
-from splatflow.splats.cloud import DIMS
+from splatflow.splats.cloud import DIMS, Cloud
+from splatflow.splats.datasets import from_dataset
 
 RADIUS = 5.0
 _SUN = np.array([0.55, 0.35, 0.76])
@@ -14,6 +17,11 @@ _RED, _WHITE, _WOOD = (0.85, 0.13, 0.12), (0.97, 0.96, 0.93), (0.42, 0.26, 0.14)
 
 # Points with z up, their normals, their colours, and the width of their discs.
 Surface = tuple[Array, Array, Array, float]
+
+
+@cache
+def demo_cloud() -> Cloud:
+    return from_dataset(demo_scene().assign_attrs(title="splatflow demo"))
 
 
 def demo_scene() -> xr.Dataset:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from splatflow.core.facts import Line, as_text, coordinates
 from splatflow.core.histogram import LogHistogram
 from splatflow.core.jit import kernel
-from splatflow.core.resources import Resources
-from splatflow.engine.workspace.workspace import Workspace
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, Setting
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block
 from splatflow.formats.strided import flat_rows
 from splatflow.splats.cloud import Cloud
@@ -25,15 +26,51 @@ QUANTILES = {"p1": 0.01, "p10": 0.1, "median": 0.5, "p90": 0.9, "p99": 0.99}
 _TASKS_PER_SLOT = 8
 
 
-def describe_cloud(cloud: Cloud, *, resources: Resources | None = None) -> dict[str, Any]:
+def info_job(cloud: Cloud) -> Job[dict[str, Any]]:
     """Describe the kept splats in values that JSON can hold. Bounds are in world coordinates.
 
     The bounds cover every finite position, and the spreads every valid splat.
     """
-    scan = Scan(cloud, cloud.variables)
-    with Workspace(resources, inputs=cloud.inputs) as workspace:
-        reading = scan.plan("Reading", _TASKS_PER_SLOT * workspace.budget.slots, workspace.setting)
-        tally = sum(reading.run(workspace, _tally), _Tally())
+
+    def plan(setting: Setting) -> Plan[dict[str, Any]]:
+        tasks = _TASKS_PER_SLOT * setting.budget.slots
+        reading = Scan(cloud, cloud.variables).plan("Reading", tasks, setting)
+        return Plan([reading], lambda at: _facts(cloud, sum(reading.run(at, _tally), _Tally())))
+
+    return Job(plan, inputs=cloud.inputs)
+
+
+def info_text(facts: dict[str, Any]) -> str:
+    return as_text(_lines(facts))
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[Line]:
+    yield "Splats", f"{facts['count']:,}"
+    yield "SH degree", str(facts["sh_degree"])
+    yield "Invalid", f"{facts['invalid']:,}"
+    yield "Origin", coordinates(facts["origin"]) if facts["origin"] else "none"
+    for label, name in (("CRS", "crs"), ("Up", "up"), ("Rendering", "render_mode")):
+        if facts[name]:
+            yield label, facts[name]
+    if bulk := facts["bulk_bounds"]:
+        side = max(high - low for low, high in zip(bulk["min"], bulk["max"], strict=True))
+        decimals = max(3, 3 - math.floor(math.log10(side or 1)))
+        for label, box in (("Bounds", facts["bounds"]), ("Bulk", bulk)):
+            spans = zip("xyz", box["min"], box["max"], strict=True)
+            yield (
+                label,
+                ", ".join(f"{axis} {a:.{decimals}f} to {b:.{decimals}f}" for axis, a, b in spans),
+            )
+    if facts["extra_variables"]:
+        yield "Extras", ", ".join(facts["extra_variables"])
+    if facts["opacity"]:
+        yield "", "".join(f"{name:>10}" for name in facts["opacity"])
+        for name in ("opacity", "scale"):
+            values = (math.inf if value is None else value for value in facts[name].values())
+            yield name.title(), "".join(f"{value:>10.3g}" for value in values)
+
+
+def _facts(cloud: Cloud, tally: "_Tally") -> dict[str, Any]:
     origin, placed = cloud.origin, len(tally.landmarks.hashes) > 0
     labels = {name: cloud.attrs.get(name) for name in ("crs", "up", "render_mode")}
     return {

@@ -1,5 +1,8 @@
 """Every terrain format and step. A new one is a module, and an entry here."""
 
+from functools import partial
+from typing import Any
+
 from splatflow.core.records import Input, Option, Output, Step, numbers
 from splatflow.lod.rules import AUDIT
 
@@ -44,14 +47,15 @@ NO_DATA = Option(
 _GRID = [LAYERS, FILL_VOIDS]
 _IMAGE = [TILE_SIZE, *_GRID, HEIGHT_RANGE]
 _TILES = [TILE_SIZE, AUDIT, FILL_VOIDS, COMPACT, HEIGHT_OFFSET]
+_format = partial(Output, readers=["open_terrain"], counts="samples")
 OUTPUTS = [
-    Output(".zarr", ".terrain.exports.store:write", _GRID, ["open_terrain"]),
-    Output(".tif", ".terrain.exports.geotiff:write", _GRID, ["open_terrain"]),
-    Output(".tiff", ".terrain.exports.geotiff:write", _GRID, ["open_terrain"]),
-    Output(".png", ".terrain.exports.heightmap:write", [*_IMAGE, BITS], ["open_terrain"]),
-    Output(".r16", ".terrain.exports.heightmap:write", _IMAGE, ["open_terrain"]),
-    Output(".raw", ".terrain.exports.heightmap:write", _IMAGE, ["open_terrain"]),
-    Output("tileset.json", ".terrain.exports.tileset:write", _TILES, ["lod_stats"]),
+    _format(".zarr", ".terrain.exports.store:write", _GRID),
+    _format(".tif", ".terrain.exports.geotiff:write", _GRID),
+    _format(".tiff", ".terrain.exports.geotiff:write", _GRID),
+    _format(".png", ".terrain.exports.heightmap:write", [*_IMAGE, BITS]),
+    _format(".r16", ".terrain.exports.heightmap:write", _IMAGE),
+    _format(".raw", ".terrain.exports.heightmap:write", _IMAGE),
+    _format("tileset.json", ".terrain.exports.tileset:write", _TILES, readers=["lod_stats"]),
 ]
 
 _HEIGHTMAP_NAMES = tuple(f".{n}{end}" for n in ("png", "r16", "raw") for end in ("", ".json"))
@@ -109,17 +113,36 @@ PLACE = [
     ),
 ]
 
+GENERATE = Step(
+    "heightfield", ".terrain.noise.heightfield:heightfield", takes=None, gives="terrain"
+)
+_READING: dict[str, Any] = {"takes": None, "reads": "path", "reads_as": "open_terrain"}
+OPEN = Step(
+    "open_terrain",
+    ".terrain.sources.open:open_terrain",
+    gives="terrain",
+    resizes="size",
+    **_READING,
+)
+WRITE = Step(
+    "write_terrain",
+    ".terrain.exports.write:terrain_job",
+    takes="terrain",
+    gives=None,
+    formats=OUTPUTS,
+    needs_size="window",
+)
+RENDER = Step("render_terrain", ".terrain.preview:preview_job", gives=None, **_READING)
+INFO = Step(
+    "terrain_info", ".terrain.info:info_job", gives=None, text=".terrain.info:info_text", **_READING
+)
 STEPS = [
-    Step("heightfield", ".terrain.noise.heightfield:heightfield", takes=None, gives="terrain"),
+    GENERATE,
     Step("noise", ".terrain.noise.grid:noise", takes=None, gives="terrain"),
-    Step("open_terrain", ".terrain.sources.open:open_terrain", takes=None, gives="terrain"),
+    OPEN,
     Step("terrain_layer", ".terrain.layers:terrain_layer", takes="terrain", gives="terrain"),
     Step("quantize", ".terrain.quantize:quantize", takes="terrain", gives="terrain"),
-    Step(
-        "write_terrain",
-        ".terrain.exports.write:terrain_job",
-        takes="terrain",
-        gives=None,
-        formats=OUTPUTS,
-    ),
+    WRITE,
+    RENDER,
+    INFO,
 ]

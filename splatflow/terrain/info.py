@@ -1,12 +1,13 @@
 """What a terrain holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.facts import Line, as_text, coordinates
 from splatflow.core.resources import Resources
-from splatflow.core.sizes import batches
+from splatflow.core.sizes import batches, format_size
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Stage
@@ -21,14 +22,56 @@ from splatflow.terrain.sources.store import KIND
 BLOCKS_PER_TASK = 4
 
 
-def describe_terrain(
+def info_job(
     path: PathLike, *, no_data: float | None = None, resources: Resources | None = None
-) -> dict[str, Any]:
+) -> Job[dict[str, Any]]:
     """A store is described from its manifest. Any other file is read once."""
     model = open_model(path, no_data)
     model.check_fits(resources)
-    field, details = model.lazy(), model.details or _surveyed(model, resources)
-    is_depth = False
+    reads = [] if model.details else [read for _, read in model.blocks()]
+    tasks = [Call(_facts, reads[at.start : at.stop]) for at in batches(len(reads), BLOCKS_PER_TASK)]
+    stage = Stage("Reading", tasks, model.block_bytes * bool(tasks))
+
+    def run(workspace: Workspace) -> dict[str, Any]:
+        return _described(
+            model, model.details or sum(workspace.run(stage), HeightFacts()).details()
+        )
+
+    return Job(lambda _: Plan([stage], run), inputs=model.inputs)
+
+
+def info_text(facts: dict[str, Any]) -> str:
+    return as_text(_lines(facts))
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[Line]:
+    yield "Terrain", f"{facts['width']:,} x {facts['height']:,} samples of {facts['dtype']}"
+    if facts["bytes"] is not None:
+        yield "Size", format_size(facts["bytes"])
+    if None not in (facts["min"], facts["max"], facts["mean"]):
+        label = "Depths" if facts["positive"] == "down" else "Heights"
+        yield label, f"{facts['min']:g} to {facts['max']:g}, mean {facts['mean']:g}"
+    if facts["land_fraction"] is not None:
+        yield "Land", f"{facts['land_fraction']:.1%}"
+    if facts["voids"]:
+        yield "No data", f"{facts['voids']:,} samples"
+    for label, name in (("Spacing", "spacing"), ("Starts at", "first_sample")):
+        if facts[name]:
+            yield label, coordinates(facts[name], 12)
+    for label, name in (
+        ("Unit", "units"),
+        ("CRS", "crs"),
+        ("Domain", "domain"),
+        ("Recipe", "recipe"),
+    ):
+        if isinstance(value := facts[name], dict):
+            yield label, ", ".join(f"{key} {item}" for key, item in value.items())
+        elif value:
+            yield label, str(value)
+
+
+def _described(model: Model, details: Mapping[str, Any]) -> dict[str, Any]:
+    field, is_depth = model.lazy(), False
     with suppress(SplatflowError):  # A CRS that cannot be read is still shown.
         is_depth = upward_of(field) < 0
     return {
@@ -47,17 +90,6 @@ def describe_terrain(
         **describe_place(field),
         "recipe": recipe_of(field.attrs),
     }
-
-
-def _surveyed(model: Model, resources: Resources | None) -> dict[str, Any]:
-    reads = [read for _, read in model.blocks()]
-    tasks = [Call(_facts, reads[at.start : at.stop]) for at in batches(len(reads), BLOCKS_PER_TASK)]
-    stage = Stage("Reading", tasks, model.block_bytes)
-
-    def run(workspace: Workspace) -> HeightFacts:
-        return sum(workspace.run(stage), HeightFacts())
-
-    return Job(lambda _: Plan([stage], run), inputs=model.inputs).run(resources).details()
 
 
 def _facts(reads: Sequence[Read]) -> HeightFacts:

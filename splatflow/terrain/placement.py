@@ -177,7 +177,7 @@ def placed(field: xr.DataArray, crs: Any, origin: Any) -> xr.DataArray:
     return field.assign_attrs(crs=both)
 
 
-def check_unplaced(field: xr.DataArray, name: str) -> None:
+def check_unplaced(field: xr.DataArray, name: str) -> xr.DataArray:
     """Refuse an origin for a file with coordinates of its own: it could be a place or a shift."""
     place = placement_of(field.assign_attrs(world_origin=(0, 0)))
     if not _runs_south(field) and any(abs(start) > abs(step) for start, step in (place.x, place.y)):
@@ -185,6 +185,7 @@ def check_unplaced(field: xr.DataArray, name: str) -> None:
             f"{name} already has its place, with its first sample at ({place.x.start:.10g}, "
             f"{place.y.start:.10g}), and an origin would move it from there. Leave out --origin."
         )
+    return field
 
 
 def backward_axes(field: xr.DataArray) -> tuple[bool, bool]:

@@ -34,18 +34,18 @@ ROWS_PER_STEP = 128
 DRAWING_BYTES_PER_PIXEL = 32
 
 
-def preview_terrain(
+def preview_job(
     path: PathLike,
     destination: PathLike,
     *,
     size: int = 1024,
     no_data: float | None = None,
     resources: Resources | None = None,
-    overwrite: bool = False,
-) -> Written:
+) -> Job[Written]:
     """Draw a shaded map, `size` pixels along its longer side, with a legend to its right."""
     size = arguments.whole_number("size", size, 16, 8192)
-    target = Location.of(destination)
+    if not (target := Location.of(destination)).name.lower().endswith(".png"):
+        raise SplatflowError(f"A preview is a PNG, so {target} must end in .png.")
     model = open_model(path, no_data)
     model.check_fits(resources)
     field = model.lazy()
@@ -93,13 +93,12 @@ def preview_terrain(
         workspace.staged(target).write(encoded.getbuffer())
         return Written(path="", count=picture.width * picture.height, bytes=0)
 
-    job = Job(
+    return Job(
         lambda _: Plan([reading, tracing], run),
         identity=(model.token, size),
         inputs=model.inputs,
         destination=target,
     )
-    return job.run(resources, overwrite)
 
 
 def _checked_range(facts: HeightFacts, file: Location) -> tuple[float, float]:

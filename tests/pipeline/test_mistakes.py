@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import splatflow as sf
 from splatflow.pipeline.document import Document
 from splatflow.pipeline.planning import plan_pipeline
-from splatflow.pipeline.steps import read_pipeline
+from splatflow.pipeline.reading import read_pipeline
 from splatflow.storage.location import Location
 from tests.pipeline.scans import contents
 
@@ -295,7 +295,9 @@ def test_a_damaged_file_gives_a_plan_or_our_error(data, folder):
     (folder / "job.toml").write_text("\n".join(lines))
     try:
         pipeline = read_pipeline(Location.of("job.toml"))
-        outcome = str(plan_pipeline(pipeline, pipeline.resources, dry_run=True).document.file)
+        outcome = str(
+            plan_pipeline(pipeline, pipeline.resources or sf.Resources(), dry_run=True).author.name
+        )
     except sf.SplatflowError as error:
         outcome = str(error)
     assert outcome.startswith("job.toml")

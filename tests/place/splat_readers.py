@@ -133,7 +133,15 @@ def surface_model(path):
         return Seen(np.array([top]), "z", None, file.crs and file.crs.to_wkt())
 
 
+def picture(path):
+    """Return the pixels that show something, as right, nothing and up from the lowest."""
+    pixels = np.array(Image.open(path)).astype(int)
+    rows, columns = np.nonzero(np.abs(pixels - pixels[0, 0]).max(axis=2) > 40)
+    return Seen(np.column_stack([columns, 0 * rows, rows.max() - rows]), "z")
+
+
 READERS = {
+    ".png": picture,
     ".ply": ply,
     ".compressed.ply": compressed_ply,
     ".zarr": store,

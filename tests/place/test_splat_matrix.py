@@ -73,6 +73,7 @@ class Case(NamedTuple):
     def written(self, format, folder):
         path = path_of(format, folder / "out")
         options = {"height_offset": self.geoid, "surface": True, "pixel_size": 0.1}
+        options |= {"elevation": 0, "size": 128}
         options = {at.name: options[at.name] for at in format.options if at.name in options}
         sf.write_cloud(sf.open_cloud(self.saved(folder), crs=self.crs), path, **options)
         return path
@@ -127,7 +128,10 @@ def world_of(seen):
 @every_case
 def test_what_other_programs_find(case, format, tmp_path):
     seen, axes = READERS[format.name](case.written(format, tmp_path)), format.conventions.axes
-    if format.name.startswith(".tif"):
+    if format.name == ".png":
+        tip = seen.points[seen.points[:, 2] > 0.5 * seen.points[:, 2].max()]
+        assert np.ptp(tip[:, 0]) < 0.2 * np.ptp(seen.points[:, 0])
+    elif format.name.startswith(".tif"):
         top = case.world[-1] if case.crs else case.world[-1] @ LEVEL[case.axis].T
         if not case.crs and case.axis == "-y":  # A map has x to the right.
             top = top * (-1, -1, 1)

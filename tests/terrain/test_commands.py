@@ -10,8 +10,8 @@ from PIL import Image
 
 import splatflow as sf
 from splatflow.terrain import relief
-from splatflow.terrain.info import describe_terrain
-from splatflow.terrain.preview import preview_terrain
+from splatflow.terrain.info import info_job
+from splatflow.terrain.preview import preview_job
 
 
 def test_every_flag_reaches_the_world(cli, tmp_path):
@@ -76,7 +76,7 @@ def test_bad_flags(cli, flags, status, cause, tmp_path):
 def test_info_tells_what_a_store_holds(tmp_path):
     land = sf.heightfield(2300, 90, seed=4, wavelength=100, cell_size=12.5)
     written = sf.write_terrain(land, tmp_path / "land.zarr")
-    about, heights = json.loads(json.dumps(describe_terrain(tmp_path / "land.zarr"))), land.values
+    about, heights = json.loads(json.dumps(info_job(tmp_path / "land.zarr").run())), land.values
     assert (about["width"], about["height"], about["bytes"]) == (2300, 90, written.bytes)
     assert (about["min"], about["max"]) == (heights.min(), heights.max())
     assert about["mean"] == pytest.approx(heights.mean())
@@ -86,7 +86,7 @@ def test_info_tells_what_a_store_holds(tmp_path):
 
 def picture_of(field, folder, size):
     sf.write_terrain(field, folder / "land.zarr", overwrite=True)
-    preview_terrain(folder / "land.zarr", folder / "land.png", size=size, overwrite=True)
+    preview_job(folder / "land.zarr", folder / "land.png", size=size).run(overwrite=True)
     with Image.open(folder / "land.png") as picture:
         return np.array(picture).astype(int)
 

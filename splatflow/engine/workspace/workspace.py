@@ -8,7 +8,7 @@ import os
 import shutil
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
@@ -21,7 +21,8 @@ from splatflow.core.resources import Resources
 from splatflow.core.sizes import format_size
 from splatflow.core.tokens import digest, token
 from splatflow.core.version import __version__
-from splatflow.engine.plan import Plan, Result, Setting
+from splatflow.engine.calls import Call
+from splatflow.engine.plan import Plan, Result, Setting, Stage
 from splatflow.engine.runner import Runner
 from splatflow.engine.workspace import replace
 from splatflow.engine.workspace.claim import BusyError, spare
@@ -80,6 +81,7 @@ class Workspace(Runner):
         self._identity = None if identity is None else token(__version__, identity)
         self._attempt, self._names = "", Counter[str]()
         self._earlier_is_useful = self._committed = False
+        self._planned: set[str] = set()
 
     @property
     def setting(self) -> Setting:
@@ -116,7 +118,24 @@ class Workspace(Runner):
                 and self.scratch
             ):
                 self._need_space(self.folders.claims[place].folder, size, needs)
+        self._planned |= plan.stage_names()
         return plan.run(self)
+
+    def run(
+        self, stage: Stage, call_for: Callable[[Any], Call] | None = None, *, version: str = ""
+    ) -> list[Any]:
+        assert stage.name in self._planned, f"The stage {stage.name} is in no plan."
+        return super().run(stage, call_for, version=version)
+
+    def remembered(self, name: str, work: Callable[[], Result]) -> Result:
+        """Do work on the client, unless an earlier run has. Its result is as a task's may be."""
+        if not self._journal:
+            return work()
+        entry = self._journal.stage(name, 1)
+        if not (results := entry.finished()):
+            entry.recorder(0)(results.setdefault(0, work()))
+        found: Result = results[0]
+        return found
 
     def commit(self) -> int:
         """Put the output in place and return its size."""

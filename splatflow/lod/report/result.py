@@ -194,3 +194,6 @@ def _bounded_mean(distances: Array) -> float:
 
 def _wrapped(text: str, indent: str = "   ") -> str:
     return textwrap.fill(text, _LINE_WIDTH, initial_indent=indent, subsequent_indent="   ")
+
+
+audit_text = Audit.text

@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from splatflow.core.arguments import switch
 from splatflow.core.errors import SplatflowError
+from splatflow.core.resources import Resources
 from splatflow.engine.columns import Column, filled, joined
+from splatflow.engine.job import Job
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import column_of, on_datasets
 from splatflow.splats.edits.conditions import parse_condition
+from splatflow.splats.edits.gate import gated
 from splatflow.splats.edits.shapes import Box, Shape, Sphere
 from splatflow.splats.validity import valid_mask
 from splatflow.storage.address import PathLike
@@ -27,7 +30,9 @@ def crop(
     sphere: tuple[Sequence[float], float] | None = None,
     polygon: PathLike | Any = None,
     outside: bool = False,
-) -> Cloud:
+    min_kept: float | None = None,
+    resources: Resources | None = None,
+) -> Cloud | Job[Cloud]:
     """Keep the splats whose centres are in a shape, its surface included. Lazy.
 
     Coordinates are the world's: position plus origin. Where an input tells the bounds of its
@@ -39,6 +44,8 @@ def crop(
         polygon: A GeoJSON file, its dictionary, or an object with `__geo_interface__`, in longitude
             and latitude. It needs a cloud with a CRS, and the extra `crs`.
         outside: Keep the other splats instead.
+        min_kept: Fail unless it keeps this share of the splats that it is given. This call then
+            counts them, within `resources`.
 
     >>> cloud = splatflow.open_cloud("scan.ply")
     >>> block = splatflow.crop(cloud, box=((0, 0, -20), (800, 800, 90)))
@@ -47,9 +54,12 @@ def crop(
     given = {"box": box, "sphere": sphere, "polygon": polygon}
     if len(kinds := [kind for kind, value in given.items() if value is not None]) != 1:
         raise SplatflowError("crop needs either a box, a sphere or a polygon, and only one.")
-    outside = switch("outside", outside)
+    cropped = _cropping(cloud, f"crop-{kinds[0]}", switch("outside", outside), **given)
+    return gated(cropped, min_kept)
+
+
+def _cropping(cloud: Cloud, name: str, outside: bool, box: Any, sphere: Any, polygon: Any) -> Cloud:
     shape: Shape
-    name = f"crop-{kinds[0]}"
     if polygon is None:
         shape = Sphere.of(sphere) if box is None else Box.of(box)
         shape = shape.relative_to(cloud.origin or (0.0, 0.0, 0.0))
@@ -71,13 +81,20 @@ def crop(
 
 
 @on_datasets
-def keep_where(cloud: Cloud, condition: "xr.DataArray | Array | str") -> Cloud:
+def keep_where(
+    cloud: Cloud,
+    condition: "xr.DataArray | Array | str",
+    *,
+    min_kept: float | None = None,
+    resources: Resources | None = None,
+) -> Cloud | Job[Cloud]:
     """Keep the splats that meet a condition. Lazy.
 
     Args:
         condition: A boolean for each splat, or text that compares `opacity`, `scale`, `red`,
             `green`, `blue` and the world's `x`, `y` and `z` and any extra variable with
             numbers or with each other, joined by `and`, `or` and `not`.
+        min_kept: As for `crop`.
 
     >>> cloud = splatflow.open_cloud("scan.ply")
     >>> solid = splatflow.keep_where(cloud, splatflow.opacity(cloud) > 0.05)
@@ -88,23 +105,25 @@ def keep_where(cloud: Cloud, condition: "xr.DataArray | Array | str") -> Cloud:
             name for name in cloud.optional + cloud.extras if _is_a_number(cloud.columns[name])
         ]
         parsed = parse_condition(condition, None if cloud.is_made_up else numbers)
-        if cloud.is_made_up:
-            return cloud.narrowed(filled(cloud.rows, True, bool), "where")
-        mask = cloud.mapped(partial(parsed.holds, origin=cloud.origin), parsed.variables, bool)
+        holds, mask = partial(parsed.holds, origin=cloud.origin), filled(cloud.rows, True, bool)
+        mask = mask if cloud.is_made_up else cloud.mapped(holds, parsed.variables, bool)
     else:
         mask = column_of(_checked_mask(condition, cloud.count), cloud.rows)
-    return cloud.narrowed(mask, "where")
+    return gated(cloud.narrowed(mask, "where"), min_kept)
 
 
 @on_datasets
-def drop_invalid(cloud: Cloud) -> Cloud:
+def drop_invalid(
+    cloud: Cloud, *, min_kept: float | None = None, resources: Resources | None = None
+) -> Cloud | Job[Cloud]:
     """Drop the splats with a NaN, a zero quaternion, or an infinity that means nothing. Lazy.
 
     An infinite opacity logit (fully opaque or clear) and a log scale of -inf (flat) are valid.
+    `min_kept` is as for `crop`.
 
     >>> sound = splatflow.drop_invalid(splatflow.open_cloud("scan.ply"))
     """
-    return cloud.narrowed(valid_mask(cloud), "invalid")
+    return gated(cloud.narrowed(valid_mask(cloud), "invalid"), min_kept)
 
 
 def _is_a_number(column: Column) -> bool:

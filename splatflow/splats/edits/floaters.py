@@ -8,7 +8,7 @@ no seams, and a task holds only two at a time.
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +26,9 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import gather
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
-from splatflow.splats.datasets import from_dataset, to_dataset
+from splatflow.splats.datasets import on_datasets
 from splatflow.splats.edits import isolation
+from splatflow.splats.edits.gate import gated
 from splatflow.splats.edits.neighbours import (
     NEIGHBOURS,
     OUTLINE_BOXES,
@@ -41,9 +42,6 @@ from splatflow.splats.sort.records import Lossless, Rows
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
 
-if TYPE_CHECKING:
-    import xarray as xr
-
 _SAMPLED_GAPS, _SPARSEST_SAMPLE = 16_384, 256
 _SEARCHES_PER_SLOT, _MOST_WINDOWS_PER_SEARCH = 8, 32
 _ROWS_PER_BITMAP = 2**24
@@ -54,9 +52,14 @@ _INDEX_BYTES_PER_ROW = 48
 _REQUESTS_PER_WINDOW = 3
 
 
+@on_datasets
 def drop_floaters(
-    cloud: "xr.Dataset", *, strength: float = 1.0, resources: Resources | None = None
-) -> "xr.Dataset":
+    cloud: Cloud,
+    *,
+    strength: float = 1.0,
+    min_kept: float | None = None,
+    resources: Resources | None = None,
+) -> Cloud | Job[Cloud]:
     """Drop isolated splats: those far further from their neighbours than is usual in the scene.
 
     Sparse parts are kept if they form a sheet or a line, or if their splats are large enough to
@@ -66,16 +69,13 @@ def drop_floaters(
     Args:
         strength: Above 1 drops more and below 1 less: the distance at which a splat is isolated
             is divided by it.
+        min_kept: Fail unless it keeps this share of the splats that it is given.
         resources: The memory, workers and scratch to use. They never change the result.
 
     >>> clean = splatflow.drop_floaters(splatflow.open_cloud("scan.ply"))
     >>> float(clean.keep.mean()) > 0.9
     True
     """
-    return to_dataset(floaters_job(from_dataset(cloud), strength=strength).run(resources))
-
-
-def floaters_job(cloud: Cloud, *, strength: float = 1.0) -> Job[Cloud]:
     strength = number("The strength of floater removal", strength, positive=True)
     points = _points(cloud)
     name = token("floaters", points.identity, strength, cloud.rows)
@@ -93,7 +93,7 @@ def floaters_job(cloud: Cloud, *, strength: float = 1.0) -> Job[Cloud]:
         finding = points.plan(setting, partial(_finding, points, cloud.count, strength))
         return Plan([finding], lambda space: masked(finding.run(space), keeps=space.folders))
 
-    return Job(plan, identity=name, inputs=cloud.inputs, expected=masked)
+    return gated(Job(plan, identity=name, inputs=cloud.inputs, expected=masked), min_kept)
 
 
 def _points(cloud: Cloud) -> Arrangement:

@@ -10,7 +10,7 @@ from splatflow.core.errors import SplatflowError, require
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, Setting, Stage, surveyed
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.place.crs import parsed
 from splatflow.splats.cloud import Cloud
@@ -42,7 +42,8 @@ def write(
     cloud = in_world_axes(cloud)
     request = Request.of(cloud, pixel_size, bounds)
 
-    def writing(sheet: Sheet, sample: Sample | None, setting: Setting) -> Plan[Written]:
+    def writing(setting: Setting, found: tuple[Sheet, Sample] | None) -> Plan[Written]:
+        sheet, sample = found or (request.stand_in(cloud), None)
         camera, budget, step = sheet.camera, setting.budget, sheet.pixel_size
         develop = partial(bands.heights, sheet.datum) if surface else bands.colours
         picturing = drawing(cloud, [camera], sample, develop, setting)
@@ -76,15 +77,10 @@ def write(
             workspace.run(stage, lambda _: call)
             return Written(path="", count=grid.size, bytes=0)
 
-        return Plan([picturing, stage], run, output_bytes=size, files=1, provisional=not sample)
+        return Plan([picturing, stage], run, output_bytes=size, files=1)
 
     def plan(setting: Setting) -> Plan[Written]:
-        surveying = request.plan(cloud, setting)
-
-        def run(workspace: Workspace) -> Written:
-            return workspace.execute(writing(*surveying.run(workspace), setting))
-
-        return Plan([surveying, writing(request.stand_in(cloud), None, setting)], run)
+        return surveyed(request.plan(cloud, setting), partial(writing, setting))
 
     identity = cloud.kept_blocks(cloud.variables).name
     return Job(plan, identity=identity, inputs=cloud.inputs, destination=destination)

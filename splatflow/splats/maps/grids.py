@@ -16,7 +16,7 @@ from splatflow.core.tokens import token
 from splatflow.engine.columns import Source
 from splatflow.engine.dask_arrays import lazy_array
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, Setting, surveyed
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
@@ -34,6 +34,7 @@ from splatflow.splats.render.drawing import (
     projecting,
 )
 from splatflow.splats.render.framing import whereabouts
+from splatflow.splats.render.sample import Sample
 
 _CHUNK_SIDE = 1024
 
@@ -115,12 +116,15 @@ def _job(
     name = token("map", blocks, repr((request, is_surface, cloud.origin, cloud.attrs)))
 
     def plan(setting: Setting) -> Plan[xr.DataArray]:
-        surveying = request.plan(cloud, setting)
+        return surveyed(request.plan(cloud, setting), partial(mapping, setting))
+
+    def mapping(setting: Setting, found: tuple[Sheet, Sample] | None) -> Plan[xr.DataArray]:
+        sheet, sample = found or (request.stand_in(cloud), None)
+        projection = projecting(cloud, [sheet.camera], sample, setting)
 
         def run(workspace: Workspace) -> xr.DataArray:
-            sheet, sample = surveying.run(workspace)
-            footprints = workspace.execute(projecting(cloud, [sheet.camera], sample, setting))
-            if not any(run.offsets[-1] for run in footprints.runs):
+            footprints = projection.run(workspace)
+            if sample and not any(run.offsets[-1] for run in footprints.runs):
                 raise SplatflowError(f"No splat shows in this map. {whereabouts(cloud, sample)}")
             develop = partial(bands.heights, sheet.datum) if is_surface else bands.colours
             # Two grids of one cloud have scratch of their own, so dask must not take them for one.
@@ -138,7 +142,7 @@ def _job(
             grid = labelled(lazy_array(source, [(len(bands.COLOURS),), *chunks]), sheet, cloud)
             return grid.assign_coords(band=list(bands.COLOURS)).rename("orthophoto")
 
-        return Plan([surveying], run)
+        return Plan([projection], run)
 
     return Job(plan, identity=name, inputs=cloud.inputs)
 

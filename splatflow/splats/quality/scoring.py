@@ -15,7 +15,7 @@ from splatflow.splats.quality.metrics import Score
 from splatflow.splats.quality.views import Viewpoint, viewpoints
 from splatflow.splats.render.camera import Camera, Up
 from splatflow.splats.render.drawing import Patch, assembled, drawing
-from splatflow.splats.render.framing import likely_up
+from splatflow.splats.render.framing import likely_up, stand_in_camera
 from splatflow.splats.render.picture import over
 from splatflow.splats.render.sample import Sample
 
@@ -24,18 +24,54 @@ SIZE = 512
 _BACKGROUNDS = (0.1, 0.1, 0.1), (0.9, 0.9, 0.9)
 _LEAST_ALPHA = 0.05
 PIXEL_BYTES = 130
+_USUAL_VIEWS = 12
+
+Patches = Sequence[Sequence[Patch]]
+"""A cloud from every viewpoint, in scratch."""
 
 
 @dataclass(frozen=True)
-class Pictures:
-    """A cloud from every viewpoint, in scratch."""
+class Views:
+    """The viewpoints from which clouds are compared, and the axis that is up in them."""
 
-    views: Sequence[Viewpoint]
+    points: Sequence[Viewpoint]
     up: Up
-    patches: Sequence[Sequence[Patch]]
 
-    def only(self, view: int) -> "Picture":
-        return Picture(self.patches[view], self.views[view].camera, _BACKGROUNDS[view % 2])
+    @classmethod
+    def of(cls, sample: Sample | None, size: int | tuple[int, int], up: Up | None) -> "Views":
+        if sample is None:
+            return cls([Viewpoint(stand_in_camera(size), np.zeros(3))] * _USUAL_VIEWS, "-y")
+        up = up or likely_up(sample)
+        return cls(viewpoints(sample, size, up), up)
+
+    def picture(self, patches: Patches, view: int) -> "Picture":
+        return Picture(patches[view], self.points[view].camera, _BACKGROUNDS[view % 2])
+
+    def drawing(
+        self, cloud: Cloud, sample: Sample | None, setting: Setting, shift: Array | float = 0
+    ) -> Plan[list[list[Patch]]]:
+        """Plan the pictures of a cloud in whose positions the viewpoints are `shift` further on."""
+        cameras = [point.camera.moved(np.zeros(3) + shift) for point in self.points]
+        return drawing(cloud, cameras, sample, _without_depth, setting)
+
+    def scoring(self) -> Plan[list[Score]]:
+        """Plan a score for each view: `run(workspace, reference, others)` takes their patches."""
+        width, height = self.points[0].camera.width, self.points[0].camera.height
+        purpose = f"comparing pictures of {width:,}x{height:,} pixels"
+        views = range(len(self.points))
+        stage = Stage("Scoring", views, PIXEL_BYTES * width * height, purpose=purpose)
+
+        def run(workspace: Workspace, *both: Patches) -> list[Score]:
+            calls = [Call(_score, *(self.picture(own, at) for own in both)) for at in views]
+            scores = workspace.run(stage, calls.__getitem__)
+            if not any(score.pixels for score in scores):
+                raise SplatflowError(
+                    f"There is nothing to compare: no splat shows in any of the {len(scores)} "
+                    "views. They are all invalid, or too faint to see."
+                )
+            return scores
+
+        return Plan([stage], run)
 
 
 @dataclass(frozen=True)
@@ -48,46 +84,6 @@ class Picture:
         """Return the colours as (channel, row, column), and where anything shows."""
         planes = assembled(self.patches, self.camera, _without_depth).transpose(2, 0, 1)
         return np.ascontiguousarray(over(self.background, planes)), planes[3] >= _LEAST_ALPHA
-
-
-def reference_pictures(
-    workspace: Workspace, cloud: Cloud, sample: Sample, size: int | tuple[int, int], up: Up | None
-) -> Pictures:
-    up = up or likely_up(sample)
-    views = viewpoints(sample, size, up)
-    cameras = [view.camera for view in views]
-    _scoring(views).check(workspace.budget)
-    plan = drawing(cloud, cameras, sample, _without_depth, workspace.setting)
-    return Pictures(views, up, workspace.execute(plan))
-
-
-def scored(
-    workspace: Workspace, reference: Pictures, cloud: Cloud, sample: Sample, shift: Array
-) -> tuple[Pictures, list[Score]]:
-    """Draw a cloud in whose positions the reference's are `shift` further on, and score it."""
-    cameras = [view.camera.moved(shift) for view in reference.views]
-    patches = workspace.execute(drawing(cloud, cameras, sample, _without_depth, workspace.setting))
-    own = Pictures(reference.views, reference.up, patches)
-    stage = _scoring(reference.views)
-    scores = workspace.run(stage, lambda view: Call(_score, reference.only(view), own.only(view)))
-    if not any(score.pixels for score in scores):
-        raise SplatflowError(
-            f"There is nothing to compare: no splat shows in any of the {len(scores)} views. They "
-            "are all invalid, or too faint to see."
-        )
-    return own, scores
-
-
-def outline(cloud: Cloud, setting: Setting) -> Plan[object]:
-    """Return about what one cloud's pictures take, for a dry run."""
-    cameras = [Camera(SIZE, SIZE, np.eye(3), np.zeros(3), 1.0)] * 8
-    return Plan([drawing(cloud, cameras, None, _without_depth, setting)], print, provisional=True)
-
-
-def _scoring(views: Sequence[Viewpoint]) -> Stage:
-    width, height = views[0].camera.width, views[0].camera.height
-    purpose = f"comparing pictures of {width:,}x{height:,} pixels"
-    return Stage("Scoring", range(len(views)), PIXEL_BYTES * width * height, purpose=purpose)
 
 
 def _without_depth(planes: Array) -> Array:

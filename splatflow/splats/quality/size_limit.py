@@ -7,8 +7,7 @@ and drawn, so that its score includes what the format itself loses.
 import math
 import warnings
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, repeat
@@ -19,11 +18,12 @@ import numpy as np
 from splatflow.core import progress
 from splatflow.core.arguments import whole_number
 from splatflow.core.errors import SplatflowError
+from splatflow.core.resources import Resources
 from splatflow.core.sizes import cut, format_size, parse_size
 from splatflow.core.written import Written
-from splatflow.engine.job import Job
-from splatflow.engine.nested import run_inside
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.job import Job, finished
+from splatflow.engine.nested import nested
+from splatflow.engine.plan import Plan, Setting, surveyed
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE
 from splatflow.splats.cloud import Cloud
@@ -31,9 +31,9 @@ from splatflow.splats.edits.transforms import with_coeffs
 from splatflow.splats.frames import frame_of
 from splatflow.splats.levels.decimation import decimation_job
 from splatflow.splats.quality.metrics import Score
-from splatflow.splats.quality.scoring import SIZE, Pictures, outline, reference_pictures, scored
+from splatflow.splats.quality.scoring import SIZE, Patches, Views
 from splatflow.splats.render.framing import known_up, origin_of
-from splatflow.splats.render.sample import sampling
+from splatflow.splats.render.sample import Sample, sampling
 from splatflow.splats.sources.open import opened
 from splatflow.splats.validity import valid_mask
 from splatflow.storage.location import Location
@@ -67,29 +67,39 @@ def limited_job(
     limit, whole = whole_number("max_size", limit, 1), write(cloud, destination)
 
     def plan(setting: Setting) -> Plan[Written]:
-        surveying = sampling(cloud.narrowed(valid_mask(cloud), "invalid"), setting)
+        valid = cloud.narrowed(valid_mask(cloud), "invalid")
+        return surveyed(sampling(valid, setting), partial(searching, setting))
 
-        def run(workspace: Workspace) -> Written:
-            sample, folder = surveying.run(workspace), workspace.folder("trials")
-            with progress.shown(False):
-                reference = reference_pictures(workspace, cloud, sample, SIZE, known_up(cloud))
-            form = _Format(write, destination.name, reopens)
-            trials = _Trials(cloud, sample.kept, reference, form, limit, folder, workspace)
+    def searching(setting: Setting, sample: Sample | None) -> Plan[Written]:
+        views, form = (
+            Views.of(sample, SIZE, known_up(cloud)),
+            _Format(write, destination.name, reopens),
+        )
+        picturing = views.drawing(cloud, sample, setting)
+
+        def finish(workspace: Workspace, reference: Patches) -> Written:
+            assert sample
+            (folder := workspace.folder("trials")).remove()
+            trials = _Trials(cloud, sample.kept, views, reference, form, limit, folder, workspace)
             best = trials.best()
             progress.note(f"Chose {best}.")
             folder.remove()
             chosen = trials.reduced(best.degree, best.splats)
+            if isinstance(chosen, Job):
+                chosen = workspace.execute(chosen.plan(setting))
             return workspace.execute(write(chosen, destination).plan(setting))
 
-        writing = replace(whole.plan(setting), provisional=True)
-        return Plan([surveying, outline(cloud, setting), writing], run)
+        # One trial stands for all, since each follows from the last.
+        merging, writing = decimation_job(cloud, fraction=1).plan(setting), whole.plan(setting)
+        search = Plan([merging, picturing, views.scoring(), writing], finish, provisional=True)
+        return Plan([picturing, search], lambda at: search.run(at, picturing.run(at)))
 
     def expected(scratch: Location) -> Cloud:
         written: Cloud = whole.expected(scratch)
         return replace(written, exact=False)
 
-    # What a killed run finished may belong to any trial, so nothing resumes.
-    return replace(whole, plan=plan, identity=None, expected=expected, sorts=False)
+    identity = whole.identity, limit
+    return replace(whole, plan=plan, identity=identity, expected=expected, sorts=False)
 
 
 class _Format(NamedTuple):
@@ -100,10 +110,13 @@ class _Format(NamedTuple):
 
 @dataclass
 class _Trials:
+    """Each has workspaces of its own in `folder`, and the journal keeps only its figures."""
+
     cloud: Cloud
     total: int
     """Its valid, kept splats."""
-    reference: Pictures
+    views: Views
+    reference: Patches
     format: _Format
     limit: int
     folder: Location
@@ -117,7 +130,8 @@ class _Trials:
         while degree >= 0 and not (choices and choices[-1].splats == self.total):
             with progress.shown(False), warnings.catch_warnings(action="ignore"):
                 splats, size = self._most_that_fit(degree)
-                choice = self._judged(degree, splats, size) if splats else None
+                judge = partial(self._judged, degree, splats, size)
+                choice = self.workspace.remembered("Judging", judge) if splats else None
             if choice:
                 progress.note(f"Tried {choice}.")
                 choices.append(choice)
@@ -129,23 +143,30 @@ class _Trials:
             )
         return max(choices, key=lambda choice: choice.score.psnr)
 
-    def reduced(self, degree: int, splats: int) -> Cloud:
+    def reduced(self, degree: int, splats: int) -> Cloud | Job[Cloud]:
         cloud = with_coeffs(self.cloud, COEFFS_BY_DEGREE[degree])
-        return self._done(cloud if splats == self.total else decimation_job(cloud, count=splats))
+        return cloud if splats == self.total else decimation_job(cloud, count=splats)
 
     def _judged(self, degree: int, splats: int, size: int) -> Choice:
-        space = self.workspace
-        with self._passing_scratch():
-            cloud = self._done(opened(self._file(splats).url)) if self.format.reopens else None
-            # A format that moves the splats to other axes has no views in common with them.
-            if cloud is None or not _has_axes_of(cloud, self.cloud):
-                cloud = self.reduced(degree, splats)
-            # A format may hold no origin, or fewer harmonics.
-            shift = origin_of(self.cloud) - origin_of(cloud) if cloud.origin else np.zeros(3)
-            degree = min(degree, COEFFS_BY_DEGREE.index(cloud.coeffs))
-            sample = space.execute(sampling(cloud, space.setting))
-            _, scores = scored(space, self.reference, cloud, sample, shift)
-        self._file(splats).parent.remove()
+        cloud, file = None, self._file(splats)
+        if self.format.reopens:
+            if not file.exists():  # Its trial was an earlier run's.
+                self._written(degree, splats)
+            cloud = self._done(opened(file.url))
+        # A format that moves the splats to other axes has no views in common with them.
+        if cloud is None or not _has_axes_of(cloud, self.cloud):
+            cloud = self._done(self.reduced(degree, splats))
+        # A format may hold no origin, or fewer harmonics.
+        shift = origin_of(self.cloud) - origin_of(cloud) if cloud.origin else np.zeros(3)
+
+        def scoring(setting: Setting, sample: Sample | None) -> Plan[list[Score]]:
+            drawing, last = self.views.drawing(cloud, sample, setting, shift), self.views.scoring()
+            return Plan([drawing, last], lambda at: last.run(at, self.reference, drawing.run(at)))
+
+        job = Job(lambda setting: surveyed(sampling(cloud, setting), partial(scoring, setting)))
+        scores = job.run(self._resources)
+        file.parent.remove()
+        degree = min(degree, COEFFS_BY_DEGREE.index(cloud.coeffs))
         return Choice(degree, splats, size, Score.pooled(scores))
 
     def _most_that_fit(self, degree: int) -> tuple[int, int]:
@@ -155,7 +176,8 @@ class _Trials:
         fits, too_many, last = (0, 0), self.total + 1, (0, planned(1))
         for enough in chain(_ENOUGH, repeat(0.0)):
             count = min(max(count, fits[0] + 1), too_many - 1)
-            if (size := self._written(degree, count)) <= self.limit:
+            size = self.workspace.remembered("Trying", partial(self._written, degree, count))
+            if size <= self.limit:
                 spare, fits = fits[0], (count, size)
             else:
                 spare, too_many, self._smallest = count, count, min(self._smallest, size)
@@ -177,25 +199,19 @@ class _Trials:
         return plan.total("output_bytes")
 
     def _written(self, degree: int, splats: int) -> int:
-        with self._passing_scratch():
-            job = self.format.write(self.reduced(degree, splats), self._file(splats))
-            return run_inside(self.workspace, job, self.folder).bytes
+        cloud, space = self._done(self.reduced(degree, splats)), self.workspace
+        writing = nested(lambda at: self.format.write(cloud, at / self.format.name), space.setting)
+        return writing.run(space, self._file(splats).parent).bytes
 
     def _file(self, splats: int) -> Location:
         return self.folder / str(splats) / self.format.name
 
     def _done(self, step: Cloud | Job[Cloud]) -> Cloud:
-        space = self.workspace
-        return space.execute(step.plan(space.setting)) if isinstance(step, Job) else step
+        return finished(step, self._resources)
 
-    @contextmanager
-    def _passing_scratch(self) -> Iterator[None]:
-        """Remove what the steps inside leave in scratch, or each trial would add a cloud to it."""
-        scratch = self.workspace.scratch
-        before = {*scratch.names(), self.folder.name}
-        yield
-        for name in set(scratch.names()) - before:
-            (scratch / name).remove()
+    @property
+    def _resources(self) -> Resources:
+        return replace(self.workspace.resources, scratch=self.folder.url)
 
 
 def _count_for(size: float, one: tuple[int, int], other: tuple[int, int]) -> int:

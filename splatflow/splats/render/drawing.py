@@ -66,7 +66,7 @@ def projecting(
     sample: Sample | None,
     setting: Setting,
 ) -> Plan[Footprints]:
-    """Plan the projection for cameras of one size. Without a sample, the plan is provisional."""
+    """Plan the projection for cameras of one size. Without a sample, it is an outline."""
     scan, mode = Scan(cloud, cloud.variables), str(cloud.attrs.get("render_mode"))
     tiling, expected = _tiling(cameras, sample, scan.rows)
     least = max(_FEWEST_HELD, tiling.across * tiling.down)
@@ -83,7 +83,7 @@ def projecting(
         return Footprints(tiling, folder, list(chain.from_iterable(spilled)))
 
     writes = runs * requests_to_write(setting.scratch, size // runs)
-    return Plan([spilling], run, scratch_bytes=size, requests=writes, provisional=sample is None)
+    return Plan([spilling], run, scratch_bytes=size, requests=writes)
 
 
 def drawing(
@@ -129,7 +129,7 @@ def drawing(
             pictures[tiles.start // (tiling.across * tiling.down)].append(patch)
         return pictures
 
-    return Plan([projection, stage], run, provisional=sample is None)
+    return Plan([projection, stage], run)
 
 
 def footprints_held(room: int, expected: int) -> int:

@@ -102,6 +102,11 @@ def looking(
     return as_in_a_viewer(replace(camera, enormous=enormous_for(sample)), sample)
 
 
+def stand_in_camera(size: int | tuple[int, int]) -> Camera:
+    """Return a camera of this size, for a plan that is made before the survey."""
+    return Camera(*_sides(size), np.eye(3), np.zeros(3), 1.0)
+
+
 def middle_of_view(camera: Camera, sample: Sample) -> Array:
     """Return the point ahead of the eye that is as deep as the subject's middle."""
     forward = camera.axes[2]

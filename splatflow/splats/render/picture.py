@@ -1,4 +1,4 @@
-"""`render`, and the PNG that `preview` writes."""
+"""`render`, and the PNG output, which `preview` writes."""
 
 import io
 import re
@@ -15,16 +15,15 @@ from splatflow.core.sizes import MB
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Result, Setting, Stage
+from splatflow.engine.plan import Plan, Result, Setting, Stage, surveyed
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import from_dataset
 from splatflow.splats.render.camera import Camera
 from splatflow.splats.render.drawing import Develop, Patch, assembled, drawing
-from splatflow.splats.render.framing import View, whereabouts
-from splatflow.splats.render.sample import sampling
-from splatflow.storage.address import PathLike
+from splatflow.splats.render.framing import View, stand_in_camera, whereabouts
+from splatflow.splats.render.sample import Sample, sampling
 from splatflow.storage.location import Location
 
 if TYPE_CHECKING:
@@ -88,19 +87,19 @@ def render(
     )
 
 
-def preview_cloud(
+def write(
     cloud: Cloud,
-    destination: PathLike,
-    *,
+    target: Location,
+    /,
     size: int | tuple[int, int] = 1024,
     background: str = BACKGROUND,
-    resources: Resources | None = None,
-    overwrite: bool = False,
     **placing: Any,
-) -> Written:
+) -> Job[Written]:
     """Write what `render` draws as a PNG."""
-    target, view = Location.of(destination), View.of(cloud, size, **placing)
-    develop = partial(colour_bytes, checked_colour(background))
+    view, develop = (
+        View.of(cloud, size, **placing),
+        partial(colour_bytes, checked_colour(background)),
+    )
 
     def then(camera: Camera, _: Setting) -> Plan[Written]:
         pixels = camera.width * camera.height
@@ -115,10 +114,8 @@ def preview_cloud(
 
         return Plan([stage], run, output_bytes=3 * pixels)
 
-    identity = cloud.kept_blocks(cloud.variables).name, repr((view, background, cloud.attrs))
-    plan = partial(_plan, cloud, view, develop, then)
-    job = Job(plan, identity=identity, inputs=cloud.inputs, destination=target)
-    return job.run(resources, overwrite)
+    plan, name = partial(_plan, cloud, view, develop, then), cloud.kept_blocks(cloud.variables).name
+    return Job(plan, identity=name, inputs=cloud.inputs, destination=target)
 
 
 def checked_colour(colour: object) -> Triple:
@@ -157,23 +154,21 @@ def _plan(
     setting: Setting,
 ) -> Plan[Result]:
     """Plan a survey, and the picture that follows from it. `then` plans the use of its patches."""
-    surveying = sampling(cloud, setting)
 
-    def run(workspace: Workspace) -> Result:
-        sample = surveying.run(workspace)
-        camera = view.camera(sample)
+    def rest(sample: Sample | None) -> Plan[Result]:
+        camera = view.camera(sample) if sample else stand_in_camera(view.size)
         picturing, using = drawing(cloud, [camera], sample, develop, setting), then(camera, setting)
 
-        def finish(workspace: Workspace) -> Result:
+        def run(workspace: Workspace) -> Result:
             (patches,) = picturing.run(workspace)
-            if not patches:
+            if sample and not patches:
                 warn(f"No splat shows in this view. {whereabouts(cloud, sample)}")
             result: Result = using.run(workspace, patches)
             return result
 
-        return workspace.execute(Plan([picturing, using], finish))
+        return Plan([picturing, using], run)
 
-    return Plan([surveying], run)
+    return surveyed(sampling(cloud, setting), rest)
 
 
 def _layers(background: Triple, planes: Array) -> Array:

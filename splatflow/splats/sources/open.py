@@ -52,11 +52,7 @@ def open_cloud(
         paths: A path, URL or glob, or several. They are merged as by `merge_clouds`, in the order
             given, and a glob's matches in the order of their names. A file that is named twice is
             read once. Content decides the format.
-        level: The level of a streamed SOG or a tileset to open; by default 0, the finest.
-        no_environment: Leave out the environment of a streamed SOG, such as its sky.
-        origin: The origin of a PLY, in place of the offset in its header.
-        linear: What a PLY holds as plain values, in place of logs and logits: "none", "sizes",
-            "opacity" or "both". By default its values tell, and a file in doubt is refused.
+        {options}
         crs: The CRS of the inputs that name none, such as "EPSG:32633". It may add a system of
             heights to an input's own map.
         to_crs: Move each input to this CRS, as `reproject` does with `height_offset`.
@@ -83,9 +79,8 @@ def opened(
     **options: Any,
 ) -> Cloud | Job[Cloud]:
     """Return the cloud, or one job for all that must be unpacked or trimmed first."""
+    check_opening(trim_overlap=trim_overlap, **options)
     options, place = given(options, options_of(INPUTS)), _placing(crs, to_crs, height_offset)
-    trim_overlap = switch("trim_overlap", trim_overlap)
-    whole_number("level", options.get("level", 0), 0)
     locations, notes = expand(paths), Notes()
     inputs: list[Cloud | Job[Cloud]] = []
     names: list[str] = []
@@ -114,6 +109,19 @@ def opened(
         ]
         more["identity"] = read, crs, to_crs, height_offset
     return gathered(inputs, merged, **more)
+
+
+def check_opening(
+    crs: str | None = None,
+    to_crs: str | None = None,
+    height_offset: float | None = None,
+    trim_overlap: bool = False,
+    **options: Any,
+) -> None:
+    """Refuse options that no input could take."""
+    _placing(crs, to_crs, height_offset)
+    switch("trim_overlap", trim_overlap)
+    whole_number("level", given(options, options_of(INPUTS)).get("level", 0), 0)
 
 
 def _placing(

@@ -2,21 +2,22 @@
 
 import base64
 from dataclasses import replace
+from functools import partial
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MB, batches, ceil_div, format_size
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.nested import planned_inside, run_inside
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.nested import nested
+from splatflow.engine.plan import Plan, Setting, Stage, surveyed
 from splatflow.engine.workspace.joining import filling
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.transforms import with_coeffs
 from splatflow.splats.render.framing import known_up
-from splatflow.splats.render.sample import sampling
+from splatflow.splats.render.sample import Sample, sampling
 from splatflow.splats.validity import valid_mask
 from splatflow.splats.viewer.packages import SUPERSPLAT
 from splatflow.splats.viewer.pages import first_view, page
@@ -34,10 +35,8 @@ _PART_BYTES = 3 * 2**20
 _OPENING, _CLOSING = b'<script type="text/plain" class="scene">', b"</script>\n"
 
 
-def write(
-    cloud: Cloud, destination: Location, up: str | None = None, viewer: PathLike | None = None
-) -> Job[Written]:
-    upward, cloud = known_up(cloud, up), viewable(cloud)
+def write(cloud: Cloud, destination: Location, viewer: PathLike | None = None) -> Job[Written]:
+    upward, cloud = known_up(cloud), viewable(cloud)
     links = SUPERSPLAT.cdn_links()
     if viewer is not None:
         local = SUPERSPLAT.copy_in(viewer)
@@ -47,8 +46,8 @@ def write(
         title = destination.name.rpartition(".")[0]
         return page("cloud", title, links, view=view, name=SCENE, url=None)
 
-    def scene_job(splats: Cloud, folder: Location) -> Job[Written]:
-        return compressed_ply.write(splats, folder / SCENE)
+    def scene_job(folder: Location) -> Job[Written]:
+        return compressed_ply.write(cloud, folder / SCENE)
 
     def embedding(head: bytes, size: int, setting: Setting) -> Plan[None]:
         parts = batches(size, _PART_BYTES)
@@ -65,29 +64,31 @@ def write(
 
         return Plan([stage, file], run)
 
-    def plan(setting: Setting) -> Plan[Written]:
-        surveying = sampling(cloud, setting)
-        packing = scene_job(cloud, setting.scratch)
-        size = packing.plan(setting).total("output_bytes")
+    def paging(setting: Setting, sample: Sample | None) -> Plan[Written]:
+        packing = nested(scene_job, setting)
+        size = scene_job(setting.scratch).plan(setting).total("output_bytes")
+        if sample and (expected := _length(size * sample.kept // cloud.count)) > LARGEST_PAGE:
+            raise SplatflowError(
+                f"A page with these {sample.kept:,} splats would have {format_size(expected)}, "
+                f"and the limit is {format_size(LARGEST_PAGE)}. Give --max-size, or write "
+                "lod-meta.json and open that with `splatflow view`."
+            )
+        head = text(sample and first_view(sample, upward))
 
         def run(workspace: Workspace) -> Written:
-            sample, folder = surveying.run(workspace), workspace.folder("scene")
-            if (expected := _length(size * sample.kept // cloud.count)) > LARGEST_PAGE:
-                raise SplatflowError(
-                    f"A page with these {sample.kept:,} splats would have {format_size(expected)}, "
-                    f"and the limit is {format_size(LARGEST_PAGE)}. Give --max-size, or write "
-                    "lod-meta.json and open that with `splatflow view`."
-                )
-            written = run_inside(workspace, scene_job(cloud, folder), folder)
-            finishing = embedding(text(first_view(sample, upward)), written.bytes, setting)
-            finishing.run(workspace, folder / SCENE)
+            written = packing.run(workspace, folder := workspace.folder("scene"))
+            embedding(head, written.bytes, setting).run(workspace, folder / SCENE)
             return replace(written, dropped={why: n for why, n in written.dropped.items() if n})
 
-        packed = planned_inside(packing, setting)
-        later = Plan([packed, embedding(text(None), size, setting)], print, provisional=True)
-        return Plan([surveying, later], run)
+        return Plan([packing, embedding(head, size, setting)], run, provisional=True)
 
-    return Job(plan, inputs=cloud.inputs, destination=destination, expected=lambda _: cloud)
+    return Job(
+        lambda setting: surveyed(sampling(cloud, setting), partial(paging, setting)),
+        identity=cloud.kept_blocks(cloud.variables).name,
+        inputs=cloud.inputs,
+        destination=destination,
+        expected=lambda _: cloud,
+    )
 
 
 def viewable(cloud: Cloud) -> Cloud:

@@ -34,6 +34,8 @@ class Site(NamedTuple):
     page: bytes
     files: Files
     viewer: Location | None
+    keeps: object = None
+    """The scratch that holds its files."""
 
 
 class Server(socketserver.ThreadingTCPServer):

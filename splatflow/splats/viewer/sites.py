@@ -2,21 +2,26 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
+import numpy as np
+
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import load, output_for
-from splatflow.engine.job import finished
-from splatflow.engine.nested import run_inside
+from splatflow.engine.job import Job
+from splatflow.engine.nested import nested
+from splatflow.engine.plan import Plan, Setting, surveyed
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply.comments import parse_comments
 from splatflow.formats.sog.json_fields import check_json_size
-from splatflow.formats.sog.streamed import parse_lod_meta
+from splatflow.formats.sog.streamed import LodMeta, parse_lod_meta
 from splatflow.splats.catalog import OUTPUTS
+from splatflow.splats.cloud import Cloud
 from splatflow.splats.render.framing import known_up, origin_of
-from splatflow.splats.render.sample import sampling
-from splatflow.splats.sources.open import FIRST_BYTES, expand, opened
+from splatflow.splats.render.sample import Sample, sampling
+from splatflow.splats.sources.open import FIRST_BYTES, expand
 from splatflow.splats.viewer.embedded import SCENE, viewable
 from splatflow.splats.viewer.files import Files
 from splatflow.splats.viewer.packages import CESIUM, SUPERSPLAT, Package
@@ -31,41 +36,67 @@ MOST_UNSTREAMED = 5_000_000
 _STREAMED, _TILESET = "lod-meta.json", "tileset.json"
 
 
-def site_of(
-    paths: Sequence[str],
-    workspace: Workspace,
+def streamed_output(paths: Sequence[str]) -> Location | None:
+    """Return the first file of the one streamed SOG or tileset that the paths name."""
+    first, *others = expand(paths)
+    return None if others else _manifest(first)
+
+
+def is_tileset(manifest: Location) -> bool:
+    return manifest.name != _STREAMED
+
+
+def tileset_site(manifest: Location, title: str, viewer: PathLike | None = None) -> Site:
+    return _site("tileset", title, manifest, CESIUM, _copy_of(CESIUM, viewer))
+
+
+def streamed_scene(manifest: Location) -> LodMeta:
+    check_json_size(manifest.existing().size, str(manifest))
+    return parse_lod_meta(manifest.read(), str(manifest))
+
+
+def site_job(
+    cloud: Cloud,
+    title: str,
+    manifest: Location | None = None,
     up: str | None = None,
     viewer: PathLike | None = None,
-    **reading: Any,
-) -> Site:
-    """A converted cloud lasts as long as the workspace."""
-    first, *others = expand(paths)
-    manifest = None if others else _manifest(first)
-    package = CESIUM if manifest and manifest.name != _STREAMED else SUPERSPLAT
-    local = None if viewer is None else package.copy_in(viewer)
-    title, resources = str(first), workspace.resources
-    if manifest and package is CESIUM:
-        if up or reading:
-            raise SplatflowError(f"{manifest} is a tileset, which takes no --up and no --level.")
-        return _site("tileset", title, manifest, package, local)
-
-    if manifest and not reading:
-        check_json_size(manifest.existing().size, str(manifest))
-        scene = parse_lod_meta(manifest.read(), str(manifest))
-        coarsest = max((level for level, count in enumerate(scene.counts) if count), default=0)
-        cloud = finished(opened(manifest.url, level=coarsest), resources)
-        sample = workspace.execute(sampling(cloud, workspace.setting))
+) -> Job[Site]:
+    """Convert the cloud into scratch, unless it is a level of the streamed scene at `manifest`."""
+    upward, local, shift = known_up(cloud, up), _copy_of(SUPERSPLAT, viewer), np.zeros(3)
+    if manifest:
         # Opening gives an origin to positions that lie far out. The viewer takes them as they are.
-        shift = origin_of(cloud) - (parse_comments(scene.comments, manifest)[0] or 0)
-        view = first_view(sample, known_up(cloud, up), shift)
-    else:
-        cloud, folder = viewable(finished(opened(paths, **reading), resources)), workspace.scratch
-        sample = workspace.execute(sampling(cloud, workspace.setting))
-        manifest = folder / "scene" / (SCENE if sample.kept <= MOST_UNSTREAMED else _STREAMED)
-        write = load(output_for(OUTPUTS, manifest.name, manifest, {})[0].function)
-        run_inside(workspace, write(cloud, manifest), folder)
-        view = first_view(sample, known_up(cloud, up))
-    return _site("cloud", title, manifest, package, local, view=view, name=manifest.name)
+        stated = parse_comments(streamed_scene(manifest).comments, manifest)[0]
+        shift = origin_of(cloud) - (stated or 0)
+    cloud = cloud if manifest else viewable(cloud)
+
+    def converting(setting: Setting, sample: Sample | None) -> Plan[Site]:
+        name = SCENE if (sample.kept if sample else cloud.count) <= MOST_UNSTREAMED else _STREAMED
+        write = load(output_for(OUTPUTS, name, name, {})[0].function)
+        writing = [] if manifest else [nested(lambda folder: write(cloud, folder / name), setting)]
+
+        def run(workspace: Workspace) -> Site:
+            assert sample
+            scene, view = (
+                manifest or workspace.folder("scene") / name,
+                first_view(sample, upward, shift),
+            )
+            for plan in writing:
+                plan.run(workspace, scene.parent)
+            site = _site("cloud", title, scene, SUPERSPLAT, local, view=view, name=scene.name)
+            return site._replace(keeps=workspace.folders)
+
+        return Plan(writing, run, provisional=True)
+
+    return Job(
+        lambda setting: surveyed(sampling(cloud, setting), partial(converting, setting)),
+        identity=("view", cloud.kept_blocks(cloud.variables).name),
+        inputs=cloud.inputs,
+    )
+
+
+def _copy_of(package: Package, viewer: PathLike | None) -> Location | None:
+    return None if viewer is None else package.copy_in(viewer)
 
 
 def _manifest(path: Location) -> Location | None:

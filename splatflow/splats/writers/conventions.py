@@ -7,8 +7,7 @@ from splatflow.core import progress
 from splatflow.core.records import Conventions
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
-from splatflow.engine.workspace.workspace import Workspace
+from splatflow.engine.plan import Plan, Setting, surveyed
 from splatflow.place.frame import Frame
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.turning import in_world_axes, turned_up, without_origin
@@ -60,17 +59,15 @@ def with_known_up(
     if conventions.axes not in ("named", "y up") or frame_of(cloud).to_y_up is not None:
         return write(cloud)
     from splatflow.splats.render.framing import likely_up
-    from splatflow.splats.render.sample import sampling
+    from splatflow.splats.render.sample import Sample, sampling
 
     usual = write(with_guessed_up(cloud, "-y"))
 
     def plan(setting: Setting) -> Plan[Written]:
-        surveying = sampling(cloud, setting)
+        def writing(sample: Sample | None) -> Plan[Written]:
+            job = write(with_guessed_up(cloud, likely_up(sample))) if sample else usual
+            return job.plan(setting)
 
-        def run(workspace: Workspace) -> Written:
-            up = likely_up(surveying.run(workspace))
-            return workspace.execute(write(with_guessed_up(cloud, up)).plan(setting))
-
-        return Plan([surveying, usual.plan(setting)], run)
+        return surveyed(sampling(cloud, setting), writing)
 
     return replace(usual, plan=plan)

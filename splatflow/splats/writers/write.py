@@ -33,30 +33,9 @@ def write_cloud(
 
     Args:
         cloud: Any Dataset of the cloud schema, backed by numpy or by dask in any chunks.
-        destination: A path or URL. Its name picks the format: ``.compressed.ply``, ``.ply``,
-            ``.zarr``, ``.splat``, ``.spz``, ``.sog``, ``meta.json``, ``lod-meta.json``,
-            ``.glb`` or ``tileset.json``; ``.html`` for a page with a viewer; ``.tif`` for an
-            orthophoto.
-        order: "tight", "morton" or "keep". The default is "tight" for a compressed PLY, "morton"
-            for a store and SOG, and "keep" for the others.
-        extra_properties: Write extra variables to a ``.ply``, as properties after the usual ones.
-        two_scales: Write a ``.ply`` with no third scale, as 2DGS trainers expect.
-        opacity_logits: Give a ``.ply`` the property ``opacity`` even where some pass 1.
-        spz_version: 4 (the default), 3 or 2.
-        sog_version: 2 or 3. The default is 2, unless some opacity passes 1.
-        levels: Levels of a streamed SOG; by default enough for its size.
-        level_ratio: The share of splats that each coarser level keeps; by default 0.5.
-        up: The cloud's axis that points up, such as "z" or "-y". By default its own, or a guess
-            where the format needs one.
-        location: Where a tileset puts the origin of a cloud with no CRS: longitude, latitude, and
-            metres above the ellipsoid.
-        heading: Degrees by which it is turned there, clockwise from above.
-        height_offset: Metres to add to the heights of a tileset or an SPZ, as for `reproject`.
-        statistics: Audit a streamed SOG or a tileset, by the default rules or by these `LodRules`.
-        max_size: Write the best-looking output of at most this size, such as "25MB".
-        viewer: A folder with the viewer's npm package, to put inside a page.
-        pixel_size, bounds: As for `orthophoto`.
-        surface: Write heights to a ``.tif``, as `surface_model` gives them.
+        destination: A path or URL. Its name picks the format, as ``scan.compressed.ply`` or
+            ``site/tileset.json`` does.
+        {options}
         overwrite: Replace an earlier output, once the new one is whole.
 
     >>> cloud = splatflow.open_cloud("scan.ply")

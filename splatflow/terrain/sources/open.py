@@ -10,6 +10,7 @@ import xarray as xr
 from splatflow.core import arguments
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import load
+from splatflow.core.resources import Resources
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 from splatflow.terrain.catalog import input_for
@@ -20,7 +21,11 @@ from splatflow.terrain.sources.resample import resampled
 
 
 def open_terrain(
-    path: PathLike, *, size: tuple[int, int] | None = None, no_data: float | None = None
+    path: PathLike,
+    *,
+    size: tuple[int, int] | None = None,
+    no_data: float | None = None,
+    resources: Resources | None = None,
 ) -> xr.DataArray:
     """Open a terrain lazily. Samples that have no data are NaN.
 
@@ -31,6 +36,7 @@ def open_terrain(
         no_data: A stored value that marks voids, besides any that the file names. Without it, a
             GeoTIFF's -32768 or -9999 that lies far from all other heights is not taken for a
             height. With NaN it is.
+        resources: A model whose list of blocks alone would pass their memory is refused.
 
     `xarray.open_zarr` reads a store's heights too, but takes a lost shard for sea level. Here a
     lost shard is refused at once, and a damaged one when it is read.
@@ -43,7 +49,10 @@ def open_terrain(
     ((200, 300), 7)
     """
     model = open_model(path, no_data)
-    return (model if size is None else resampled(model, size)).lazy()
+    model.check_fits(resources)
+    if size is not None:
+        (model := resampled(model, size)).check_fits(resources)
+    return model.lazy()
 
 
 def open_model(path: PathLike, no_data: float | None = None) -> Model:

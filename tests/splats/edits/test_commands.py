@@ -8,7 +8,7 @@ from PIL import Image
 
 import splatflow as sf
 from splatflow.splats.datasets import from_dataset
-from splatflow.splats.info import describe_cloud
+from splatflow.splats.info import info_job
 from tests.splats.edits.scenes import UTM, ball, cloud_at, georeferenced, sigmoid
 from tests.splats.reference import random_cloud, save_ply
 
@@ -124,10 +124,8 @@ def test_info_gives_the_up_axis_when_it_is_known(cli, tmp_path):
 
 def test_info_is_the_same_for_any_blocks_and_on_a_cluster(scheduler):
     cloud = sf.keep_where(random_cloud(20_000), "x > -5")
-    expected = describe_cloud(from_dataset(cloud))
-    found = describe_cloud(
-        from_dataset(cloud.chunk(splat=1999)), resources=sf.Resources(scheduler=scheduler)
-    )
+    expected = info_job(from_dataset(cloud)).run()
+    found = info_job(from_dataset(cloud.chunk(splat=1999))).run(sf.Resources(scheduler=scheduler))
     for name in ("opacity", "scale"):
         assert found.pop(name) == pytest.approx(expected.pop(name), rel=1e-12)
     assert found == expected

@@ -5,8 +5,7 @@ import pytest
 
 import splatflow as sf
 from splatflow.splats.datasets import from_dataset
-from splatflow.splats.info import describe_cloud
-from splatflow.splats.render.picture import preview_cloud
+from splatflow.splats.info import info_job
 from splatflow.splats.writers import store as store_writer
 from splatflow.storage.store import Shard
 from tests.splats.edits.scenes import UTM, cloud_at, georeferenced, ground
@@ -62,8 +61,8 @@ def test_only_overlapping_shards_are_read(shape, name, store, loaded, shards_rea
 def test_everything_that_streams_skips_them(store, loaded, shards_read, tmp_path):
     cropped, expected = (sf.crop(cloud, box=BOX) for cloud in (sf.open_cloud(store), loaded))
     np.testing.assert_array_equal(cropped.keep, expected.keep)
-    assert describe_cloud(from_dataset(cropped))["count"] == expected.keep.sum()
-    preview_cloud(from_dataset(cropped), tmp_path / "out.png", size=64)
+    assert info_job(from_dataset(cropped)).run()["count"] == expected.keep.sum()
+    sf.write_cloud(cropped, tmp_path / "out.png", size=64)
     np.testing.assert_array_equal(sf.drop_floaters(cropped).keep, sf.drop_floaters(expected).keep)
     assert len(shards_read) <= SHARDS // 4
 

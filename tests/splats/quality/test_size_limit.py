@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import splatflow as sf
+from splatflow.core.errors import ResumableError
 from splatflow.splats.quality import size_limit
 from tests.splats.reference import DIMS, save_ply
 from tests.splats.render.scenes import globe
@@ -77,3 +78,34 @@ def test_a_limit_that_no_file_meets(name, tmp_path):
     with pytest.raises(sf.SplatflowError, match=r"as small as 300 bytes: with one splat it has \d"):
         sf.write_cloud(shiny(0.1), tmp_path / name, max_size=300)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_search_that_was_cut_off_carries_on(monkeypatch, tmp_path):
+    scan, trials, write = (
+        save_ply(shiny(0.5), tmp_path / "scan.ply"),
+        [],
+        size_limit._Trials._written,
+    )
+
+    def written(self, degree, splats):
+        trials.append((degree, splats))
+        if len(trials) == stop:
+            raise ResumableError("The cluster is lost.")
+        return write(self, degree, splats)
+
+    def convert(name):
+        trials.clear()
+        sf.write_cloud(sf.open_cloud(scan), tmp_path / name, max_size="30kB")
+        return (tmp_path / name).read_bytes(), [*trials]
+
+    monkeypatch.setattr(size_limit._Trials, "_written", written)
+    stop = 0
+    expected, whole = convert("whole.spz")
+    stop = len(whole)
+    with pytest.raises(ResumableError):
+        convert("resumed.spz")
+    stop = 0
+    found, repeated = convert("resumed.spz")
+    assert found == expected
+    assert repeated[0] == whole[-1]
+    assert len(repeated) <= 2 < len(whole)

@@ -5,8 +5,6 @@ import pytest
 from PIL import Image
 
 import splatflow as sf
-from splatflow.splats.datasets import from_dataset
-from splatflow.splats.render.picture import preview_cloud
 from tests.splats.edits.scenes import ball, cloud_at, georeferenced, ground, with_floaters
 from tests.splats.render.scenes import painted
 
@@ -16,9 +14,7 @@ FRONT = {"up": "y", "azimuth": 0, "elevation": 0}
 @pytest.fixture
 def draw(tmp_path):
     def picture(cloud, size=128, **options):
-        written = preview_cloud(
-            from_dataset(cloud), tmp_path / "out.png", size=size, overwrite=True, **options
-        )
+        written = sf.write_cloud(cloud, tmp_path / "out.png", size=size, overwrite=True, **options)
         pixels = np.asarray(Image.open(written.path)).astype(int)
         assert (max(pixels.shape), written.count) == (size, pixels[..., 0].size)
         return pixels
@@ -142,5 +138,5 @@ def test_the_plant_is_green_above_its_pale_pot(real_data, draw):
 )
 def test_refusals_leave_nothing(cloud, options, cause, tmp_path):
     with pytest.raises(sf.SplatflowError, match=cause):
-        preview_cloud(from_dataset(cloud), tmp_path / "out.png", **options)
+        sf.write_cloud(cloud, tmp_path / "out.png", **options)
     assert not list(tmp_path.iterdir())

@@ -4,7 +4,7 @@ import os
 import re
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -30,15 +30,19 @@ from splatflow.engine.workspace.delivery import Delivery, note_removed
 from splatflow.engine.workspace.inputs import Inputs
 from splatflow.engine.workspace.overwrite import check_name
 from splatflow.engine.workspace.receipt import listing
+from splatflow.pipeline.commands import Command
+from splatflow.pipeline.estimates import StepEstimate, StepEstimator
+from splatflow.pipeline.execution import execute
+from splatflow.pipeline.planning import plan_pipeline
 from splatflow.splats.catalog import EACH_NAME as NAME
 from splatflow.splats.catalog import INPUTS, OUTPUTS
-from splatflow.splats.cloud import never_read
-from splatflow.splats.conversion import Conversion
-from splatflow.splats.sources.open import expand
+from splatflow.splats.sources.open import check_opening, expand
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 from splatflow.storage.requests import map_in_threads
 from splatflow.storage.store_names import MANIFEST
+
+Converter = Callable[[Location, Location], Command]
 
 # A larger file keeps every thread busy by itself.
 _LARGE_BYTES = 256 * MB
@@ -84,13 +88,14 @@ def converting_each(
     crs: str | None = None,
     to_crs: str | None = None,
     **options: Any,
-) -> "Batch":
-    conversion = Conversion.of(Location.of(destination), edits, crs=crs, to_crs=to_crs, **options)
+) -> "EachJob":
+    conversion = partial(_conversion, edits, {"crs": crs, "to_crs": to_crs, **options})
     template = os.fspath(destination)
     if NAME not in template:
         raise SplatflowError(
             f"Each input needs an output of its own. Put {NAME} in {Location.of(destination)}."
         )
+    companions = _checked_companions(conversion(Location("any"), Location.of(destination)))
     is_one = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
     listed: list[Any] = [paths] if is_one else [*paths]  # type: ignore[misc]
     sources, named = expand(listed), {Location.of(path) for path in listed}
@@ -106,13 +111,29 @@ def converting_each(
                 f"{first} and {source} have the same {NAME}, so both would be written to "
                 f"{target}. Rename one, or convert them in separate runs."
             )
-    return Batch(
+    return EachJob(
         partial(_plan, len(pairs)),
         conversion=conversion,
         pairs=list(pairs.values()),
         inputs=[source for source in targets if source not in earlier],
         earlier=list(earlier),
+        companions=companions,
     )
+
+
+def _conversion(
+    edits: Sequence[Mapping[str, Any]], options: Any, source: Location, target: Location
+) -> Command:
+    return Command().convert([source], target, edits, **options)
+
+
+def _checked_companions(command: Command) -> Sequence[str]:
+    """Check all that can be with no input. Return the names that are written beside an output."""
+    opening, *_, writing = command.steps.values()
+    check_opening(**{name: value for name, value in opening.options.items() if name != "paths"})
+    estimator = StepEstimator(command, Resources(), contact=False, dry_run=False)
+    estimates = estimator.estimates(command.steps, {opening.key: StepEstimate.unknown("cloud")})
+    return job.companions if (job := estimates[writing.key].job) else ()
 
 
 def _earlier_outputs(
@@ -142,10 +163,10 @@ class _Outcome(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Batch(Job[Written]):
+class EachJob(Job[Written]):
     """Its outputs commit one by one, so it has no workspace."""
 
-    conversion: Conversion
+    conversion: Converter
     pairs: Sequence[tuple[Location, Location]]
     earlier: Sequence[Location]
     """What a pattern of inputs matched, but is among the outputs."""
@@ -162,8 +183,9 @@ class Batch(Job[Written]):
     def targets(self, overwrite: bool) -> list[Location]:
         """Return all that it would write or remove."""
         outputs = [target for _, target in self.pairs]
-        companions = self.conversion.companions(outputs[0]) if outputs else ()
-        found = map_in_threads(lambda at: Delivery(at, overwrite, companions).targets(), outputs)
+        found = map_in_threads(
+            lambda at: Delivery(at, overwrite, self.companions).targets(), outputs
+        )
         return [target for targets in found for target in targets]
 
     def check(self, overwrite: bool, others: Sequence[Location] = ()) -> None:
@@ -204,7 +226,9 @@ class Batch(Job[Written]):
         with Runner(resources, inputs=inputs) as runner, _shared(runner, pairs[0][1].parent):
             room, own = runner.budget.task_bytes, Resources(scratch=resources.scratch)
             calls = [Call(_task, self.conversion, *pair, own, overwrite, room) for pair in pairs]
-            return runner.run(Stage("Converting", calls, room))
+            setting = Setting(resources, runner.budget, pairs[0][1].parent)
+            outcomes: list[Any] = _plan(len(pairs), setting).run(runner, calls)
+            return outcomes
 
 
 @contextmanager
@@ -221,9 +245,14 @@ def _shared(runner: Runner, folder: Location) -> Iterator[None]:
         yield
 
 
-def _plan(inputs: int, setting: Setting) -> Plan[Written]:
+def _plan(inputs: int, setting: Setting) -> Plan[Any]:
+    """`run(runner, calls)` gives each input's outcome."""
     stage = Stage("Converting", range(inputs), setting.budget.task_bytes)
-    return Plan([stage], never_read, subject=f"{inputs:,} input{'s' * (inputs > 1)}")
+
+    def run(runner: Runner, calls: Sequence[Call]) -> list[Any]:
+        return runner.run(stage, calls.__getitem__)
+
+    return Plan([stage], run, subject=f"{inputs:,} input{'s' * (inputs > 1)}")
 
 
 def _stands_for_folder(file: Location) -> bool:
@@ -244,7 +273,7 @@ def _exists(target: Location) -> bool:
 
 
 def _task(
-    conversion: Conversion,
+    conversion: Converter,
     source: Location,
     target: Location,
     resources: Resources,
@@ -259,7 +288,7 @@ def _task(
 
 
 def _outcome(
-    conversion: Conversion,
+    conversion: Converter,
     source: Location,
     target: Location,
     resources: Resources,
@@ -268,7 +297,8 @@ def _outcome(
 ) -> _Outcome | None:
     with collected_warnings() as said:
         try:
-            return _Outcome(conversion.run([source], target, resources, overwrite), said)
+            steps = conversion(source, target).pipeline
+            return _Outcome(execute(plan_pipeline(steps, resources, overwrite=overwrite)), said)
         except deferring:
             return None
         except SplatflowError as error:

@@ -1,0 +1,74 @@
+"""What each start-up and allocator shortcut gains in a real job. One that gains under 5% goes."""
+
+import os
+import sys
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from harness import REFERENCE, city, measure, parser, report, work_folder
+from lod import pyramid
+
+_COMMAND = "import contextlib, sys\n{}\nfrom splatflow.cli.main import console; console()"
+_NOTHING = "lambda *_, **__: None"
+WITHOUT = {
+    "The allocator's settings": f"import splatflow.core.heap as it; it._apply = {_NOTHING}",
+    "Touching the sort's pages ahead": (
+        "import splatflow.core.heap as it; it.touching = contextlib.nullcontext"
+    ),
+    "Reading ahead": f"import splatflow.storage.page_cache as it; it.read_ahead = {_NOTHING}",
+    "Releasing the replaced output": (
+        f"import splatflow.storage.page_cache as it; it.release_replaced = {_NOTHING}"
+    ),
+    "Forks": "import splatflow.engine.forks as it; it.can_fork = lambda *_: False",
+    "The second compiling process": (
+        "from splatflow.cli import process; process.prepare()\n"
+        "import splatflow.splats.writers.rehearsal as it; it.rehearsed = lambda plan, _: plan"
+    ),
+    "The quick cache": (
+        "import splatflow.core.kernel_cache as it; del it._QuickCache.load_overload"
+    ),
+    "Fewer collections": f"import gc; gc.set_threshold = gc.freeze = {_NOTHING}",
+    "Leaving at once": "import os; os._exit = sys.exit",
+}
+
+
+def evict(path):
+    with open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def main():
+    arguments = parser(__doc__)
+    arguments.add_argument("--repeats", type=int, default=5)
+    arguments.add_argument("--only", default="", help="those whose name holds this text")
+    options = arguments.parse_args()
+    with work_folder(options.work) as work:
+        scan, out = city(work, 12_000_000), work / "out.compressed.ply"
+        large = "convert", scan, out, "--overwrite"
+        small = "convert", REFERENCE / "data/splats/plant.splat", out, "--overwrite"
+        audit = "lod-stats", pyramid(work / "pyramid", 5461), work / "audit", "--overwrite"
+        jobs = dict(zip(WITHOUT, [large] * 4 + [audit] + [small] * 4, strict=True))
+
+        def seconds(name, patch):
+            os.sync()
+            if name == "Reading ahead":
+                evict(scan)
+            with TemporaryDirectory() as empty:
+                cache = {"NUMBA_CACHE_DIR": empty} if "compiling" in name else {}
+                command = [sys.executable, "-c", _COMMAND.format(patch), *jobs[name]]
+                return measure(command, env={**os.environ, **cache}).seconds
+
+        for name, patch in WITHOUT.items():
+            if options.only.lower() in name.lower():
+                # Both import what the patch does, and as early.
+                patches = patch.rpartition(";")[0], patch
+                seconds(name, "")
+                times = [[seconds(name, at) for at in patches] for _ in range(options.repeats)]
+                ours, without = map(median, zip(*times, strict=True))
+                job = f"{jobs[name][0]} {Path(jobs[name][1]).name}: {ours:.2f} s for {without:.2f}"
+                report(f"{name}, share saved", 1 - ours / without, at_least=0.05, detail=job)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Build the steps that a command's flags ask for."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from splatflow.core.arguments import choice
+from splatflow.core.errors import SplatflowError
+from splatflow.core.records import Step, load, options_of, output_for
+from splatflow.pipeline.steps import Key, Pipeline, StepCall, Steps
+from splatflow.splats.catalog import EDITS, HEIGHT_OFFSET, INPUTS, OPEN, OUTPUTS, PLACING, WRITE
+from splatflow.storage.location import Location
+
+Edits = Sequence[Mapping[str, Any]]
+"""Each has an edit's name under "step", and that edit's arguments."""
+
+
+class Command:
+    """Steps in the making. Its first mistake is raised at once, since it has no lines to list."""
+
+    name, is_file = "The command", False
+
+    def __init__(self) -> None:
+        self.steps: Steps = {}
+        self.mistakes: list[tuple[int, str]] = []
+
+    def add(self, step: Step, *inputs: Key, after: Sequence[Key] = (), **options: Any) -> Key:
+        """Append a call, without the options that are None, and return its key."""
+        earlier = sum(call.step is step for call in self.steps.values())
+        key = (step.name, str(earlier + 1)) if earlier else (step.name,)
+        given = {name: value for name, value in options.items() if value is not None}
+        self.steps[key] = StepCall(step, key, given, inputs, tuple(after))
+        return key
+
+    def open(self, paths: Any, edits: Edits = (), **opening: Any) -> Key:
+        """Append the opening and the editing of a cloud."""
+        cloud, by_name = self.add(OPEN, paths=paths, **opening), {at.name: at for at in EDITS}
+        for edit in edits:
+            if not isinstance(edit, Mapping) or "step" not in edit:
+                raise SplatflowError(
+                    f'An edit needs a "step", as in {{"step": "drop_invalid"}}, not {edit!r:.60}.'
+                )
+            step = by_name[choice("edit", edit["step"], by_name)]
+            arguments = {name: value for name, value in edit.items() if name != "step"}
+            try:
+                inspect.signature(load(step.function)).bind(None, **arguments)
+            except TypeError as error:
+                raise SplatflowError(f"The edit {step.name} cannot be called: {error}.") from None
+            cloud = self.add(step, cloud, **arguments)
+        return cloud
+
+    def convert(self, paths: Any, output: Location, edits: Edits, **options: Any) -> "Command":
+        """Append a whole conversion. `options` are those of opening and of writing."""
+        options = {name: value for name, value in options.items() if value is not None}
+        for_opening = (option.name for option in (*PLACING, *options_of(INPUTS)))
+        opening = {name: options.pop(name) for name in for_opening if name in options}
+        if "to_crs" in opening and "height_offset" in options:
+            opening["height_offset"] = options.pop("height_offset")
+            format, _ = output_for(OUTPUTS, output.name, output, {})
+            options |= {"height_offset": 0.0} if HEIGHT_OFFSET in format.options else {}
+        output_for(OUTPUTS, output.name, output, options)
+        self.add(WRITE, self.open(paths, edits, **opening), destination=output, **options)
+        return self
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self, self.steps)
+
+    def line_of(self, key: Key) -> int:
+        return 0
+
+    def report(self, key: Key, problem: str | SplatflowError) -> None:
+        raise SplatflowError(problem) if isinstance(problem, str) else problem
+
+    def refuse_if_mistaken(self) -> None:
+        pass
