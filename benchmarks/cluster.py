@@ -22,7 +22,7 @@ sys.path.insert(0, str(harness.ROOT))
 import splatflow
 from splatflow.engine.budget import Budget
 from splatflow.engine.gate import usable_bytes
-from splatflow.engine.plan import Setting
+from splatflow.engine.plan import PlanContext
 from splatflow.splats.datasets import from_dataset
 from splatflow.splats.writers.write import cloud_job
 from splatflow.storage.location import Location
@@ -125,10 +125,12 @@ def planned(scan, workers, limit):
     """Plan as if the scan, scratch and output were on S3. Nothing is contacted."""
     budget = Budget.cluster([(usable_bytes(limit, 1, None), 1)] * workers)
     bucket = Location(f"s3://{s3.BUCKET}")
-    setting = Setting(splatflow.Resources(), budget, bucket, on_cluster=True, on_one_machine=False)
+    context = PlanContext(
+        splatflow.Resources(), budget, bucket, on_cluster=True, on_one_machine=False
+    )
     cloud = from_dataset(splatflow.open_cloud(scan))
     remote = cloud.stand_in(cloud.rows, requests=1)
-    return cloud_job(remote, bucket / "out.compressed.ply").planned(setting)
+    return cloud_job(remote, bucket / "out.compressed.ply").planned(context)
 
 
 def tasks_by_stage(plan):

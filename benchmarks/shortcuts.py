@@ -23,7 +23,8 @@ WITHOUT = {
     "Forks": "import splatflow.engine.forks as it; it.can_fork = lambda *_: False",
     "The second compiling process": (
         "from splatflow.cli import process; process.prepare()\n"
-        "import splatflow.splats.writers.rehearsal as it; it.rehearsed = lambda plan, _: plan"
+        "import splatflow.splats.writers.precompile as it; "
+        "it.with_precompiling = lambda plan, _: plan"
     ),
     "The quick cache": (
         "import splatflow.core.kernel_cache as it; del it._QuickCache.load_overload"
@@ -48,7 +49,8 @@ def main():
         large = "convert", scan, out, "--overwrite"
         small = "convert", REFERENCE / "data/splats/plant.splat", out, "--overwrite"
         audit = "lod-stats", pyramid(work / "pyramid", 5461), work / "audit", "--overwrite"
-        jobs = dict(zip(WITHOUT, [large] * 4 + [audit] + [small] * 4, strict=True))
+        levels = "convert", city(work, 2_000_000), work / "levels/lod-meta.json", "--overwrite"
+        jobs = dict(zip(WITHOUT, [levels, *[large] * 3, audit, *[small] * 4], strict=True))
 
         def seconds(name, patch):
             os.sync()

@@ -48,9 +48,9 @@ def write_points(cloud, destination, bits=32):
     rows = Arrangement(cloud, "keep", Sink(Lossless.of(cloud.columns, ["position"])))
     dtype = np.dtype(f"<f{bits // 8}")
 
-    def plan(setting):
+    def plan(context):
         sizes = [3 * dtype.itemsize * len(span) for span in rows.spans()]
-        writing, file = rows.ranges("Pointing"), filling(destination, sum(sizes), sizes, setting)
+        writing, file = rows.ranges("Pointing"), filling(destination, sum(sizes), sizes, context)
 
         def run(workspace):
             with file.run(workspace) as parts:
@@ -71,8 +71,8 @@ def write_both(cloud, destination):
     ply = destination.parent / "beside.ply"
     jobs = write_points(cloud, destination), cloud_job(cloud, ply)
 
-    def plan(setting):
-        plans = [job.plan(setting) for job in jobs]
+    def plan(context):
+        plans = [job.plan(context) for job in jobs]
         return Plan(plans, lambda workspace: [workspace.execute(each) for each in plans][-1])
 
     return Job(plan, destination=destination, companions=[ply.name])

@@ -8,10 +8,10 @@ from splatflow.core.arguments import switch
 from splatflow.core.errors import collected_warnings
 from splatflow.core.resources import Resources
 from splatflow.core.written import Written
-from splatflow.engine.plan import Plan, Result, Setting
-from splatflow.engine.workspace.delivery import Delivery
+from splatflow.engine.plan import Plan, PlanContext, Result
+from splatflow.engine.workspace.commit_costs import with_commit_costs
 from splatflow.engine.workspace.inputs import Inputs
-from splatflow.engine.workspace.upkeep import with_upkeep
+from splatflow.engine.workspace.staged_output import StagedOutput
 from splatflow.engine.workspace.workspace import Workspace, scratch_for
 from splatflow.storage.location import Location
 
@@ -20,7 +20,7 @@ from splatflow.storage.location import Location
 class Job(Generic[Result]):
     """Making one computes nothing. Its plan stages files, so another job's plan can hold it."""
 
-    plan: Callable[[Setting], Plan[Result]]
+    plan: Callable[[PlanContext], Plan[Result]]
     _: KW_ONLY
     identity: object = None
     """All that decides the result. With None nothing resumes, and scratch ends with the run."""
@@ -36,34 +36,34 @@ class Job(Generic[Result]):
     sorts: bool = False
     """Whether it puts whole splats in Morton order, which a pipeline may do once for several."""
 
-    def planned(self, setting: Setting) -> Plan[Result]:
+    def planned(self, context: PlanContext) -> Plan[Result]:
         """Return the plan that `run` would execute, with the workspace's own part."""
-        scratch = scratch_for(setting.resources, self.destination, setting.on_cluster)
-        setting = replace(setting, scratch=scratch)
+        scratch = scratch_for(context.resources, self.destination, context.on_cluster)
+        context = replace(context, scratch=scratch)
         last = self.destination.name if self.destination else ""
         names = [name for name in dict.fromkeys([self.named, last, *self.companions]) if name]
         journaled = self.identity is not None
-        return with_upkeep(self.plan(setting), setting, self.destination, names, journaled)
+        return with_commit_costs(self.plan(context), context, self.destination, names, journaled)
 
-    def delivery(self, overwrite: bool) -> Delivery:
+    def staged_output(self, overwrite: bool) -> StagedOutput:
         assert self.destination
-        return Delivery(self.destination, overwrite, self.companions, self.named)
+        return StagedOutput(self.destination, overwrite, self.companions, self.named)
 
     def targets(self, overwrite: bool) -> list[Location]:
         """Return all that it would write or remove."""
-        return self.delivery(overwrite).targets()
+        return self.staged_output(overwrite).targets()
 
     def check(self, overwrite: bool, others: Sequence[Location] = ()) -> None:
         """Refuse an output that is in the way, or that touches an input or one of `others`."""
-        self.delivery(overwrite).check_early(Inputs([*others, *self.inputs]))
+        self.staged_output(overwrite).check_early(Inputs([*others, *self.inputs]))
 
     def run(self, resources: Resources | None = None, overwrite: bool = False) -> Result:
         overwrite = switch("overwrite", overwrite)
-        output = self.delivery(overwrite) if self.destination else None
+        output = self.staged_output(overwrite) if self.destination else None
         with Workspace(
             resources, identity=self.identity, inputs=self.inputs, output=output
         ) as workspace:
-            result = workspace.execute(self.plan(workspace.setting))
+            result = workspace.execute(self.plan(workspace.context))
             for source in self.inputs:  # Workers on other hosts have compared only its size.
                 source.check_unchanged()
             if output:
@@ -92,17 +92,17 @@ def gathered(
     def foreseen(scratch: Location) -> "Result | Job[Result]":
         return after(lambda job: job.expected(scratch))
 
-    def plan(setting: Setting) -> Plan[Result]:
-        plans = {id(job): job.plan(setting) for job in jobs}
+    def plan(context: PlanContext) -> Plan[Result]:
+        plans = {id(job): job.plan(context) for job in jobs}
 
         def run(workspace: Workspace) -> Result:
             last = after(lambda job: plans[id(job)].run(workspace))
-            return workspace.execute(last.plan(setting)) if isinstance(last, Job) else last
+            return workspace.execute(last.plan(context)) if isinstance(last, Job) else last
 
         with collected_warnings():
-            last = foreseen(setting.scratch)
+            last = foreseen(context.scratch)
         return Plan(
-            [*plans.values(), *([last.plan(setting)] if isinstance(last, Job) else [])], run
+            [*plans.values(), *([last.plan(context)] if isinstance(last, Job) else [])], run
         )
 
     def expected(scratch: Location) -> Any:

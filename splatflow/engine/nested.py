@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Result, Setting
+from splatflow.engine.plan import Plan, PlanContext, Result
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 
 
-def nested(job_in: Callable[[Location], Job[Result]], setting: Setting) -> Plan[Result]:
+def nested(job_in: Callable[[Location], Job[Result]], context: PlanContext) -> Plan[Result]:
     """Plan a job with a workspace of its own: `run(workspace, folder)` has it write in `folder`."""
 
     def inner(folder: Location) -> Job[Result]:
@@ -19,8 +19,8 @@ def nested(job_in: Callable[[Location], Job[Result]], setting: Setting) -> Plan[
     def run(workspace: Workspace, folder: Location) -> Result:
         return inner(folder).run(replace(workspace.resources, scratch=folder.url), overwrite=True)
 
-    resources = replace(setting.resources, scratch=setting.scratch.url)
-    own = inner(setting.scratch).planned(replace(setting, resources=resources))
+    resources = replace(context.resources, scratch=context.scratch.url)
+    own = inner(context.scratch).planned(replace(context, resources=resources))
     stages = Plan(own.stages(), run)
     scratch, requests = (own.total(at) - stages.total(at) for at in ("scratch_bytes", "requests"))
     return replace(stages, scratch_bytes=scratch + own.total("output_bytes"), requests=requests)

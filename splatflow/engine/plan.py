@@ -13,7 +13,7 @@ Findings = TypeVar("Findings")
 
 
 @dataclass(frozen=True)
-class Setting:
+class PlanContext:
     """All that a plan may depend on, besides the work itself."""
 
     resources: Resources
@@ -41,7 +41,7 @@ class Stage:
     """What all the tasks ask of object storage and web servers."""
     resumable: bool = True
     """Whether a later run may take the results of the tasks that a killed one finished."""
-    holds_lock: bool = False
+    gil_bound: bool = False
     """Whether the tasks are mostly Python, and stand alone, and need nothing but local files."""
     purpose: str = ""
     """Names the work, if the budget is too small for it."""
@@ -51,11 +51,11 @@ class Stage:
     def check(self, budget: Budget) -> None:
         budget.require(self.task_bytes, self.purpose or f"the stage {self.name}", self.advice)
 
-    def peak_bytes(self, setting: Setting) -> int:
+    def peak_bytes(self, context: PlanContext) -> int:
         """Return the most data that the process holds, or each worker of a cluster."""
-        budget, held = setting.budget, 0 if setting.on_cluster else self.held_bytes
+        budget, held = context.budget, 0 if context.on_cluster else self.held_bytes
         at_once = min(len(self.tasks), budget.at_once(self.task_bytes, held))
-        if setting.on_cluster:
+        if context.on_cluster:
             at_once = min(at_once, budget.sharers)
         return min(held + at_once * self.task_bytes, budget.most_bytes * budget.sharers)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from splatflow.engine.calls import BlockStream
 from splatflow.engine.columns import Column, recipe, sources_of
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 
 
 class Reading:
@@ -19,7 +19,7 @@ class Reading:
         self.block_bytes = max(reads, default=0)
         """What it takes to make one block."""
 
-    def plan(self, setting: Setting, task_bytes: int) -> Plan[None]:
+    def plan(self, context: PlanContext, task_bytes: int) -> Plan[None]:
         """Return what must run before `stream`, in a job whose tasks hold `task_bytes` besides."""
         return Plan([], lambda workspace: None)
 

@@ -145,7 +145,7 @@ class Runner:
         if stage.task_bytes > budget.task_bytes:
             release_freed_memory()
         threads = budget.at_once(task_bytes), budget.at_once(stage.task_bytes, stage.held_bytes)
-        forks = stage.holds_lock and can_fork(budget, min(threads))
+        forks = stage.gil_bound and can_fork(budget, min(threads))
         return (run_in_forks if forks else run_in_threads)(graph, keys, advance, min(threads))
 
 

@@ -25,7 +25,7 @@ from splatflow.engine import dask_internals as internals
 from splatflow.engine.calls import Apply, BlockStream, Call, Graph, Node, Recipe, Values, last_uses
 from splatflow.engine.columns import Column
 from splatflow.engine.dask_arrays import to_dask
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.reading import Reading
 from splatflow.storage.location import Location
 
@@ -67,10 +67,10 @@ class GraphReading(Reading):
         self.held_bytes = _BYTES_PER_NODE * len(self._graph)
         self.block_bytes = max(self.block_bytes, *map(self._peak, chain(*self._blocks)))
 
-    def plan(self, setting: Setting, task_bytes: int) -> Plan[None]:
+    def plan(self, context: PlanContext, task_bytes: int) -> Plan[None]:
         # A result is copied once on its way to scratch.
         sharing = max((self._peak(key, key) + self._size(key) for key in self._shared), default=0)
-        budget, needed = setting.budget, max(sharing, self.block_bytes + task_bytes)
+        budget, needed = context.budget, max(sharing, self.block_bytes + task_bytes)
         limit = min(_LARGEST_KEPT_BYTES, _KEPT_BYTES // max(1, len(self._producer)))
         stage = Stage(
             "Sharing",
@@ -82,7 +82,7 @@ class GraphReading(Reading):
         )
 
         def run(workspace: "Workspace") -> None:
-            held = 0 if setting.on_cluster else self.held_bytes
+            held = 0 if context.on_cluster else self.held_bytes
             if needed + held > budget.most_bytes:
                 warn(
                     f"These lazy steps need about {format_size(budget.needed_for(needed + held))} "

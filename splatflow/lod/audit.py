@@ -10,7 +10,7 @@ import numpy as np
 from splatflow.core.errors import printable
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.lod.judge.verdict import judge, viewer_of
 from splatflow.lod.measure.survey import (
@@ -56,7 +56,7 @@ def audit_job(
 
 
 def audit_plan(
-    root: Location, rules: LodRules, tasks: int | None, reads: int, setting: Setting
+    root: Location, rules: LodRules, tasks: int | None, reads: int, context: PlanContext
 ) -> Plan[Audit]:
     """Plan the audit of what a builder will have staged, with both files beside its `root`.
 
@@ -65,7 +65,7 @@ def audit_plan(
 
     def run(workspace: Workspace) -> Audit:
         access = access_to(workspace.staged(root))
-        return _plan(access, _title(root), root.parent, rules, setting).run(workspace)
+        return _plan(access, _title(root), root.parent, rules, context).run(workspace)
 
     stage = _measuring(
         range(tasks) if tasks else mesh_batches(reads), 0, reads * requests_to_read(root)
@@ -94,15 +94,15 @@ def _title(root: Location) -> str:
 
 
 def _plan(
-    access: Access, title: str, folder: Location, rules: LodRules, setting: Setting
+    access: Access, title: str, folder: Location, rules: LodRules, context: PlanContext
 ) -> Plan[Audit]:
-    found = survey(access, setting)
+    found = survey(access, context)
     hierarchy, kind = found.hierarchy, found.hierarchy.kind
     reads = int(hierarchy.tiles["content_count"].sum())
     reads = len(found.batches) * _READS_PER_SOG if kind == "streamed SOG" else reads
     stage = _measuring(found.batches, len(hierarchy.tiles), reads * requests_to_read(access.root))
     if access.root.is_local and not access.hosts and reads >= _READS_WORTH_FORKS:
-        stage = replace(stage, holds_lock=kind != "streamed SOG")
+        stage = replace(stage, gil_bound=kind != "streamed SOG")
 
     def run(workspace: Workspace) -> Audit:
         rows, tallies = zip(*workspace.run(stage, Call), strict=True)

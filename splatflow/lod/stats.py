@@ -57,7 +57,7 @@ def lod_stats(
     root = find_root(source)
     access = access_to(root, allow_hosts, allow_local_files)
     with Workspace(resources, inputs=[access.root]) as workspace:
-        found = survey(access, workspace.setting, tiles_per_task)
+        found = survey(access, workspace.context, tiles_per_task)
     hierarchy, boxed = found.hierarchy, np.empty(len(found.batches), object)
     boxed[:] = found.batches
     # The files may change between two calls, so no two calls share a key.

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from splatflow.core.sizes import MB, format_size
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.pipeline.planning import PipelinePlan
 from splatflow.pipeline.steps import StepCall
 from splatflow.storage.address import redact
@@ -40,10 +40,10 @@ def describe(plan: PipelinePlan) -> str:
 
 
 def _resources(plan: PipelinePlan) -> str:
-    budget, scratch = plan.setting.budget, plan.resources.scratch and plan.setting.scratch
+    budget, scratch = plan.context.budget, plan.resources.scratch and plan.context.scratch
     memory, threads = format_size(budget.memory), _counted(budget.slots, "thread")
     where = f" Scratch is in {scratch}." if scratch else ""
-    if not plan.setting.on_cluster:
+    if not plan.context.on_cluster:
         return f"Planned for {threads} and {memory} on this machine.{where}"
     if plan.contact:
         return f"Planned for the cluster's {threads}, and {memory} per worker.{where}"
@@ -96,20 +96,20 @@ def _figures(
     plan: PipelinePlan, plans: list[Plan[Any]], scratch: int, output: int, requests: int = 0
 ) -> str:
     stages = [stage for work in plans for stage in work.stages()]
-    data = max((stage.peak_bytes(plan.setting) for stage in stages), default=0)
-    peak = base_bytes(plan.setting) + data
+    data = max((stage.peak_bytes(plan.context) for stage in stages), default=0)
+    peak = base_bytes(plan.context) + data
     requests += sum(work.total("requests") for work in plans)
-    parts = [f"peak memory {format_size(peak)}{' per worker' * plan.setting.on_cluster}"]
+    parts = [f"peak memory {format_size(peak)}{' per worker' * plan.context.on_cluster}"]
     parts.append(f"scratch {format_size(scratch)}" if scratch else "no scratch")
     parts += [f"output {format_size(output)}"] if output else []
     parts += [f"about {requests:,} storage requests"] if requests else []
     return ", ".join(parts)
 
 
-def base_bytes(setting: Setting) -> int:
+def base_bytes(context: PlanContext) -> int:
     """Return what a process holds besides data. This one has loaded all but the kernels."""
-    if setting.on_cluster:
-        return setting.budget.overhead
+    if context.on_cluster:
+        return context.budget.overhead
     import_module("splatflow.core.compiler")  # A run imports numba only once it has planned.
     return int(psutil.Process().memory_info().rss) + _KERNEL_BYTES
 

@@ -24,12 +24,12 @@ from splatflow.core.sizes import MB
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.runner import Runner, inside_a_task
-from splatflow.engine.workspace.delivery import Delivery, note_removed
 from splatflow.engine.workspace.inputs import Inputs
 from splatflow.engine.workspace.overwrite import check_name
 from splatflow.engine.workspace.receipt import listing
+from splatflow.engine.workspace.staged_output import StagedOutput, note_removed
 from splatflow.pipeline.commands import Command
 from splatflow.pipeline.estimates import StepEstimate, StepEstimator
 from splatflow.pipeline.execution import execute
@@ -184,7 +184,7 @@ class EachJob(Job[Written]):
         """Return all that it would write or remove."""
         outputs = [target for _, target in self.pairs]
         found = map_in_threads(
-            lambda at: Delivery(at, overwrite, self.companions).targets(), outputs
+            lambda at: StagedOutput(at, overwrite, self.companions).targets(), outputs
         )
         return [target for targets in found for target in targets]
 
@@ -226,8 +226,8 @@ class EachJob(Job[Written]):
         with Runner(resources, inputs=inputs) as runner, _shared(runner, pairs[0][1].parent):
             room, own = runner.budget.task_bytes, Resources(scratch=resources.scratch)
             calls = [Call(_task, self.conversion, *pair, own, overwrite, room) for pair in pairs]
-            setting = Setting(resources, runner.budget, pairs[0][1].parent)
-            outcomes: list[Any] = _plan(len(pairs), setting).run(runner, calls)
+            context = PlanContext(resources, runner.budget, pairs[0][1].parent)
+            outcomes: list[Any] = _plan(len(pairs), context).run(runner, calls)
             return outcomes
 
 
@@ -245,9 +245,9 @@ def _shared(runner: Runner, folder: Location) -> Iterator[None]:
         yield
 
 
-def _plan(inputs: int, setting: Setting) -> Plan[Any]:
+def _plan(inputs: int, context: PlanContext) -> Plan[Any]:
     """`run(runner, calls)` gives each input's outcome."""
-    stage = Stage("Converting", range(inputs), setting.budget.task_bytes)
+    stage = Stage("Converting", range(inputs), context.budget.task_bytes)
 
     def run(runner: Runner, calls: Sequence[Call]) -> list[Any]:
         return runner.run(stage, calls.__getitem__)

@@ -12,10 +12,10 @@ from splatflow.core.resources import Resources
 from splatflow.core.sizes import MB
 from splatflow.core.tokens import digest
 from splatflow.engine.budget import Budget
-from splatflow.engine.plan import Plan, Setting
-from splatflow.engine.workspace.delivery import Delivery
+from splatflow.engine.plan import Plan, PlanContext
+from splatflow.engine.workspace.commit_costs import REQUESTS_PER_CLAIM, requests_to_check
 from splatflow.engine.workspace.inputs import Inputs
-from splatflow.engine.workspace.upkeep import REQUESTS_PER_CLAIM, requests_to_check
+from splatflow.engine.workspace.staged_output import StagedOutput
 from splatflow.engine.workspace.workspace import Workspace, scratch_for
 from splatflow.pipeline.estimates import Estimates, StepEstimate, StepEstimator, reporting
 from splatflow.pipeline.paths import real_url
@@ -52,16 +52,16 @@ class PipelinePlan:
     """Why an output could not be written as things stand."""
 
     @cached_property
-    def setting(self) -> Setting:
+    def context(self) -> PlanContext:
         resources, scratch = self.resources, scratch_for(self.resources, None, False)
         if self.contact:
             with Workspace(resources) as workspace:
-                return workspace.setting
+                return workspace.context
         if resources.scheduler is None:
-            return Setting(resources, Budget.local(resources), scratch)
+            return PlanContext(resources, Budget.local(resources), scratch)
         worker = int(resources.memory or ASSUMED_WORKER_BYTES), 1
         budget = Budget.cluster([worker] * (resources.workers or ASSUMED_WORKERS))
-        return Setting(resources, budget, scratch, on_cluster=True, on_one_machine=False)
+        return PlanContext(resources, budget, scratch, on_cluster=True, on_one_machine=False)
 
     @property
     def requests(self) -> int:
@@ -115,7 +115,7 @@ def plan_pipeline(
     _check_clashes(author, steps, estimates)
     author.refuse_if_mistaken()
     if resources.scratch and not dry_run:
-        _check_folder(plan.setting.scratch)
+        _check_folder(plan.context.scratch)
     if author.is_file and (outputs := [call for call in steps.values() if call.is_output]):
         plan.record = Record(outputs)
         _share_sorts(plan, plan.record.folder, estimator)
@@ -125,8 +125,8 @@ def plan_pipeline(
         is_due = plan.estimates[key].known and (dry_run or not call.step.plans_slowly)
         with reporting(author, call):
             if (job := plan.estimates[key].job) and is_due:
-                plan.plans[key] = job.planned(plan.setting)
-                plan.plans[key].check(plan.setting.budget)
+                plan.plans[key] = job.planned(plan.context)
+                plan.plans[key].check(plan.context.budget)
         if call.is_output and not call.is_added and (contact or call.destination.is_local):
             _check_output(plan, call, read, dry_run)
     author.refuse_if_mistaken()
@@ -168,7 +168,7 @@ def _check_clashes(author: Author, steps: Steps, estimates: Estimates) -> None:
 
 def _share_sorts(plan: PipelinePlan, folder: Location, estimator: StepEstimator) -> None:
     resources, steps, estimates = plan.resources, plan.steps, plan.estimates
-    beside = scratch_for(resources, folder, plan.setting.on_cluster)
+    beside = scratch_for(resources, folder, plan.context.on_cluster)
     is_apart = resources.scratch or beside != folder.parent
     plan.stores = beside / f"splatflow-{digest(redact(folder.url))}" if is_apart else folder
     sorters = [key for key, estimate in estimates.items() if estimate.job and estimate.job.sorts]
@@ -220,7 +220,9 @@ def _check_output(plan: PipelinePlan, call: StepCall, read: list[Location], dry_
             job.check(replaces, read)
         elif not call.step.writes_many:
             named = "" if call.step.writes else None
-            Delivery(last, replaces, [at.name for at in others], named).check_early(Inputs(read))
+            StagedOutput(last, replaces, [at.name for at in others], named).check_early(
+                Inputs(read)
+            )
     except SplatflowError as error:
         if dry_run:
             plan.in_the_way[call.key] = str(error)

@@ -7,7 +7,7 @@ import numpy as np
 from splatflow.core.resources import Resources
 from splatflow.core.summary import Summary
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.formats.ply.compressed import decode
 from splatflow.formats.ply.compressed_encode import encode
 from splatflow.splats.cloud import Cloud
@@ -19,7 +19,7 @@ def position_error(cloud: Cloud, order: str, resources: Resources | None = None)
     """Summarize the distance from each splat to where a viewer would draw it."""
     rows = Packer(cloud, order).rows
 
-    def plan(_: Setting) -> Plan[Summary]:
+    def plan(_: PlanContext) -> Plan[Summary]:
         measuring = rows.ranges("Measuring")
         return Plan([measuring], lambda space: sum(measuring.run(space, _distances), Summary()))
 

@@ -8,7 +8,7 @@ import numpy as np
 from splatflow.core import progress
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import EXCESS, MOST_EXCESS, Array, Block, excess_in
 from splatflow.splats.cloud import Cloud
@@ -36,17 +36,17 @@ def by_opacity(
     `note` tells the user what `above_one` writes.
     """
 
-    def plan(setting: Setting) -> Plan[Written]:
-        tasks = _TASKS_PER_SLOT * setting.budget.slots
-        looking = Scan(cloud, ["opacity_logit"]).plan("Checking opacity", tasks, setting)
+    def plan(context: PlanContext) -> Plan[Written]:
+        tasks = _TASKS_PER_SLOT * context.budget.slots
+        looking = Scan(cloud, ["opacity_logit"]).plan("Checking opacity", tasks, context)
 
         def run(workspace: Workspace) -> Written:
             if not any(looking.run(workspace, _any_above_one)):
-                return workspace.execute(otherwise.plan(setting))
+                return workspace.execute(otherwise.plan(context))
             progress.note_once(f"Some opacities pass 1, so writing {note}.")
-            return workspace.execute(above_one.plan(setting))
+            return workspace.execute(above_one.plan(context))
 
-        return Plan([looking, above_one.plan(setting)], run)
+        return Plan([looking, above_one.plan(context)], run)
 
     return replace(above_one, plan=plan)
 

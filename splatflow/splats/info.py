@@ -11,13 +11,13 @@ from splatflow.core.facts import Line, as_text, coordinates
 from splatflow.core.histogram import LogHistogram
 from splatflow.core.jit import kernel
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block
 from splatflow.formats.strided import flat_rows
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.quantities import opacity_in, scale_in
 from splatflow.splats.scan import Scan
-from splatflow.splats.sort.morton import Landmarks
+from splatflow.splats.sort.morton import PositionSample
 from splatflow.splats.sort.records import kept_rows
 from splatflow.splats.validity import valid_rows
 
@@ -32,9 +32,9 @@ def info_job(cloud: Cloud) -> Job[dict[str, Any]]:
     The bounds cover every finite position, and the spreads every valid splat.
     """
 
-    def plan(setting: Setting) -> Plan[dict[str, Any]]:
-        tasks = _TASKS_PER_SLOT * setting.budget.slots
-        reading = Scan(cloud, cloud.variables).plan("Reading", tasks, setting)
+    def plan(context: PlanContext) -> Plan[dict[str, Any]]:
+        tasks = _TASKS_PER_SLOT * context.budget.slots
+        reading = Scan(cloud, cloud.variables).plan("Reading", tasks, context)
         return Plan([reading], lambda at: _facts(cloud, sum(reading.run(at, _tally), _Tally())))
 
     return Job(plan, inputs=cloud.inputs)
@@ -71,7 +71,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[Line]:
 
 
 def _facts(cloud: Cloud, tally: "_Tally") -> dict[str, Any]:
-    origin, placed = cloud.origin, len(tally.landmarks.hashes) > 0
+    origin, placed = cloud.origin, len(tally.position_sample.hashes) > 0
     labels = {name: cloud.attrs.get(name) for name in ("crs", "up", "render_mode")}
     return {
         "kind": "cloud",
@@ -80,7 +80,7 @@ def _facts(cloud: Cloud, tally: "_Tally") -> dict[str, Any]:
         "origin": origin and list(origin),
         **{name: None if value is None else str(value) for name, value in labels.items()},
         "bounds": _box(tally.bounds, origin) if placed else None,
-        "bulk_bounds": _box(tally.landmarks.grid()[:6], origin) if placed else None,
+        "bulk_bounds": _box(tally.position_sample.grid()[:6], origin) if placed else None,
         "invalid": tally.count - tally.opacity.summary.count,
         "opacity": _figures(tally.opacity),
         "scale": _figures(tally.scale),
@@ -92,7 +92,7 @@ def _facts(cloud: Cloud, tally: "_Tally") -> dict[str, Any]:
 class _Tally:
     count: int = 0
     bounds: Array = field(default_factory=lambda: np.repeat([np.inf, -np.inf], 3))
-    landmarks: Landmarks = field(default_factory=Landmarks.none)
+    position_sample: PositionSample = field(default_factory=PositionSample.none)
     opacity: LogHistogram = field(default_factory=LogHistogram)
     scale: LogHistogram = field(default_factory=LogHistogram)
 
@@ -101,7 +101,7 @@ class _Tally:
         return _Tally(
             self.count + other.count,
             np.concatenate([both.min(axis=0)[:3], both.max(axis=0)[3:]]),
-            self.landmarks.merged(other.landmarks),
+            self.position_sample.merged(other.position_sample),
             self.opacity + other.opacity,
             self.scale + other.scale,
         )
@@ -115,7 +115,7 @@ class _Tally:
         return _Tally(
             self.count + len(rows),
             bounds,
-            self.landmarks.including(block["position"], rows),
+            self.position_sample.including(block["position"], rows),
             self.opacity + LogHistogram.of(opacity_in(block)[valid]),
             self.scale + LogHistogram.of(scale_in(block)[valid]),
         )

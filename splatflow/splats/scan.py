@@ -8,7 +8,7 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import ceil_div
 from splatflow.engine.blocks import reading_of
 from splatflow.engine.calls import Call
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.splats.cloud import Cloud, splat_bytes
 
@@ -26,7 +26,7 @@ class Scan:
             raise nothing_kept(cloud)
 
     def plan(
-        self, name: str, tasks: int, setting: Setting, own_bytes: int = 0, purpose: str = ""
+        self, name: str, tasks: int, context: PlanContext, own_bytes: int = 0, purpose: str = ""
     ) -> Plan[list[Any]]:
         """Plan a stage of at most so many `tasks`, each of which holds `own_bytes` and a block.
 
@@ -39,9 +39,9 @@ class Scan:
         peak = own_bytes + max(rows) * (
             3 * splat_bytes(self._cloud.coeffs) + _TEMPORARY_BYTES_PER_ROW
         )
-        peak = max(peak, min(own_bytes + reading.block_bytes, setting.budget.most_bytes))
+        peak = max(peak, min(own_bytes + reading.block_bytes, context.budget.most_bytes))
         stage = Stage(name, groups, peak, held_bytes=reading.held_bytes, purpose=purpose)
-        sharing = reading.plan(setting, own_bytes)
+        sharing = reading.plan(context, own_bytes)
 
         def run(workspace: Workspace, function: Callable[..., Any], *args: Any) -> list[Any]:
             def call_for(group: list[int]) -> Call:

@@ -22,7 +22,7 @@ from splatflow.engine.blocks import reading_of
 from splatflow.engine.calls import Call
 from splatflow.engine.columns import Column, Source, sources_of
 from splatflow.engine.dask_arrays import Foreign
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.reading import Reading
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
@@ -32,8 +32,8 @@ from splatflow.terrain.field import height_type
 from splatflow.terrain.marks import check_no_pit, denies_marks, lowest_unmarked
 from splatflow.terrain.noise.recipe import FLUVIAL_PATCH_BYTES
 from splatflow.terrain.noise.world import unedited_window
-from splatflow.terrain.parcels import Cast, Generated, Heights, Parcels
 from splatflow.terrain.quantize import Domain, claimed_domain, levels_at
+from splatflow.terrain.scratch_raster import Cast, Generated, Heights, Parcels
 from splatflow.terrain.voids import FILLING_BYTES, filling
 
 PARCEL_SIDE = 2048
@@ -108,13 +108,13 @@ class Raster:
     def _generating_bytes(self) -> int:
         return FLUVIAL_PATCH_BYTES if str(self.field.attrs.get("kind")) == "fluvial" else 0
 
-    def requests(self, setting: Setting, windows: Iterable[tuple[range, range]]) -> int:
+    def requests(self, context: PlanContext, windows: Iterable[tuple[range, range]]) -> int:
         """Return what reading these windows asks of remote storage."""
-        if not self._staged or setting.scratch.is_local:
+        if not self._staged or context.scratch.is_local:
             return 0
-        return sum(starmap(self._parcels(setting.scratch).requests, windows))
+        return sum(starmap(self._parcels(context.scratch).requests, windows))
 
-    def plan(self, setting: Setting) -> Plan[Terrain]:
+    def plan(self, context: PlanContext) -> Plan[Terrain]:
         if self._window and not self._staged:
             world, top, left = self._window
             domain = world.recipe.domain
@@ -122,25 +122,25 @@ class Raster:
             return Plan([], lambda _: Terrain(Generated(world.recipe, top, left), survey, domain))
         if self._source_bytes:  # Unlike a user's chunks, those of a file cannot be made smaller.
             purpose = f"reading a block of {self.inputs[0] if self.inputs else 'the terrain'}"
-            setting.budget.require(self._source_bytes, purpose, LARGE_BLOCKS)
-        reading, layout = reading_of([self._blocks]), self._parcels(setting.scratch)
+            context.budget.require(self._source_bytes, purpose, LARGE_BLOCKS)
+        reading, layout = reading_of([self._blocks]), self._parcels(context.scratch)
         heights, widths = (np.diff(at).tolist() for at in (layout.row_edges, layout.column_edges))
         itemsize = layout.dtype.itemsize
         own = 2 * max(heights) * max(widths) * itemsize + self._generating_bytes
         upstream = UPSTREAM_BYTES_PER_SAMPLE * math.prod(map(max, self._chunks))
         sizes = (h * w * itemsize for h, w in product(heights, widths))
-        writes = sum(requests_to_write(setting.scratch, size) for size in sizes)
+        writes = sum(requests_to_write(context.scratch, size) for size in sizes)
         stage = Stage(
             "Computing",
             range(len(heights) * len(widths)),
             # Chunks that are too large get a warning, and are computed one at a time.
-            min(own + max(upstream, reading.block_bytes), setting.budget.most_bytes),
+            min(own + max(upstream, reading.block_bytes), context.budget.most_bytes),
             held_bytes=reading.held_bytes,
             scratch_bytes=self.field.size * itemsize,
             requests=reading.requests(0, len(self._blocks.rows)) + writes,
         )
-        sharing = reading.plan(setting, own)
-        fills = [filling(self.field.shape, setting)] if self.fill_voids else []
+        sharing = reading.plan(context, own)
+        fills = [filling(self.field.shape, context)] if self.fill_voids else []
 
         def run(workspace: Workspace) -> Terrain:
             sharing.run(workspace)

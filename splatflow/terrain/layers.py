@@ -18,11 +18,11 @@ from splatflow.terrain.catalog import LAYER_NAMES
 from splatflow.terrain.field import as_field
 from splatflow.terrain.heights import EAGER_BLOCK_SIDE
 from splatflow.terrain.noise.world import blocks_for, unedited_window
-from splatflow.terrain.parcels import Generated, Heights
 from splatflow.terrain.placement import Placement, placement_of, upward_of
 from splatflow.terrain.quantize import PLACE_ATTRIBUTES
 from splatflow.terrain.relief import horn_gradient
 from splatflow.terrain.rivers import NOT_FLUVIAL, Rivers, rivers_of
+from splatflow.terrain.scratch_raster import Generated, Heights
 
 COMPONENTS = ("east", "north", "up")
 UNITS = {"flow": "samples", "slope": "degrees"}

@@ -13,9 +13,9 @@ from splatflow.core.errors import SplatflowError
 from splatflow.terrain.noise.heightfield import heightfield
 from splatflow.terrain.noise.recipe import Recipe
 from splatflow.terrain.noise.world import PLAIN_FIELDS, unedited_window
-from splatflow.terrain.parcels import Generated
 from splatflow.terrain.placement import placement_of
 from splatflow.terrain.quantize import claimed_domain
+from splatflow.terrain.scratch_raster import Generated
 
 Floats = NDArray[np.float32]
 

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from splatflow.core.jit import kernel
 from splatflow.core.sizes import MB, batches, ceil_div
 from splatflow.engine.calls import Call
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.requests import requests_to_write
-from splatflow.terrain.parcels import Heights, Parcels
+from splatflow.terrain.scratch_raster import Heights, Parcels
 
 Doubles = NDArray[np.float64]
 
@@ -58,7 +58,7 @@ class Filled:
         return filled[top : top + len(rows), left : left + len(columns)]
 
 
-def filling(shape: tuple[int, ...], setting: Setting) -> Plan[Filled]:
+def filling(shape: tuple[int, ...], context: PlanContext) -> Plan[Filled]:
     """Plan the storeys. `run(workspace, heights)` returns heights that have no NaN."""
     shapes = [shape]
     while max(shapes[-1]) > 1:
@@ -80,7 +80,7 @@ def filling(shape: tuple[int, ...], setting: Setting) -> Plan[Filled]:
         assert filled
         return filled
 
-    requests = 2 * sum(len(stage.tasks) for stage in stages) * requests_to_write(setting.scratch)
+    requests = 2 * sum(len(stage.tasks) for stage in stages) * requests_to_write(context.scratch)
     return Plan(stages, run, scratch_bytes=shape[0] * shape[1] // 7, requests=requests)
 
 

@@ -306,7 +306,7 @@ def test_fuzzed_contents_give_figures_a_finding_or_a_refusal(tmp_path):
     chance, sound = random.Random(1), []
     path = save(tmp_path, holding(b""))
     with Workspace(sf.Resources(memory="200MB")) as runner:
-        (measure,) = survey(access_to(Location.of(path)), runner.setting).batches
+        (measure,) = survey(access_to(Location.of(path)), runner.context).batches
     for _ in range(ROUNDS):
         for content in fuzzed_contents(chance):
             save(tmp_path, {"a.glb": content})

@@ -151,9 +151,9 @@ def test_cesium_chooses_the_same_tiles(tmp_path, real_data, chromium, name):
     stats, rules = sf.lod_stats(path).compute(), sf.LodRules(reference_screen_size=450)
     views = sf.view_costs(stats, rules)
     cameras = [{"eye": view.eye, "target": view.target, "up": view.up} for view in views]
-    setting = {"width": 800, "height": 450, "fov": rules.reference_field_of_view, "views": cameras}
+    context = {"width": 800, "height": 450, "fov": rules.reference_field_of_view, "views": cameras}
     script = Path(__file__).with_name("cesium_views.mjs")
-    theirs = run_node(script, "cesium", chromium, path.resolve(), json.dumps(setting))
+    theirs = run_node(script, "cesium", chromium, path.resolve(), json.dumps(context))
     for view, seen in zip(views, theirs, strict=True):
         assert sorted(stats.tile_name.values[view.drawn]) == sorted(seen["drawn"]) != []
         assert (view.cost.requests, view.cost.bytes) == (seen["requests"], seen["bytes"])

@@ -40,7 +40,7 @@ def test_an_earlier_output_is_dropped_and_stays_whole(replaces, tmp_path, monkey
 
     monkeypatch.setattr(os, "posix_fadvise", recorded)
     with writing(output, None, overwrite=True, identity=1) as job:
-        file = filling(job.output.destination, 3, [3], job.setting)
+        file = filling(job.output.destination, 3, [3], job.context)
         with file.run(job) as assembler:
             assembler.write(0, b"new")
         assert dropped == [(b"earlier", 0, 0, os.POSIX_FADV_DONTNEED)] * replaces

@@ -1,12 +1,12 @@
 """Workspaces and stages, as a test of the engine needs them."""
 
 from splatflow.engine.plan import Stage
-from splatflow.engine.workspace.delivery import Delivery
+from splatflow.engine.workspace.staged_output import StagedOutput
 from splatflow.engine.workspace.workspace import Workspace
 
 
 def writing(destination, resources=None, *, overwrite=False, identity=1, inputs=(), companions=()):
-    output = Delivery(destination, overwrite, companions)
+    output = StagedOutput(destination, overwrite, companions)
     return Workspace(resources, identity=identity, inputs=inputs, output=output)
 
 
@@ -20,4 +20,4 @@ def run_stage(runner, name, calls, task_bytes=0):
 
 def planned(job, resources=None):
     with Workspace(resources) as workspace:
-        return job.planned(workspace.setting)
+        return job.planned(workspace.context)

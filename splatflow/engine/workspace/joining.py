@@ -8,7 +8,7 @@ from typing import Any
 from splatflow.core.sizes import ceil_div
 from splatflow.core.tokens import digest
 from splatflow.engine.calls import Call
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 from splatflow.storage.page_cache import release_replaced
@@ -19,13 +19,13 @@ from splatflow.storage.requests import PART_BYTES, part_bytes, requests_to_read,
 _REQUESTS_PER_JOIN = 3
 
 
-def filling(target: Location, size: int, writes: Sequence[int], setting: Setting) -> Plan[Any]:
+def filling(target: Location, size: int, writes: Sequence[int], context: PlanContext) -> Plan[Any]:
     """Plan a file that tasks fill in any order, by writes of these sizes.
 
     They do so inside `with run(workspace) as assembler`.
     """
-    in_place = target.is_local and setting.on_one_machine
-    join = joining(target, size, len(writes), setting)
+    in_place = target.is_local and context.on_one_machine
+    join = joining(target, size, len(writes), context)
 
     @contextmanager
     def run(workspace: Workspace) -> Iterator[Assembler]:
@@ -39,17 +39,17 @@ def filling(target: Location, size: int, writes: Sequence[int], setting: Setting
 
     if in_place:
         return Plan([], run, output_bytes=size, files=1)
-    requests = sum(requests_to_write(setting.scratch, each) for each in [*writes, 1])
+    requests = sum(requests_to_write(context.scratch, each) for each in [*writes, 1])
     return Plan([join], run, requests=requests, scratch_bytes=size)
 
 
-def joining(target: Location, size: int, spans: int, setting: Setting) -> Plan[None]:
+def joining(target: Location, size: int, spans: int, context: PlanContext) -> Plan[None]:
     """Plan a file of about `size` bytes, from about this many `spans` of scratch and some bytes.
 
     `run(workspace, pieces)` goes by their true size.
     """
     stage = _stage(target, size)
-    reads = (spans + ceil_div(size, part_bytes(size)) - 1) * requests_to_read(setting.scratch)
+    reads = (spans + ceil_div(size, part_bytes(size)) - 1) * requests_to_read(context.scratch)
     is_upload = stage.name == "Uploading"
     requests = reads + requests_to_write(target, size) + is_upload * _REQUESTS_PER_JOIN
     run = partial(_join, target)

@@ -22,11 +22,10 @@ from splatflow.core.sizes import format_size
 from splatflow.core.tokens import digest, token
 from splatflow.core.version import __version__
 from splatflow.engine.calls import Call
-from splatflow.engine.plan import Plan, Result, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Result, Stage
 from splatflow.engine.runner import Runner
 from splatflow.engine.workspace import replace
 from splatflow.engine.workspace.claim import BusyError, spare
-from splatflow.engine.workspace.delivery import Delivery
 from splatflow.engine.workspace.folders import (
     OUR_FOLDER,
     Folders,
@@ -36,6 +35,7 @@ from splatflow.engine.workspace.folders import (
     scratch_root,
 )
 from splatflow.engine.workspace.journal import Journal
+from splatflow.engine.workspace.staged_output import StagedOutput
 from splatflow.storage.address import redact
 from splatflow.storage.location import Location
 
@@ -74,7 +74,7 @@ class Workspace(Runner):
         *,
         identity: object = None,
         inputs: Sequence[Location] = (),
-        output: Delivery | None = None,
+        output: StagedOutput | None = None,
     ) -> None:
         super().__init__(resources, inputs=inputs)
         self.output, self.folders, self.resumed = output, Folders(), False
@@ -84,10 +84,10 @@ class Workspace(Runner):
         self._planned: set[str] = set()
 
     @property
-    def setting(self) -> Setting:
+    def context(self) -> PlanContext:
         beside, on_cluster = self.output.destination if self.output else None, bool(self.cluster)
         scratch = scratch_for(self.resources, beside, on_cluster)
-        return Setting(self.resources, self.budget, scratch, on_cluster, self.on_one_machine)
+        return PlanContext(self.resources, self.budget, scratch, on_cluster, self.on_one_machine)
 
     @property
     def scratch(self) -> Location:
@@ -155,14 +155,14 @@ class Workspace(Runner):
         elif self._identity:
             self._claim_for_inputs()
 
-    def _claim_for_output(self, output: Delivery) -> None:
+    def _claim_for_output(self, output: StagedOutput) -> None:
         purpose, resumable = f"writing {output.destination}", self._identity is not None
         earlier = self.folders.claim(output.home, purpose, resumable).inherited
         # A rerun that is refused, for want of --overwrite say, must not cost the finished work.
         self._earlier_is_useful = "attempt" in earlier
         apart = f"splatflow-{digest(redact(output.destination.url))}"
-        if self.resources.scratch or self.setting.scratch != output.folder:
-            self.folders.claim(self.setting.scratch / apart, purpose, resumable)
+        if self.resources.scratch or self.context.scratch != output.folder:
+            self.folders.claim(self.context.scratch / apart, purpose, resumable)
         resumed = self._can_resume()
         if not (resumed and replace.is_half_done(output.home)) and not replace.undo(output.home):
             resumed = self._earlier_is_useful = False
@@ -180,7 +180,7 @@ class Workspace(Runner):
         output.staging = Location(staging.url, output.folder.label)
 
     def _claim_for_inputs(self) -> None:
-        root = self.setting.scratch
+        root = self.context.scratch
         self.folders.remove_when_dropped(root)
         # Named for the inputs alone, so that a run with other options clears the old work away.
         sources = [redact(at.url) for at in self.inputs if not OUR_FOLDER.search(at.url)]

@@ -7,10 +7,10 @@ import numpy as np
 
 from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.cameras import Site
-from splatflow.lod.judge.sight import sight_of
 from splatflow.lod.judge.transitions import Transitions, distance_per_error
 from splatflow.lod.judge.traversal import Selection, TilesetTraversal, select_by_distance
 from splatflow.lod.judge.tree import Tree
+from splatflow.lod.judge.visibility import sight_of
 from splatflow.lod.measure.textures import TextureSums
 from splatflow.lod.rules import LodRules
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from splatflow.formats.gltf.buffers import Array
+from splatflow.lod.judge.cost_impact import Stake, carried, effect
 from splatflow.lod.judge.costs import Viewer
 from splatflow.lod.judge.findings import ROUNDING, Breach, number
-from splatflow.lod.judge.stakes import Stake, carried, effect
 from splatflow.lod.judge.transitions import distance_per_error
 
 FAULTY_OVERHANG = 0.05

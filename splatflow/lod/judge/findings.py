@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.judge.stakes import Stake
+from splatflow.lod.judge.cost_impact import Stake
 
 # Scaling by a rotation can part two equal errors by a rounding.
 ROUNDING = 1e-9

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.formats.gltf.buffers import Array
+from splatflow.lod.judge.cost_impact import Stake, carried, effect
 from splatflow.lod.judge.costs import Viewer
 from splatflow.lod.judge.findings import ROUNDING, Breach, number, rounded_up
-from splatflow.lod.judge.stakes import Stake, carried, effect
 
 _LEVERS = {"3D Tiles": "geometric error", "streamed SOG": "LOD base distance"}
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.judge.sight import Sight
 from splatflow.lod.judge.tree import Tree
+from splatflow.lod.judge.visibility import Sight
 
 
 class Selection(NamedTuple):

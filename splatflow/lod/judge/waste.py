@@ -6,9 +6,9 @@ import numpy as np
 
 from splatflow.core.sizes import MB, format_size
 from splatflow.formats.gltf.buffers import Array
+from splatflow.lod.judge.cost_impact import MEASURES, carried, effect
 from splatflow.lod.judge.costs import Viewer
 from splatflow.lod.judge.findings import Breach, Tier, number
-from splatflow.lod.judge.stakes import MEASURES, carried, effect
 
 # Textures smaller than both are not worth a second version.
 _LEAST_TEXTURE_BYTES, _LEAST_TEXTURE_GPU_BYTES = 40_000, 4 * MB

@@ -12,7 +12,7 @@ from splatflow.core.arguments import switch
 from splatflow.core.errors import SplatflowError, printable
 from splatflow.core.sizes import MB, batches
 from splatflow.engine.budget import Budget
-from splatflow.engine.plan import Setting
+from splatflow.engine.plan import PlanContext
 from splatflow.formats.damage import DamagedError, describe_unknown
 from splatflow.formats.gltf.buffers import Array
 from splatflow.formats.lenient_json import parse_object
@@ -79,14 +79,14 @@ def mesh_batches(tiles: int, per_task: int | None = None) -> list[range]:
     return batches(tiles, per_task or min(MOST_TILES_PER_TASK, tiles // WANTED_TASKS + 1))
 
 
-def survey(access: Access, setting: Setting, tiles_per_task: int | None = None) -> AssetSurvey:
+def survey(access: Access, context: PlanContext, tiles_per_task: int | None = None) -> AssetSurvey:
     """Read the hierarchy now, and leave the geometry to the tasks."""
-    here = Budget.local(setting.resources) if setting.on_cluster else setting.budget
+    here = Budget.local(context.resources) if context.on_cluster else context.budget
     here.require(LEAST_ROOM, "an audit")
     hierarchy = _walk(access, here.most_bytes)
     tiles = hierarchy.tiles
-    if setting.on_cluster:
-        allowance = Allowance.on_cluster(setting.budget)
+    if context.on_cluster:
+        allowance = Allowance.on_cluster(context.budget)
     else:
         room = here.most_bytes - len(tiles) * BYTES_PER_TILE
         allowance = Allowance.within(max(room, LEAST_ROOM), here.slots)

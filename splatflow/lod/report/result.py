@@ -9,9 +9,9 @@ import numpy as np
 
 from splatflow.core.sizes import format_size
 from splatflow.formats.gltf.buffers import Array
+from splatflow.lod.judge.cost_impact import MEASURES, amount
 from splatflow.lod.judge.costs import Cost, Viewer
 from splatflow.lod.judge.findings import Finding, number
-from splatflow.lod.judge.stakes import MEASURES, amount
 from splatflow.lod.judge.verdict import Verdict
 from splatflow.lod.measure.tables import Tables
 from splatflow.lod.rules import FailOn, LodRules, fails

@@ -21,7 +21,7 @@ from splatflow.engine.budget import Budget
 from splatflow.engine.calls import Call
 from splatflow.engine.columns import Source, mapped, per_block
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import gather
@@ -89,8 +89,8 @@ def drop_floaters(
         )
         return cloud.narrowed(mask, "floaters")
 
-    def plan(setting: Setting) -> Plan[Cloud]:
-        finding = points.plan(setting, partial(_finding, points, cloud.count, strength))
+    def plan(context: PlanContext) -> Plan[Cloud]:
+        finding = points.plan(context, partial(_finding, points, cloud.count, strength))
         return Plan([finding], lambda space: masked(finding.run(space), keeps=space.folders))
 
     return gated(Job(plan, identity=name, inputs=cloud.inputs, expected=masked), min_kept)
@@ -142,15 +142,17 @@ class _Windows:
         return boxes.reshape(-1, OUTLINE_BOXES, 6)
 
 
-def _finding(points: Arrangement, total: int, strength: float, setting: Setting) -> Plan[Location]:
+def _finding(
+    points: Arrangement, total: int, strength: float, context: PlanContext
+) -> Plan[Location]:
     """Plan bitmaps in scratch, with a set bit for each of the `total` source rows that stays."""
-    window_count, request = ceil_div(points.count, WINDOW_ROWS), requests_to_read(setting.scratch)
+    window_count, request = ceil_div(points.count, WINDOW_ROWS), requests_to_read(context.scratch)
     indexing = points.ranges(
         "Indexing", scratch_bytes=24 * points.count, requests=window_count * request
     )
     searching = Stage(
         "Searching",
-        _searches(points.count, setting.budget),
+        _searches(points.count, context.budget),
         _search_bytes(points.count),
         requests=_REQUESTS_PER_WINDOW * window_count * request,
         purpose="finding floaters",
@@ -178,7 +180,7 @@ def _finding(points: Arrangement, total: int, strength: float, setting: Setting)
             widest = isolation.widest_gap(gaps, strength)
             calls = [
                 Call(_search, windows, group, widest, edges, work / f"floaters-{task}")
-                for task, group in enumerate(_searches(windows.count, setting.budget))
+                for task, group in enumerate(_searches(windows.count, context.budget))
             ]
             cuts = np.array(workspace.run(replace(searching, tasks=calls)))
 

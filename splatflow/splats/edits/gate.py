@@ -8,7 +8,7 @@ import numpy as np
 from splatflow.core.arguments import number_between
 from splatflow.core.errors import SplatflowError
 from splatflow.engine.job import Job, gathered
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Block
 from splatflow.splats.cloud import Cloud
@@ -29,9 +29,9 @@ def _counting(cloud: Cloud, least: float) -> Job[Cloud]:
     *earlier, last = cloud.filters
     before = replace(cloud, filters=tuple(earlier)).with_columns(passes=last.kept)
 
-    def plan(setting: Setting) -> Plan[Cloud]:
-        tasks = _TASKS_PER_SLOT * setting.budget.slots
-        counting = Scan(before, ["passes"]).plan("Counting", tasks, setting)
+    def plan(context: PlanContext) -> Plan[Cloud]:
+        tasks = _TASKS_PER_SLOT * context.budget.slots
+        counting = Scan(before, ["passes"]).plan("Counting", tasks, context)
 
         def run(workspace: Workspace) -> Cloud:
             given, kept = np.sum(counting.run(workspace, _counts), axis=0).tolist()

@@ -16,7 +16,7 @@ from splatflow.core import progress
 from splatflow.core.errors import warn
 from splatflow.engine.columns import filled, mapped, per_block
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud
@@ -42,11 +42,11 @@ def trimming(cloud: Cloud, counts: Sequence[int], names: Sequence[str] = ()) -> 
     scan, ends = Scan(cloud, ["position"]), np.cumsum(counts)
     steps = np.maximum(1, np.array(counts) // min(_SAMPLE_ROWS, _MOST_SAMPLED // len(counts) or 1))
 
-    def plan(setting: Setting) -> Plan[Cloud]:
-        tasks, held = _TASKS_PER_SLOT * setting.budget.slots, min(scan.rows, _MOST_CELLS)
-        sampling = scan.plan("Outlining", tasks, setting)
+    def plan(context: PlanContext) -> Plan[Cloud]:
+        tasks, held = _TASKS_PER_SLOT * context.budget.slots, min(scan.rows, _MOST_CELLS)
+        sampling = scan.plan("Outlining", tasks, context)
         purpose = "finding where blocks overlap"
-        counting = scan.plan("Mapping", tasks, setting, _CELL_BYTES * held, purpose)
+        counting = scan.plan("Mapping", tasks, context, _CELL_BYTES * held, purpose)
 
         def run(workspace: Workspace) -> Cloud:
             found = [at for task in sampling.run(workspace, _sample, ends, steps) for at in task]

@@ -10,7 +10,7 @@ from splatflow.core.resources import Resources
 from splatflow.core.sizes import ceil_div, cut
 from splatflow.core.tokens import token
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud, rows_per_block, splat_bytes
 from splatflow.splats.datasets import from_dataset, to_dataset
@@ -90,18 +90,18 @@ def decimation_job(
         reads = requests_to_read(scratch) * windows / blocks
         return cloud.stand_in(cut(splats, ceil_div(splats, blocks)), requests=reads)
 
-    def plan(setting: Setting) -> Plan[Cloud]:
+    def plan(context: PlanContext) -> Plan[Cloud]:
         reached, target = passes()
         merging = rows.ranges(
             "Merging",
             scratch_bytes=reached * 4 * sink.layout.words,
-            requests=ceil_div(rows.count, WINDOW_ROWS) * requests_to_write(setting.scratch),
+            requests=ceil_div(rows.count, WINDOW_ROWS) * requests_to_write(context.scratch),
         )
 
         def again(merged: Cloud) -> Plan[Cloud]:
             if reached == target:
                 return Plan([], lambda _: merged)
-            return decimation_job(merged, count=target).plan(setting)
+            return decimation_job(merged, count=target).plan(context)
 
         def run(workspace: Workspace) -> Cloud:
             ranges = merging.run(
@@ -111,7 +111,7 @@ def decimation_job(
             spans = [span for spans in ranges for span in spans]
             return workspace.execute(again(_merged(cloud, rows, spans, name, workspace)))
 
-        return Plan([merging, again(stand_in(reached, setting.scratch))], run)
+        return Plan([merging, again(stand_in(reached, context.scratch))], run)
 
     def expected(scratch: Location) -> Cloud:
         return replace(stand_in(expected_count(), scratch), exact=cloud.is_counted or bool(count))

@@ -10,7 +10,7 @@ from splatflow.core.errors import SplatflowError, require
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage, surveyed
+from splatflow.engine.plan import Plan, PlanContext, Stage, surveyed
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.place.crs import parsed
 from splatflow.splats.cloud import Cloud
@@ -42,14 +42,14 @@ def write(
     cloud = in_world_axes(cloud)
     request = Request.of(cloud, pixel_size, bounds)
 
-    def writing(setting: Setting, found: tuple[Sheet, Sample] | None) -> Plan[Written]:
+    def writing(context: PlanContext, found: tuple[Sheet, Sample] | None) -> Plan[Written]:
         sheet, sample = found or (request.stand_in(cloud), None)
-        camera, budget, step = sheet.camera, setting.budget, sheet.pixel_size
+        camera, budget, step = sheet.camera, context.budget, sheet.pixel_size
         develop = partial(bands.heights, sheet.datum) if surface else bands.colours
-        picturing = drawing(cloud, [camera], sample, develop, setting)
+        picturing = drawing(cloud, [camera], sample, develop, context)
         size = camera.width * camera.height * _PIXEL_BYTES * 4 // 3
         spare = (budget.most_bytes - GDAL_BYTES) // THREAD_BYTES
-        threads = 1 if setting.on_cluster else max(1, min(budget.slots, spare))
+        threads = 1 if context.on_cluster else max(1, min(budget.slots, spare))
         stage = Stage(
             "Encoding",
             [None],
@@ -79,8 +79,8 @@ def write(
 
         return Plan([picturing, stage], run, output_bytes=size, files=1)
 
-    def plan(setting: Setting) -> Plan[Written]:
-        return surveyed(request.plan(cloud, setting), partial(writing, setting))
+    def plan(context: PlanContext) -> Plan[Written]:
+        return surveyed(request.plan(cloud, context), partial(writing, context))
 
     identity = cloud.kept_blocks(cloud.variables).name
     return Job(plan, identity=identity, inputs=cloud.inputs, destination=destination)

@@ -16,7 +16,7 @@ from splatflow.core.tokens import token
 from splatflow.engine.columns import Source
 from splatflow.engine.dask_arrays import lazy_array
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, surveyed
+from splatflow.engine.plan import Plan, PlanContext, surveyed
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
@@ -115,12 +115,12 @@ def _job(
     blocks = cloud.kept_blocks(cloud.variables).name
     name = token("map", blocks, repr((request, is_surface, cloud.origin, cloud.attrs)))
 
-    def plan(setting: Setting) -> Plan[xr.DataArray]:
-        return surveyed(request.plan(cloud, setting), partial(mapping, setting))
+    def plan(context: PlanContext) -> Plan[xr.DataArray]:
+        return surveyed(request.plan(cloud, context), partial(mapping, context))
 
-    def mapping(setting: Setting, found: tuple[Sheet, Sample] | None) -> Plan[xr.DataArray]:
+    def mapping(context: PlanContext, found: tuple[Sheet, Sample] | None) -> Plan[xr.DataArray]:
         sheet, sample = found or (request.stand_in(cloud), None)
-        projection = projecting(cloud, [sheet.camera], sample, setting)
+        projection = projecting(cloud, [sheet.camera], sample, context)
 
         def run(workspace: Workspace) -> xr.DataArray:
             footprints = projection.run(workspace)
@@ -129,7 +129,7 @@ def _job(
             develop = partial(bands.heights, sheet.datum) if is_surface else bands.colours
             # Two grids of one cloud have scratch of their own, so dask must not take them for one.
             own = f"map-{token(name, footprints.folder.url)}"
-            source = _source(own, footprints, develop, setting)
+            source = _source(own, footprints, develop, context)
             source = replace(
                 source,
                 dtype=np.dtype(np.float32 if is_surface else np.uint8),
@@ -147,9 +147,9 @@ def _job(
     return Job(plan, identity=name, inputs=cloud.inputs)
 
 
-def _source(name: str, footprints: Footprints, develop: Develop, setting: Setting) -> Source:
+def _source(name: str, footprints: Footprints, develop: Develop, context: PlanContext) -> Source:
     tiling, count = footprints.tiling, sum(int(run.offsets[-1]) for run in footprints.runs)
-    capacity = footprints_held(setting.budget.task_bytes - 2 * STRIP_BYTES, count)
+    capacity = footprints_held(context.budget.task_bytes - 2 * STRIP_BYTES, count)
     step, parts = _CHUNK_SIDE // tiling.side, []
     for rows, columns in product(batches(tiling.down, step), batches(tiling.across, step)):
         firsts = (row * tiling.across + columns.start for row in rows)

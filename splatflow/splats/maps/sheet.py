@@ -9,7 +9,7 @@ import numpy as np
 
 from splatflow.core.arguments import number, parts
 from splatflow.core.errors import SplatflowError
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud
@@ -86,9 +86,9 @@ class Request:
             width, height = _sides(np.subtract(self.bounds[2:], self.bounds[:2]), self.pixel_size)
         return Sheet(Camera(width, height, np.eye(3), np.zeros(3), 1.0), 0, 0, 1, 0)
 
-    def plan(self, cloud: Cloud, setting: Setting) -> Plan[tuple[Sheet, Sample]]:
-        surveying, tasks = sampling(cloud, setting), _TASKS_PER_SLOT * setting.budget.slots
-        measuring = Scan(cloud, ["position"]).plan("Measuring", tasks, setting)
+    def plan(self, cloud: Cloud, context: PlanContext) -> Plan[tuple[Sheet, Sample]]:
+        surveying, tasks = sampling(cloud, context), _TASKS_PER_SLOT * context.budget.slots
+        measuring = Scan(cloud, ["position"]).plan("Measuring", tasks, context)
 
         def run(workspace: Workspace) -> tuple[Sheet, Sample]:
             sample = surveying.run(workspace)

@@ -14,7 +14,7 @@ from splatflow.core.resources import Resources
 from splatflow.core.sizes import format_size
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job, finished
-from splatflow.engine.plan import Plan, Setting, Stage, surveyed
+from splatflow.engine.plan import Plan, PlanContext, Stage, surveyed
 from splatflow.engine.workspace.folders import OUR_FOLDER
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
@@ -121,18 +121,18 @@ def comparison_job(
     a, b = clouds if a.is_made_up or b.is_made_up else aligned(a, b)
     upward = known_up(a, up)
 
-    def plan(setting: Setting) -> Plan[Comparison]:
-        surveys = [sampling(cloud, setting) for cloud in (a, b)]
+    def plan(context: PlanContext) -> Plan[Comparison]:
+        surveys = [sampling(cloud, context) for cloud in (a, b)]
         both = Plan(surveys, lambda workspace: [survey.run(workspace) for survey in surveys])
-        return surveyed(both, partial(comparing, setting))
+        return surveyed(both, partial(comparing, context))
 
-    def comparing(setting: Setting, samples: list[Sample] | None) -> Plan[Comparison]:
+    def comparing(context: PlanContext, samples: list[Sample] | None) -> Plan[Comparison]:
         first, second = samples or (None, None)
         views, judged, shift = Views.of(first, size, upward), b, np.zeros(3)
         if first and second:
             judged, second = stood_like(a, b, first, second)
             shift = shift_between(a, judged, first, second, paths)
-        drawings = views.drawing(a, first, setting), views.drawing(judged, second, setting, shift)
+        drawings = views.drawing(a, first, context), views.drawing(judged, second, context, shift)
         scoring, camera = views.scoring(), views.points[0].camera
         page_bytes = 2 * PIXEL_BYTES * camera.width * camera.height * bool(target)
         reporting = Stage("Reporting", [target] * bool(target), page_bytes, purpose="the report")

@@ -7,7 +7,7 @@ import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.engine.calls import Call
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
@@ -48,11 +48,11 @@ class Views:
         return Picture(patches[view], self.points[view].camera, _BACKGROUNDS[view % 2])
 
     def drawing(
-        self, cloud: Cloud, sample: Sample | None, setting: Setting, shift: Array | float = 0
+        self, cloud: Cloud, sample: Sample | None, context: PlanContext, shift: Array | float = 0
     ) -> Plan[list[list[Patch]]]:
         """Plan the pictures of a cloud in whose positions the viewpoints are `shift` further on."""
         cameras = [point.camera.moved(np.zeros(3) + shift) for point in self.points]
-        return drawing(cloud, cameras, sample, _without_depth, setting)
+        return drawing(cloud, cameras, sample, _without_depth, context)
 
     def scoring(self) -> Plan[list[Score]]:
         """Plan a score for each view: `run(workspace, reference, others)` takes their patches."""

@@ -23,7 +23,7 @@ from splatflow.core.sizes import cut, format_size, parse_size
 from splatflow.core.written import Written
 from splatflow.engine.job import Job, finished
 from splatflow.engine.nested import nested
-from splatflow.engine.plan import Plan, Setting, surveyed
+from splatflow.engine.plan import Plan, PlanContext, surveyed
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE
 from splatflow.splats.cloud import Cloud
@@ -66,16 +66,16 @@ def limited_job(
     limit = parse_size(max_size) if isinstance(max_size, str) else max_size
     limit, whole = whole_number("max_size", limit, 1), write(cloud, destination)
 
-    def plan(setting: Setting) -> Plan[Written]:
+    def plan(context: PlanContext) -> Plan[Written]:
         valid = cloud.narrowed(valid_mask(cloud), "invalid")
-        return surveyed(sampling(valid, setting), partial(searching, setting))
+        return surveyed(sampling(valid, context), partial(searching, context))
 
-    def searching(setting: Setting, sample: Sample | None) -> Plan[Written]:
+    def searching(context: PlanContext, sample: Sample | None) -> Plan[Written]:
         views, form = (
             Views.of(sample, SIZE, known_up(cloud)),
             _Format(write, destination.name, reopens),
         )
-        picturing = views.drawing(cloud, sample, setting)
+        picturing = views.drawing(cloud, sample, context)
 
         def finish(workspace: Workspace, reference: Patches) -> Written:
             assert sample
@@ -86,11 +86,11 @@ def limited_job(
             folder.remove()
             chosen = trials.reduced(best.degree, best.splats)
             if isinstance(chosen, Job):
-                chosen = workspace.execute(chosen.plan(setting))
-            return workspace.execute(write(chosen, destination).plan(setting))
+                chosen = workspace.execute(chosen.plan(context))
+            return workspace.execute(write(chosen, destination).plan(context))
 
         # One trial stands for all, since each follows from the last.
-        merging, writing = decimation_job(cloud, fraction=1).plan(setting), whole.plan(setting)
+        merging, writing = decimation_job(cloud, fraction=1).plan(context), whole.plan(context)
         search = Plan([merging, picturing, views.scoring(), writing], finish, provisional=True)
         return Plan([picturing, search], lambda at: search.run(at, picturing.run(at)))
 
@@ -159,11 +159,11 @@ class _Trials:
         # A format may hold no origin, or fewer harmonics.
         shift = origin_of(self.cloud) - origin_of(cloud) if cloud.origin else np.zeros(3)
 
-        def scoring(setting: Setting, sample: Sample | None) -> Plan[list[Score]]:
-            drawing, last = self.views.drawing(cloud, sample, setting, shift), self.views.scoring()
+        def scoring(context: PlanContext, sample: Sample | None) -> Plan[list[Score]]:
+            drawing, last = self.views.drawing(cloud, sample, context, shift), self.views.scoring()
             return Plan([drawing, last], lambda at: last.run(at, self.reference, drawing.run(at)))
 
-        job = Job(lambda setting: surveyed(sampling(cloud, setting), partial(scoring, setting)))
+        job = Job(lambda context: surveyed(sampling(cloud, context), partial(scoring, context)))
         scores = job.run(self._resources)
         file.parent.remove()
         degree = min(degree, COEFFS_BY_DEGREE.index(cloud.coeffs))
@@ -193,14 +193,14 @@ class _Trials:
         cloud = with_coeffs(self.cloud, COEFFS_BY_DEGREE[degree])
         like = replace(cloud.stand_in(cut(count, max(cloud.rows))), exact=True)
         try:
-            plan = self.format.write(like, self._file(count)).plan(self.workspace.setting)
+            plan = self.format.write(like, self._file(count)).plan(self.workspace.context)
         except SplatflowError:  # More splats than the format holds, or too few for its options.
             return self.limit + 1
         return plan.total("output_bytes")
 
     def _written(self, degree: int, splats: int) -> int:
         cloud, space = self._done(self.reduced(degree, splats)), self.workspace
-        writing = nested(lambda at: self.format.write(cloud, at / self.format.name), space.setting)
+        writing = nested(lambda at: self.format.write(cloud, at / self.format.name), space.context)
         return writing.run(space, self._file(splats).parent).bytes
 
     def _file(self, splats: int) -> Location:

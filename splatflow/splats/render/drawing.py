@@ -9,7 +9,7 @@ import numpy as np
 
 from splatflow.core.sizes import MB, batches, ceil_div, packed
 from splatflow.engine.calls import Call
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
@@ -64,17 +64,17 @@ def projecting(
     cloud: Cloud,
     cameras: Sequence[Camera],
     sample: Sample | None,
-    setting: Setting,
+    context: PlanContext,
 ) -> Plan[Footprints]:
     """Plan the projection for cameras of one size. Without a sample, it is an outline."""
     scan, mode = Scan(cloud, cloud.variables), str(cloud.attrs.get("render_mode"))
     tiling, expected = _tiling(cameras, sample, scan.rows)
     least = max(_FEWEST_HELD, tiling.across * tiling.down)
-    block_bytes = scan.plan("", 1, setting).stages()[-1].task_bytes
-    room = (setting.budget.task_bytes - block_bytes) // bins.SPILLING_BYTES
+    block_bytes = scan.plan("", 1, context).stages()[-1].task_bytes
+    room = (context.budget.task_bytes - block_bytes) // bins.SPILLING_BYTES
     capacity = max(least, min(room, _MOST_HELD, expected))
-    tasks = min(_TASKS_PER_SLOT, ceil_div(scan.rows, 2 * _MOST_HELD)) * setting.budget.slots
-    spilling = scan.plan("Projecting", tasks, setting, capacity * bins.SPILLING_BYTES, "drawing")
+    tasks = min(_TASKS_PER_SLOT, ceil_div(scan.rows, 2 * _MOST_HELD)) * context.budget.slots
+    spilling = scan.plan("Projecting", tasks, context, capacity * bins.SPILLING_BYTES, "drawing")
     size, runs = expected * bins.RECORD_BYTES, ceil_div(expected, capacity) + tasks
 
     def run(workspace: Workspace) -> Footprints:
@@ -82,7 +82,7 @@ def projecting(
         spilled = spilling.run(workspace, bins.spill, cameras, mode, tiling, capacity, folder)
         return Footprints(tiling, folder, list(chain.from_iterable(spilled)))
 
-    writes = runs * requests_to_write(setting.scratch, size // runs)
+    writes = runs * requests_to_write(context.scratch, size // runs)
     return Plan([spilling], run, scratch_bytes=size, requests=writes)
 
 
@@ -91,16 +91,16 @@ def drawing(
     cameras: Sequence[Camera],
     sample: Sample | None,
     develop: Develop,
-    setting: Setting,
+    context: PlanContext,
 ) -> Plan[list[list[Patch]]]:
     """Plan pictures of one size, in one pass over the cloud. Each comes back as its patches."""
-    projection, budget = projecting(cloud, cameras, sample, setting), setting.budget
+    projection, budget = projecting(cloud, cameras, sample, context), context.budget
     expected = projection.scratch_bytes // bins.RECORD_BYTES
     pixels = cameras[0].width * cameras[0].height
     fixed = MB + STRIP_BYTES * min(pixels, STRIP_PIXELS) // STRIP_PIXELS
     capacity = footprints_held(budget.task_bytes - fixed, expected)
     strips = len(cameras) * max(ceil_div(cameras[0].height, 64), pixels // STRIP_PIXELS)
-    requests = requests_to_write(setting.scratch) + requests_to_read(setting.scratch) * (
+    requests = requests_to_write(context.scratch) + requests_to_read(context.scratch) * (
         1 + ceil_div(expected, _MOST_HELD)
     )
     stage = Stage(

@@ -15,7 +15,7 @@ from splatflow.core.sizes import MB
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Result, Setting, Stage, surveyed
+from splatflow.engine.plan import Plan, PlanContext, Result, Stage, surveyed
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
@@ -73,7 +73,7 @@ def render(
     splats, develop = from_dataset(cloud), partial(_layers, checked_colour(background))
     placing = {"eye": eye, "target": target, "fov": fov, "azimuth": azimuth, "elevation": elevation}
 
-    def then(camera: Camera, _: Setting) -> Plan[Array]:
+    def then(camera: Camera, _: PlanContext) -> Plan[Array]:
         return Plan([], lambda _, patches: assembled(patches, camera, develop))
 
     plan = partial(_plan, splats, View.of(splats, size, up, **placing), develop, then)
@@ -101,7 +101,7 @@ def write(
         partial(colour_bytes, checked_colour(background)),
     )
 
-    def then(camera: Camera, _: Setting) -> Plan[Written]:
+    def then(camera: Camera, _: PlanContext) -> Plan[Written]:
         pixels = camera.width * camera.height
         purpose = f"a preview of {camera.width:,}x{camera.height:,} pixels"
         # The picture as an array, as Pillow's image and as a PNG.
@@ -150,14 +150,14 @@ def _plan(
     cloud: Cloud,
     view: View,
     develop: Develop,
-    then: Callable[[Camera, Setting], Plan[Result]],
-    setting: Setting,
+    then: Callable[[Camera, PlanContext], Plan[Result]],
+    context: PlanContext,
 ) -> Plan[Result]:
     """Plan a survey, and the picture that follows from it. `then` plans the use of its patches."""
 
     def rest(sample: Sample | None) -> Plan[Result]:
         camera = view.camera(sample) if sample else stand_in_camera(view.size)
-        picturing, using = drawing(cloud, [camera], sample, develop, setting), then(camera, setting)
+        picturing, using = drawing(cloud, [camera], sample, develop, context), then(camera, context)
 
         def run(workspace: Workspace) -> Result:
             (patches,) = picturing.run(workspace)
@@ -168,7 +168,7 @@ def _plan(
 
         return Plan([picturing, using], run)
 
-    return surveyed(sampling(cloud, setting), rest)
+    return surveyed(sampling(cloud, context), rest)
 
 
 def _layers(background: Triple, planes: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.jit import kernel
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block, opacity_of
 from splatflow.formats.strided import flat_rows
@@ -68,11 +68,11 @@ def trimmed(points: Array, share: float) -> tuple[Array, Array]:
     return ranked[tail], ranked[-1 - tail]
 
 
-def sampling(cloud: Cloud, setting: Setting) -> Plan[Sample]:
+def sampling(cloud: Cloud, context: PlanContext) -> Plan[Sample]:
     """Plan a sample. It leaves out any environment, which is no subject, unless that is all."""
-    tasks = _TASKS_PER_SLOT * setting.budget.slots
+    tasks = _TASKS_PER_SLOT * context.budget.slots
     names = [*_NAMES, *[ENVIRONMENT] * cloud.has(ENVIRONMENT)]
-    surveying = Scan(cloud, names).plan("Surveying", tasks, setting)
+    surveying = Scan(cloud, names).plan("Surveying", tasks, context)
 
     def run(workspace: Workspace) -> Sample:
         counts, hashes, values = zip(*surveying.run(workspace, _lowest), strict=True)

@@ -21,7 +21,7 @@ from splatflow.engine.blocks import reading_of
 from splatflow.engine.budget import Budget
 from splatflow.engine.calls import BlockStream, Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Result, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Result, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud, MortonCounts
@@ -105,7 +105,7 @@ class Arrangement:
         return self._contents.name, self.order, [each.name for each in self.cloud.filters]
 
     def job(
-        self, destination: Location, then: Callable[[Setting], Plan[Written]], **more: Any
+        self, destination: Location, then: Callable[[PlanContext], Plan[Written]], **more: Any
     ) -> Job[Written]:
         """Return the job of a writer, which `then` plans as `plan` says."""
         more = {"identity": self.identity, "inputs": self.cloud.inputs, "sorts": self.sorts, **more}
@@ -121,7 +121,9 @@ class Arrangement:
             dropped["invalid"] = dropped.get("invalid", 0) + self.count - count
         return Written(path="", count=count, bytes=0, dropped=dropped)
 
-    def plan(self, setting: Setting, then: Callable[[Setting], Plan[Result]]) -> Plan[Result]:
+    def plan(
+        self, context: PlanContext, then: Callable[[PlanContext], Plan[Result]]
+    ) -> Plan[Result]:
         """Plan the survey, and what follows it.
 
         `then` plans that from `count` and `ranges`: now, and again once the survey has counted.
@@ -129,7 +131,7 @@ class Arrangement:
         surveyed = self.cloud.blocks(["position"] * self._may_sort, self._masks)
         is_needed = self._may_sort or bool(self._masks)
         self._reading = reading = reading_of([self._contents, *[surveyed] * is_needed])
-        self._setting, budget = setting, setting.budget
+        self._setting, budget = context, context.budget
         self._shape = self._sort_shape()
         self._surveyed_sizes = fit_sizes(self._shape, budget)
         self._resize()
@@ -137,7 +139,7 @@ class Arrangement:
         requests = reading.requests(1, len(self._live)) if is_needed else 0
         peak = block_bytes(self._shape)
         stage = self._reading_stage("Surveying", groups, peak, requests=requests)
-        sharing = reading.plan(setting, self._sizes.read_bytes - peak)
+        sharing = reading.plan(context, self._sizes.read_bytes - peak)
 
         def run(workspace: Workspace) -> Result:
             sharing.run(workspace)
@@ -148,9 +150,9 @@ class Arrangement:
                     self._count_kept(survey.kept)
                 if self.sorts:
                     self._buckets = Buckets.of(survey)
-            return workspace.execute(then(setting))
+            return workspace.execute(then(context))
 
-        return Plan([sharing, stage, replace(then(setting), provisional=not self.is_counted)], run)
+        return Plan([sharing, stage, replace(then(context), provisional=not self.is_counted)], run)
 
     def ranges(
         self, name: str, whole_bytes: int = 0, requests: int = 0, **more: Any
@@ -160,7 +162,7 @@ class Arrangement:
         `run(workspace, function, *args)` returns `function(rows, *args)` for each. With
         `whole_bytes` there is one range, whose task holds that much more.
         """
-        setting, sizes, scratch = self._setting, self._sizes, self._setting.scratch
+        context, sizes, scratch = self._setting, self._sizes, self._setting.scratch
         ranges = self.spans(whole=whole_bytes > 0)
         shape = replace(self._shape, rows=self.count) if whole_bytes else self._shape
         peak = range_bytes(shape, len(ranges[0]), sizes.bucket_rows) + whole_bytes
@@ -169,10 +171,10 @@ class Arrangement:
             stage = self._reading_stage(name, ranges, peak, requests=requests, **more)
             return Plan([stage], partial(self._run, None, stage))
         held = sizes.index_bytes + self._reading.held_bytes
-        records, slots = self.count * self._shape.record_bytes, setting.budget.slots
+        records, slots = self.count * self._shape.record_bytes, context.budget.slots
         tasks = max(slots * sizes.read_bytes, min(slots, len(ranges)) * peak)
-        fits = records + held + tasks <= setting.budget.most_bytes and self.count <= _MOST_ROWS_HELD
-        spills = setting.on_cluster or not fits
+        fits = records + held + tasks <= context.budget.most_bytes and self.count <= _MOST_ROWS_HELD
+        spills = context.on_cluster or not fits
         self._sorts_in_memory = not spills
         # The cap on blocks keeps a sparse filter from putting all the reading in one task.
         lengths, cap = np.diff(self._kept_before).tolist(), max(16, sizes.run_rows // WINDOW_ROWS)
@@ -181,7 +183,7 @@ class Arrangement:
         writes = sum(requests_to_write(scratch, size) for size in files)
         requests += len(ranges) * sum(requests_to_read(scratch, n // len(ranges)) for n in files)
         # A task writes several runs, since a short one costs a scheduler a third of its work.
-        groups = _shared_out(len(runs), setting.budget, _MOST_RUNS_PER_TASK)
+        groups = _shared_out(len(runs), context.budget, _MOST_RUNS_PER_TASK)
         sorting = Stage(
             "Sorting",
             [runs[at.start : at.stop] for at in groups],

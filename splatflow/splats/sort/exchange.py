@@ -31,7 +31,7 @@ class Buckets:
 
     @classmethod
     def of(cls, survey: CloudSurvey) -> "Buckets":
-        grid = survey.landmarks.grid()
+        grid = survey.position_sample.grid()
         keys = morton_keys(survey.sample_positions, counting(len(survey.sample_rows)), grid)
         chosen = np.argsort(keys, kind="stable")[SAMPLES_PER_BUCKET::SAMPLES_PER_BUCKET]
         # Outliers and lost positions start buckets of their own, which is how they are counted.

@@ -36,7 +36,7 @@ _VOID, _SKY_BITS = 2, 7
 _TILE = 64
 
 
-class Landmarks(NamedTuple):
+class PositionSample(NamedTuple):
     """The distinct finite positions whose bits hash lowest: a sample that no order can change."""
 
     hashes: Array
@@ -45,10 +45,10 @@ class Landmarks(NamedTuple):
     """No position that hashes this high can be one. Those below it are sorted out by `merged`."""
 
     @classmethod
-    def none(cls) -> "Landmarks":
+    def none(cls) -> "PositionSample":
         return cls(np.empty(0, np.uint64), np.empty((0, 3), np.float32))
 
-    def including(self, position: Array, rows: Array) -> "Landmarks":
+    def including(self, position: Array, rows: Array) -> "PositionSample":
         # Most rows cannot be among the lowest. If duplicates leave too few, look at all of them.
         if (bound := NOT_FINITE * 2 * LANDMARKS // max(len(rows), 1)) < self.ceiling:
             found = self._with_those_under(bound, position, rows).merged()
@@ -57,19 +57,19 @@ class Landmarks(NamedTuple):
         found = self._with_those_under(self.ceiling, position, rows)
         return found.merged() if len(found.hashes) > 2 * LANDMARKS else found
 
-    def merged(self, *others: "Landmarks") -> "Landmarks":
+    def merged(self, *others: "PositionSample") -> "PositionSample":
         hashes, positions, _ = zip(self, *others, strict=True)
         lowest, first = (at[:LANDMARKS] for at in np.unique(np.hstack(hashes), return_index=True))
         ceiling = int(lowest[-1]) if len(lowest) == LANDMARKS else NOT_FINITE
-        return Landmarks(lowest, np.vstack(positions).take(first, axis=0), ceiling)
+        return PositionSample(lowest, np.vstack(positions).take(first, axis=0), ceiling)
 
-    def _with_those_under(self, bound: int, position: Array, rows: Array) -> "Landmarks":
+    def _with_those_under(self, bound: int, position: Array, rows: Array) -> "PositionSample":
         known = len(self.hashes)
         hashes = np.empty(known + len(rows), np.uint64)
         positions = np.empty((known + len(rows), 3), np.float32)
         hashes[:known], positions[:known] = self.hashes, self.positions
         count = _add_under(np.uint64(bound), *flat_rows(position), rows, hashes, positions, known)
-        return Landmarks(hashes[:count].copy(), positions[:count].copy(), self.ceiling)
+        return PositionSample(hashes[:count].copy(), positions[:count].copy(), self.ceiling)
 
     def grid(self) -> Array:
         """Return the bulk's lowest and highest corner and its longest side, as seven numbers."""

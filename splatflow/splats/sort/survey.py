@@ -7,35 +7,37 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.formats.splat_values import Array, Block
-from splatflow.splats.sort.morton import Landmarks
+from splatflow.splats.sort.morton import PositionSample
 from splatflow.splats.sort.records import kept_rows
 
 
 class CloudSurvey(NamedTuple):
     kept: Array
     """The count after each filter, a row per block."""
-    landmarks: Landmarks
+    position_sample: PositionSample
     sample_rows: Array
     sample_positions: Array
 
     @classmethod
     def joined(cls, surveys: Sequence["CloudSurvey"]) -> "CloudSurvey":
-        kept, landmarks, *samples = zip(*surveys, strict=True)
-        return cls(np.vstack(kept), Landmarks.merged(*landmarks), *map(np.concatenate, samples))
+        kept, position_sample, *samples = zip(*surveys, strict=True)
+        return cls(
+            np.vstack(kept), PositionSample.merged(*position_sample), *map(np.concatenate, samples)
+        )
 
 
 def survey_blocks(
     blocks: Iterator[Block], starts: Sequence[int], masks: Sequence[str], rate: float
 ) -> CloudSurvey:
     """Survey blocks that begin at the source rows `starts`, sampling the share `rate` of them."""
-    kept, landmarks = [], Landmarks.none()
+    kept, position_sample = [], PositionSample.none()
     sample_rows, sample_positions = [np.empty(0, np.int64)], [np.empty((0, 3), np.float32)]
     random = np.random.default_rng(starts[0])
     for start in starts:
         block = next(blocks)
         kept.append([np.count_nonzero(block[mask]) for mask in masks])
         if "position" in block and len(rows := kept_rows(block)):
-            landmarks = landmarks.including(block["position"], rows)
+            position_sample = position_sample.including(block["position"], rows)
             # One from each stretch, at random, since a stride could fall in step with the scan.
             count = math.ceil(len(rows) * rate)
             places = ((np.arange(count) + random.random(count)) / rate).astype(np.intp)
@@ -45,5 +47,5 @@ def survey_blocks(
         del block  # Or it is held while the next is read.
     counts = np.array(kept, np.int64).reshape(len(starts), len(masks))
     return CloudSurvey(
-        counts, landmarks, np.concatenate(sample_rows), np.concatenate(sample_positions)
+        counts, position_sample, np.concatenate(sample_rows), np.concatenate(sample_positions)
     )

@@ -10,14 +10,14 @@ from splatflow.formats.dot_splat import RECORD, decode_splat, is_plausible
 from splatflow.formats.splat_values import Block
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
 from splatflow.splats.sources.far import centred, lies_far
-from splatflow.splats.sources.found import Found
+from splatflow.splats.sources.probed import ProbedFile
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
 
 _SAMPLE_PLACES = 16
 
 
-def open_dot_splat(found: Found) -> Cloud:
+def open_dot_splat(found: ProbedFile) -> Cloud:
     location = found.location
     if not is_plausible(found.start):
         raise SplatflowError(

@@ -9,7 +9,7 @@ from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.motion import Motion, read_through
 from splatflow.splats.frames import HOLDS_A_MILLIMETRE, frame_of, labelled, origin_for, step_at
-from splatflow.splats.sources.found import Found
+from splatflow.splats.sources.probed import ProbedFile
 
 
 def lies_far(sample: Array) -> bool:
@@ -20,7 +20,7 @@ def lies_far(sample: Array) -> bool:
     return bool((np.maximum(low, -high) >= np.maximum(HOLDS_A_MILLIMETRE, high - low)).any())
 
 
-def centred(found: Found, cloud: Cloud, sample: Array, position_bits: int = 24) -> Cloud:
+def centred(found: ProbedFile, cloud: Cloud, sample: Array, position_bits: int = 24) -> Cloud:
     """Return a file's cloud with the middle of a far `sample` of it moved into the origin."""
     if not lies_far(sample):
         return cloud

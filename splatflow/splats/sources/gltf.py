@@ -28,8 +28,8 @@ from splatflow.splats.frames import NEEDS_AN_ORIGIN
 from splatflow.splats.limits import box_around, with_limits
 from splatflow.splats.merge import merged_as
 from splatflow.splats.sources.far import centred, shifted_origin
-from splatflow.splats.sources.found import Found
 from splatflow.splats.sources.gltf_tables import Stretch, Table, naming, unzipped
+from splatflow.splats.sources.probed import ProbedFile
 from splatflow.splats.sources.spz import unpacked_spz
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
@@ -52,7 +52,7 @@ class Piece(NamedTuple):
 class Model:
     """One file's JSON, and the way to its buffers."""
 
-    def __init__(self, found: Found, access: Access) -> None:
+    def __init__(self, found: ProbedFile, access: Access) -> None:
         self._found, whole = found, Stretch(found.location, 0, found.stat.size)
         self._place = File(access, found.location.url, Ledger(ALLOWANCE))
         self._root = access.root
@@ -175,13 +175,13 @@ class Model:
         return self._buffers[number].part(view.get("byteOffset", 0), view["byteLength"], "a view")
 
 
-def open_gltf(found: Found) -> Cloud | Job[Cloud]:
+def open_gltf(found: ProbedFile) -> Cloud | Job[Cloud]:
     with naming(found.location):
         model = Model(found, Access(found.location))
         return assembled(found, model.pieces(), restored(model.gltf.json, "-y"))
 
 
-def assembled(found: Found, pieces: list[Piece], frame: Restored) -> Cloud | Job[Cloud]:
+def assembled(found: ProbedFile, pieces: list[Piece], frame: Restored) -> Cloud | Job[Cloud]:
     """Join pieces that are in glTF's axes, in the cloud's own frame."""
     if not pieces:
         raise found.empty()

@@ -11,14 +11,14 @@ from splatflow.formats.ksplat import Section, decode_ksplat, headers_size, parse
 from splatflow.formats.splat_values import Array, Block, with_padded_harmonics
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
 from splatflow.splats.sources.far import centred
-from splatflow.splats.sources.found import Found
+from splatflow.splats.sources.probed import ProbedFile
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
 
 _SAMPLE_ROWS = 256
 
 
-def open_ksplat(found: Found) -> Cloud:
+def open_ksplat(found: ProbedFile) -> Cloud:
     location, size, name = found.location, found.stat.size, str(found.location)
     sections = parse_sections(location.read(0, headers_size(found.start, size, name)), size, name)
     if not sections:

@@ -18,7 +18,7 @@ from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import to_dataset
 from splatflow.splats.frames import labelled
 from splatflow.splats.merge import merged_as, trimmed
-from splatflow.splats.sources.found import EmptyError, Found, Notes
+from splatflow.splats.sources.probed import EmptyError, Notes, ProbedFile
 from splatflow.storage.address import DeniedError, PathLike
 from splatflow.storage.location import Location
 from splatflow.storage.requests import map_in_threads
@@ -85,7 +85,7 @@ def opened(
     inputs: list[Cloud | Job[Cloud]] = []
     names: list[str] = []
     for found in _looks(locations, notes):
-        location = found.location if isinstance(found, Found) else found
+        location = found.location if isinstance(found, ProbedFile) else found
         try:
             inputs.append(_open(found, options))
             names.append(str(location))
@@ -179,7 +179,7 @@ def _names(*, endings: bool) -> tuple[str, ...]:
     return tuple(name for format in INPUTS for name in format.names if (name[0] == ".") == endings)
 
 
-def _looks(locations: Sequence[Location], notes: Notes) -> Iterator[Found | Location]:
+def _looks(locations: Sequence[Location], notes: Notes) -> Iterator[ProbedFile | Location]:
     """Look at each input. Remote ones wait on the network, so several go at once."""
     look = partial(_look, notes)
     for first in range(0, len(locations), _LOOKS_AT_ONCE):
@@ -188,7 +188,7 @@ def _looks(locations: Sequence[Location], notes: Notes) -> Iterator[Found | Loca
         yield from map(look, batch) if is_local else map_in_threads(look, batch)
 
 
-def _look(notes: Notes, location: Location) -> Found | Location:
+def _look(notes: Notes, location: Location) -> ProbedFile | Location:
     """Return a file with its first bytes, or the folder of a store."""
     if location.is_http and (inside := _look_in_web_folder(notes, location)):
         return inside
@@ -201,7 +201,7 @@ def _look(notes: Notes, location: Location) -> Found | Location:
         return inside
     if not stat.is_folder:
         file = location.pinned(stat)
-        return Found(file, stat, file.read(0, min(FIRST_BYTES, stat.size)), notes)
+        return ProbedFile(file, stat, file.read(0, min(FIRST_BYTES, stat.size)), notes)
     entries = location.names()
     for name in _names(endings=False):
         if name in entries and not (location / name).existing().is_folder:
@@ -215,7 +215,7 @@ def _look(notes: Notes, location: Location) -> Found | Location:
     )
 
 
-def _look_in_web_folder(notes: Notes, location: Location) -> Found | Location | None:
+def _look_in_web_folder(notes: Notes, location: Location) -> ProbedFile | Location | None:
     """HTTP cannot tell a folder from a file, and some servers answer any path with a page."""
     name = location.name.lower()
     if name.endswith(".zarr"):
@@ -225,7 +225,7 @@ def _look_in_web_folder(notes: Notes, location: Location) -> Found | Location | 
     with suppress(SplatflowError):
         start = location.read(0, FIRST_BYTES)
         if start and not describe_impostor(start):
-            return Found(location.pinned(stat := location.existing()), stat, start, notes)
+            return ProbedFile(location.pinned(stat := location.existing()), stat, start, notes)
     for manifest in (*_names(endings=False), MANIFEST):
         with suppress(SplatflowError):
             if looks_like_object((location / manifest).read(0, FIRST_BYTES)):
@@ -233,7 +233,7 @@ def _look_in_web_folder(notes: Notes, location: Location) -> Found | Location | 
     return None
 
 
-def _open(found: Found | Location, options: dict[str, Any]) -> Cloud | Job[Cloud]:
+def _open(found: ProbedFile | Location, options: dict[str, Any]) -> Cloud | Job[Cloud]:
     # A reader is imported when its format is met: blosc, Pillow and zstd are not free to load.
     if isinstance(found, Location):
         location, function, takes = found, ".splats.sources.store:open_stored_cloud", []

@@ -37,7 +37,7 @@ from splatflow.formats.splat_values import EXCESS, Array, Block, with_padded_har
 from splatflow.splats.cloud import ENVIRONMENT, Cloud, rows_per_block, splat_bytes
 from splatflow.splats.limits import box_around, with_limits
 from splatflow.splats.sources.far import centred
-from splatflow.splats.sources.found import EmptyError, Found
+from splatflow.splats.sources.probed import EmptyError, ProbedFile
 from splatflow.splats.sources.staging import unpacking
 from splatflow.storage.address import Stat
 from splatflow.storage.location import Location
@@ -98,7 +98,7 @@ class _File:
         return decode_image(self.meta, image, data, max_pixels=most)
 
 
-def open_sog(found: Found) -> Cloud | Job[Cloud]:
+def open_sog(found: ProbedFile) -> Cloud | Job[Cloud]:
     """Open an archive or a `meta.json`, or else a `lod-meta.json` that goes by another name."""
     start = _json_or_start(found.location, found.stat)
     if not start.startswith(ZIP_MAGIC) and Fields.parse(start, str(found.location)).has(
@@ -111,7 +111,9 @@ def open_sog(found: Found) -> Cloud | Job[Cloud]:
     return _cloud(found, {0: file}, [LeafRows(0, 0, file.meta.count)], file.meta, file.inputs)
 
 
-def open_streamed(found: Found, level: int = 0, no_environment: bool = False) -> Cloud | Job[Cloud]:
+def open_streamed(
+    found: ProbedFile, level: int = 0, no_environment: bool = False
+) -> Cloud | Job[Cloud]:
     location = found.location
     scene = parse_lod_meta(_json_or_start(location, found.stat), str(location))
     files, runs = _level_of(scene, location, found.stat, level)
@@ -135,7 +137,7 @@ def open_streamed(found: Found, level: int = 0, no_environment: bool = False) ->
 
 
 def _cloud(
-    found: Found,
+    found: ProbedFile,
     files: dict[int, _File],
     runs: Sequence[LeafRows],
     tags: SogMeta,

@@ -28,7 +28,7 @@ from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
 from splatflow.splats.edits.motion import Motion, matrix_of
 from splatflow.splats.frames import HOLDS_A_MILLIMETRE, labelled
 from splatflow.splats.sources.far import centred
-from splatflow.splats.sources.found import Found
+from splatflow.splats.sources.probed import ProbedFile
 from splatflow.splats.sources.staging import unpacking
 from splatflow.storage.location import Location
 from splatflow.storage.ranged_file import as_file
@@ -41,7 +41,7 @@ _SAMPLE_ROWS = 65_536
 Opener = Callable[..., IO[bytes]]
 
 
-def open_spz(found: Found) -> Cloud | Job[Cloud]:
+def open_spz(found: ProbedFile) -> Cloud | Job[Cloud]:
     location, size = found.location, found.stat.size
     file = partial(as_file, location, size)
     header, unpacked = unpacked_spz(found, file, size, found.token, [location])
@@ -57,7 +57,7 @@ def open_spz(found: Found) -> Cloud | Job[Cloud]:
 
 
 def unpacked_spz(
-    found: Found, file: Opener, size: int, token: str, files: list[Location]
+    found: ProbedFile, file: Opener, size: int, token: str, files: list[Location]
 ) -> tuple[SpzHeader, Cloud | Job[Cloud]]:
     """Return an SPZ's header and its values as they are. It may lie inside another file."""
     location, name = found.location, str(found.location)

@@ -5,7 +5,7 @@ from typing import Any
 
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.splats.cloud import Cloud
 from splatflow.storage.location import Location
@@ -22,9 +22,9 @@ def unpacking(
     `cloud_in(folder, inputs, **source)` reads what they leave, and hands the rest to `Cloud.of`.
     """
 
-    def plan(setting: Setting) -> Plan[Cloud]:
-        stage = stage_in(setting.scratch)
-        room = max(stage.task_bytes, setting.budget.task_bytes)
+    def plan(context: PlanContext) -> Plan[Cloud]:
+        stage = stage_in(context.scratch)
+        room = max(stage.task_bytes, context.budget.task_bytes)
 
         def run(workspace: Workspace) -> Cloud:
             folder = workspace.folder("unpacked")

@@ -18,15 +18,15 @@ from splatflow.place.crs import EARTH_CENTRED
 from splatflow.place.globe import heading_of, is_near_the_ground
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.frames import HOLDS_A_MILLIMETRE
-from splatflow.splats.sources.found import Found
 from splatflow.splats.sources.gltf import ALLOWANCE, Model, Piece, assembled
 from splatflow.splats.sources.gltf_tables import naming
+from splatflow.splats.sources.probed import ProbedFile
 from splatflow.storage.requests import map_in_threads
 
 _JSON_BYTES = 4096
 
 
-def open_tileset(found: Found, level: int = 0) -> Cloud | Job[Cloud]:
+def open_tileset(found: ProbedFile, level: int = 0) -> Cloud | Job[Cloud]:
     location, access = found.location, Access(found.location)
     with naming(location):
         document = parse_object(File(access, location.url, Ledger(ALLOWANCE)).open("")[0])
@@ -42,7 +42,7 @@ def open_tileset(found: Found, level: int = 0) -> Cloud | Job[Cloud]:
             file = file.pinned(stat)
             with naming(file):
                 start = file.read(0, min(_JSON_BYTES, stat.size))
-                model = Model(Found(file, stat, start, found.notes), access)
+                model = Model(ProbedFile(file, stat, start, found.notes), access)
                 placed = matrix.copy()
                 if (centre := model.gltf.centre) is not None:
                     placed[:3, 3] += matrix[:3, :3] @ Y_UP_TO_Z_UP.T @ centre
@@ -72,7 +72,7 @@ def open_tileset(found: Found, level: int = 0) -> Cloud | Job[Cloud]:
         return assembled(found, y_up, frame)
 
 
-def _level_of(tiles: Array, level: int, found: Found) -> Array:
+def _level_of(tiles: Array, level: int, found: ProbedFile) -> Array:
     """Return which tiles show the scene with at most `level` finer ones below each."""
     parents, has_content = tiles["parent"].tolist(), tiles["content_count"] > 0
     below = [0] * len(tiles)

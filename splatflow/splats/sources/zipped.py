@@ -6,7 +6,7 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MIB, ceil_div, most_unpacked
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply.comments import Origin
 from splatflow.formats.ply.dialect import listed
@@ -14,8 +14,8 @@ from splatflow.formats.ply.header import LONGEST_HEADER
 from splatflow.formats.sog.decode import META_NAME
 from splatflow.formats.zips import Archive
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.sources.found import Found
 from splatflow.splats.sources.ply.open import expected_ply, open_ply
+from splatflow.splats.sources.probed import ProbedFile
 from splatflow.splats.sources.sog import open_sog
 from splatflow.storage.location import Location
 from splatflow.storage.ranged_file import as_file
@@ -25,7 +25,7 @@ _READ_BYTES = 4 * MIB
 
 
 def open_zip(
-    found: Found, origin: Origin | None = None, linear: str | None = None
+    found: ProbedFile, origin: Origin | None = None, linear: str | None = None
 ) -> Cloud | Job[Cloud]:
     location, packed = found.location, found.stat.size
     archive = Archive(as_file(location, packed), str(location))
@@ -43,21 +43,21 @@ def open_zip(
     path, size = plies[0], archive.entries[plies[0]].file_size
     start = next(archive.pieces(path, most_unpacked(packed), LONGEST_HEADER), b"")
 
-    def inner(folder: Location, keeps: object = None) -> Found:
+    def inner(folder: Location, keeps: object = None) -> ProbedFile:
         file = replace(folder / "scene.ply", label=f"{listed(plies)} in {location}")
         stat = found.stat._replace(size=size)
-        return Found(file, stat, start, found.notes, archive=found, keeps=keeps)
+        return ProbedFile(file, stat, start, found.notes, archive=found, keeps=keeps)
 
     stand_in = expected_ply(inner(location), origin)
 
-    def plan(setting: Setting) -> Plan[Cloud]:
+    def plan(context: PlanContext) -> Plan[Cloud]:
         reads = ceil_div(packed, _READ_BYTES) * requests_to_read(location)
         stage = Stage(
             "Unpacking",
             [path],
             3 * part_bytes(size) + 2 * _READ_BYTES,
             scratch_bytes=size,
-            requests=reads + requests_to_write(setting.scratch, size),
+            requests=reads + requests_to_write(context.scratch, size),
             purpose=f"unpacking {location}",
         )
 
@@ -65,7 +65,7 @@ def open_zip(
             ply = inner(workspace.folder("unpacked"), workspace.folders)
             workspace.run(stage, lambda _: Call(_unpack, location, packed, path, ply.location))
             opened = open_ply(ply, origin, linear)
-            return workspace.execute(opened.plan(setting)) if isinstance(opened, Job) else opened
+            return workspace.execute(opened.plan(context)) if isinstance(opened, Job) else opened
 
         return Plan([stage], run)
 

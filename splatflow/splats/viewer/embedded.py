@@ -10,7 +10,7 @@ from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.nested import nested
-from splatflow.engine.plan import Plan, Setting, Stage, surveyed
+from splatflow.engine.plan import Plan, PlanContext, Stage, surveyed
 from splatflow.engine.workspace.joining import filling
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE
@@ -49,11 +49,11 @@ def write(cloud: Cloud, destination: Location, viewer: PathLike | None = None) -
     def scene_job(folder: Location) -> Job[Written]:
         return compressed_ply.write(cloud, folder / SCENE)
 
-    def embedding(head: bytes, size: int, setting: Setting) -> Plan[None]:
+    def embedding(head: bytes, size: int, context: PlanContext) -> Plan[None]:
         parts = batches(size, _PART_BYTES)
         lengths = [_length(len(part)) for part in parts]
-        file = filling(destination, len(head) + sum(lengths), lengths, setting)
-        reads = len(parts) * requests_to_read(setting.scratch)
+        file = filling(destination, len(head) + sum(lengths), lengths, context)
+        reads = len(parts) * requests_to_read(context.scratch)
         stage = Stage("Embedding", range(len(parts)), 3 * _PART_BYTES, requests=reads)
 
         def run(workspace: Workspace, scene: Location) -> None:
@@ -64,9 +64,9 @@ def write(cloud: Cloud, destination: Location, viewer: PathLike | None = None) -
 
         return Plan([stage, file], run)
 
-    def paging(setting: Setting, sample: Sample | None) -> Plan[Written]:
-        packing = nested(scene_job, setting)
-        size = scene_job(setting.scratch).plan(setting).total("output_bytes")
+    def paging(context: PlanContext, sample: Sample | None) -> Plan[Written]:
+        packing = nested(scene_job, context)
+        size = scene_job(context.scratch).plan(context).total("output_bytes")
         if sample and (expected := _length(size * sample.kept // cloud.count)) > LARGEST_PAGE:
             raise SplatflowError(
                 f"A page with these {sample.kept:,} splats would have {format_size(expected)}, "
@@ -77,13 +77,13 @@ def write(cloud: Cloud, destination: Location, viewer: PathLike | None = None) -
 
         def run(workspace: Workspace) -> Written:
             written = packing.run(workspace, folder := workspace.folder("scene"))
-            embedding(head, written.bytes, setting).run(workspace, folder / SCENE)
+            embedding(head, written.bytes, context).run(workspace, folder / SCENE)
             return replace(written, dropped={why: n for why, n in written.dropped.items() if n})
 
-        return Plan([packing, embedding(head, size, setting)], run, provisional=True)
+        return Plan([packing, embedding(head, size, context)], run, provisional=True)
 
     return Job(
-        lambda setting: surveyed(sampling(cloud, setting), partial(paging, setting)),
+        lambda context: surveyed(sampling(cloud, context), partial(paging, context)),
         identity=cloud.kept_blocks(cloud.variables).name,
         inputs=cloud.inputs,
         destination=destination,

@@ -12,7 +12,7 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.records import load, output_for
 from splatflow.engine.job import Job
 from splatflow.engine.nested import nested
-from splatflow.engine.plan import Plan, Setting, surveyed
+from splatflow.engine.plan import Plan, PlanContext, surveyed
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply.comments import parse_comments
 from splatflow.formats.sog.json_fields import check_json_size
@@ -70,10 +70,10 @@ def site_job(
         shift = origin_of(cloud) - (stated or 0)
     cloud = cloud if manifest else viewable(cloud)
 
-    def converting(setting: Setting, sample: Sample | None) -> Plan[Site]:
+    def converting(context: PlanContext, sample: Sample | None) -> Plan[Site]:
         name = SCENE if (sample.kept if sample else cloud.count) <= MOST_UNSTREAMED else _STREAMED
         write = load(output_for(OUTPUTS, name, name, {})[0].function)
-        writing = [] if manifest else [nested(lambda folder: write(cloud, folder / name), setting)]
+        writing = [] if manifest else [nested(lambda folder: write(cloud, folder / name), context)]
 
         def run(workspace: Workspace) -> Site:
             assert sample
@@ -89,7 +89,7 @@ def site_job(
         return Plan(writing, run, provisional=True)
 
     return Job(
-        lambda setting: surveyed(sampling(cloud, setting), partial(converting, setting)),
+        lambda context: surveyed(sampling(cloud, context), partial(converting, context)),
         identity=("view", cloud.kept_blocks(cloud.variables).name),
         inputs=cloud.inputs,
     )

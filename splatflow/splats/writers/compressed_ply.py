@@ -6,14 +6,14 @@ from functools import partial
 from splatflow.core.sizes import ceil_div
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.joining import filling
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply.compressed import CHUNK_ROWS, Packed, compressed_header
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.writers.labels import comments_for, warn_of_lost_comments
 from splatflow.splats.writers.packing import Packer
-from splatflow.splats.writers.rehearsal import rehearsed
+from splatflow.splats.writers.precompile import with_precompiling
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Assembler
 
@@ -22,7 +22,7 @@ def write(cloud: Cloud, destination: Location, order: str | None = None) -> Job[
     packer = Packer(cloud, order)
     rows, chunk_bytes = packer.rows, 4 * packer.chunk_floats
 
-    def plan(setting: Setting) -> Plan[Written]:
+    def plan(context: PlanContext) -> Plan[Written]:
         header = compressed_header(
             rows.count, packer.coeffs, comments_for(cloud), packer.chunk_floats
         )
@@ -31,7 +31,7 @@ def write(cloud: Cloud, destination: Location, order: str | None = None) -> Job[
         packing = packer.plan()
         widths = [chunk_bytes / CHUNK_ROWS, 16, 3 * packer.coeffs][: 3 if packer.coeffs else 2]
         writes = [int(len(span) * width) for span in packing.stages()[-1].tasks for width in widths]
-        file = filling(destination, sh_at + 3 * packer.coeffs * rows.count, writes, setting)
+        file = filling(destination, sh_at + 3 * packer.coeffs * rows.count, writes, context)
 
         def run(workspace: Workspace) -> Written:
             warn_of_lost_comments(cloud)
@@ -47,7 +47,7 @@ def write(cloud: Cloud, destination: Location, order: str | None = None) -> Job[
     job = rows.job(destination, plan)
     if rows.order != "tight" or not rows.sorts:
         return job
-    return replace(job, plan=lambda setting: rehearsed(job.plan(setting), setting))
+    return replace(job, plan=lambda context: with_precompiling(job.plan(context), context))
 
 
 def _place(

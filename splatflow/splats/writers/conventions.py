@@ -7,7 +7,7 @@ from splatflow.core import progress
 from splatflow.core.records import Conventions
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, surveyed
+from splatflow.engine.plan import Plan, PlanContext, surveyed
 from splatflow.place.frame import Frame
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.turning import in_world_axes, turned_up, without_origin
@@ -63,11 +63,11 @@ def with_known_up(
 
     usual = write(with_guessed_up(cloud, "-y"))
 
-    def plan(setting: Setting) -> Plan[Written]:
+    def plan(context: PlanContext) -> Plan[Written]:
         def writing(sample: Sample | None) -> Plan[Written]:
             job = write(with_guessed_up(cloud, likely_up(sample))) if sample else usual
-            return job.plan(setting)
+            return job.plan(context)
 
-        return surveyed(sampling(cloud, setting), writing)
+        return surveyed(sampling(cloud, context), writing)
 
     return replace(usual, plan=plan)

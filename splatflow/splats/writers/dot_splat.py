@@ -3,7 +3,7 @@
 from splatflow.core.errors import warn
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.joining import joining
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.dot_splat import RECORD, encode_splat
@@ -20,9 +20,9 @@ def write(cloud: Cloud, destination: Location, order: str = "keep") -> Job[Writt
     sink = lossy.sliced_sink(with_coeffs(cloud, 0), 2 * RECORD.itemsize)
     rows = Arrangement(cloud, order, sink)
 
-    def plan(setting: Setting) -> Plan[Written]:
-        encoding = lossy.encoding(rows, _encode, RECORD.itemsize, setting)
-        file = joining(destination, rows.count * RECORD.itemsize, len(rows.spans()), setting)
+    def plan(context: PlanContext) -> Plan[Written]:
+        encoding = lossy.encoding(rows, _encode, RECORD.itemsize, context)
+        file = joining(destination, rows.count * RECORD.itemsize, len(rows.spans()), context)
 
         def run(workspace: Workspace) -> Written:
             warn_of_lost_attributes(cloud, ".splat")

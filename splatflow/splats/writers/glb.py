@@ -6,7 +6,7 @@ from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.sizes import format_size
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.joining import joining
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.gltf.container import MOST_BYTES
@@ -28,15 +28,15 @@ def write(cloud: Cloud, destination: Location, order: str = "keep") -> Job[Writt
     widths = row_widths(held.coeffs)
     rows = Arrangement(held, order, lossy.sliced_sink(held, 2 * sum(widths)))
 
-    def plan(setting: Setting) -> Plan[Written]:
+    def plan(context: PlanContext) -> Plan[Written]:
         size = rows.count * sum(widths)
         if rows.is_counted and size > MOST_BYTES - _JSON_BYTES:
             raise SplatflowError(
                 f"A .glb ends at 4 GiB, and {rows.count:,} splats need {format_size(size)}. Write "
                 "3D Tiles (tileset.json), or use --decimate or --sh-degree."
             )
-        encoding = lossy.encoding(rows, partial(_encode, placement), sum(widths), setting)
-        file = joining(destination, size, len(rows.spans()) * len(widths), setting)
+        encoding = lossy.encoding(rows, partial(_encode, placement), sum(widths), context)
+        file = joining(destination, size, len(rows.spans()) * len(widths), context)
 
         def run(workspace: Workspace) -> Written:
             warn_of_gltf_losses(cloud)

@@ -9,7 +9,7 @@ import numpy as np
 
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.written import Written
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block, Clamped
 from splatflow.splats.cloud import Cloud
@@ -44,10 +44,10 @@ def sliced_sink(cloud: Cloud, row_bytes: int) -> Sink:
 
 
 def encoding(
-    rows: Arrangement, encode: Encoder, row_bytes: int, setting: Setting
+    rows: Arrangement, encode: Encoder, row_bytes: int, context: PlanContext
 ) -> Plan[tuple[list[list[Span]], Sequence[Tally]]]:
     """Plan the tables of all valid splats, in scratch. Each comes back as a span per range."""
-    writes = sum(requests_to_write(setting.scratch, len(at) * row_bytes) for at in rows.spans())
+    writes = sum(requests_to_write(context.scratch, len(at) * row_bytes) for at in rows.spans())
     stages = rows.ranges("Encoding", scratch_bytes=rows.count * row_bytes, requests=writes)
 
     def run(workspace: Workspace) -> tuple[list[list[Span]], Sequence[Tally]]:

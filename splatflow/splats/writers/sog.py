@@ -11,7 +11,7 @@ from typing import NamedTuple
 from splatflow.core.errors import warn
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.sog.archive import zip_files
 from splatflow.formats.sog.decode import META_NAME, MODELS, USUAL_FILES
@@ -61,14 +61,14 @@ def _job(destination: Location, order: str, cloud: Cloud, sog_version: int) -> J
     held = with_coeffs(cloud, style.coeffs)
     rows = Arrangement(held, order, Sink(Lossless.of(held.columns, held.variables)))
 
-    def plan(setting: Setting) -> Plan[Written]:
+    def plan(context: PlanContext) -> Plan[Written]:
         count, coeffs = rows.count, style.coeffs
         if rows.is_counted:
             check_count(count)
         size = int(count * 13.5) + (2 * count + 3 * coeffs * min(count, MAX_PALETTE)) * (coeffs > 0)
         files = 1 if zipped else style.files
-        budget = setting.budget
-        most = min(budget.sharers if setting.on_cluster else budget.slots, _MOST_THREADS)
+        budget = context.budget
+        most = min(budget.sharers if context.on_cluster else budget.slots, _MOST_THREADS)
         # Each thread adds to the need, so a budget that a refusal advises may hold only some.
         for threads in range(most, 0, -1):
             encoding = rows.ranges(

@@ -16,7 +16,7 @@ from splatflow.core.sizes import ceil_div
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.joining import joining
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block, Clamped
@@ -48,7 +48,7 @@ def write(
     is_mip = cloud.attrs.get("render_mode") == "mip"
     rows = Arrangement(cloud, order, lossy.sliced_sink(cloud, 2 * row_bytes))
 
-    def plan(setting: Setting) -> Plan[Written]:
+    def plan(context: PlanContext) -> Plan[Written]:
         if rows.is_counted and rows.count > container.MAX_COUNT:
             raise SplatflowError(
                 f"SPZ holds up to {container.MAX_COUNT:,} splats, not {rows.count:,}. "
@@ -56,7 +56,7 @@ def write(
             )
         header = container.SpzHeader(int(spz_version), rows.count, cloud.coeffs, 0, is_mip, axes)
         encode = partial(_encode, int(spz_version))
-        encoding, ranges = lossy.encoding(rows, encode, row_bytes, setting), len(rows.spans())
+        encoding, ranges = lossy.encoding(rows, encode, row_bytes, context), len(rows.spans())
 
         def run(workspace: Workspace) -> Written:
             warn_of_lost_attributes(
@@ -67,19 +67,19 @@ def write(
             final = replace(
                 header, count=written.count, fractional_bits=_bits(tallies, tables[_SCALES])
             )
-            _packing(final, ranges, destination, setting).run(workspace, tables)
+            _packing(final, ranges, destination, context).run(workspace, tables)
             return written
 
-        return Plan([encoding, _packing(header, ranges, destination, setting)], run)
+        return Plan([encoding, _packing(header, ranges, destination, context)], run)
 
     return rows.job(destination, plan)
 
 
 def _packing(
-    header: container.SpzHeader, ranges: int, destination: Location, setting: Setting
+    header: container.SpzHeader, ranges: int, destination: Location, context: PlanContext
 ) -> Plan[None]:
     """Plan the file from the tables of so many `ranges`: `run(workspace, tables)`."""
-    count, widths, request = header.count, header.widths, requests_to_read(setting.scratch)
+    count, widths, request = header.count, header.widths, requests_to_read(context.scratch)
     roundings, is_zstd = ceil_div(count, _POSITION_ROWS), header.version == 4
     raw, size = count * sum(widths), count * (16 + header.coeffs)
     pieces = ceil_div(raw, container.PIECE_BYTES)
@@ -96,7 +96,7 @@ def _packing(
     compressing = stage(
         "Compressing", range(tasks), scratch_bytes=raw, requests=(reads + packed) * request
     )
-    file = joining(destination, size, packed, setting)
+    file = joining(destination, size, packed, context)
 
     def run(workspace: Workspace, tables: list[list[Span]]) -> None:
         tables[0] = _fixed_point(workspace, rounding, tables[0], header.fractional_bits)

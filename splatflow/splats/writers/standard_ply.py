@@ -9,7 +9,7 @@ from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.sizes import cut
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.joining import filling
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply.dialect import PLAIN_NAME
@@ -66,11 +66,11 @@ def _job(
     sink = Sink(layout, fixed_bytes=window_bytes * min(WINDOW_ROWS, cloud.count))
     rows = Arrangement(held, order, sink)
 
-    def plan(setting: Setting) -> Plan[Written]:
+    def plan(context: PlanContext) -> Plan[Written]:
         header = format_header(comments_for(cloud), [Element("vertex", rows.count, properties)])
         writing = rows.ranges("Writing")
         writes = [row.itemsize * n for span in rows.spans() for n in cut(len(span), WINDOW_ROWS)]
-        file = filling(destination, len(header) + row.itemsize * rows.count, writes, setting)
+        file = filling(destination, len(header) + row.itemsize * rows.count, writes, context)
 
         def run(workspace: Workspace) -> Written:
             warn_of_lost_comments(cloud, keeps_extras=extra_properties)

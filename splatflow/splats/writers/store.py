@@ -10,7 +10,7 @@ from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.sizes import cut
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import (
@@ -44,7 +44,7 @@ def write(cloud: Cloud, destination: Location, order: str = "morton") -> Job[Wri
     sink = Sink(layout, shard_rows, fixed_bytes=3 * widest * min(shard_rows, cloud.count))
     rows = Arrangement(cloud, order, sink)
 
-    def plan(setting: Setting) -> Plan[Written]:
+    def plan(context: PlanContext) -> Plan[Written]:
         specs = [
             ArraySpec(
                 name,

@@ -13,7 +13,7 @@ from splatflow.core.sizes import ceil_div
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.sog.decode import META_NAME
 from splatflow.formats.sog.encode import encode_bytes, position_error
@@ -91,10 +91,10 @@ def _job(
         block = splats * 4 * layout.words
         return block + max(2 * block, encode_bytes(splats, style.coeffs))
 
-    def plan(setting: Setting) -> Plan[Written]:
+    def plan(context: PlanContext) -> Plan[Written]:
         counts = [round(rows.count * share) for share in shares(rows.count)]
         windows, record_bytes = ceil_div(rows.count, WINDOW_ROWS), 4 * layout.words
-        writes = windows * requests_to_write(setting.scratch, sum(counts) * record_bytes // windows)
+        writes = windows * requests_to_write(context.scratch, sum(counts) * record_bytes // windows)
         merging = rows.ranges("Merging", scratch_bytes=sum(counts) * record_bytes, requests=writes)
         folders = sum(ceil_div(count, FILE_ROWS) for count in counts) + cloud.has(ENVIRONMENT)
         longest, files = min(rows.count, FILE_ROWS + LEAF_ROWS), folders * style.files
@@ -102,7 +102,7 @@ def _job(
             "Encoding",
             range(folders),
             file_bytes(longest),
-            requests=((windows - 1) * len(counts) + folders) * requests_to_read(setting.scratch)
+            requests=((windows - 1) * len(counts) + folders) * requests_to_read(context.scratch)
             + files * requests_to_write(destination),
             purpose="encoding a file of streamed SOG",
         )
@@ -112,7 +112,7 @@ def _job(
 
             # It reads a folder's description and three images, and asks the size of every image.
             reads = folders * (3 + style.files)
-            audits.append(audit_plan(destination, rules, folders, reads, setting))
+            audits.append(audit_plan(destination, rules, folders, reads, context))
 
         def run(workspace: Workspace) -> Written:
             style.warn_of_losses(cloud)
@@ -136,7 +136,7 @@ def _job(
             calls = [encode(leaves.pieces(file), root.parent / file.folder) for file in files]
             calls += [encode(sky, root.parent / _SKY_FOLDER)] if sky else []
             stage = replace(encoding, tasks=calls, task_bytes=file_bytes(max(longest, in_sky)))
-            stage.check(setting.budget)
+            stage.check(context.budget)
             errors = workspace.run(stage)[: len(files)]
             names = tuple(f"{file.folder}/{META_NAME}" for file in files)
             tree = join_leaves(leaves.nodes(files, errors))

@@ -14,7 +14,7 @@ from splatflow.core.sizes import batches, ceil_div
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.gltf.splats import EXTENSION, MOST_COEFFS, SPZ_EXTENSION, packed_frame
 from splatflow.formats.splat_values import Array, Block, coeffs_of
@@ -71,11 +71,11 @@ def write(
     layout, sink = Lossless.of(held.columns, held.variables), merging_sink(held, 4)
     rows, is_mip = Arrangement(held, "morton", sink), cloud.attrs.get("render_mode") == "mip"
 
-    def plan(setting: Setting) -> Plan[Written]:
+    def plan(context: PlanContext) -> Plan[Written]:
         widths = [ceil_div(rows.count, _USUAL_LEAF_ROWS)]
         while widths[-1] > 1 or rows.count > _MOST_ROOT_ROWS * SHRINKING ** (len(widths) - 1):
             widths.append(ceil_div(widths[-1], SHRINKING + 1))
-        spill, save = requests_to_write(setting.scratch), requests_to_write(destination)
+        spill, save = requests_to_write(context.scratch), requests_to_write(destination)
         tiling = rows.ranges(
             "Tiling",
             scratch_bytes=4 * layout.words * rows.count // (SHRINKING - 1),
@@ -85,14 +85,14 @@ def write(
             "Coarsening",
             range(sum(ceil_div(width, _PARENTS_PER_TASK) for width in widths[1:])),
             sink.fixed_bytes * _PARENTS_PER_TASK * MOST_ROWS // WINDOW_ROWS,
-            requests=(sum(widths) - 1) * requests_to_read(setting.scratch)
+            requests=(sum(widths) - 1) * requests_to_read(context.scratch)
             + sum(widths[1:]) * (save + spill),
         )
         audits = []
         if rules:
             from splatflow.lod.audit import audit_plan
 
-            audits.append(audit_plan(destination, rules, None, sum(widths), setting))
+            audits.append(audit_plan(destination, rules, None, sum(widths), context))
 
         def run(workspace: Workspace) -> Written:
             _say_what_is_lost(cloud, placement)

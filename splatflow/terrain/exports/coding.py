@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.terrain.heights import Terrain
-from splatflow.terrain.parcels import Heights
 from splatflow.terrain.quantize import Domain, claimed_domain
+from splatflow.terrain.scratch_raster import Heights
 
 # Edited heights that keep less of their domain than this would lose too much by spanning it.
 LEAST_SHARE_OF_DOMAIN = 1 / 32

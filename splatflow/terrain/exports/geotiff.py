@@ -16,7 +16,7 @@ from splatflow.core.sizes import MB, batches, ceil_div
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.place.crs import epsg_code, parsed, same_crs
 from splatflow.storage.location import Location
@@ -27,8 +27,8 @@ from splatflow.terrain.exports.layers import NO_LAYERS, Layers, layer_file
 from splatflow.terrain.field import provenance
 from splatflow.terrain.heights import Raster, Terrain
 from splatflow.terrain.layers import UNITS
-from splatflow.terrain.parcels import Cast, Heights
 from splatflow.terrain.placement import Placement, crs_of, placement_of
+from splatflow.terrain.scratch_raster import Cast, Heights
 from splatflow.terrain.sources.gdal import Files, stated_crs
 
 TILE_SIDE = 512
@@ -53,12 +53,12 @@ def write(
     widths = [raster.widest_dtype.itemsize, *(n.dtype.itemsize * len(n.bands) for n in beside)]
     size = field.size * sum(widths) * 4 // 3
 
-    def plan(setting: Setting) -> Plan[None]:
-        budget, fixed = setting.budget, GDAL_BYTES + raster.read_bytes * bool(fill_voids or beside)
+    def plan(context: PlanContext) -> Plan[None]:
+        budget, fixed = context.budget, GDAL_BYTES + raster.read_bytes * bool(fill_voids or beside)
         spare = (budget.most_bytes - fixed) // THREAD_BYTES
-        threads = 1 if setting.on_cluster else max(1, min(budget.slots, spare))
+        threads = 1 if context.on_cluster else max(1, min(budget.slots, spare))
         windows = product(batches(rows, TILE_SIDE), batches(columns, COLUMNS_PER_READ))
-        requests = raster.requests(setting, windows) + requests_to_write(destination, size // 2)
+        requests = raster.requests(context, windows) + requests_to_write(destination, size // 2)
         stage = Stage(
             "Encoding",
             range(len(widths)),

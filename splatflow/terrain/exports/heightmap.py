@@ -10,7 +10,7 @@ from splatflow.core import arguments, progress
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write
@@ -51,8 +51,8 @@ def write(
         for layer in layers.of_field(field)
     }
 
-    def plan(setting: Setting) -> Plan[None]:
-        own, *others = (each.plan(raster, setting) for each in (image, *beside.values()))
+    def plan(context: PlanContext) -> Plan[None]:
+        own, *others = (each.plan(raster, context) for each in (image, *beside.values()))
 
         def run(workspace: Workspace, terrain: Terrain) -> None:
             coding = coding_for(field, terrain, str(destination), bits, stated)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from splatflow.core.errors import SplatflowError
 from splatflow.engine.calls import Call
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.joining import filling, joining
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats import png16
@@ -20,7 +20,7 @@ from splatflow.storage.location import Location
 from splatflow.storage.pieces import Assembler, Span, spilled
 from splatflow.storage.requests import requests_to_write
 from splatflow.terrain.heights import Raster
-from splatflow.terrain.parcels import Heights
+from splatflow.terrain.scratch_raster import Heights
 
 BAND_SAMPLES = 2**21
 BAND_BYTES_PER_SAMPLE = 20  # the heights, their float64 copy and the 16-bit values
@@ -64,27 +64,27 @@ class Image:
             for (i, top), (j, left) in product(enumerate(down), enumerate(across))
         }
 
-    def plan(self, raster: Raster, setting: Setting) -> Plan[None]:
+    def plan(self, raster: Raster, context: PlanContext) -> Plan[None]:
         """Its `run` takes the values, of the right type."""
         if self.tile_side is None:
-            return self._single(raster, setting)
-        return self._tiled(raster, self.tile_side, setting)
+            return self._single(raster, context)
+        return self._tiled(raster, self.tile_side, context)
 
-    def _single(self, raster: Raster, setting: Setting) -> Plan[None]:
+    def _single(self, raster: Raster, context: PlanContext) -> Plan[None]:
         (rows, columns), image = self.shape, self.location
         bands, size = list(_bands(range(rows), columns)), self.sample_bytes * rows * columns
-        requests = raster.requests(setting, ((band, range(columns)) for band in bands))
+        requests = raster.requests(context, ((band, range(columns)) for band in bands))
         stage = Stage(
             "Writing",
             bands,
             len(bands[0]) * columns * BAND_BYTES_PER_SAMPLE + raster.read_bytes,
             scratch_bytes=self.is_png * size,
-            requests=requests + self.is_png * len(bands) * requests_to_write(setting.scratch),
+            requests=requests + self.is_png * len(bands) * requests_to_write(context.scratch),
         )
         if self.is_png:
-            file: Plan[Any] = joining(image, int(PNG_SHARE * size), len(bands), setting)
+            file: Plan[Any] = joining(image, int(PNG_SHARE * size), len(bands), context)
         else:
-            file = filling(image, size, [size // rows * len(band) for band in bands], setting)
+            file = filling(image, size, [size // rows * len(band) for band in bands], context)
 
         def run_raw(workspace: Workspace, values: Heights) -> None:
             with file.run(workspace) as raw:
@@ -100,7 +100,7 @@ class Image:
         spare = size + rows - file.total("output_bytes")
         return Plan([stage, file], run_png if self.is_png else run_raw, output_bytes=spare)
 
-    def _tiled(self, raster: Raster, side: int, setting: Setting) -> Plan[None]:
+    def _tiled(self, raster: Raster, side: int, context: PlanContext) -> Plan[None]:
         size, image, tiles = self.sample_bytes * side**2, self.location, self.files
         windows = ((band, across) for down, across in tiles.values() for band in _bands(down, side))
         writes = requests_to_write(image, int(size * (PNG_SHARE if self.is_png else 1)))
@@ -109,7 +109,7 @@ class Image:
             "Writing",
             list(tiles),
             size * (1 if image.is_local else 2) + band_bytes,
-            requests=raster.requests(setting, windows) + len(tiles) * writes,
+            requests=raster.requests(context, windows) + len(tiles) * writes,
         )
         head = png16.head(side, side, self.bits, self.bands) if self.is_png else b""
 

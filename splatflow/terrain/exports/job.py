@@ -13,7 +13,7 @@ from splatflow.core.written import Written
 from splatflow.engine.columns import Source
 from splatflow.engine.dask_arrays import lazy_array
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
@@ -26,7 +26,7 @@ OPENED_BLOCK_SIDE = 2048
 def exporting(
     raster: Raster,
     destination: Location,
-    then: Callable[[Setting], Plan[None]],
+    then: Callable[[PlanContext], Plan[None]],
     layers: Layers = NO_LAYERS,
     **more: Any,
 ) -> Job[Written]:
@@ -35,8 +35,8 @@ def exporting(
     if layers.around is not None:
         rasters.append(Raster(layers.around, keep_voids=True, fill_voids=raster.fill_voids))
 
-    def plan(setting: Setting) -> Plan[Written]:
-        computing, writing = [each.plan(setting) for each in rasters], then(setting)
+    def plan(context: PlanContext) -> Plan[Written]:
+        computing, writing = [each.plan(context) for each in rasters], then(context)
 
         def run(workspace: Workspace) -> Written:
             terrains = [each.run(workspace) for each in computing]

@@ -16,7 +16,7 @@ from splatflow.terrain.field import cut_window
 from splatflow.terrain.heights import Raster
 from splatflow.terrain.layers import Derived, Layer, checked_rivers, layer_of
 from splatflow.terrain.noise.world import unedited_window
-from splatflow.terrain.parcels import Heights
+from splatflow.terrain.scratch_raster import Heights
 
 GREYS_PER_DOUBLING = 10
 MEANINGS = {

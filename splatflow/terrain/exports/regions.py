@@ -14,8 +14,8 @@ from splatflow.storage.pieces import spilled
 from splatflow.terrain.exports import mesh
 from splatflow.terrain.exports.mesh import Doubles, Integers
 from splatflow.terrain.exports.pyramid import Measures, Pyramid, Tile, bounding_box, marks
-from splatflow.terrain.parcels import Heights, Parcels
 from splatflow.terrain.relief import Scale
+from splatflow.terrain.scratch_raster import Heights, Parcels
 
 HIGHEST = 1e15  # far inside float32, skirts and squared slopes included
 

@@ -13,7 +13,7 @@ from splatflow.core.sizes import round_up
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write
@@ -23,8 +23,8 @@ from splatflow.terrain.exports.job import exporting
 from splatflow.terrain.exports.layers import NO_LAYERS, Layers
 from splatflow.terrain.heights import Raster, Terrain
 from splatflow.terrain.layers import UNITS, Layer
-from splatflow.terrain.parcels import Cast, Heights
 from splatflow.terrain.placement import crs_of, positions
+from splatflow.terrain.scratch_raster import Cast, Heights
 from splatflow.terrain.sources.model import HeightFacts
 from splatflow.terrain.sources.store import KIND
 
@@ -53,19 +53,19 @@ def write(
         if (values := positions(field, dim)) is not None
     }
 
-    def writing(spec: ArraySpec, setting: Setting) -> Stage:
+    def writing(spec: ArraySpec, context: PlanContext) -> Stage:
         shards, itemsize = range(math.prod(spec.grid)), np.dtype(spec.dtype).itemsize
         size = math.prod(spec.shard) * itemsize
         # Heights compress to about 0.6 of their size.
         requests = len(shards) * requests_to_write(destination, size * 6 // 10)
         windows = (shard_window(spec, index) for index in np.ndindex(spec.grid))
-        requests += raster.requests(setting, windows)
+        requests += raster.requests(context, windows)
         task_bytes = 3 * size + math.prod(shard) + raster.read_bytes
         return Stage("Writing", shards, task_bytes, requests=requests)
 
-    def plan(setting: Setting) -> Plan[None]:
+    def plan(context: PlanContext) -> Plan[None]:
         specs = [widest, *beside]
-        stages = [writing(spec, setting) for spec in specs]
+        stages = [writing(spec, context) for spec in specs]
         others = 2 + len(specs) + sum(1 + axis.grid[0] for axis, _ in axes.values())
         return Plan(
             stages,

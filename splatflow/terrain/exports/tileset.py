@@ -13,7 +13,7 @@ from splatflow.core.sizes import MB, batches
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.joining import joining
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.lod.names import AUDIT_FILES
@@ -30,9 +30,9 @@ from splatflow.terrain.exports.pyramid import SIMPLIFYING_ERROR_IN_CELLS, Measur
 from splatflow.terrain.exports.regions import Storey, following_edges
 from splatflow.terrain.heights import Raster, Terrain
 from splatflow.terrain.noise.world import recipe_of
-from splatflow.terrain.parcels import Heights, Parcels
 from splatflow.terrain.placement import check_on_earth, placement_of
 from splatflow.terrain.relief import Scale
+from splatflow.terrain.scratch_raster import Heights, Parcels
 
 DEFAULT_TILE_SIZE, LEAST_TILE_SIZE, MOST_TILE_SIZE = 129, 17, 257
 REGION_CELLS = 1024
@@ -64,16 +64,16 @@ def write(
     ground = ground_of(placement_of(field), checked_offset(height_offset))
     pyramid = Pyramid((rows - 1, columns - 1), size - 1, ground)
 
-    def plan(setting: Setting) -> Plan[None]:
-        meshing, levels = _meshing(raster, pyramid, destination, setting), range(pyramid.top + 1)
+    def plan(context: PlanContext) -> Plan[None]:
+        meshing, levels = _meshing(raster, pyramid, destination, context), range(pyramid.top + 1)
         tiles = sum(math.prod(pyramid.grid(level)) for level in levels)
         listings = len(meshing.stages()[0].tasks)
-        file = joining(destination, JSON_BYTES_PER_TILE * tiles, listings, setting)
+        file = joining(destination, JSON_BYTES_PER_TILE * tiles, listings, context)
         audits = []
         if rules:
             from splatflow.lod.audit import audit_plan
 
-            audits.append(audit_plan(destination, rules, None, tiles, setting))
+            audits.append(audit_plan(destination, rules, None, tiles, context))
 
         def run(workspace: Workspace, terrain: Terrain) -> None:
             built = replace(pyramid, leaf_error=_leaf_error(pyramid, terrain) if compact else 0)
@@ -97,7 +97,7 @@ def write(
 
 
 def _meshing(
-    raster: Raster, pyramid: Pyramid, destination: Location, setting: Setting
+    raster: Raster, pyramid: Pyramid, destination: Location, context: PlanContext
 ) -> Plan[tuple[Measures, dict[Tile, Span]]]:
     """Plan a stage for each storey. Its result is the measures, and each region's JSON."""
     levels = min((REGION_CELLS // pyramid.tile_cells).bit_length(), MOST_LEVELS_PER_STOREY)
@@ -144,8 +144,8 @@ def _meshing(
         return measures, dict(zip(tiles, spans, strict=True))
 
     # A region writes its listing and its coarsest vertices, which the storey above reads once.
-    requests = len(first.tasks) * (1 + 2 * bool(later)) * requests_to_write(setting.scratch)
-    requests += raster.requests(setting, regions.windows_read(pyramid, storeys[0][1]))
+    requests = len(first.tasks) * (1 + 2 * bool(later)) * requests_to_write(context.scratch)
+    requests += raster.requests(context, regions.windows_read(pyramid, storeys[0][1]))
     scratch_bytes = 10 * raster.field.size // 4**levels + 400 * math.prod(pyramid.grid(0))
     return Plan([first, *later], run, scratch_bytes=scratch_bytes, requests=requests)
 

@@ -15,8 +15,8 @@ from splatflow.formats.ply.dialect import Dialect
 from splatflow.formats.ply.header import Element, Header
 from splatflow.formats.ply.rows import RowFormat
 from splatflow.formats.splat_values import Array
-from splatflow.splats.sources.found import Found
 from splatflow.splats.sources.ply.body import PIECE_BYTES, Body, Extent, plain_extent, unread_body
+from splatflow.splats.sources.probed import ProbedFile
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
 
@@ -49,7 +49,7 @@ def cut_short(location: Location, count: int, holds: str, aside: str = "") -> Sp
 
 
 def binary_body(
-    found: Found, header: Header, vertex: Element, dialect: Dialect
+    found: ProbedFile, header: Header, vertex: Element, dialect: Dialect
 ) -> Body | Job[Body]:
     location, size = found.location, found.stat.size
     unread = check_size(location, header, vertex, size)

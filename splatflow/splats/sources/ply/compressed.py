@@ -20,7 +20,7 @@ from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
 from splatflow.splats.limits import box_around, with_limits
 from splatflow.splats.sources.far import centred, lies_far
-from splatflow.splats.sources.found import Found
+from splatflow.splats.sources.probed import ProbedFile
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
 
@@ -88,7 +88,7 @@ def is_compressed(header: Header) -> bool:
     return vertex is not None and "packed_position" in vertex.names
 
 
-def open_compressed_ply(found: Found, header: Header) -> Cloud:
+def open_compressed_ply(found: ProbedFile, header: Header) -> Cloud:
     location = found.location
     chunk, vertex, sh = (header.element(name) for name in ("chunk", "vertex", "sh"))
     assert vertex is not None

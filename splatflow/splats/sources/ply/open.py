@@ -14,7 +14,7 @@ from splatflow.core.sizes import batches, ceil_div
 from splatflow.core.tokens import token
 from splatflow.engine.columns import Part, Source, mapped
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.formats.ply.comments import Origin, parse_comments, with_origin
 from splatflow.formats.ply.dialect import Dialect, dialect_of, listed
 from splatflow.formats.ply.header import (
@@ -30,7 +30,6 @@ from splatflow.formats.splat_values import EXCESS, Array, Block
 from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
 from splatflow.splats.frames import HOLDS_A_MILLIMETRE, origin_for, step_at
 from splatflow.splats.sources.far import centred, lies_far, shifted_origin
-from splatflow.splats.sources.found import Found, Notes
 from splatflow.splats.sources.ply.binary import binary_body, check_size, cut_short
 from splatflow.splats.sources.ply.body import (
     NO_SHIFT,
@@ -43,6 +42,7 @@ from splatflow.splats.sources.ply.body import (
 )
 from splatflow.splats.sources.ply.compressed import is_compressed, open_compressed_ply
 from splatflow.splats.sources.ply.text import text_body
+from splatflow.splats.sources.probed import Notes, ProbedFile
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
 
@@ -50,7 +50,7 @@ _SAMPLE_ROWS, _SAMPLE_PLACES = 512, 8
 
 
 def open_ply(
-    found: Found, origin: Origin | None = None, linear: str | None = None
+    found: ProbedFile, origin: Origin | None = None, linear: str | None = None
 ) -> Cloud | Job[Cloud]:
     location = found.location
     start = found.start if has_whole_header(found.start) else location.read(0, LONGEST_HEADER)
@@ -71,8 +71,8 @@ def open_ply(
     if isinstance(body, Body):
         return cloud_of(body, linear)
 
-    def plan(setting: Setting) -> Plan[Cloud]:
-        finding = body.plan(setting)
+    def plan(context: PlanContext) -> Plan[Cloud]:
+        finding = body.plan(context)
         return Plan([finding], lambda space: cloud_of(finding.run(space), linear, space.folders))
 
     return Job(
@@ -82,7 +82,7 @@ def open_ply(
     )
 
 
-def expected_ply(found: Found, origin: Origin | None) -> Cloud:
+def expected_ply(found: ProbedFile, origin: Origin | None) -> Cloud:
     """Return a stand-in for a file that is still to be unpacked, from its header alone."""
     header = _header_of(found.start, found.location, origin)
     found = replace(found, start=found.start[: header.size], notes=Notes())
@@ -98,7 +98,7 @@ def expected_ply(found: Found, origin: Origin | None) -> Cloud:
 
 
 def _cloud(
-    found: Found,
+    found: ProbedFile,
     header: Header,
     dialect: Dialect,
     body: Body,
@@ -155,7 +155,7 @@ def _header_of(start: bytes, location: Location, origin: Origin | None) -> Heade
     return replace(header, comments=with_origin(header.comments, triple("origin", origin)))
 
 
-def _vertex_of(header: Header, found: Found) -> Element:
+def _vertex_of(header: Header, found: ProbedFile) -> Element:
     vertex = header.element("vertex")
     others = [element.name for element in header.elements if element.count]
     if vertex is None and others:
@@ -190,7 +190,7 @@ def _first_rows(start: bytes, header: Header, body: Body) -> Block | None:
 
 
 def _inspect(
-    found: Found, body: Body, dialect: Dialect, first_rows: Block | None, linear: str | None
+    found: ProbedFile, body: Body, dialect: Dialect, first_rows: Block | None, linear: str | None
 ) -> tuple[Dialect, Array]:
     """Return the dialect with what a sample shows of it, and the sample's positions."""
     has_logits = not dialect.above_one
@@ -208,7 +208,7 @@ def _inspect(
     return replace(dialect, linear_sizes=sizes, linear_opacity=opacity), sample["position"]
 
 
-def _shift(found: Found, sample: Array) -> Origin:
+def _shift(found: ProbedFile, sample: Array) -> Origin:
     """Return what to subtract from positions that are wider than float32, before rounding."""
     shift, reach = origin_for(sample)
     if reach >= HOLDS_A_MILLIMETRE:
@@ -220,7 +220,7 @@ def _shift(found: Found, sample: Array) -> Origin:
 
 
 def _note_ignored(
-    found: Found,
+    found: ProbedFile,
     header: Header,
     read: Sequence[str],
     properties: Sequence[str],

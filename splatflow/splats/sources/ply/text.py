@@ -13,16 +13,16 @@ import numpy as np
 from splatflow.core.errors import SplatflowError
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, Setting, Stage
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply.dialect import Dialect
 from splatflow.formats.ply.header import Element, Header
 from splatflow.formats.ply.rows import RowFormat
 from splatflow.formats.ply.text import count_lines, line_start, parse_rows
 from splatflow.formats.splat_values import Array
-from splatflow.splats.sources.found import Found
 from splatflow.splats.sources.ply.binary import cut_short
 from splatflow.splats.sources.ply.body import PIECE_BYTES, Body, Extent, plain_extent, unread_body
+from splatflow.splats.sources.probed import ProbedFile
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
 
@@ -82,7 +82,9 @@ class _Text:
         return b"" if start is None else data[start:stop]
 
 
-def text_body(found: Found, header: Header, vertex: Element, dialect: Dialect) -> Body | Job[Body]:
+def text_body(
+    found: ProbedFile, header: Header, vertex: Element, dialect: Dialect
+) -> Body | Job[Body]:
     location, size = found.location, found.stat.size
     kept = [*dialect.extras.values(), *chain(*dialect.properties.values())]
     text = _Text(location, header.size, size, vertex, tuple(kept), len(dialect.extras) + 3)
@@ -112,8 +114,8 @@ def text_body(found: Found, header: Header, vertex: Element, dialect: Dialect) -
     if vertex.count * len(vertex.properties) > size:
         raise cut_short(location, vertex.count, f"only {size:,} bytes")
 
-    def plan(setting: Setting) -> Plan[Body]:
-        reads, writes = requests_to_read(location), requests_to_write(setting.scratch)
+    def plan(context: PlanContext) -> Plan[Body]:
+        reads, writes = requests_to_read(location), requests_to_write(context.scratch)
         indexing = Stage("Indexing", text.pieces, _TASK_BYTES, requests=reads * len(text.pieces))
         parsing = replace(
             indexing,

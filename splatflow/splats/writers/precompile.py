@@ -11,29 +11,29 @@ import numpy as np
 from splatflow.core.jit import on_cache_miss
 from splatflow.core.sizes import MB
 from splatflow.engine.budget import PROCESS_BYTES
-from splatflow.engine.plan import Plan, Result, Setting
+from splatflow.engine.plan import Plan, PlanContext, Result
 from splatflow.formats.ply import compressed_encode
 from splatflow.formats.strided import counting
 from splatflow.splats.sort.tight import tighten
 
 _ROWS = 512
 _HELPER_BYTES = 250 * MB
-_REHEARSED = ("_regroup", "_encode")
+_PRECOMPILED = ("_regroup", "_encode")
 _PROGRAM = (
     "from splatflow.cli import process; process.prepare(); "
-    f"import {__name__} as it; it._rehearse(); process.leave(0)"
+    f"import {__name__} as it; it._precompile(); process.leave(0)"
 )
 
 
-def rehearsed(plan: Plan[Result], setting: Setting) -> Plan[Result]:
+def with_precompiling(plan: Plan[Result], context: PlanContext) -> Plan[Result]:
     """Only a command does so: a program that embeds Python may have no interpreter to start."""
 
     def run(*arguments: Any) -> Result:
         with ExitStack() as stack, on_cache_miss(_Helper(stack).share_compiling):
             return plan.run(*arguments)
 
-    budget = setting.budget
-    spare = budget.most_bytes - max(stage.peak_bytes(setting) for stage in plan.stages())
+    budget = context.budget
+    spare = budget.most_bytes - max(stage.peak_bytes(context) for stage in plan.stages())
     has_room = budget.slots > 1 and spare >= _HELPER_BYTES
     return replace(plan, run=run) if has_room and budget.overhead == PROCESS_BYTES else plan
 
@@ -46,9 +46,9 @@ class _Helper:
         self._process: subprocess.Popen[bytes] | None = None
 
     def share_compiling(self, kernel: str) -> None:
-        if self._process and kernel in _REHEARSED:
+        if self._process and kernel in _PRECOMPILED:
             self._process.wait()
-        elif not self._process and kernel not in _REHEARSED:
+        elif not self._process and kernel not in _PRECOMPILED:
             silent: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
             with suppress(OSError):
                 self._process = subprocess.Popen([sys.executable, "-Pc", _PROGRAM], **silent)
@@ -56,7 +56,7 @@ class _Helper:
                 self._stack.callback(self._process.kill)
 
 
-def _rehearse() -> None:
+def _precompile() -> None:
     records, rows = np.zeros((_ROWS, compressed_encode.record_words(0)), np.uint32), counting(_ROWS)
     tighten(records.view(np.float32)[:, :3], rows, _ROWS, _ROWS)
     compressed_encode.encode(records, [rows], _ROWS, 0)

@@ -24,7 +24,7 @@ class _Earlier(NamedTuple):
     gdal_files: dict[str, str]
 
 
-class Delivery:
+class StagedOutput:
     staging: Location
     """Stands in for the destination's folder: each entry in it is moved there by `commit`."""
 

@@ -5,7 +5,7 @@ The counts are held against a real server by `tests/pipeline/test_dry_run.py`.
 
 from collections.abc import Sequence
 
-from splatflow.engine.plan import Plan, Result, Setting
+from splatflow.engine.plan import Plan, PlanContext, Result
 from splatflow.engine.workspace.overwrite import FEW_NAMES, is_raster
 from splatflow.engine.workspace.replace import copying
 from splatflow.storage.location import Location
@@ -26,15 +26,15 @@ def requests_to_check(names: int) -> int:
     return 2 * names if names <= FEW_NAMES else 2
 
 
-def with_upkeep(
+def with_commit_costs(
     plan: Plan[Result],
-    setting: Setting,
+    context: PlanContext,
     destination: Location | None,
     names: Sequence[str],
     journaled: bool,
 ) -> Plan[Result]:
     """`names` are those that the output is known to put in the destination's folder."""
-    stages, scratch, requests = [], setting.scratch, 0
+    stages, scratch, requests = [], context.scratch, 0
     if destination and not destination.is_local:
         files = plan.total("files")
         is_upload = any(stage.name == "Uploading" for stage in plan.stages())
@@ -52,9 +52,9 @@ def with_upkeep(
         requests += bool(stages[0].tasks) * (_REQUESTS_PER_REPLACEMENT + requests_to_check(entries))
     whole: Plan[Result] = Plan([plan, *stages], plan.run)
     if not scratch.is_local:
-        is_apart = setting.resources.scratch or not destination
+        is_apart = context.resources.scratch or not destination
         requests += REQUESTS_PER_CLAIM * bool(is_apart)
         # Each worker looks twice at a sign in each folder, and at an input.
-        requests += setting.on_cluster * (1 + 2 * setting.budget.slots) * (2 + bool(is_apart))
+        requests += context.on_cluster * (1 + 2 * context.budget.slots) * (2 + bool(is_apart))
         requests += journaled * sum(len(at.tasks) for at in whole.stages() if at.resumable)
     return Plan([whole], plan.run, requests=requests, subject=plan.subject)

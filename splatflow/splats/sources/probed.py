@@ -40,13 +40,13 @@ class Notes:
 
 
 @dataclass(frozen=True)
-class Found:
+class ProbedFile:
     location: Location
     stat: Stat
     start: bytes
     """The file's first bytes."""
     notes: Notes
-    archive: "Found | None" = None
+    archive: "ProbedFile | None" = None
     """The file from which this one was unpacked."""
     keeps: object = None
     """The scratch that it was unpacked into."""
