@@ -77,7 +77,7 @@ def add_failure_flags(parser: argparse.ArgumentParser) -> None:
         action="store_const",
         const="strict",
         dest="fail_on",
-        help="fail on faults, and on the rules for triangles, screen cover, errors and overhang",
+        help="fail on every finding, like --fail-on any",
     )
 
 

@@ -79,6 +79,11 @@ def span(data: Bytes, offset: Any, length: Any, what: str) -> memoryview:
     return memoryview(data)[start:end]
 
 
+def json_chunk(data: Bytes, offset: int, length: int, what: str = "the JSON chunk") -> bytes:
+    """Return the JSON in a binary file, which some exporters pad with zeros in place of spaces."""
+    return bytes(span(data, offset, length, what)).rstrip(b"\0 ")
+
+
 def check_decompressed_size(size: int, codec: str) -> None:
     if size > MAX_DECOMPRESSED_BYTES:
         raise SplatflowError(

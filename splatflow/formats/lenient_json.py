@@ -1,28 +1,17 @@
 """JSON as editors save it: any usual encoding, comments, trailing commas and Windows paths."""
 
 import json
-import math
 import re
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.text import decode_text
 from splatflow.formats.damage import Bytes, DamagedError, describe_unknown
 from splatflow.formats.sniff import looks_like_object
 
-# Given every code page, the detector takes a lone "ü" for another alphabet. Latin-1 has a letter
-# for each byte, so a model still opens when its materials are named in some other encoding.
-_ENCODINGS = [
-    "ascii",
-    "utf_8",
-    "cp1252",
-    "latin_1",
-    *(f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be")),
-]
-_PADDING = b"\0\x1a"
 # From the first backslash of a string to its end.
 _ESCAPED = re.compile(r'\\.(?:[^"\\\n]++|\\.)*+')
 _VALID_ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
-_SEPARATORS = str.maketrans({"\\": "/", "\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"})
 _PARSE_ERROR = re.compile(r"Parse error at offset (\d+): (.*?)\.?")
 
 
@@ -42,28 +31,6 @@ def parse_object(data: Bytes) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise DamagedError("is JSON, but not a JSON object")
     return value
-
-
-def with_slashes(path: str) -> str:
-    r"""Return a path with forward slashes, also where JSON took the `\t` of `a\tiles` for a tab."""
-    return path.translate(_SEPARATORS) if "\\" in path or not path.isprintable() else path
-
-
-def decode_text(data: bytes) -> str:
-    """Return the text of a file in any encoding that editors save, without its padding."""
-    from charset_normalizer import from_bytes
-
-    # Padding would count against the right encoding. But where the text holds zeros too, the
-    # first of those at its end may be part of a character.
-    bare = data.rstrip(_PADDING)
-    matches = from_bytes(
-        data if b"\0" in bare else bare,
-        steps=1,
-        threshold=math.inf,  # JSON is no prose: the best reading is wanted, however odd it looks.
-        cp_isolation=_ENCODINGS,
-        preemptive_behaviour=False,
-    )
-    return str(matches[0]).rstrip(_PADDING.decode())
 
 
 def _parse_edited(text: str) -> Any:

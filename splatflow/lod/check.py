@@ -6,11 +6,12 @@ import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.resources import Resources
+from splatflow.core.wording import listed
 from splatflow.engine.runner import Runner
 from splatflow.lod.judge.costs import View, Viewer
 from splatflow.lod.judge.findings import Finding
 from splatflow.lod.judge.verdict import judge, viewer_of
-from splatflow.lod.measure.tables import Tables, completed
+from splatflow.lod.measure.tables import Tables, tile_columns
 from splatflow.lod.rules import LodRules, rules_or_default
 
 if TYPE_CHECKING:
@@ -94,4 +95,9 @@ def _viewer(
             "their children. Select among the findings instead."
         )
     kind = stats.attrs["format"]
-    return viewer_of(Tables(kind, stats.attrs.get("source", ""), {}, completed(kind, tiles)), rules)
+    if lacking := [f"tile_{name}" for name in tile_columns(kind) if name not in tiles]:
+        raise SplatflowError(
+            f"{caller} needs {listed(lacking, 3)}, which these statistics lack. Measure the asset "
+            "again with lod_stats."
+        )
+    return viewer_of(Tables(kind, stats.attrs.get("source", ""), {}, tiles), rules)

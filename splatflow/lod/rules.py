@@ -13,33 +13,33 @@ from splatflow.lod.names import AUDIT_FILES
 FailOn = Literal["never", "faults", "strict", "any"]
 MOST_CAMERAS = 16
 
-# Each rule, and whether it fails a strict audit even where it is no fault.
-_IS_STRICT = {
-    "MissingContent": True,
-    "DamagedTexture": False,
-    "UnknownTextureFormat": False,
-    "ContentOutsideBoundingVolume": True,
-    "ContentOutsideAncestorVolume": False,
-    "TilesetErrorTooSmall": False,
-    "EmptyTileErrorTooSmall": False,
-    "GeometricErrorAbsent": False,
-    "TooManyTrianglesInTile": True,
-    "GeometricErrorNotDecreasing": True,
-    "ZeroGeometricErrorWithChildren": True,
-    "TooManyPointsInTile": False,
-    "TooManySplatsInTile": False,
-    "TooManyDrawCallsInTile": False,
-    "TexturesTooLarge": False,
-    "TexturesNotReduced": False,
-    "TooManyChildren": False,
-    "BoundingVolumeTooLoose": False,
-    "NearScreenCoverAtCoarsestLodTooBig": True,
-    "NearScreenCoverOutOfRange": True,
-    "FarScreenCoverOutOfRange": True,
-    "TriangleMeanMaxEdgeTooSmall": True,
-    "TooLittleTriangleIncrease": True,
+# Each rule in the order of reports, and the kind of node that `stats.json` lists it under.
+NODE_OF_RULE = {
+    "MissingContent": "geometry",
+    "DamagedTexture": "geometry",
+    "UnknownTextureFormat": "geometry",
+    "ContentOutsideBoundingVolume": "geometry",
+    "ContentOutsideAncestorVolume": "geometry",
+    "TilesetErrorTooSmall": "lod",
+    "EmptyTileErrorTooSmall": "lod",
+    "GeometricErrorAbsent": "lod",
+    "TooManyTrianglesInTile": "geometry",
+    "GeometricErrorNotDecreasing": "lod",
+    "ZeroGeometricErrorWithChildren": "lod",
+    "TooManyPointsInTile": "geometry",
+    "TooManySplatsInTile": "geometry",
+    "TooManyDrawCallsInTile": "geometry",
+    "TexturesTooLarge": "geometry",
+    "TexturesNotReduced": "geometry",
+    "TooManyChildren": "lod",
+    "BoundingVolumeTooLoose": "lod",
+    "NearScreenCoverAtCoarsestLodTooBig": "lod",
+    "NearScreenCoverOutOfRange": "lod",
+    "FarScreenCoverOutOfRange": "lod",
+    "TriangleMeanMaxEdgeTooSmall": "geometry",
+    "TooLittleTriangleIncrease": "geometry",
 }
-RULES = tuple(_IS_STRICT)
+RULES = tuple(NODE_OF_RULE)
 
 
 def _limit(default: float, meaning: str, *, zero_allowed: bool = True) -> Any:
@@ -55,8 +55,8 @@ class LodRules:
 
     Args:
         ignore: The ids of rules to leave out.
-        fail_on: Which findings have `fails` set, and make a command exit with status 1: none, the
-            faults, those of ``--strict``, or all.
+        fail_on: Which findings have `fails` set, and make a command exit with status 1: ``"never"``
+            none, ``"faults"`` the faults, and ``"any"`` or ``"strict"`` all.
         cameras: The views to cost in place of the three usual ones. Each is the x, y and z of the
             eye in world space, and then those of its target unless that is the asset's centre.
         geographic_cameras: The same as longitude and latitude in degrees, and height above the
@@ -155,10 +155,8 @@ def limit_fields() -> list[Field[Any]]:
     return [each for each in fields(LodRules) if each.metadata]
 
 
-def fails(rule: str, is_fault: bool, fail_on: FailOn) -> bool:
-    if fail_on == "strict":
-        return is_fault or _IS_STRICT[rule]
-    return fail_on == "any" or (fail_on == "faults" and is_fault)
+def fails(is_fault: bool, fail_on: FailOn) -> bool:
+    return is_fault if fail_on == "faults" else fail_on != "never"
 
 
 def _is_number(value: object) -> bool:

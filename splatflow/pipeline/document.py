@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.lenient_json import decode_text
+from splatflow.core.text import decode_text
 from splatflow.pipeline.steps import Key
 from splatflow.storage.address import redact
 from splatflow.storage.location import Location

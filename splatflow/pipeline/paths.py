@@ -6,7 +6,7 @@ import re
 from urllib.parse import quote, urljoin
 
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.lenient_json import with_slashes
+from splatflow.core.text import with_slashes
 from splatflow.storage.location import Location
 
 

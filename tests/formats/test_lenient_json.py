@@ -8,9 +8,10 @@ import sys
 import pytest
 
 import splatflow as sf
-from splatflow.formats.lenient_json import decode_text, parse_object
+from splatflow.core.text import decode_text
+from splatflow.formats.lenient_json import parse_object
 
-WESTERN = ["plain", "Müller", "café", "Größe – 5 €"]
+WESTERN = ["plain", "Müller", "Büro", "café", "Größe – 5 €"]
 NAMES = [*WESTERN, "東京タワー", "Москва", "Łódź", "🌍"]
 UNICODE = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
@@ -26,15 +27,14 @@ def texts(name):
         yield from (text, text + " ")
 
 
-@pytest.mark.parametrize("padding", ["", "\0", "\x1a", "\0" * 500], ids=len)
 @pytest.mark.parametrize(
     ("encoding", "mark"),
     [("cp1252", ""), *((encoding, mark) for encoding in UNICODE for mark in ("", "\ufeff"))],
 )
-def test_text_is_read_as_it_was_typed(encoding, mark, padding):
+def test_text_is_read_as_it_was_typed(encoding, mark):
     for name in WESTERN if encoding == "cp1252" else NAMES:
         for text in texts(name):
-            assert decode_text((mark + text + padding).encode(encoding)) == text
+            assert decode_text((mark + text).encode(encoding)) == text
 
 
 @pytest.mark.parametrize("encoding", ["shift_jis", "gbk", "cp1251"])
@@ -48,7 +48,7 @@ def test_a_name_in_another_code_page_spoils_nothing_else(encoding):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("{}\0\0", {}),
+        ('{"a": [1, 2, 3]}\0\0', {"a": [1, 2, 3]}),
         ('{"a": 1e999, "b": "\\ud800"}', {"a": math.inf, "b": "\ud800"}),
         ('// top\r{"a": [1, /* 2, */ 3,], // "b\r}// end', {"a": [1, 3]}),
         ('{"a": "http://b/*c*/,]",}', {"a": "http://b/*c*/,]"}),

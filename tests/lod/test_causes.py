@@ -175,7 +175,7 @@ def test_the_cause_comes_first(tmp_path, cli, spoil, rule, fault, name, words):
     [
         (top_error, ["faults", "strict", "any"]),
         (lambda tree: tree.tiles["r"].update(geometricError=20), ["strict", "any"]),
-        (leaf_of(square(0, 0, 200, primitives=51)), ["any"]),
+        (leaf_of(square(0, 0, 200, primitives=51)), ["strict", "any"]),
     ],
 )
 def test_what_fails_and_what_is_ignored(tmp_path, cli, spoil, failing):
@@ -196,7 +196,7 @@ def test_what_fails_and_what_is_ignored(tmp_path, cli, spoil, failing):
         ("", [], 0),
         ("", ["--fail-on", "faults"], 1),
         ('fail_on = "faults", cameras = [[0, 0, 90.5]]', [], 1),
-        ('fail_on = "faults", ignore = ["TilesetErrorTooSmall"]', ["--strict"], 0),
+        ('fail_on = "faults", ignore = ["TilesetErrorTooSmall"]', ["--strict"], 1),
         ('ignore = ["TilesetErrorTooSmall"]', ["--fail-on", "any"], 1),
     ],
 )
@@ -323,3 +323,10 @@ def test_our_own_outputs_have_no_fault(tmp_path, cli):
             == 0
         )
         assert cli("lod-stats", path, tmp_path / name / "out", "--fail-on", "faults").status == 0
+
+
+def test_statistics_that_lack_a_column_must_be_measured_again(tmp_path):
+    stats = sf.lod_stats(Quadtree(1).save(tmp_path)).compute()
+    for name in ("tile_implicit", "tile_aligned_low"):
+        with pytest.raises(sf.SplatflowError, match=f"needs {name}, .* Measure the asset again"):
+            sf.check_lod(stats.drop_vars(name))

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from urllib.parse import unquote
 
+from splatflow.core.text import decode_text
+
 MANIFEST_ENDINGS = (".json", ".gltf")
 MAX_MANIFEST_BYTES = 2**30
 
@@ -37,10 +39,7 @@ def _text(data: bytes) -> str:
     if data.startswith(b"\x1f\x8b"):
         with suppress(zlib.error):
             data = zlib.decompressobj(31).decompress(data, MAX_MANIFEST_BYTES)
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeError:
-        return data.decode("cp1252", "replace")
+    return decode_text(data)
 
 
 def _readings(string: str) -> set[str]:

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.damage import Bytes, DamagedError, Surroundings, entry, natural, span
+from splatflow.formats.damage import (
+    Bytes,
+    DamagedError,
+    Surroundings,
+    entry,
+    json_chunk,
+    natural,
+    span,
+)
 from splatflow.formats.gltf.buffers import Array, Buffers, decode_draco
 from splatflow.formats.gltf.primitives import (
     FAN,
@@ -220,7 +228,7 @@ def _split_glb(data: Bytes) -> tuple[Bytes, Bytes | None]:
         raise DamagedError(
             f"is cut short: its GLB header promises {length:,} bytes but it holds {len(data):,}"
         )
-    text, offset = span(data, 20, json_length, "the JSON chunk"), 20 + json_length
+    text, offset = json_chunk(data, 20, json_length), 20 + json_length
     if version == 1:
         return text, memoryview(data)[offset:length]
     while offset + 8 <= length:

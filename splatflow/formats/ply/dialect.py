@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.wording import listed
 from splatflow.formats.ply.header import Element, Header
 from splatflow.formats.ply.standard import properties_by_variable
 from splatflow.formats.splat_values import (
@@ -156,13 +157,6 @@ def dialect_of(header: Header, vertex: Element, name: str) -> Dialect:
             *(prop.name for prop in vertex.properties if prop.length_type),
         ),
     )
-
-
-def listed(names: Sequence[str], most: int = 12) -> str:
-    """Join names from a file, so that they can neither flood a terminal nor steer it."""
-    shown = [name if name.isprintable() else repr(name) for name in names[:most]]
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(name[:60] for name in shown) + more
 
 
 def _extras(names: dict[int, str], taken: Sequence[str]) -> dict[str, int]:

@@ -15,6 +15,7 @@ from splatflow.formats.damage import (
     Surroundings,
     describe_unknown,
     explained,
+    json_chunk,
     natural,
     span,
 )
@@ -149,8 +150,8 @@ def _b3dm_header(data: Bytes) -> tuple[int, int, int, int, int]:
 
 class _FeatureTable:
     def __init__(self, data: Bytes, header: int, *lengths: int) -> None:
-        text = span(data, header, lengths[0], "the feature table")
-        self.json = parse_object(text) if bytes(text).strip(b"\0 ") else {}
+        text = json_chunk(data, header, lengths[0], "the feature table")
+        self.json = parse_object(text) if text else {}
         self.binary = span(data, header + lengths[0], lengths[1], "the feature table's body")
         end = header + len(span(data, header, sum(lengths), "the batch table"))
         self.rest = memoryview(data)[end:]

@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from splatflow.formats.damage import Bytes, DamagedError, Surroundings, entry, natural, span
+from splatflow.formats.damage import (
+    DamagedError,
+    Surroundings,
+    entry,
+    json_chunk,
+    natural,
+    span,
+)
 from splatflow.formats.gltf.buffers import Array, Buffers
 from splatflow.formats.lenient_json import parse_object
 
@@ -49,11 +56,10 @@ class Subtree:
     """A binary or JSON subtree file. Tiles are numbered level by level, each in Morton order."""
 
     def __init__(self, data: bytes, around: Surroundings, branches: int, levels: int) -> None:
-        text: Bytes = data
-        body = None
+        text, body = data, None
         if data[:4] == b"subt":
             json_length, binary_length = struct.unpack_from("<QQ", data, 8)
-            text = span(data, 24, json_length, "the JSON chunk")
+            text = json_chunk(data, 24, json_length)
             body = span(data, 24 + json_length, binary_length, "the binary chunk")
         self.json = parse_object(text)
         self._buffers = Buffers(self.json, body, around)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from splatflow.core.wording import counted
 from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.costs import Viewer
 from splatflow.lod.judge.faults import faults
@@ -96,7 +97,7 @@ def judge(viewer: Viewer) -> Verdict:
 
     entries.sort(key=lambda entry: (entry.tier, -entry.cause.share))
     findings = [
-        replace(finding, rank=rank, fails=fails(finding.id, finding.fault, rules.fail_on))
+        replace(finding, rank=rank, fails=fails(finding.fault, rules.fail_on))
         for rank, entry in enumerate(entries, 1)
         for finding in entry.findings
     ]
@@ -124,7 +125,7 @@ def _finding(tree: Tree, breach: Breach, rows: Array, advice: str) -> Finding:
         id=breach.id,
         level=int(tree.level[rows[0]]),
         count=len(rows),
-        summary=f"{len(rows):,} of {total:,} {tree.tables.noun}{'s' * (total != 1)}: {complaint}.",
+        summary=f"{len(rows):,} of {counted(total, tree.tables.noun)}: {complaint}.",
         advice=advice,
         worst=tuple(worst),
         fault=bool((breach.breaks & breach.faulty)[rows].any()),

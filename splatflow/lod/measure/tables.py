@@ -10,7 +10,7 @@ import numpy as np
 from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.measure.figures import LEVEL_ROW, TILE_ROW, blank_rows
 from splatflow.lod.sources.boxes import oriented_boxes
-from splatflow.lod.sources.hierarchy import Hierarchy, Kind, tile_spans
+from splatflow.lod.sources.hierarchy import Hierarchy, Kind, TileList, tile_spans
 from splatflow.lod.sources.volumes import NO_VOLUME, REGION, in_world
 
 Columns = Mapping[str, Array]
@@ -91,16 +91,10 @@ def declared_columns(hierarchy: Hierarchy) -> dict[str, Array]:
     return columns
 
 
-def completed(kind: Kind, tiles: Columns) -> dict[str, Array]:
-    """Fill in the columns that statistics saved by an earlier version lack."""
-    count = len(tiles["parent"])
-    blank = measured_columns(kind, blank_rows(1))
-    blank |= _volume_columns("volume", np.array([NO_VOLUME]))
-    blank |= {name: np.zeros(1, int) for name in ("index_count", "index_bytes")}
-    blank |= {name: np.zeros(1, bool) for name in ("error_absent", "implicit")}
-    blank["tileset_error"] = np.full(1, np.nan)
-    columns = {name: np.broadcast_to(row, (count, *row.shape[1:])) for name, row in blank.items()}
-    return columns | {f"aligned_{side}": tiles[side] for side in ("low", "high")} | dict(tiles)
+def tile_columns(kind: Kind) -> list[str]:
+    """Return the names of the columns by tile that every asset of this kind has."""
+    no_tiles = TileList("", 0).finish(kind, "")
+    return [*declared_columns(no_tiles), *measured_columns(kind, blank_rows(0))]
 
 
 def _volume_columns(name: str, volumes: Array) -> dict[str, Array]:

@@ -8,6 +8,7 @@ from typing import get_args
 import numpy as np
 
 from splatflow.core.sizes import format_size
+from splatflow.core.wording import counted
 from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.cost_impact import MEASURES, amount
 from splatflow.lod.judge.costs import Cost, Viewer
@@ -53,11 +54,7 @@ class Audit:
 
     @property
     def would_fail_on(self) -> list[FailOn]:
-        return [
-            fail_on
-            for fail_on in get_args(FailOn)
-            if any(fails(finding.id, finding.fault, fail_on) for finding in self.findings)
-        ]
+        return [at for at in get_args(FailOn) if any(fails(f.fault, at) for f in self.findings)]
 
     def at_level(self, values: Array, level: int) -> Array:
         """Return the values of a level's tiles, without those that do not apply."""
@@ -93,14 +90,14 @@ class Audit:
         summary = "No findings."
         if causes:
             summary = (
-                f"{_counted(len(self.findings), 'finding')} from {_counted(len(causes), 'cause')}, "
-                f"with {_counted(faults, 'fault') if faults else 'no fault'}."
+                f"{counted(len(self.findings), 'finding')} from {counted(len(causes), 'cause')}, "
+                f"with {counted(faults, 'fault') if faults else 'no fault'}."
             )
         gaps = []
         if unread := len(set(tiles["problem"][tiles["missing_count"] > 0])):
-            gaps.append(f"{_counted(unread, 'file')} could not be measured")
+            gaps.append(f"{counted(unread, 'file')} could not be measured")
         if bare := int(np.count_nonzero(tiles.get("missing_texture_count", 0))):
-            gaps.append(f"an image is missing in {_counted(bare, 'tile')}")
+            gaps.append(f"an image is missing in {counted(bare, 'tile')}")
         if gaps:
             summary += f" This audit is incomplete: {', and '.join(gaps)}."
         return summary
@@ -181,10 +178,6 @@ class Audit:
 
 def _table(rows: list[dict[str, str]], corner: str = "") -> Table:
     return [[heading or corner for heading in rows[0]], *(list(row.values()) for row in rows)]
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _bounded_mean(distances: Array) -> float:

@@ -10,25 +10,10 @@ from splatflow.lod.judge.findings import Cause
 from splatflow.lod.judge.transitions import pixels_per_unit
 from splatflow.lod.measure.textures import TEXTURE_COUNTS
 from splatflow.lod.report.result import Audit
-from splatflow.lod.rules import property_name
+from splatflow.lod.rules import NODE_OF_RULE, property_name
 
 MOST_PROBLEMS_LISTED = 1000
 
-_OF_GEOMETRY = {
-    "TriangleMeanMaxEdgeTooSmall",
-    "TooLittleTriangleIncrease",
-    "TooManyTrianglesInTile",
-    "ContentOutsideBoundingVolume",
-    "MissingContent",
-    "DamagedTexture",
-    "UnknownTextureFormat",
-    "ContentOutsideAncestorVolume",
-    "TooManyPointsInTile",
-    "TooManySplatsInTile",
-    "TooManyDrawCallsInTile",
-    "TexturesTooLarge",
-    "TexturesNotReduced",
-}
 # Each projected summary, with the power of length that it is measured in.
 _PROJECTED = {"triangle_area": 2, "triangle_min_edge": 1, "triangle_max_edge": 1, "splat_size": 1}
 _COUNTS = (
@@ -52,7 +37,7 @@ def stats_json(audit: Audit) -> bytes:
         lod = {"lod": audit.lod(level)} if audit.tables.is_sog else {}
         bounds = _bounds(audit, level, "node")
         node = {"level": level, **lod, **span, "lodNodeBounds": bounds}
-        node |= _issues(audit, level, of_geometry=False)
+        node |= _issues(audit, level, "lod")
         finer = [node | {"children": [span | _geometry(audit, level, near), *finer]}]
     problems = audit.problems
     heading = {
@@ -100,7 +85,7 @@ def _geometry(audit: Audit, level: int, near: float) -> dict[str, Any]:
             property_name(name): _summary(audit, level, name, math.prod([scale] * power))
             for name, power in powers.items()
         }
-    return node | _issues(audit, level, of_geometry=True)
+    return node | _issues(audit, level, "geometry")
 
 
 def _bounds(audit: Audit, level: int, noun: str) -> dict[str, Any]:
@@ -116,11 +101,11 @@ def _summary(audit: Audit, level: int, name: str, scale: float = 1.0) -> dict[st
     }
 
 
-def _issues(audit: Audit, level: int, *, of_geometry: bool) -> dict[str, Any]:
+def _issues(audit: Audit, level: int, node: str) -> dict[str, Any]:
     issues = [
         {"id": finding.id, "severity": finding.severity, "what": finding.what}
         for finding in audit.findings
-        if finding.level == level and (finding.id in _OF_GEOMETRY) == of_geometry
+        if finding.level == level and NODE_OF_RULE[finding.id] == node
     ]
     return {"issues": issues} if issues else {}
 

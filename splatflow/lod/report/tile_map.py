@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from splatflow.core.wording import counted
 from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.cameras import footprints, volume_corners
 from splatflow.lod.judge.costs import Viewer
@@ -72,8 +73,7 @@ def map_of(viewer: Viewer, marked: Sequence[Breach]) -> TileMap:
         drawn = [each for pair in zip(groups, _STYLES, strict=True) for each in shapes(*pair)]
         outlined = np.concatenate([[0], *(rows for rows in groups[1:] if len(rows) <= _MOST_NAMED)])
         drawn.append(Shape("volume", _outlines(on_page(*volume_corners(tree, outlined)))))
-        count = int(here.sum())
-        caption = f"{count:,} {tree.tables.noun}{'s' * (count != 1)}"
+        caption = counted(int(here.sum()), tree.tables.noun)
         for rows, what in ((groups[2], "a fault"), (groups[1], "advice")):
             caption += f", {len(rows):,} with {what}" * bool(len(rows))
         panels.append(Panel(caption, drawn))

@@ -17,8 +17,8 @@ from typing import TypeVar
 from urllib.parse import unquote, unquote_to_bytes, urljoin, urlsplit
 
 from splatflow.core.errors import UNPRINTABLE, SplatflowError, printable
+from splatflow.core.text import with_slashes
 from splatflow.formats.damage import MALFORMED, DamagedError, explained, inflated
-from splatflow.formats.lenient_json import with_slashes
 from splatflow.formats.sniff import GZIP_MAGIC
 from splatflow.lod.sources.memory import Ledger
 from splatflow.storage.address import MissingError, Stat, redact

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MIB, ceil_div, most_unpacked
+from splatflow.core.wording import listed
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply.comments import Origin
-from splatflow.formats.ply.dialect import listed
 from splatflow.formats.ply.header import LONGEST_HEADER
 from splatflow.formats.sog.decode import META_NAME
 from splatflow.formats.zips import Archive

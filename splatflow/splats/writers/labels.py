@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from splatflow.core.errors import warn
+from splatflow.core.wording import listed
 from splatflow.formats.ply.comments import format_comments
-from splatflow.formats.ply.dialect import listed
 from splatflow.splats.cloud import Cloud
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splatflow.core.errors import SplatflowError, require
+from splatflow.core.text import decode_text
 from splatflow.formats.damage import describe_unknown
-from splatflow.formats.lenient_json import decode_text
 from splatflow.storage.location import Location
 from splatflow.storage.ranged_file import as_file
 from splatflow.terrain.placement import Axis

@@ -12,11 +12,12 @@ from splatflow.core.arguments import triple
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import batches, ceil_div
 from splatflow.core.tokens import token
+from splatflow.core.wording import listed
 from splatflow.engine.columns import Part, Source, mapped
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext
 from splatflow.formats.ply.comments import Origin, parse_comments, with_origin
-from splatflow.formats.ply.dialect import Dialect, dialect_of, listed
+from splatflow.formats.ply.dialect import Dialect, dialect_of
 from splatflow.formats.ply.header import (
     LONGEST_HEADER,
     Element,
