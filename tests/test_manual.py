@@ -1,58 +1,93 @@
 """Run the manual's code and commands, and the examples in public docstrings."""
 
 import doctest
-import os
 import re
+import runpy
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 import splatflow
+from splatflow.cli.main import COMMANDS
 from tests.splats.reference import random_cloud, save_ply
 from tests.support.outside import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(<!-- not run -->\n+)?^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+BLOCK = re.compile(r"(?:<!-- ([\w ]+) -->\n+)?^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+HERE_DOCUMENT = re.compile(r"^cat > (\S+) <<'END'\n(.*?)^END\n", re.DOTALL | re.MULTILINE)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _folder_with_a_scan(tmp_path, monkeypatch):
     save_ply(random_cloud(4000, 3), tmp_path / "scan.ply")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+
+@pytest.fixture
+def shell(cli, monkeypatch):
+    """Run commands, and return what they print. One process spares them their imports."""
+
+    def run(code):
+        for name, text in HERE_DOCUMENT.findall(code):
+            Path(name).write_text(text)
+        printed = ""
+        for line in HERE_DOCUMENT.sub("", code).replace("\\\n", " ").splitlines():
+            program, *arguments = shlex.split(line, comments=True)
+            if program == "python":
+                monkeypatch.setattr(sys, "argv", arguments)
+                runpy.run_path(str(ROOT / arguments[0]), run_name="__main__")
+                continue
+            assert program == "splatflow", line
+            # `view` would serve until Ctrl-C. The viewer's own tests open its pages.
+            outcome = cli(*arguments, *["--dry-run"] * (arguments[0] == "view"))
+            assert outcome.status == 0, f"{line}\n{outcome.err}"
+            printed += outcome.out + outcome.err
+        return printed
+
+    return run
 
 
 def blocks(page):
-    return [(kind, code) for skipped, kind, code in BLOCK.findall(page.read_text()) if not skipped]
+    """Return the kind and text of each block that is run, or that quotes a run's output."""
+    if page.name == "architecture.md":  # test_catalog.py runs its toys.
+        return []
+    found = [(mark or kind, text) for mark, kind, text in BLOCK.findall(page.read_text())]
+    return [(kind, text) for kind, text in found if kind in ("sh", "python", "prints")]
+
+
+def is_quoted(quote, printed):
+    """Spacing does not count, and three dots stand for any text."""
+    parts = (re.escape(" ".join(part.split())) for part in quote.split("..."))
+    return re.search(".*".join(parts), " ".join(printed.split()))
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_folder_with_a_scan")
 @pytest.mark.filterwarnings("ignore::splatflow.SplatflowWarning")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
 )
-def test_a_pages_blocks_run_in_order(page, cli):
-    namespace = {}
-    for kind, code in blocks(page):
-        lines = code.replace("\\\n", " ").splitlines()
+def test_a_pages_blocks_run_in_order(page, shell):
+    namespace, printed = {}, ""
+    for kind, text in blocks(page):
         if kind == "python":
-            exec(compile(code, page.name, "exec"), namespace)
-        elif all(
-            line.startswith("splatflow ") and not re.search(r"[|;&$]| > \S+$", line)
-            for line in lines
-        ):
-            # In this process, which spares each command its imports.
-            for line in lines:
-                outcome = cli(*shlex.split(line, comments=True)[1:])
-                assert outcome.status == 0, f"{line}\n{outcome.err}"
+            exec(compile(text, page.name, "exec"), namespace)
+        elif kind == "sh":
+            printed = shell(text)
         else:
-            done = subprocess.run(
-                ["bash", "-e", "-c", code], capture_output=True, text=True, check=False
-            )
-            assert done.returncode == 0, f"{code}\n{done.stderr}"
+            assert is_quoted(text, printed), f"{page.name} quotes\n{text}\nof\n{printed}"
+
+
+def test_the_manual_names_every_flag(cli):
+    manual = "".join(page.read_text() for page in PAGES if page.parent.name == "docs")
+    # The audit's limits are listed once, by their names in Python.
+    named = {word.strip("-").replace("_", "-") for word in re.findall(r"[\w-]+", manual)}
+    helps = "".join(cli(command, "--help").out for command in COMMANDS)
+    flags = set(re.findall(r"^  (?:-\w, )?--([\w-]+)", helps, re.MULTILINE))
+    assert "crop-box" in flags
+    assert flags - named <= {"help"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -65,6 +100,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
+@pytest.mark.usefixtures("_folder_with_a_scan")
 @pytest.mark.parametrize("name", splatflow.__all__)
 def test_a_public_names_example_runs(name):
     public = getattr(splatflow, name)

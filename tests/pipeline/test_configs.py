@@ -1,4 +1,4 @@
-"""Every file in configs/ and examples/ runs, on small data."""
+"""Every file in configs/ and examples/ runs, on small data. The manual runs sample_inputs.py."""
 
 import json
 import runpy
@@ -17,7 +17,7 @@ from tests.pipeline.scans import contents, leftovers, scan, tasks_planned, tasks
 ROOT = Path(__file__).parents[2]
 TESTED = {
     "configs": "asset-stats.json cluster-s3.toml large-scan.toml streamed-levels.toml terrain.toml",
-    "examples": "cluster.py lod_statistics.py own_step.py splats.py terrain.py",
+    "examples": "cluster.py lod_statistics.py own_step.py sample_inputs.py splats.py terrain.py",
 }
 
 

@@ -1,0 +1,88 @@
+"""Write the small inputs of the manual's walk-throughs.
+
+Usage: python examples/sample_inputs.py scan|blocks|tileset
+
+scan     raw.ply: a farm with a tower, and the haze and floaters that training leaves
+blocks   blocks/*.ply: that farm in four overlapping blocks in UTM zone 32, and parcel.geojson
+tileset  slow/tileset.json: terrain whose geometric errors are eight times too large
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+
+import splatflow as sf
+
+random = np.random.default_rng(0)
+
+
+def splats(position, colour, size, opacity=0.95):
+    count = len(position)
+    colour = np.broadcast_to(colour, (count, 3)) * random.normal(1, 0.03, (count, 1))
+    return xr.Dataset(
+        {
+            "position": (("splat", "axis"), position),
+            "log_scale": (("splat", "axis"), random.normal(np.log(size), 0.05, (count, 3))),
+            "rotation": (("splat", "quat"), np.tile([1.0, 0, 0, 0], (count, 1))),
+            "sh_dc": (("splat", "channel"), (colour - 0.5) / 0.2821),
+            "opacity_logit": ("splat", np.full(count, np.log(opacity / (1 - opacity)))),
+        }
+    )
+
+
+def farm():
+    """Fields 80 m across, a road and a tower, with z up."""
+    x, y = np.mgrid[-40:40:0.5, -40:40:0.5].reshape(2, -1) + random.uniform(0, 0.2, (2, 160**2))
+    crops = np.array([[0.35, 0.55, 0.2], [0.8, 0.7, 0.3], [0.5, 0.37, 0.25]])
+    colour = crops[(x // 20 + y // 16).astype(int) % 3]
+    colour[abs(y + 10 - 6 * np.sin(x / 14)) < 2] = 0.6
+    ground = splats(np.c_[x, y, 1.5 * np.sin(x / 15) * np.cos(y / 18)], colour, 0.3)
+
+    z, angle = np.mgrid[0:22:0.25, 0 : 2 * np.pi : 60j].reshape(2, -1)
+    radius = np.where(z < 16, 2.5, (22 - z) * 0.55)
+    wall = np.c_[8 + radius * np.cos(angle), 8 + radius * np.sin(angle), z]
+    paint = np.where(z[:, None] < 16, [0.9, 0.87, 0.8], [0.75, 0.2, 0.15])
+    return sf.merge_clouds(
+        [ground, splats(wall, paint * (0.85 + 0.15 * np.cos(angle))[:, None], 0.2)]
+    )
+
+
+def scan():
+    haze = splats(random.uniform([-40, -40, 2], [40, 40, 12], (1500, 3)), 0.8, 1.5, opacity=0.03)
+    floaters = splats(random.uniform([-60, -60, 15], [60, 60, 60], (60, 3)), 0.9, 0.4)
+    as_trained = sf.transform(sf.merge_clouds([farm(), haze, floaters]), rotate=(90, 0, 0))
+    sf.write_cloud(as_trained, "raw.ply")
+
+
+def blocks():
+    site = farm().assign_coords(origin=("axis", [691_000.0, 5_335_000.0, 515.0])).compute()
+    x, y, _ = site.position.values.T
+    for name, east, north in [("ne", 1, 1), ("nw", -1, 1), ("se", 1, -1), ("sw", -1, -1)]:
+        block = sf.keep_where(site, (east * x > -10) & (north * y > -10))
+        sf.write_cloud(block, f"blocks/{name}.ply")
+    ring = [[11.56721, 48.13933], [11.56808, 48.13929], [11.56812, 48.13968], [11.56768, 48.13989]]
+    parcel = {"type": "Polygon", "coordinates": [[*ring, [11.56724, 48.13972], ring[0]]]}
+    Path("parcel.geojson").write_text(json.dumps(parcel))
+
+
+def tileset():
+    def overstate(tile):
+        tile["geometricError"] *= 8
+        for child in tile.get("children", []):
+            overstate(child)
+
+    path = Path("slow/tileset.json")
+    land = sf.heightfield(257, 257, seed=7, wavelength=256, domain=sf.Domain(0, 600))
+    sf.write_terrain(land, path, tile_size=33)
+    tree = json.loads(path.read_text())
+    overstate(tree["root"])
+    path.write_text(json.dumps(tree))
+
+
+makers = {maker.__name__: maker for maker in (scan, blocks, tileset)}
+if len(sys.argv) != 2 or sys.argv[1] not in makers:
+    sys.exit(__doc__)
+makers[sys.argv[1]]()
