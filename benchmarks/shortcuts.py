@@ -2,12 +2,17 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from harness import REFERENCE, city, measure, parser, report, work_folder
+from harness import REFERENCE, ROOT, SPLATFLOW, city, measure, parser, report, work_folder
 from lod import pyramid
+
+sys.path.insert(0, str(ROOT))
+
+from tests.support.dask_cluster import DaskCluster
 
 _COMMAND = "import contextlib, sys\n{}\nfrom splatflow.cli.main import console; console()"
 _NOTHING = "lambda *_, **__: None"
@@ -17,9 +22,6 @@ WITHOUT = {
         "import splatflow.core.heap as it; it.touching = contextlib.nullcontext"
     ),
     "Reading ahead": f"import splatflow.storage.page_cache as it; it.read_ahead = {_NOTHING}",
-    "Releasing the replaced output": (
-        f"import splatflow.storage.page_cache as it; it.release_replaced = {_NOTHING}"
-    ),
     "Forks": "import splatflow.engine.forks as it; it.can_fork = lambda *_: False",
     "The second compiling process": (
         "from splatflow.cli import process; process.prepare()\n"
@@ -32,11 +34,38 @@ WITHOUT = {
     "Fewer collections": f"import gc; gc.set_threshold = gc.freeze = {_NOTHING}",
     "Leaving at once": "import os; os._exit = sys.exit",
 }
+_ON_WORKERS = "The allocator's settings on workers"
+# What a nanny's setting implies. Stating it counts as the user's own tuning, which is left alone.
+_AS_A_NANNY_LEAVES_IT = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 
 
 def evict(path):
     with open(path, "rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def compare(name, job, pair, repeats):
+    """`pair()` returns the seconds of a job with the shortcut, and without."""
+    ours, without = map(median, zip(*(pair() for _ in range(repeats)), strict=True))
+    detail = f"{job[0]} {Path(job[1]).name}: {ours:.2f} s for {without:.2f}"
+    report(f"{name}, share saved", 1 - ours / without, at_least=0.05, detail=detail)
+
+
+def compare_on_workers(job, repeats):
+    with (
+        TemporaryDirectory() as folder,
+        DaskCluster(Path(folder, "ours")) as ours,
+        DaskCluster(Path(folder, "without"), _AS_A_NANNY_LEAVES_IT) as without,
+    ):
+
+        def seconds(cluster):
+            os.sync()
+            return measure([*SPLATFLOW, *job, "--scheduler", cluster.address]).seconds
+
+        for cluster in (ours, without):
+            cluster.add_workers(2, nanny=True)
+            seconds(cluster)  # A worker imports splatflow and loads kernels once in its life.
+        compare(_ON_WORKERS, job, lambda: (seconds(ours), seconds(without)), repeats)
 
 
 def main():
@@ -50,7 +79,7 @@ def main():
         small = "convert", REFERENCE / "data/splats/plant.splat", out, "--overwrite"
         audit = "lod-stats", pyramid(work / "pyramid", 5461), work / "audit", "--overwrite"
         levels = "convert", city(work, 2_000_000), work / "levels/lod-meta.json", "--overwrite"
-        jobs = dict(zip(WITHOUT, [levels, *[large] * 3, audit, *[small] * 4], strict=True))
+        jobs = dict(zip(WITHOUT, [levels, large, large, audit, *[small] * 4], strict=True))
 
         def seconds(name, patch):
             os.sync()
@@ -61,15 +90,16 @@ def main():
                 command = [sys.executable, "-c", _COMMAND.format(patch), *jobs[name]]
                 return measure(command, env={**os.environ, **cache}).seconds
 
-        for name, patch in WITHOUT.items():
+        def pair(name):
+            # Both import what the patch does, and as early.
+            return [seconds(name, at) for at in (WITHOUT[name].rpartition(";")[0], WITHOUT[name])]
+
+        for name in WITHOUT:
             if options.only.lower() in name.lower():
-                # Both import what the patch does, and as early.
-                patches = patch.rpartition(";")[0], patch
                 seconds(name, "")
-                times = [[seconds(name, at) for at in patches] for _ in range(options.repeats)]
-                ours, without = map(median, zip(*times, strict=True))
-                job = f"{jobs[name][0]} {Path(jobs[name][1]).name}: {ours:.2f} s for {without:.2f}"
-                report(f"{name}, share saved", 1 - ours / without, at_least=0.05, detail=job)
+                compare(name, jobs[name], partial(pair, name), options.repeats)
+        if options.only.lower() in _ON_WORKERS.lower():
+            compare_on_workers(large, options.repeats)
 
 
 if __name__ == "__main__":

@@ -232,6 +232,13 @@ def test_a_file_saved_on_windows_runs_the_same(save, cli, folder):
     assert contents("out") == {"té.ply": Path("scan.ply").read_bytes()}
 
 
+def test_a_name_with_one_accent_reads_from_windows_1252(cli, folder):
+    Path("scan.ply").rename("Büro.ply")
+    (folder / "job.toml").write_bytes(START.replace("scan.ply", "Büro.ply").encode("cp1252"))
+    assert cli("run", "job.toml").status == 0
+    assert contents("out") == {"first.ply": Path("Büro.ply").read_bytes()}
+
+
 def test_lines_are_found_past_text_that_looks_like_tables():
     text = "\n".join(
         [
