@@ -21,7 +21,7 @@ sys.path.insert(0, str(harness.ROOT))
 
 import splatflow
 from splatflow.engine.budget import Budget
-from splatflow.engine.gate import usable_bytes
+from splatflow.engine.on_worker import usable_bytes
 from splatflow.engine.plan import PlanContext
 from splatflow.splats.datasets import from_dataset
 from splatflow.splats.writers.write import cloud_job

@@ -1,1 +1,1 @@
-"""What the three jobs share: resources, storage, running, committing and reporting."""
+"""What every package shares: errors, argument checks, records, sizes and kernel compiling."""

@@ -1,4 +1,4 @@
-"""numba, as kernels use it. `jit` imports this when the first of them is called."""
+"""Compile kernels with numba. `jit` imports this when the first of them is called."""
 
 import gc
 from collections.abc import Callable, Sequence

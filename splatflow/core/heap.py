@@ -1,4 +1,4 @@
-"""Spare tasks the cost of fresh pages.
+"""Tune glibc's malloc to reuse freed memory.
 
 Where glibc hands freed memory back to the system, each block's temporary arrays come as fresh
 pages, which can cost a task more than its own work does.

@@ -1,4 +1,4 @@
-"""The one way to compile a kernel.
+"""The decorators that make a function a numba kernel.
 
 Hand dask a plain function that calls the kernel, since a pickled kernel loses its disk cache.
 Keep a kernel's callees in its own file, since the cache misses edits to any other.

@@ -1,4 +1,4 @@
-"""What a run may use, as the user states it."""
+"""The memory, workers and scratch that the user allows a run."""
 
 import math
 import os

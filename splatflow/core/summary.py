@@ -1,4 +1,4 @@
-"""The mergeable summary behind every reduction."""
+"""The count, sum, minimum and maximum of some values, in a form that can be merged."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Text and paths as editors save them."""
+"""Decode text files in the usual encodings, and read Windows paths."""
 
 import math
 from typing import Any

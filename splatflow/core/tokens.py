@@ -1,4 +1,4 @@
-"""Short names for work, which change when the work does."""
+"""Short hashes that identify a piece of work, and change when it does."""
 
 import hashlib
 import io

@@ -1,4 +1,4 @@
-"""A task, and the blocks that it makes for itself.
+"""A task as a function call, with the steps that make its blocks of data.
 
 Whatever one block needs is computed inside the task that uses it, a block at a time. That keeps
 memory at what the plan counted, block data off the network, and the scheduler's tasks few.
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 Values = dict[Hashable, Any]
 
 
-class Node(Protocol):
-    """A step of a graph. dask's own tasks are such steps."""
+class GraphNode(Protocol):
+    """One step of a task graph. dask's own tasks are such steps."""
 
     @property
     def dependencies(self) -> Collection[Hashable]: ...
@@ -28,14 +28,14 @@ class Apply(NamedTuple):
         return self.function(*(values[key] for key in self.dependencies))
 
 
-Graph = dict[Hashable, Node]
-Recipe = Sequence[tuple[Hashable, Node]]
+Graph = dict[Hashable, GraphNode]
+Steps = Sequence[tuple[Hashable, GraphNode]]
 """The steps that make one block, each after those that it depends on."""
 
 
 @dataclass(frozen=True)
 class BlockStream:
-    recipes: Sequence[Recipe]
+    recipes: Sequence[Steps]
     outside: Mapping[Hashable, Any] = field(default_factory=dict)
     """What the scheduler supplies: data to send once, or None for what the cluster holds."""
     earlier: Sequence[int] = ()
@@ -60,7 +60,7 @@ class Call:
 class _Task:
     function: Callable[..., Any]
     args: tuple[Any, ...]
-    recipes: Sequence[Recipe] | None
+    recipes: Sequence[Steps] | None
     dependencies: Mapping[Hashable, Hashable]
     """Keys in the stage's graph, and what the recipes call each."""
     record: Callable[[Any], None] | None
@@ -86,16 +86,16 @@ def add_task(
     graph[key] = _Task(call.function, call.args, recipes, needs, record)
 
 
-def last_uses(recipe: Recipe) -> dict[Hashable, int]:
+def last_uses(recipe: Steps) -> dict[Hashable, int]:
     return {key: step for step, (_, node) in enumerate(recipe) for key in node.dependencies}
 
 
-def _made(recipes: Sequence[Recipe], given: Values) -> Iterator[Any]:
+def _made(recipes: Sequence[Steps], given: Values) -> Iterator[Any]:
     for recipe in recipes:
         yield _make(recipe, dict(given))
 
 
-def _make(recipe: Recipe, values: Values) -> Any:
+def _make(recipe: Steps, values: Values) -> Any:
     last = last_uses(recipe)
     for step, (key, node) in enumerate(recipe):
         values[key] = node(values)

@@ -16,11 +16,11 @@ from splatflow.core import progress
 from splatflow.core.errors import RESUME, ResumableError, SplatflowError, require
 from splatflow.core.resources import Resources
 from splatflow.core.version import __version__
-from splatflow.engine import gate
+from splatflow.engine import on_worker
 from splatflow.engine.budget import Budget
 from splatflow.engine.calls import Graph
 from splatflow.engine.dask_internals import busy_keys, worker_limits
-from splatflow.engine.gate import SharedPath, Terms
+from splatflow.engine.on_worker import SharedPath, StageNeeds
 from splatflow.engine.scheduling import dask_graph
 from splatflow.storage.address import redact
 from splatflow.storage.location import Location
@@ -74,7 +74,7 @@ class Cluster:
             time.sleep(0.2)
         return Budget.cluster(
             [
-                (gate.usable_bytes(limit, threads, self._memory), threads)
+                (on_worker.usable_bytes(limit, threads, self._memory), threads)
                 for limit, threads in workers
             ]
         )
@@ -96,7 +96,9 @@ class Cluster:
             if at.is_local or at in samples
         }
         answers = (
-            self._ask_workers(gate.path_problem_off_loop, list(paths.values())) if paths else {}
+            self._ask_workers(on_worker.path_problem_off_loop, list(paths.values()))
+            if paths
+            else {}
         )
         for address, problem in answers.items():
             if problem:
@@ -112,13 +114,13 @@ class Cluster:
         least_bytes: int,
         task_bytes: int,
     ) -> list[Any]:
-        terms = Terms(__version__, tuple(self._paths), self._memory, least_bytes, task_bytes)
+        needs = StageNeeds(__version__, tuple(self._paths), self._memory, least_bytes, task_bytes)
         futures = {}
         ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
         results: dict[Hashable, Any] = {}
         try:
             self._worker_count()
-            tasks = dask_graph(graph, partial(gate.behind_gate, terms))
+            tasks = dask_graph(graph, partial(on_worker.run_when_ready, needs))
             asked = {"retries": RETRIES, **dask.get_annotations(), **annotations}
             options = {name: asked[name] for name in _SCHEDULING if name in asked}
             for future in self._client.get(tasks, keys, sync=False, **options):

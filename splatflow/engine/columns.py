@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from splatflow.core.tokens import token
-from splatflow.engine.calls import Apply, Graph, Recipe
+from splatflow.engine.calls import Apply, Graph, Steps
 from splatflow.storage.location import Location
 
 Part = tuple[int, Callable[[], Any]]
@@ -145,7 +145,7 @@ def sources_of(columns: Iterable[Column]) -> list[Source]:
     return list({s.name: s for column in ancestry(columns) for s in column.leaves()}.values())
 
 
-def recipe(column: Column, index: int) -> Recipe:
+def recipe(column: Column, index: int) -> Steps:
     steps: Graph = {}
 
     def add(column: Column, index: int) -> Hashable:

@@ -16,13 +16,13 @@ _READERS = "readers-"
 
 
 @dataclass(frozen=True, eq=False)
-class Foreign(Column):
+class DaskColumn(Column):
     """A dask array that is cut along its first dimension only, or whose blocks are just counted."""
 
     array: Any
 
     @classmethod
-    def of(cls, array: Any, **more: Any) -> "Foreign":
+    def of(cls, array: Any, **more: Any) -> "DaskColumn":
         rows, shape = array.chunks[0], array.shape[1:]
         return cls(array.name, rows, array, dtype=array.dtype, shape=shape, **more)
 
@@ -80,7 +80,7 @@ def to_dask(columns: Iterable[Column]) -> list[Any]:
 
 
 def _converted(column: Column, operands: list[Any]) -> Any:
-    if isinstance(column, Foreign):
+    if isinstance(column, DaskColumn):
         return column.array
     if isinstance(column, Source):
         return lazy_array(column)

@@ -1,4 +1,4 @@
-"""Run a stage in forked processes, where its tasks would queue for Python's lock."""
+"""Run a stage in forked processes, where its tasks would queue for the GIL."""
 
 import ctypes
 import os

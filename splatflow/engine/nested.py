@@ -1,4 +1,4 @@
-"""A job whose output is scratch to another, as a trial file is."""
+"""Run one job inside another, with its output in scratch, as for a trial file."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -8,7 +8,7 @@ from splatflow.engine.plan import Plan, PlanContext
 
 
 class Reading:
-    """Columns that are ours alone: each block is made from its own reads, and nothing else."""
+    """Makes the blocks of columns that hold no dask array, each from its own reads alone."""
 
     held_bytes = 0
     """What the client holds to know a user's steps."""

@@ -1,4 +1,4 @@
-"""Hand a graph of ours to dask, and take one from it."""
+"""Turn a stage's graph into dask tasks, and run them on threads."""
 
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +10,7 @@ from typing import Any
 import dask.threaded
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from splatflow.engine.calls import Graph, Node
+from splatflow.engine.calls import Graph, GraphNode
 
 # Ctrl-C reaches only the main thread, and a task may hold a whole run, as under `--each`.
 _interrupted: ContextVar[Event | None] = ContextVar("interrupted", default=None)
@@ -19,7 +19,7 @@ _interrupted: ContextVar[Event | None] = ContextVar("interrupted", default=None)
 def dask_graph(graph: Graph, around: Callable[[Callable[[], Any]], Any] | None = None) -> Graph:
     """Return the graph as dask's tasks. Each runs as `around(run_the_task)`, if that is given."""
 
-    def task(key: Hashable, node: Node) -> Any:
+    def task(key: Hashable, node: GraphNode) -> Any:
         needs = list(node.dependencies)
         # Bound ahead, so that dask does not search the arguments for keys and collections.
         return Task(key, _Bound(key, node, needs, around), List(*map(TaskRef, needs)))
@@ -52,7 +52,7 @@ def run_in_threads(
 @dataclass(frozen=True, repr=False, eq=False)  # A worker logs the repr of a task that fails.
 class _Bound:
     key: Hashable
-    node: Node
+    node: GraphNode
     needs: list[Hashable]
     around: Callable[[Callable[[], Any]], Any] | None
 

@@ -22,7 +22,16 @@ from dask.task_spec import DataNode
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.sizes import MB, format_size
 from splatflow.engine import dask_internals as internals
-from splatflow.engine.calls import Apply, BlockStream, Call, Graph, Node, Recipe, Values, last_uses
+from splatflow.engine.calls import (
+    Apply,
+    BlockStream,
+    Call,
+    Graph,
+    GraphNode,
+    Steps,
+    Values,
+    last_uses,
+)
 from splatflow.engine.columns import Column
 from splatflow.engine.dask_arrays import to_dask
 from splatflow.engine.plan import Plan, PlanContext, Stage
@@ -109,14 +118,14 @@ class GraphReading(Reading):
         blocks = self._stream([self._recipe(key, key)], asked)
         return Call(_share, key, whole, slices, limit, folder / str(number), blocks=blocks)
 
-    def _stream(self, recipes: list[Recipe], annotations: dict[str, Any]) -> BlockStream:
+    def _stream(self, recipes: list[Steps], annotations: dict[str, Any]) -> BlockStream:
         needs = {need for recipe in recipes for need in last_uses(recipe)}
         needs -= {key for recipe in recipes for key, _ in recipe}
         earlier = sorted(need for need in needs if isinstance(need, int))
         outside = {need: self._graph.get(need) for need in needs if not isinstance(need, int)}
         return BlockStream(recipes, outside, earlier, annotations)
 
-    def _recipe(self, wanted: Hashable, computing: Hashable = None) -> Recipe:
+    def _recipe(self, wanted: Hashable, computing: Hashable = None) -> Steps:
         """Return the steps that lead to a key, from the results that are kept."""
 
         def is_kept(key: Hashable) -> bool:
@@ -124,7 +133,7 @@ class GraphReading(Reading):
 
         if wanted in self._sent or wanted not in self._graph:
             return [(None, Apply(_unchanged, (wanted,)))]
-        recipe: list[tuple[Hashable, Node]] = []
+        recipe: list[tuple[Hashable, GraphNode]] = []
         for key in _in_order(self._graph, [wanted], is_kept):
             if is_kept(key) and self._kept:
                 recipe.append((key, Apply(partial(_load, self._kept[key]))))

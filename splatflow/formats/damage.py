@@ -1,4 +1,4 @@
-"""What the tile codecs share: the error for a damaged file, checked slicing, and gzip.
+"""What the codecs share: the error for a damaged file, checked slicing, and gzip.
 
 A `DamagedError` concerns one file, so an audit reports it and goes on. Any other `SplatflowError`
 (a limit passed, a package missing) stops the audit.
@@ -28,10 +28,10 @@ class DamagedError(SplatflowError):
     """One file cannot be read. The message is a clause to follow its name: "is cut short"."""
 
 
-class Surroundings(Protocol):
+class ReadContext(Protocol):
     """What a codec may ask for while it reads one file."""
 
-    def follow(self, uri: str) -> tuple[bytes, "Surroundings"]:
+    def follow(self, uri: str) -> tuple[bytes, "ReadContext"]:
         """Read a file that this one refers to."""
 
     def claim(self, size: int, *, kept: bool = False) -> None:

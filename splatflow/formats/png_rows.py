@@ -1,4 +1,4 @@
-"""Decode a grey PNG some rows at a time, from a place that can be kept and used again."""
+"""Decode a grey PNG some rows at a time, from a cursor that can be kept and used again."""
 
 import struct
 import zlib

@@ -1,4 +1,4 @@
-"""Judge the statistics of an asset by the rules, and cost its views."""
+"""Apply the rules to the statistics of an asset, and work out what its views cost."""
 
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,7 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.resources import Resources
 from splatflow.core.wording import listed
 from splatflow.engine.runner import Runner
-from splatflow.lod.judge.costs import View, Viewer
+from splatflow.lod.judge.costs import ViewCost, Viewer
 from splatflow.lod.judge.findings import Finding
 from splatflow.lod.judge.verdict import judge, viewer_of
 from splatflow.lod.measure.tables import Tables, tile_columns
@@ -50,7 +50,7 @@ def check_lod(
 
 def view_costs(
     stats: "xr.Dataset", rules: LodRules | None = None, *, resources: Resources | None = None
-) -> list[View]:
+) -> list[ViewCost]:
     """Compute the result of `lod_stats` if it is still lazy, and return what each view costs.
 
     A view has `name`, `eye`, `target` and `up`; `drawn` and `loaded`, with a flag for each tile;

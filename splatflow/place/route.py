@@ -1,4 +1,4 @@
-"""The way of a point from one CRS to another: one published operation, of known accuracy."""
+"""Transform points from one CRS to another, by one published operation of known accuracy."""
 
 import re
 import warnings

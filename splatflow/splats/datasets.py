@@ -171,11 +171,11 @@ def to_dataset(cloud: Cloud) -> "xr.Dataset":
 
 def column_of(variable: "xr.Variable", rows: tuple[int, ...], load: Loader | None = None) -> Column:
     """Return a variable whose first dimension is `splat` as a column with these blocks."""
-    from splatflow.engine.dask_arrays import Foreign, recut
+    from splatflow.engine.dask_arrays import DaskColumn, recut
 
     labels: dict[str, Any] = {"dims": variable.dims, "attrs": variable.attrs}
     if variable.chunks:
-        return Foreign.of(recut(variable.data, rows), **labels)
+        return DaskColumn.of(recut(variable.data, rows), **labels)
     # Not `from_array`, which copies the array and hashes every byte.
     reader = partial(_reader, load or _values, variable.to_base_variable(), [0, *accumulate(rows)])
     dtype = variable.dtype if isinstance(variable.dtype, np.dtype) else np.dtype(object)

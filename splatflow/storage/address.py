@@ -1,4 +1,4 @@
-"""The name of a file or folder, and the wording of failures there.
+"""Paths and URLs, and the messages for failures to reach them.
 
 No message holds a URL's password or query.
 """

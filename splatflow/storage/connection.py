@@ -15,7 +15,7 @@ import fsspec
 
 from splatflow.core.errors import SplatflowError, require
 from splatflow.storage.address import Address, Stat
-from splatflow.storage.retry_after import BusyError, refusal_to_wait, seconds_asked
+from splatflow.storage.retry_after import RetryAfterError, refusal_to_wait, seconds_asked
 
 Result = TypeVar("Result")
 
@@ -90,7 +90,7 @@ def _metadata_of(error: Exception) -> dict[str, Any]:
 
 
 def _wait_asked_by(error: Exception) -> float:
-    if isinstance(error, BusyError):
+    if isinstance(error, RetryAfterError):
         return error.seconds
     return seconds_asked(_metadata_of(error).get("HTTPHeaders", {}))
 

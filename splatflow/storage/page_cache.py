@@ -1,4 +1,4 @@
-"""Tell the system's cache what will be read soon, and what will not be read again.
+"""Tell the system's page cache what will be read soon, and what will not be read again.
 
 A fresh page can cost more processor time than copying into it, and released ones are used first.
 """

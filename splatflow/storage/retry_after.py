@@ -13,7 +13,7 @@ LONGEST_WAIT_SECONDS = 120
 _NOTED_SECONDS = 5
 
 
-class BusyError(OSError):
+class RetryAfterError(OSError):
     """An answer that is worth another try, after `seconds`."""
 
     def __init__(self, reason: str, seconds: float) -> None:

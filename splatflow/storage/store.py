@@ -1,4 +1,4 @@
-"""The store protocol of clouds and terrain: a sharded zarr v3 group that proves itself whole.
+"""The store of clouds and terrain: a sharded zarr v3 group with checksums.
 
 The root `zarr.json` is the manifest, and is written last. Beside it, an index holds a checksum of
 every shard, because zarr would read a lost one as zeros.

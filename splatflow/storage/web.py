@@ -22,7 +22,7 @@ from splatflow.core.sizes import MIB, MOST_UNPACKED_RATIO, most_unpacked
 from splatflow.storage import connection
 from splatflow.storage.address import Address, Stat, explain
 from splatflow.storage.origin import Origin
-from splatflow.storage.retry_after import BusyError, refusal_to_wait, seconds_asked
+from splatflow.storage.retry_after import RetryAfterError, refusal_to_wait, seconds_asked
 from splatflow.storage.temporary import temporary_folder
 
 MOST_REDIRECTS = 10
@@ -246,7 +246,7 @@ def _check_status(response: Any) -> None:
     if status == 400 or (connection.is_refusal(status) and status != _PAST_THE_END):
         raise connection.RefusedError(reason, status)
     if status >= 300 and status != _PAST_THE_END:
-        raise BusyError(reason, seconds_asked(response.headers))
+        raise RetryAfterError(reason, seconds_asked(response.headers))
 
 
 def _check_unchanged(location: Address, response: Any) -> None:

@@ -1,4 +1,4 @@
-"""Any window of a terrain, read inside a task.
+"""Give writers any window of a terrain, to read inside a task.
 
 An unedited window of a generated world is computed where it is needed. Any other array is first
 computed once into scratch, whatever its chunks, and checked on the way.
@@ -21,7 +21,7 @@ from splatflow.core.sizes import cut, packed
 from splatflow.engine.blocks import reading_of
 from splatflow.engine.calls import Call
 from splatflow.engine.columns import Column, Source, sources_of
-from splatflow.engine.dask_arrays import Foreign
+from splatflow.engine.dask_arrays import DaskColumn
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.reading import Reading
 from splatflow.engine.workspace.workspace import Workspace
@@ -33,10 +33,10 @@ from splatflow.terrain.marks import check_no_pit, denies_marks, lowest_unmarked
 from splatflow.terrain.noise.recipe import FLUVIAL_PATCH_BYTES
 from splatflow.terrain.noise.world import unedited_window
 from splatflow.terrain.quantize import Domain, claimed_domain, levels_at
-from splatflow.terrain.scratch_raster import Cast, Generated, Heights, Parcels
+from splatflow.terrain.scratch_raster import Cast, Generated, Heights, ScratchRaster
 from splatflow.terrain.voids import FILLING_BYTES, filling
 
-PARCEL_SIDE = 2048
+FILE_SIDE = 2048
 EAGER_BLOCK_SIDE = 1024
 # A guess at what the steps behind a user's block hold: two float64 arrays of its size.
 UPSTREAM_BYTES_PER_SAMPLE = 16
@@ -44,7 +44,7 @@ LARGE_BLOCKS = "A TIFF needs less once it is copied with gdal_translate -co TILE
 
 
 class HeightSurvey(NamedTuple):
-    """What holds for every height."""
+    """The range and kind of all the heights of a terrain."""
 
     low: float
     high: float
@@ -94,9 +94,9 @@ class Raster:
         self.inputs = [*dict.fromkeys(at for each in sources for at in each.inputs)] or self.files
         self._source_bytes = max((each.read_bytes for each in sources), default=0)
         row_chunks, column_chunks = self._chunks
-        self._across = packed(column_chunks, PARCEL_SIDE)
+        self._across = packed(column_chunks, FILE_SIDE)
         width = max(sum(column_chunks[at] for at in group) for group in self._across)
-        self._down = packed(row_chunks, min(PARCEL_SIDE**2 // width, 4 * PARCEL_SIDE))
+        self._down = packed(row_chunks, min(FILE_SIDE**2 // width, 4 * FILE_SIDE))
         self._starts = [[0, *accumulate(sizes)] for sizes in self._chunks]
 
     @property
@@ -112,7 +112,7 @@ class Raster:
         """Return what reading these windows asks of remote storage."""
         if not self._staged or context.scratch.is_local:
             return 0
-        return sum(starmap(self._parcels(context.scratch).requests, windows))
+        return sum(starmap(self._scratch(context.scratch).requests, windows))
 
     def plan(self, context: PlanContext) -> Plan[Terrain]:
         if self._window and not self._staged:
@@ -123,7 +123,7 @@ class Raster:
         if self._source_bytes:  # Unlike a user's chunks, those of a file cannot be made smaller.
             purpose = f"reading a block of {self.inputs[0] if self.inputs else 'the terrain'}"
             context.budget.require(self._source_bytes, purpose, LARGE_BLOCKS)
-        reading, layout = reading_of([self._blocks]), self._parcels(context.scratch)
+        reading, layout = reading_of([self._blocks]), self._scratch(context.scratch)
         heights, widths = (np.diff(at).tolist() for at in (layout.row_edges, layout.column_edges))
         itemsize = layout.dtype.itemsize
         own = 2 * max(heights) * max(widths) * itemsize + self._generating_bytes
@@ -144,21 +144,21 @@ class Raster:
 
         def run(workspace: Workspace) -> Terrain:
             sharing.run(workspace)
-            parcels = self._parcels(workspace.folder("heights"))
+            scratch = self._scratch(workspace.folder("heights"))
             claimed = claimed_domain(self.field.attrs)
-            found = workspace.run(stage, partial(self._call, reading, parcels, claimed))
+            found = workspace.run(stage, partial(self._call, reading, scratch, claimed))
             low, high, whole, in_domain, voids, unmarked = zip(*found, strict=True)
             survey = HeightSurvey(min(low), max(high), all(whole), all(in_domain), sum(voids))
-            values: Heights = parcels
+            values: Heights = scratch
             if survey.voids == self.field.size:
                 raise SplatflowError("No sample of the terrain has a height. Check its window.")
             if not survey.in_domain and not denies_marks(self.field.attrs):
                 check_no_pit(survey.low, min(unmarked), survey.high)
             if survey.voids and fills:
-                values = fills[0].run(workspace, parcels)
+                values = fills[0].run(workspace, scratch)
                 survey = HeightSurvey(survey.low, survey.high, False, False)
-            elif not survey.voids and parcels.dtype != self.dtype:
-                values = Cast(parcels, self.dtype)
+            elif not survey.voids and scratch.dtype != self.dtype:
+                values = Cast(scratch, self.dtype)
             return Terrain(values, survey, claimed if survey.in_domain else None)
 
         return Plan([sharing, stage, *fills], run)
@@ -168,7 +168,7 @@ class Raster:
         """The chunks in C order."""
         count = (1,) * math.prod(map(len, self._chunks))
         if self.field.chunks and not self._window:
-            return Foreign(self.name, count, self.field.data)
+            return DaskColumn(self.name, count, self.field.data)
         # Not `field.chunk`, which begins by copying the whole array.
         return Source(self.name, count, self._reader)
 
@@ -181,27 +181,29 @@ class Raster:
         block = self.field.variable[rows.start : rows.stop, columns.start : columns.stop]
         return partial(np.asarray, block)
 
-    def _parcels(self, folder: Location) -> Parcels:
+    def _scratch(self, folder: Location) -> ScratchRaster:
         rows, columns = (
             (*(starts[group[0]] for group in groups), starts[-1])
             for starts, groups in zip(self._starts, (self._down, self._across), strict=True)
         )
-        return Parcels(folder, rows, columns, self.widest_dtype)
+        return ScratchRaster(folder, rows, columns, self.widest_dtype)
 
-    def _call(self, reading: Reading, parcels: Parcels, domain: Domain | None, number: int) -> Call:
+    def _call(
+        self, reading: Reading, scratch: ScratchRaster, domain: Domain | None, number: int
+    ) -> Call:
         index = divmod(number, len(self._across))
         down, across = self._down[index[0]], self._across[index[1]]
         rows = self._starts[0][down[0] : down[-1] + 2]
         columns = self._starts[1][across[0] : across[-1] + 2]
         blocks = reading.stream(0, [i * len(self._chunks[1]) + j for i, j in product(down, across)])
         no_data = no_data_values(self.field.attrs)
-        voids = no_data, self._takes_voids and parcels.dtype.kind == "f"
-        return Call(_stage, parcels, index, rows, columns, domain, *voids, blocks=blocks)
+        voids = no_data, self._takes_voids and scratch.dtype.kind == "f"
+        return Call(_stage, scratch, index, rows, columns, domain, *voids, blocks=blocks)
 
 
 def _stage(
     blocks: Iterator[Any],
-    parcels: Parcels,
+    scratch: ScratchRaster,
     index: tuple[int, int],
     rows: list[int],
     columns: list[int],
@@ -210,7 +212,7 @@ def _stage(
     takes_voids: bool,
 ) -> HeightSurvey:
     top, left, voids = rows[0], columns[0], 0
-    values = np.empty((rows[-1] - top, columns[-1] - left), parcels.dtype)
+    values = np.empty((rows[-1] - top, columns[-1] - left), scratch.dtype)
     for ((y0, y1), (x0, x1)), block in zip(
         product(pairwise(rows), pairwise(columns)), blocks, strict=True
     ):
@@ -224,7 +226,7 @@ def _stage(
         part[...] = block
         if (gaps := _voids_in(block, y0, x0, no_data, takes_voids)).any():
             part[gaps], voids = np.nan, voids + int(np.count_nonzero(gaps))
-    parcels.write(*index, values)
+    scratch.write(*index, values)
     if voids == values.size:
         return HeightSurvey(math.inf, -math.inf, True, True, voids)
     if voids:

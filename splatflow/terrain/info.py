@@ -1,4 +1,4 @@
-"""What a terrain holds."""
+"""Describe a terrain: its size, heights, spacing and CRS."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +15,7 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.address import PathLike
 from splatflow.terrain.noise.world import recipe_of
 from splatflow.terrain.placement import describe_place, upward_of
-from splatflow.terrain.sources.model import HeightFacts, Model, Read
+from splatflow.terrain.sources.model import Dem, HeightFacts, Read
 from splatflow.terrain.sources.open import open_model
 from splatflow.terrain.sources.store import KIND
 
@@ -70,7 +70,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[Line]:
             yield label, str(value)
 
 
-def _described(model: Model, details: Mapping[str, Any]) -> dict[str, Any]:
+def _described(model: Dem, details: Mapping[str, Any]) -> dict[str, Any]:
     field, is_depth = model.lazy(), False
     with suppress(SplatflowError):  # A CRS that cannot be read is still shown.
         is_depth = upward_of(field) < 0

@@ -1,4 +1,4 @@
-"""The values that often mark voids, in data that does not say so."""
+"""Detect no-data values such as -9999 in a raster that does not declare them."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -33,7 +33,7 @@ LEAST_RIVER = 100  # pixels that drain into it
 PAPER, INK = (250, 249, 246), (40, 40, 40)
 
 
-class Scale(NamedTuple):
+class ColourScale(NamedTuple):
     low: float
     high: float
     land_interval: float = 1
@@ -81,7 +81,7 @@ def draw_relief(
         small = Image.fromarray(np.ascontiguousarray(heights))
         heights = np.asarray(small.resize((columns, rows), Image.Resampling.BICUBIC))
     land, sea = high - max(low, 0), min(high, 0) - low
-    scale = Scale(low, high, _round_step(land / CONTOURS), _round_step(sea / CONTOURS))
+    scale = ColourScale(low, high, _round_step(land / CONTOURS), _round_step(sea / CONTOURS))
     padded = np.pad(heights, 1, "edge")
     exaggeration = _exaggeration(padded, pixel_size, scale)
     picture = Image.new("RGB", (columns + LEGEND_WIDTH, max(rows, LEGEND_LEAST_HEIGHT)), PAPER)
@@ -123,7 +123,7 @@ def hillshade(east: Floats, south: Floats) -> Floats:
     return np.asarray(np.maximum(facing / np.sqrt(1 + east * east + south * south), 0))
 
 
-def _exaggeration(padded: Floats, pixel_size: float, scale: Scale) -> float:
+def _exaggeration(padded: Floats, pixel_size: float, scale: ColourScale) -> float:
     tops = range(0, padded.shape[0] - 2, max(padded.shape[0] // 128, 1))
     slopes = np.concatenate([np.hypot(*horn_gradient(padded[y : y + 3], pixel_size)) for y in tops])
     on_land = scale.is_land(padded[1:-1, 1:-1][:: tops.step])
@@ -134,7 +134,7 @@ def _exaggeration(padded: Floats, pixel_size: float, scale: Scale) -> float:
     return _round_step(0.25 / mean)
 
 
-def _draw_strip(padded: Floats, pixel_size: float, scale: Scale) -> NDArray[np.uint8]:
+def _draw_strip(padded: Floats, pixel_size: float, scale: ColourScale) -> NDArray[np.uint8]:
     heights = padded[1:-1, 1:-1]
     brightness = scale.brightness(heights, hillshade(*horn_gradient(padded, pixel_size)))
     brightness[np.isnan(brightness)] = 1
@@ -148,7 +148,7 @@ def _draw_strip(padded: Floats, pixel_size: float, scale: Scale) -> NDArray[np.u
 
 
 def _draw_legend(
-    picture: Image.Image, left: int, scale: Scale, pixel_size: float, exaggeration: float
+    picture: Image.Image, left: int, scale: ColourScale, pixel_size: float, exaggeration: float
 ) -> None:
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default(12)
     left, top = left + 14, 38
@@ -180,7 +180,7 @@ def _draw_legend(
     pen.text((left + 4, y - 18), f"{distance:,.10g}", INK, font)
 
 
-def _contour_heights(scale: Scale) -> list[float]:
+def _contour_heights(scale: ColourScale) -> list[float]:
     sides = (
         (max(scale.low, 0), scale.high, scale.land_interval),
         (scale.low, min(scale.high, 0), scale.sea_interval),

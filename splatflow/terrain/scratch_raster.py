@@ -1,4 +1,4 @@
-"""Rasters that a task can read any window of: a generated world, or files in scratch."""
+"""Rasters of which a task can read any window: a generated world, or files in scratch."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -30,8 +30,8 @@ class Generated:
 
 
 @dataclass(frozen=True)
-class Parcels:
-    """A raster in scratch: a file for each parcel, holding its strips of columns one after another.
+class ScratchRaster:
+    """A raster in scratch: a file for each rectangle, holding its strips of columns in turn.
 
     So a window of any shape costs a few ranged reads, and little more than its own bytes.
     """

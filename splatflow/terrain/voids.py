@@ -2,7 +2,7 @@
 
 Each level of a pyramid holds the means of the known samples of the one below. From the top down, a
 level's voids take the level above, and then relax towards their neighbours, as a membrane would.
-A window makes `LEVELS` levels for itself. Every such storey above it is kept in scratch.
+A window makes `LEVELS` levels for itself. Above those, every `LEVELS`th is kept in scratch.
 """
 
 from dataclasses import dataclass
@@ -18,14 +18,14 @@ from splatflow.engine.calls import Call
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.requests import requests_to_write
-from splatflow.terrain.scratch_raster import Heights, Parcels
+from splatflow.terrain.scratch_raster import Heights, ScratchRaster
 
 Doubles = NDArray[np.float64]
 
 LEVELS, RELAXATIONS = 3, 22
 FACTOR = 2**LEVELS
 HALO = (RELAXATIONS + 2) * FACTOR
-PATCH_SIDE, PARCEL_SIDE = 512, 128
+PATCH_SIDE, FILE_SIDE = 512, 128
 FILLING_BYTES = 40 * MB
 
 
@@ -59,24 +59,24 @@ class Filled:
 
 
 def filling(shape: tuple[int, ...], context: PlanContext) -> Plan[Filled]:
-    """Plan the storeys. `run(workspace, heights)` returns heights that have no NaN."""
+    """Plan the kept levels. `run(workspace, heights)` returns heights that have no NaN."""
     shapes = [shape]
     while max(shapes[-1]) > 1:
         shapes.append(tuple(ceil_div(side, FACTOR) for side in shapes[-1]))
-    grids = [[batches(side, PARCEL_SIDE) for side in each] for each in shapes[1:]]
+    grids = [[batches(side, FILE_SIDE) for side in each] for each in shapes[1:]]
     stages = [Stage("Averaging", list(product(*grid)), FILLING_BYTES) for grid in grids]
 
     def run(workspace: Workspace, heights: Heights) -> Filled:
-        storeys = [heights]
+        rasters = [heights]
         for stage, grid, below in zip(stages, grids, shapes, strict=False):
             rows, columns = ((*(at.start for at in cuts), cuts[-1].stop) for cuts in grid)
-            parcels = Parcels(workspace.folder("means"), rows, columns, np.dtype(np.float64))
-            calls = {at: Call(_average, storeys[-1], below, parcels, at) for at in stage.tasks}
+            scratch = ScratchRaster(workspace.folder("means"), rows, columns, np.dtype(np.float64))
+            calls = {at: Call(_average, rasters[-1], below, scratch, at) for at in stage.tasks}
             workspace.run(stage, calls.__getitem__)
-            storeys.append(parcels)
+            rasters.append(scratch)
         filled = None
-        for storey, each in zip(storeys[::-1], shapes[::-1], strict=True):
-            filled = Filled(storey, each, filled)
+        for raster, each in zip(rasters[::-1], shapes[::-1], strict=True):
+            filled = Filled(raster, each, filled)
         assert filled
         return filled
 
@@ -84,9 +84,11 @@ def filling(shape: tuple[int, ...], context: PlanContext) -> Plan[Filled]:
     return Plan(stages, run, scratch_bytes=shape[0] * shape[1] // 7, requests=requests)
 
 
-def _average(heights: Heights, shape: tuple[int, ...], to: Parcels, at: tuple[range, ...]) -> None:
+def _average(
+    heights: Heights, shape: tuple[int, ...], to: ScratchRaster, at: tuple[range, ...]
+) -> None:
     means = _pyramid(heights.read(*_under(at, shape)))[-1]
-    to.write(at[0].start // PARCEL_SIDE, at[1].start // PARCEL_SIDE, means)
+    to.write(at[0].start // FILE_SIDE, at[1].start // FILE_SIDE, means)
 
 
 def _under(coarse: Any, shape: tuple[int, ...]) -> list[range]:

@@ -16,7 +16,7 @@ from splatflow.formats.sog.decode import decode_sog, parse_meta
 from splatflow.formats.sog.encode import check_count, encode_sog, position_error
 from splatflow.formats.sog.noisy_webp import encode_noisy_webp
 from splatflow.formats.sog.palette import fit_palette
-from splatflow.formats.sog.streamed import LeafRows, LodMeta, Node, dump_lod_meta, parse_lod_meta
+from splatflow.formats.sog.streamed import LeafRows, LodMeta, LodNode, dump_lod_meta, parse_lod_meta
 from splatflow.formats.sog.webp import decode_webp, encode_webp
 from tests.support.web_formats import assert_within, damaged_copies, errors, random_block
 
@@ -40,11 +40,11 @@ BOX = (0.0, 0.0, 0.0), (1.0, 2.0, 3.0)
 SCENE = LodMeta(
     2,
     ("0_0/meta.json", "1_0/meta.json"),
-    Node(
+    LodNode(
         *BOX,
         children=(
-            Node(*BOX, lods={0: LeafRows(0, 70, 30), 1: LeafRows(1, 0, 9)}),
-            Node(*BOX, lods={0: LeafRows(0, 0, 70)}),
+            LodNode(*BOX, lods={0: LeafRows(0, 70, 30), 1: LeafRows(1, 0, 9)}),
+            LodNode(*BOX, lods={0: LeafRows(0, 0, 70)}),
         ),
     ),
     comments=("epsg 32651",),

@@ -1,4 +1,4 @@
-"""One live owner for a scratch folder, and a way for the next run to take over when it dies.
+"""A lock on a scratch folder, which the next run takes over if its owner has died.
 
 A run claims a folder by creating the next numbered claim file, which only one can do. A claim on
 this machine is live while its process is. One from another is live until it is seen not to change,
@@ -94,7 +94,7 @@ class ClaimFile(NamedTuple):
 
 
 class Claim:
-    """This process's hold on a folder. `purpose` completes "Another run is ..."."""
+    """This process's lock on a folder. `purpose` completes "Another run is ..."."""
 
     inherited: dict[str, Any]
     """What the folder's last owner saved."""

@@ -1,4 +1,4 @@
-"""Where scratch goes, and how a dead run's is cleared away when nobody returns for it."""
+"""Where scratch goes, and how that of an abandoned run is cleared away."""
 
 import os
 import re

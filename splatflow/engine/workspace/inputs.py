@@ -1,4 +1,4 @@
-"""No output is, holds or lies inside an input. A manifest counts for all the files it lists."""
+"""Refuse an output that is, holds or lies inside an input, or a file that an input lists."""
 
 import os
 import posixpath

@@ -1,4 +1,4 @@
-"""Plans that stage one file from the work of many tasks, in the way that its storage allows."""
+"""Plans that assemble one file from pieces made by many tasks, on disk or object storage."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""What may be an output's name, and what is in its way."""
+"""Check an output's name, and find the existing files that it would replace."""
 
 import os
 import re

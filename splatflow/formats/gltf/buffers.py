@@ -9,7 +9,7 @@ from splatflow.core.errors import require
 from splatflow.formats.damage import (
     Bytes,
     DamagedError,
-    Surroundings,
+    ReadContext,
     check_decompressed_size,
     entry,
     natural,
@@ -31,7 +31,7 @@ _MESHOPT = ("EXT_meshopt_compression", "KHR_meshopt_compression")
 class Buffers:
     """Reads accessors on demand, so that textures and normals are never fetched or decoded."""
 
-    def __init__(self, gltf: dict[str, Any], body: Bytes | None, around: Surroundings) -> None:
+    def __init__(self, gltf: dict[str, Any], body: Bytes | None, around: ReadContext) -> None:
         self.gltf, self.body, self.around = gltf, body, around
         self._buffers: dict[int, Bytes] = {}
         self._views: dict[int, Bytes] = {}
@@ -138,7 +138,7 @@ class Buffers:
 
 
 def decode_draco(
-    data: Bytes, position_id: Any, promised_rows: int, around: Surroundings
+    data: Bytes, position_id: Any, promised_rows: int, around: ReadContext
 ) -> tuple[Array, Array | None]:
     """Return positions, and the corners of the triangles unless it is a point cloud."""
     draco = require("DracoPy", "meshes", "reading Draco compression")

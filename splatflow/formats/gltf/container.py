@@ -1,4 +1,4 @@
-"""The frame of a GLB file that draws one primitive."""
+"""The header and JSON of a GLB file that draws one primitive."""
 
 import json
 import struct

@@ -10,7 +10,7 @@ from splatflow.core.errors import SplatflowError
 from splatflow.formats.damage import (
     Bytes,
     DamagedError,
-    Surroundings,
+    ReadContext,
     entry,
     json_chunk,
     natural,
@@ -43,7 +43,7 @@ _RESTART_EXTENSION = "KHR_mesh_primitive_restart"
 class Gltf:
     """One parsed file."""
 
-    def __init__(self, data: Bytes, around: Surroundings) -> None:
+    def __init__(self, data: Bytes, around: ReadContext) -> None:
         text, body = _split_glb(data) if data[:4] == b"glTF" else (data, None)
         around.claim(len(text) * 4, kept=True)
         self.json, self.around = parse_object(text), around

@@ -9,7 +9,7 @@ import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import ceil_div
-from splatflow.formats.damage import Bytes, DamagedError, Surroundings, natural
+from splatflow.formats.damage import Bytes, DamagedError, ReadContext, natural
 from splatflow.formats.gltf.buffers import Array
 from splatflow.formats.spz.attributes import decode_positions
 from splatflow.formats.spz.container import read_header, unpack
@@ -39,7 +39,7 @@ def assemble(
     indices: Array | None,
     mode: int,
     placements: Array,
-    around: Surroundings,
+    around: ReadContext,
     restart: int | None = None,
 ) -> Iterator[Primitive]:
     """Yield a primitive in pieces of bounded size, with strips and fans as lists of triangles.
@@ -85,7 +85,7 @@ def assemble(
         yield Primitive(vertices, corners, triangles, points, placements)
 
 
-def spz_points(data: Bytes, placements: Array, around: Surroundings) -> Iterator[Primitive]:
+def spz_points(data: Bytes, placements: Array, around: ReadContext) -> Iterator[Primitive]:
     """Decode the positions, since some tilers declare -1 to 1 as the bounds of any SPZ."""
     around.claim(len(data), kept=True)
     file, name = io.BytesIO(data), "has an SPZ that"

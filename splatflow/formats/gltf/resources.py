@@ -1,4 +1,4 @@
-"""What the drawn part of a glTF file asks of a viewer: its images, and its vertex memory."""
+"""The images and the vertex memory that the drawn part of a glTF file needs."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

@@ -36,14 +36,14 @@ _LINEAR_BYTES = to_bytes(255 * linear_of(np.arange(256) / 255))
 _OPACITY_SLACK = 1e-3
 
 
-class Drafts(NamedTuple):
-    """What earlier drafts of the extension, and their writers, hold otherwise."""
+class DraftUnits(NamedTuple):
+    """Whether scales are logs and opacities logits, as in earlier drafts of the extension."""
 
     log_scales: bool
     opacity_logits: bool
 
     @classmethod
-    def of(cls, scales: Array, opacities: Array) -> "Drafts":
+    def of(cls, scales: Array, opacities: Array) -> "DraftUnits":
         """Judge by samples of the two attributes."""
         return cls(bool((scales < 0).mean() > 0.5), _has_logits(opacities))
 
@@ -141,7 +141,7 @@ def width_of(name: str, accessor: Mapping[str, Any]) -> int:
     return width
 
 
-def decode_tables(tables: Mapping[str, Array], drafts: Drafts) -> Block:
+def decode_tables(tables: Mapping[str, Array], drafts: DraftUnits) -> Block:
     """Take float32 tables of the same rows, by the names of `splat_accessors`."""
     colour, scale = tables.get("COLOR_0", np.empty((0, 0))), tables["SCALE"]
     opacity = tables.get("OPACITY", colour[:, 3:])

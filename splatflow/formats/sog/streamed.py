@@ -24,15 +24,15 @@ class LeafRows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Node:
+class LodNode:
     """A box with either children, or a run for each level that has splats there."""
 
     low: Point
     high: Point
-    children: tuple["Node", ...] = ()
+    children: tuple["LodNode", ...] = ()
     lods: Mapping[int, LeafRows] = field(default_factory=dict)
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["LodNode"]:
         yield self
         for child in self.children:
             yield from child.walk()
@@ -44,12 +44,12 @@ class LodMeta:
 
     levels: int
     filenames: tuple[str, ...]
-    tree: Node
+    tree: LodNode
     environment: str | None = None
     model: str | None = None
     comments: tuple[str, ...] = ()
 
-    def leaves(self) -> list[Node]:
+    def leaves(self) -> list[LodNode]:
         """Return the nodes that hold splats, depth first."""
         return [node for node in self.tree.walk() if node.lods]
 
@@ -117,7 +117,7 @@ def dump_lod_meta(meta: LodMeta) -> bytes:
     )
 
 
-def _parse_node(node: Fields, levels: int, files: int, depth: int) -> Node:
+def _parse_node(node: Fields, levels: int, files: int, depth: int) -> LodNode:
     if depth > MAX_DEPTH:
         raise node.damaged(f"its tree is more than {MAX_DEPTH} nodes deep")
     bound = node.child("bound")
@@ -137,7 +137,7 @@ def _parse_node(node: Fields, levels: int, files: int, depth: int) -> Node:
                 run.integer("count", 0, _MAX_ROWS),
             )
     below = (Fields(child, node.name, "a node's child.") for child in children)
-    return Node(
+    return LodNode(
         bound.vector("min"),
         bound.vector("max"),
         tuple(_parse_node(child, levels, files, depth + 1) for child in below),
@@ -145,7 +145,7 @@ def _parse_node(node: Fields, levels: int, files: int, depth: int) -> Node:
     )
 
 
-def _dump_node(node: Node) -> dict[str, Any]:
+def _dump_node(node: LodNode) -> dict[str, Any]:
     bound = {"min": [float(x) for x in node.low], "max": [float(x) for x in node.high]}
     if node.children:
         return {"bound": bound, "children": [_dump_node(child) for child in node.children]}

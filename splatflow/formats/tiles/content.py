@@ -12,7 +12,7 @@ from splatflow.formats.damage import (
     MALFORMED,
     Bytes,
     DamagedError,
-    Surroundings,
+    ReadContext,
     describe_unknown,
     explained,
     json_chunk,
@@ -56,7 +56,7 @@ class Inventory:
 
 def read_content(
     data: Bytes,
-    around: Surroundings,
+    around: ReadContext,
     transform: Array,
     up_axis: str,
     part: int | None = None,
@@ -72,7 +72,7 @@ def read_content(
 
 def _content(
     data: Bytes,
-    around: Surroundings,
+    around: ReadContext,
     tile: Array,
     up: Array,
     met: Inventory,
@@ -112,7 +112,7 @@ def _content(
 
 def _model(
     data: Bytes,
-    around: Surroundings,
+    around: ReadContext,
     placements: Array,
     up: Array,
     met: Inventory,
@@ -183,7 +183,7 @@ class _FeatureTable:
         return self.rows("POSITION_QUANTIZED", count, 3, "<u2"), self.centring() @ decoding
 
 
-def _points(table: _FeatureTable, around: Surroundings, tile: Array) -> Iterator[Primitive]:
+def _points(table: _FeatureTable, around: ReadContext, tile: Array) -> Iterator[Primitive]:
     count = table.count("POINTS_LENGTH")
     draco = table.json.get("extensions", {}).get("3DTILES_draco_point_compression")
     if draco and "POSITION" in draco["properties"]:
@@ -195,7 +195,7 @@ def _points(table: _FeatureTable, around: Surroundings, tile: Array) -> Iterator
     return assemble(positions, None, POINTS, tile @ decoding, around)
 
 
-def _instances(table: _FeatureTable, around: Surroundings) -> Array:
+def _instances(table: _FeatureTable, around: ReadContext) -> Array:
     count = table.count("INSTANCES_LENGTH")
     stored, decoding = table.positions(count)
     around.claim(count * _INSTANCE_BYTES, kept=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from splatflow.formats.damage import (
     DamagedError,
-    Surroundings,
+    ReadContext,
     entry,
     json_chunk,
     natural,
@@ -55,7 +55,7 @@ class Availability:
 class Subtree:
     """A binary or JSON subtree file. Tiles are numbered level by level, each in Morton order."""
 
-    def __init__(self, data: bytes, around: Surroundings, branches: int, levels: int) -> None:
+    def __init__(self, data: bytes, around: ReadContext, branches: int, levels: int) -> None:
         text, body = data, None
         if data[:4] == b"subt":
             json_length, binary_length = struct.unpack_from("<QQ", data, 8)

@@ -1,4 +1,4 @@
-"""The cameras from which views are costed: three that suit any asset, or the user's own."""
+"""The cameras whose views are costed: three that suit any asset, or the user's own."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.judge.tree import Tree
+from splatflow.lod.judge.tree import TileTree
 from splatflow.lod.rules import LodRules
 from splatflow.place.globe import east_north_up, is_near_the_ground, to_ecef
 
@@ -19,8 +19,8 @@ _FLOATER_SHARE, _FLOATER_SPREAD = 0.01, 3
 """So few points at each side are left out of the frame, if they widen it so many times."""
 
 
-class Camera(NamedTuple):
-    """In world space."""
+class Viewpoint(NamedTuple):
+    """A camera in world space."""
 
     name: str
     eye: Array
@@ -37,7 +37,7 @@ class Camera(NamedTuple):
         return np.array([forward, *slanted])
 
 
-def footprints(tree: Tree) -> tuple[Array, Array]:
+def footprints(tree: TileTree) -> tuple[Array, Array]:
     """Return each tile's corners along the asset's axes: its content's, or else its volume's."""
     low, high = (np.array(tree.tiles[f"aligned_{side}"]) for side in ("low", "high"))
     unknown = np.flatnonzero(np.isnan(low[:, 0]))
@@ -45,16 +45,16 @@ def footprints(tree: Tree) -> tuple[Array, Array]:
     return low, high
 
 
-def volume_corners(tree: Tree, rows: Array) -> tuple[Array, Array]:
+def volume_corners(tree: TileTree, rows: Array) -> tuple[Array, Array]:
     boxes = tree.boxes("volume", rows) @ tree.axes.T
     half = np.abs(boxes[:, 1:]).sum(axis=1)
     return boxes[:, 0] - half, boxes[:, 0] + half
 
 
-class Site:
+class AssetExtent:
     """Where an asset lies, and which way is up."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: TileTree) -> None:
         low, high = footprints(tree)
         placed = np.isfinite(low + high).all(axis=1)
         rows = np.flatnonzero(placed & tree.is_node if (placed & tree.is_node).any() else placed)
@@ -87,7 +87,7 @@ class Site:
         self._spot = spot @ tree.axes
         self._spot_width = float((high[leaf] - low[leaf]).max()) or self.radius
 
-    def cameras(self, rules: LodRules) -> list[Camera]:
+    def cameras(self, rules: LodRules) -> list[Viewpoint]:
         given = [np.reshape(numbers, (-1, 3)) for numbers in rules.cameras]
         if rules.geographic_cameras and np.linalg.norm(self.centre) + self.radius < 6e6:
             raise SplatflowError(
@@ -112,18 +112,18 @@ class Site:
     def _directions_at(self, point: Array) -> Array:
         return east_north_up(point).T if is_near_the_ground(point) else self._directions
 
-    def _looking_north(self, name: str, target: Array, distance: float, pitch: float) -> Camera:
+    def _looking_north(self, name: str, target: Array, distance: float, pitch: float) -> Viewpoint:
         back = np.array([0, -math.cos(math.radians(pitch)), math.sin(math.radians(pitch))])
         return self._aimed(name, target + distance * back @ self._directions_at(target), target)
 
-    def _aimed(self, name: str, eye: Array, target: Array | None = None) -> Camera:
+    def _aimed(self, name: str, eye: Array, target: Array | None = None) -> Viewpoint:
         target = self.centre if target is None else target
         _, north, up = self._directions_at(target)
         if np.array_equal(eye, target):
             target = eye + north * (self.radius + 1e-6 * np.linalg.norm(eye))
         forward = _unit(target - eye)
         right = _unit(np.cross(forward, north if abs(forward @ up) > 0.9999 else up))
-        return Camera(name, eye, target, np.cross(right, forward))
+        return Viewpoint(name, eye, target, np.cross(right, forward))
 
 
 def _least_but_few(corners: Array, points: Array) -> Array:

@@ -1,4 +1,4 @@
-"""What each view costs, as the asset stands or after a change."""
+"""What each view downloads and draws, as the asset stands or after a change."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.judge.cameras import Site
+from splatflow.lod.judge.cameras import AssetExtent
 from splatflow.lod.judge.transitions import Transitions, distance_per_error
 from splatflow.lod.judge.traversal import Selection, TilesetTraversal, select_by_distance
-from splatflow.lod.judge.tree import Tree
-from splatflow.lod.judge.visibility import sight_of
+from splatflow.lod.judge.tree import TileTree
+from splatflow.lod.judge.visibility import visibility_of
 from splatflow.lod.measure.textures import TextureSums
 from splatflow.lod.rules import LodRules
 
 
 class Cost(NamedTuple):
-    """Requests, bytes and GPU memory are of all that is loaded, and the rest of what is drawn."""
+    """What a view takes. Requests, bytes and GPU memory count loaded tiles, the rest drawn ones."""
 
     drawn_tiles: int
     loaded_tiles: int
@@ -30,7 +30,7 @@ class Cost(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class ViewCost:
     """One camera, in world space, and what it costs."""
 
     name: str
@@ -46,14 +46,14 @@ class View:
 
 
 class Viewer:
-    def __init__(self, tree: Tree, transitions: Transitions, rules: LodRules) -> None:
+    def __init__(self, tree: TileTree, transitions: Transitions, rules: LodRules) -> None:
         self.tree, self.transitions, self.rules = tree, transitions, rules
-        self.site, self.textures = Site(tree), TextureSums(tree.tiles)
+        self.site, self.textures = AssetExtent(tree), TextureSums(tree.tiles)
         self._traversal = TilesetTraversal(tree) if tree.tables.is_tileset else None
         self._cameras = self.site.cameras(rules)
-        self._sights = [sight_of(tree, camera, rules) for camera in self._cameras]
+        self._visibilities = [visibility_of(tree, camera, rules) for camera in self._cameras]
         self.views = [
-            View(
+            ViewCost(
                 camera.name,
                 tuple(camera.eye.tolist()),
                 tuple(camera.target.tolist()),
@@ -78,7 +78,9 @@ class Viewer:
             return self.with_errors(tree.tiles["geometric_error"] * scale)
         near = self.transitions.near * factors[tree.level]
         far = self.transitions.far * np.append(1, factors)[tree.level]
-        return [self._cost(select_by_distance(tree, sight, near, far)) for sight in self._sights]
+        return [
+            self._cost(select_by_distance(tree, seen, near, far)) for seen in self._visibilities
+        ]
 
     def with_volumes_fitted(self, fitted: Array) -> list[Cost]:
         return list(map(self._cost, self._selections(fitted=fitted)))
@@ -86,16 +88,18 @@ class Viewer:
     def _selections(
         self, errors: Array | None = None, top: float | None = None, fitted: Array | None = None
     ) -> list[Selection]:
-        tree, sights = self.tree, self._sights
+        tree, visibilities = self.tree, self._visibilities
         if fitted is not None:
-            sights = [sight_of(tree, camera, self.rules, fitted) for camera in self._cameras]
+            visibilities = [
+                visibility_of(tree, camera, self.rules, fitted) for camera in self._cameras
+            ]
         if not self._traversal:
             near, far = self.transitions.near, self.transitions.far
-            return [select_by_distance(tree, sight, near, far) for sight in sights]
+            return [select_by_distance(tree, seen, near, far) for seen in visibilities]
         scale = distance_per_error(self.rules)
         reach = scale * (tree.tiles["geometric_error"] if errors is None else errors)
         top = scale * (tree.tiles["tileset_error"][0] if top is None else top)
-        return [self._traversal.select(sight, reach, top) for sight in sights]
+        return [self._traversal.select(seen, reach, top) for seen in visibilities]
 
     def _first(self, selection: Selection) -> Selection:
         tree = self.tree

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.judge.cost_impact import Stake, carried, effect
+from splatflow.lod.judge.cost_impact import CostImpact, cost_share, effect
 from splatflow.lod.judge.costs import Viewer
-from splatflow.lod.judge.findings import ROUNDING, Breach, number
+from splatflow.lod.judge.findings import ROUNDING, RuleCheck, number
 from splatflow.lod.judge.transitions import distance_per_error
 
 FAULTY_OVERHANG = 0.05
@@ -18,7 +18,7 @@ BLANK_COVER_UNDER_ADD = 4.0
 """The same where an ancestor's content stays on the screen."""
 
 
-def faults(viewer: Viewer) -> Iterator[Breach]:
+def faults(viewer: Viewer) -> Iterator[RuleCheck]:
     yield from _files(viewer)
     yield from _volumes(viewer)
     if viewer.tree.tables.is_tileset:
@@ -26,10 +26,10 @@ def faults(viewer: Viewer) -> Iterator[Breach]:
         yield from _errors(viewer)
 
 
-def _files(viewer: Viewer) -> Iterator[Breach]:
+def _files(viewer: Viewer) -> Iterator[RuleCheck]:
     tiles = viewer.tree.tiles
     missing = tiles["missing_count"] + tiles.get("missing_texture_count", 0)
-    yield Breach(
+    yield RuleCheck(
         "MissingContent", missing > 0, missing, missing,
         "content is missing or damaged, so the figures are incomplete",
         lambda row: tiles["problem"][row],
@@ -39,14 +39,14 @@ def _files(viewer: Viewer) -> Iterator[Breach]:
     if viewer.tree.tables.is_sog:
         return
     damaged, unknown = tiles["damaged_texture"] != "", tiles["unknown_texture"] != ""
-    yield Breach(
+    yield RuleCheck(
         "DamagedTexture", damaged, damaged, damaged * 1,
         "an image is damaged or is no image, so viewers fail to draw the tile or its texture",
         lambda row: tiles["damaged_texture"][row],
         "Export these images again, as PNG, JPEG, WebP or KTX2.",
         faulty=True, names_itself=True,
     )  # fmt: skip
-    yield Breach(
+    yield RuleCheck(
         "UnknownTextureFormat", unknown, unknown, unknown * 1,
         "an image is in a format that not every viewer reads, and its pixels are not counted",
         lambda row: tiles["unknown_texture"][row],
@@ -55,10 +55,10 @@ def _files(viewer: Viewer) -> Iterator[Breach]:
     )  # fmt: skip
 
 
-def _volumes(viewer: Viewer) -> Iterator[Breach]:
+def _volumes(viewer: Viewer) -> Iterator[RuleCheck]:
     tiles, tolerance = viewer.tree.tiles, viewer.rules.bounding_volume_tolerance
     outside, share = tiles["outside"], tiles["outside"] / tiles["node_size"]
-    yield Breach(
+    yield RuleCheck(
         "ContentOutsideBoundingVolume", share > tolerance, outside, share,
         "content lies outside the bounding volume, so viewers may cull it while it is in view",
         lambda row: f"by {number(outside[row])}, {number(100 * share[row])}% of its size",
@@ -69,7 +69,7 @@ def _volumes(viewer: Viewer) -> Iterator[Breach]:
     # What already leaves its own volume is the first rule's to report.
     beyond = tiles["outside_ancestor"]
     further = (beyond - outside) / tiles["node_size"]
-    yield Breach(
+    yield RuleCheck(
         "ContentOutsideAncestorVolume", further > tolerance, beyond, beyond,
         "content lies outside an ancestor's bounding volume, so viewers cull it with that "
         "ancestor while it is in view",
@@ -80,7 +80,7 @@ def _volumes(viewer: Viewer) -> Iterator[Breach]:
     )  # fmt: skip
 
 
-def _blanks(viewer: Viewer) -> Iterator[Breach]:
+def _blanks(viewer: Viewer) -> Iterator[RuleCheck]:
     tree, tiles, rules = viewer.tree, viewer.tree.tiles, viewer.rules
     per_error = distance_per_error(rules)
     # The side of a square as large as the first content, which may be a few specks far apart.
@@ -96,38 +96,38 @@ def _blanks(viewer: Viewer) -> Iterator[Breach]:
         )
 
     top, is_root = tiles["tileset_error"], tree.parent < 0
-    yield Breach(
+    yield RuleCheck(
         "TilesetErrorTooSmall", is_root & (at_unit_error > BLANK_COVER * top), top, size,
         "the tileset's top-level geometricError is so small that it vanishes while it would fill "
         "much of the screen",
         lambda row: f"the tileset has {blank_beyond(top, row)}",
         "Raise the geometricError beside the root, at the top of the file, to about the asset's "
         f"size: {number(tree.width[0])} in world units.",
-        faulty=True, stake=lambda: effect(viewer, viewer.with_errors(top=tree.width[0])),
+        faulty=True, impact=lambda: effect(viewer, viewer.with_errors(top=tree.width[0])),
     )  # fmt: skip
     error, above = tiles["geometric_error"], tiles["parent_error"]
     allowed = np.where(tree.below(tree.is_node & tree.adds), BLANK_COVER_UNDER_ADD, BLANK_COVER)
     decides = (error > 0) & (error < above * (1 - ROUNDING)) & ~tiles["error_absent"]
     blank = ~tree.is_node & ~tree.is_reference & decides & (at_unit_error > allowed * error)
     mended = np.where(blank, np.fmin(above, tree.width), error)
-    yield Breach(
+    yield RuleCheck(
         "EmptyTileErrorTooSmall", blank, error, at_unit_error / error,
         "the tile is empty, and its geometric error is so small that the content below it stays "
         "blank until the camera is close",
         lambda row: blank_beyond(error, row),
         "Give each of these tiles its parent's error, or about its own size if that is less. Or "
         "give it coarse content.",
-        faulty=True, stake=lambda: effect(viewer, viewer.with_errors(mended)),
+        faulty=True, impact=lambda: effect(viewer, viewer.with_errors(mended)),
         explains=_with_finer(viewer, blank),
     )  # fmt: skip
 
 
-def _errors(viewer: Viewer) -> Iterator[Breach]:
+def _errors(viewer: Viewer) -> Iterator[RuleCheck]:
     tree, tiles, rules = viewer.tree, viewer.tree.tiles, viewer.rules
     error, above, size = tiles["geometric_error"], tiles["parent_error"], tiles["node_size"]
     own = tiles["error_absent"]
     absent = own | np.isinf(tiles["tileset_error"])
-    yield Breach(
+    yield RuleCheck(
         "GeometricErrorAbsent", absent, absent, own * 1,
         "the required geometricError is absent, so strict loaders reject the file and others guess",
         lambda row: "the tile has none" if own[row] else "its tileset has none at the top level",
@@ -137,13 +137,13 @@ def _errors(viewer: Viewer) -> Iterator[Breach]:
     stuck = tree.refines & (error == 0) & ~tree.is_reference & ~own
     at_full_screen = size * rules.max_screen_space_error / rules.reference_screen_size
     mended = np.where(stuck, at_full_screen, error)
-    yield Breach(
+    yield RuleCheck(
         "ZeroGeometricErrorWithChildren", stuck, error, np.nan_to_num(size),
         "the geometric error is 0, so viewers never load the children",
         lambda row: f"{number(size[row])} across",
         "Give every tile that has children an error above 0, such as "
         f"{number(rules.max_screen_space_error / rules.reference_screen_size)} of its size.",
-        faulty=True, stake=lambda: effect(viewer, viewer.with_errors(mended)),
+        faulty=True, impact=lambda: effect(viewer, viewer.with_errors(mended)),
         explains=_with_finer(viewer, stuck),
     )  # fmt: skip
     not_less = tree.is_node & np.isfinite(error) & (error >= above * (1 - ROUNDING)) & ~own
@@ -152,17 +152,17 @@ def _errors(viewer: Viewer) -> Iterator[Breach]:
     skipped = (error * (1 + ROUNDING) - above) * distance_per_error(rules) >= leeway
     halved = np.where(not_less, above / 2, error)
 
-    def halving() -> Stake:
-        share = carried(viewer, "bytes", tiles["byte_count"] * not_less).share
+    def halving() -> CostImpact:
+        share = cost_share(viewer, "bytes", tiles["byte_count"] * not_less).share
         return effect(viewer, viewer.with_errors(halved))._replace(share=share)
 
-    yield Breach(
+    yield RuleCheck(
         "GeometricErrorNotDecreasing", not_less, error, error - above,
         "the geometric error is not below the parent's, so viewers skip the level or gain "
         "nothing by it",
         lambda row: f"{number(error[row])} against {number(above[row])}",
         "Give each tile a smaller error than its parent; half is usual.",
-        faulty=skipped & tree.refines & ~tree.adds, stake=halving,
+        faulty=skipped & tree.refines & ~tree.adds, impact=halving,
         explains=_with_finer(viewer, not_less),
     )  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""What a rule finds in all tiles, and that in words: by level, and by cause."""
+"""The result of one rule on all tiles, and the findings and causes that report it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.judge.cost_impact import Stake
+from splatflow.lod.judge.cost_impact import CostImpact
 
 # Scaling by a rotation can part two equal errors by a rounding.
 ROUNDING = 1e-9
@@ -49,7 +49,7 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class Cause:
-    """One thing to mend, with all the findings that follow from it."""
+    """One thing to fix, with all the findings that follow from it."""
 
     rules: tuple[str, ...]
     levels: tuple[int, ...]
@@ -66,7 +66,7 @@ class Cause:
 
 
 class Tier(IntEnum):
-    """Causes are ranked by this, and then by their stakes."""
+    """Causes are ranked by this, and then by their cost impact."""
 
     FAULT = 0
     WASTE = 1
@@ -75,8 +75,8 @@ class Tier(IntEnum):
     """Mending it trades cost against looks."""
 
 
-class Breach(NamedTuple):
-    """A rule's verdict on every tile."""
+class RuleCheck(NamedTuple):
+    """One rule's result for every tile."""
 
     id: str
     breaks: Array
@@ -90,7 +90,7 @@ class Breach(NamedTuple):
     """Where breaking it is a fault."""
     tier: Tier = Tier.TUNING
     """Its tier if it is no fault."""
-    stake: Callable[[], Stake] = Stake
+    impact: Callable[[], CostImpact] = CostImpact
     explains: Array | None = None
     """The tiles whose errors and distances cannot be judged until this is mended."""
     names_itself: bool = False

@@ -1,4 +1,4 @@
-"""The four rules on when levels give way. One distance serves several, so they share its advice."""
+"""Four rules on LOD switch distances. One distance serves several, so they share its advice."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.judge.cost_impact import Stake, carried, effect
+from splatflow.lod.judge.cost_impact import CostImpact, cost_share, effect
 from splatflow.lod.judge.costs import Viewer
-from splatflow.lod.judge.findings import ROUNDING, Breach, number, rounded_up
+from splatflow.lod.judge.findings import ROUNDING, RuleCheck, number, rounded_up
 
 _LEVERS = {"3D Tiles": "geometric error", "streamed SOG": "LOD base distance"}
 
 
-class Demand(NamedTuple):
+class DistanceRule(NamedTuple):
     """A rule, with the factors on the switching distance that would satisfy each tile."""
 
-    breach: Breach
+    check: RuleCheck
     least: Array
     most: Array
     late_remedy: str
@@ -32,35 +32,37 @@ class Switching:
         self._viewer, self._tables = viewer, viewer.tree.tables
         self._lever = _LEVERS.get(self._tables.kind, "switching distance")
         ignored = viewer.rules.ignore
-        self.demands = [each for each in _demands(viewer) if each.breach.id not in ignored]
+        self.distance_rules = [
+            each for each in _distance_rules(viewer) if each.check.id not in ignored
+        ]
         self.factors = np.ones(self._tables.level_count)
         self._cures_all: dict[int, bool] = {}
-        self._effects: dict[tuple[int, ...], Stake] = {}
+        self._effects: dict[tuple[int, ...], CostImpact] = {}
         for knob in range(1 if self._tables.is_sog else len(self.factors)):
             bounds = [np.empty((2, 0))]
-            for each in self.demands:
+            for each in self.distance_rules:
                 rows = (self.knobs(each) == knob) & ~explained & ~np.isnan(each.least + each.most)
                 bounds.append(np.array([each.least[rows], each.most[rows]]))
             self.factors[knob], self._cures_all[knob] = _best_factor(*np.hstack(bounds))
         if not self._tables.is_sog:
             self._keep_levels_in_order()
 
-    def knobs(self, demand: Demand) -> Array:
+    def knobs(self, rule: DistanceRule) -> Array:
         """Return, for each tile, the level whose distance decides the rule."""
-        return np.asarray((self._viewer.tree.level - demand.is_far) * (not self._tables.is_sog))
+        return np.asarray((self._viewer.tree.level - rule.is_far) * (not self._tables.is_sog))
 
-    def direction(self, demand: Demand, rows: Array) -> int:
+    def direction(self, rule: DistanceRule, rows: Array) -> int:
         """Return 1 or -1 if a longer or shorter distance is advised for these tiles of a level."""
-        factor = self.factors[self.knobs(demand)[rows[0]]]
-        if factor > 1 and (demand.least[rows] > 1).any():
+        factor = self.factors[self.knobs(rule)[rows[0]]]
+        if factor > 1 and (rule.least[rows] > 1).any():
             return 1
-        return -1 if factor < 1 and (demand.most[rows] < 1).any() else 0
+        return -1 if factor < 1 and (rule.most[rows] < 1).any() else 0
 
-    def advice(self, demand: Demand, rows: Array) -> str:
-        knob = int(self.knobs(demand)[rows[0]])
-        if not self.direction(demand, rows):
-            return f"No change of the {self._lever} alone suits these: {self.remedy(demand, rows)}."
-        if demand.is_far and not self._tables.is_sog:
+    def advice(self, rule: DistanceRule, rows: Array) -> str:
+        knob = int(self.knobs(rule)[rows[0]])
+        if not self.direction(rule, rows):
+            return f"No change of the {self._lever} alone suits these: {self.remedy(rule, rows)}."
+        if rule.is_far and not self._tables.is_sog:
             # Worded as no order, since this level may have one of its own.
             times = number(self.factors[knob])
             change = (
@@ -68,13 +70,13 @@ class Switching:
             )
         else:
             change = self.change((knob,))
-        return f"{change} {self.effect((knob,)).words} Or {self.remedy(demand, rows)}."
+        return f"{change} {self.effect((knob,)).words} Or {self.remedy(rule, rows)}."
 
-    def remedy(self, demand: Demand, rows: Array) -> str:
-        late, early = (demand.least[rows] > 1).any(), (demand.most[rows] < 1).any()
+    def remedy(self, rule: DistanceRule, rows: Array) -> str:
+        late, early = (rule.least[rows] > 1).any(), (rule.most[rows] < 1).any()
         if late and early:
             return f"make the {self._tables.noun}s more alike in size and detail"
-        return demand.late_remedy if late else demand.early_remedy
+        return rule.late_remedy if late else rule.early_remedy
 
     def change(self, knobs: tuple[int, ...]) -> str:
         """Word the factors of levels that all move one way."""
@@ -91,22 +93,22 @@ class Switching:
         )
         return f"{'Multiply' if grows else 'Divide'} {', '.join(parts)}{ending}."
 
-    def effect(self, knobs: tuple[int, ...]) -> Stake:
+    def effect(self, knobs: tuple[int, ...]) -> CostImpact:
         if knobs not in self._effects:
             factors = np.full_like(self.factors, self.factors[0] if self._tables.is_sog else 1)
             factors[list(knobs)] = self.factors[list(knobs)]
             self._effects[knobs] = effect(self._viewer, self._viewer.with_distances(factors))
         return self._effects[knobs]
 
-    def fetched_early(self, offenders: list[tuple[Demand, Array]]) -> Stake:
+    def fetched_early(self, offenders: list[tuple[DistanceRule, Array]]) -> CostImpact:
         """Weigh the tiles that these have loaded before they are needed."""
         tree = self._viewer.tree
         gives_way, appears = np.zeros((2, tree.count), bool)
-        for demand, rows in offenders:
-            (appears if demand.is_far else gives_way)[rows[demand.most[rows] < 1]] = True
+        for rule, rows in offenders:
+            (appears if rule.is_far else gives_way)[rows[rule.most[rows] < 1]] = True
         early = appears | gives_way[tree.coarser] & (tree.coarser >= 0)
         subject = f"{self._tables.noun.title()}s that are fetched early are"
-        return carried(self._viewer, "bytes", tree.tiles["byte_count"] * early, subject)
+        return cost_share(self._viewer, "bytes", tree.tiles["byte_count"] * early, subject)
 
     def _keep_levels_in_order(self) -> None:
         """Drop factors that would make a tile give way before it has appeared."""
@@ -140,7 +142,7 @@ def _best_factor(least: Array, most: Array) -> tuple[float, bool]:
     return float(candidates[best]) if 2 * broken[best] <= broken[0] else 1.0, not broken[best]
 
 
-def _demands(viewer: Viewer) -> Iterator[Demand]:
+def _distance_rules(viewer: Viewer) -> Iterator[DistanceRule]:
     tree, rules, at = viewer.tree, viewer.rules, viewer.transitions
     low, high = rules.split_point_screen_cover_min, rules.split_point_screen_cover_max
     nouns = f"{tree.tables.noun}s"
@@ -148,34 +150,34 @@ def _demands(viewer: Viewer) -> Iterator[Demand]:
     def cover_at(cover: Array, distance: Array) -> Callable[[int], str]:
         return lambda row: f"{number(cover[row])} at a distance of {number(distance[row])}"
 
-    def out_of_range(name: str, cover: Array, distance: Array, is_far: bool) -> Demand:
+    def out_of_range(name: str, cover: Array, distance: Array, is_far: bool) -> DistanceRule:
         # The coarsest level's own limit replaces the range on both sides of its transition.
         cover = np.where(tree.level > is_far, cover, np.nan)
-        breach = Breach(
+        check = RuleCheck(
             name, (cover < low) | (cover > high), cover, np.maximum(low / cover, cover / high),
             f"the share of the screen's height is outside {low:g} to {high:g} on giving way to the "
             f"{'coarser' if is_far else 'finer'} level",
             cover_at(cover, distance), "",
         )  # fmt: skip
         remedies = f"use smaller {nouns}", f"use larger {nouns} or fewer levels"
-        return Demand(breach, cover / high, cover / low, *remedies, is_far)
+        return DistanceRule(check, cover / high, cover / low, *remedies, is_far)
 
     most = rules.split_point_screen_cover_furthest_split_max
     cover = np.where(tree.level == 0, at.near_cover, np.nan)
-    breach = Breach(
+    check = RuleCheck(
         "NearScreenCoverAtCoarsestLodTooBig", cover > most, cover, cover,
         f"the coarsest level fills more than {most:g} of the screen's height when it gives way",
         cover_at(cover, at.near), "",
     )  # fmt: skip
     unbounded = np.full(tree.count, np.inf)
-    yield Demand(breach, cover / most, unbounded, "add a coarser level above it", "")
+    yield DistanceRule(check, cover / most, unbounded, "add a coarser level above it", "")
     yield out_of_range("NearScreenCoverOutOfRange", at.near_cover, at.near, is_far=False)
     yield out_of_range("FarScreenCoverOutOfRange", at.far_cover, at.far, is_far=True)
     if not tree.tables.is_sog:
         edge, least = at.detail_pixels, rules.split_point_min_triangle_edge_length
-        breach = Breach(
+        check = RuleCheck(
             "TriangleMeanMaxEdgeTooSmall", edge < least, edge, -edge,
             f"the mean longest edge is under {least:g} px on giving way to the finer level",
             lambda row: f"{number(edge[row])} px at a distance of {number(at.near[row])}", "",
         )  # fmt: skip
-        yield Demand(breach, np.zeros(tree.count), edge / least, "", "simplify the tiles")
+        yield DistanceRule(check, np.zeros(tree.count), edge / least, "", "simplify the tiles")

@@ -1,4 +1,4 @@
-"""How each tile looks on the reference screen, at the distances where it gives way to others."""
+"""How each tile looks on the reference screen at its LOD switch distances."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.judge.tree import Tree
+from splatflow.lod.judge.tree import TileTree
 from splatflow.lod.rules import LodRules
 
 # The PlayCanvas engine states its distances for this field of view, and scales them for others.
@@ -27,7 +27,7 @@ def distance_per_error(rules: LodRules) -> float:
 
 @dataclass(frozen=True)
 class Transitions:
-    """A value for each tile, which is NaN where it does not apply."""
+    """Each tile's switch distances and its look there. NaN where they do not apply."""
 
     near: Array
     far: Array
@@ -38,7 +38,7 @@ class Transitions:
     growth: Array
 
 
-def transitions_of(tree: Tree, rules: LodRules) -> Transitions:
+def transitions_of(tree: TileTree, rules: LodRules) -> Transitions:
     tiles, (near, far) = tree.tiles, _distances(tree, rules)
 
     def scale_at(distance: Array, applies: Array) -> Array:
@@ -53,7 +53,7 @@ def transitions_of(tree: Tree, rules: LodRules) -> Transitions:
     )
 
 
-def _distances(tree: Tree, rules: LodRules) -> tuple[Array, Array]:
+def _distances(tree: TileTree, rules: LodRules) -> tuple[Array, Array]:
     tiles = tree.tiles
     if tree.tables.is_tileset:
         per_error = distance_per_error(rules)
@@ -68,7 +68,7 @@ def _distances(tree: Tree, rules: LodRules) -> tuple[Array, Array]:
     return tiles["min_distance"], tiles["max_distance"]
 
 
-def _growth(tree: Tree) -> Array:
+def _growth(tree: TileTree) -> Array:
     """Return what is drawn after each tile refines, as a multiple of what was drawn before."""
     tiles, coarser, adds = tree.tiles, tree.coarser, tree.adds
     counts = tiles[f"{tree.tables.unit}_count"]

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.judge.tree import Tree
-from splatflow.lod.judge.visibility import Sight
+from splatflow.lod.judge.tree import TileTree
+from splatflow.lod.judge.visibility import Visibility
 
 
 class Selection(NamedTuple):
-    """A flag for each tile."""
+    """The tiles that a view draws and loads, as a flag for each."""
 
     drawn: Array
     loaded: Array
@@ -21,7 +21,7 @@ class Selection(NamedTuple):
 class TilesetTraversal:
     """Follows CesiumJS without its optional shortcuts: skipped levels and the dynamic error."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: TileTree) -> None:
         self._tree, tiles = tree, tree.tiles
         self._has_children = tree.any_child(np.ones(tree.count, bool))
         self._missing = tiles["missing_count"] > 0
@@ -33,14 +33,14 @@ class TilesetTraversal:
             self._has_children & ~tree.adds & ~tiles["implicit"] & _holds_its_children(tree)
         )
 
-    def select(self, sight: Sight, reach: Array, tileset_reach: float) -> Selection:
+    def select(self, seen: Visibility, reach: Array, tileset_reach: float) -> Selection:
         """A tile refines within its `reach`, and the tileset shows within its own."""
         tree, parent, is_node = self._tree, self._tree.parent, self._tree.is_node
-        opens = self._has_children & (tree.is_reference | (reach > sight.distance))
-        plain = sight.in_frustum & sight.in_request_volume
-        wanted = plain & ~(self._in_add & (reach[parent] <= sight.distance))
+        opens = self._has_children & (tree.is_reference | (reach > seen.distance))
+        plain = seen.in_frustum & seen.in_request_volume
+        wanted = plain & ~(self._in_add & (reach[parent] <= seen.distance))
         wanted &= ~self._culled_by_children | tree.any_child(plain)
-        wanted[0] &= not tileset_reach <= sight.distance[0]
+        wanted[0] &= not tileset_reach <= seen.distance[0]
         visible, unready = wanted.copy(), np.where(is_node, self._missing, ~opens)
         for rows in reversed(tree.generations if self._opens_file.any() else ()):
             above = parent[rows]
@@ -48,7 +48,7 @@ class TilesetTraversal:
             visible[above[tree.is_reference[above] & ~is_node[above]]] = False
             shown = above[visible[rows]]
             visible[shown] = wanted[shown]
-        holds_back = ~sight.in_request_volume | unready & (is_node | self._opens_file)
+        holds_back = ~seen.in_request_volume | unready & (is_node | self._opens_file)
         refines = opens & tree.any_child(visible) & ~(self._waits & tree.any_child(holds_back))
         visited, awaited, fetched = np.zeros((3, tree.count), bool)
         visited[0], fetched[0] = visible[0], wanted[0]
@@ -61,19 +61,19 @@ class TilesetTraversal:
             refines[rows] &= refines[above]
         fetched |= awaited
         uncovered = refines[parent] | (parent < 0)
-        drawn = visited & is_node & ~self._missing & sight.content_in_frustum
+        drawn = visited & is_node & ~self._missing & seen.content_in_frustum
         indexed = fetched | (fetched & tree.is_reference)[parent] | (parent < 0)
         return Selection(drawn & (tree.adds | uncovered & ~refines), fetched & is_node, indexed)
 
 
-def select_by_distance(tree: Tree, sight: Sight, near: Array, far: Array) -> Selection:
+def select_by_distance(tree: TileTree, seen: Visibility, near: Array, far: Array) -> Selection:
     """For Cogs assets and streamed SOG. The PlayCanvas engine loads what is behind the eye too."""
-    chosen = tree.is_node & (near <= sight.distance) & (sight.distance < far)
-    chosen &= tree.tables.is_sog | sight.in_frustum
+    chosen = tree.is_node & (near <= seen.distance) & (seen.distance < far)
+    chosen &= tree.tables.is_sog | seen.in_frustum
     return Selection(chosen & (tree.tiles["missing_count"] == 0), chosen, tree.parent < 0)
 
 
-def _holds_its_children(tree: Tree) -> Array:
+def _holds_its_children(tree: TileTree) -> Array:
     """The test by which CesiumJS may cull a tile when none of its children is in view."""
     boxed = np.isin(tree.tiles["volume_shape"], ("box", "region"))
     centres, sticks_out = tree.tiles["volume_centre"], ~boxed

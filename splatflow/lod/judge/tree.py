@@ -9,8 +9,8 @@ from splatflow.lod.measure.tables import BOX_PARTS, Tables
 from splatflow.lod.sources.boxes import asset_axes
 
 
-class Tree:
-    """Every array has a value for each tile."""
+class TileTree:
+    """The tiles with their parents and depths. Every array has a value for each tile."""
 
     def __init__(self, tables: Tables) -> None:
         self.tables, self.tiles = tables, tables.tiles

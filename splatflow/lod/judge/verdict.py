@@ -11,10 +11,10 @@ from splatflow.core.wording import counted
 from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.costs import Viewer
 from splatflow.lod.judge.faults import faults
-from splatflow.lod.judge.findings import Breach, Cause, Finding, Offender, Tier, levels_in_words
-from splatflow.lod.judge.switching import Demand, Switching
+from splatflow.lod.judge.findings import Cause, Finding, Offender, RuleCheck, Tier, levels_in_words
+from splatflow.lod.judge.switching import DistanceRule, Switching
 from splatflow.lod.judge.transitions import transitions_of
-from splatflow.lod.judge.tree import Tree
+from splatflow.lod.judge.tree import TileTree
 from splatflow.lod.judge.waste import waste
 from splatflow.lod.measure.tables import Tables
 from splatflow.lod.rules import RULES, LodRules, fails
@@ -33,7 +33,7 @@ class Verdict:
     """By level."""
     causes: list[Cause]
     """The one that matters most first."""
-    marked: list[Breach]
+    marked: list[RuleCheck]
     """The rules that single out tiles, as opposed to those on a whole level's distance."""
 
 
@@ -45,7 +45,7 @@ class _Entry(NamedTuple):
 
 def viewer_of(tables: Tables, rules: LodRules) -> Viewer:
     with np.errstate(all="ignore"):
-        tree = Tree(tables)
+        tree = TileTree(tables)
         return Viewer(tree, transitions_of(tree, rules), rules)
 
 
@@ -66,33 +66,33 @@ def judge(viewer: Viewer) -> Verdict:
         entry.findings.append(replace(finding, advice=advice, fault=False))
         return True
 
-    for breach in (*faults(viewer), *waste(viewer)):
-        if breach.id in rules.ignore or not breach.breaks.any():
+    for check in (*faults(viewer), *waste(viewer)):
+        if check.id in rules.ignore or not check.breaks.any():
             continue
-        stake, own = breach.stake(), breach.breaks.copy()
-        advice = f"{breach.advice} {stake.words}".strip()
+        impact, own = check.impact(), check.breaks.copy()
+        advice = f"{check.advice} {impact.words}".strip()
         findings = []
-        for rows in _by_level(tree, breach):
-            finding = _finding(tree, breach, rows, advice)
-            if breach.id == "GeometricErrorNotDecreasing" and is_folded(finding, rows):
+        for rows in _by_level(tree, check):
+            finding = _finding(tree, check, rows, advice)
+            if check.id == "GeometricErrorNotDecreasing" and is_folded(finding, rows):
                 own[rows] = False
             else:
                 findings.append(finding)
         if findings:
-            if breach.explains is not None:
-                blame[breach.explains & (blame < 0)] = len(entries)
-            entries.append(_entry(tree, breach, own, findings, stake.share))
-            marked.append(breach._replace(breaks=own))
+            if check.explains is not None:
+                blame[check.explains & (blame < 0)] = len(entries)
+            entries.append(_entry(tree, check, own, findings, impact.share))
+            marked.append(check._replace(breaks=own))
 
     switching = Switching(viewer, blame >= 0)
-    timings: dict[int, list[tuple[Demand, Array, Finding]]] = defaultdict(list)
-    for demand in switching.demands:
-        for rows in _by_level(tree, demand.breach):
-            finding = _finding(tree, demand.breach, rows, "")
+    timings: dict[int, list[tuple[DistanceRule, Array, Finding]]] = defaultdict(list)
+    for rule in switching.distance_rules:
+        for rows in _by_level(tree, rule.check):
+            finding = _finding(tree, rule.check, rows, "")
             if not is_folded(finding, rows):
                 rows = rows[blame[rows] < 0]
-                finding = replace(finding, advice=switching.advice(demand, rows))
-                timings[switching.direction(demand, rows)].append((demand, rows, finding))
+                finding = replace(finding, advice=switching.advice(rule, rows))
+                timings[switching.direction(rule, rows)].append((rule, rows, finding))
     entries += [_timing_entry(switching, *item) for item in timings.items()]
 
     entries.sort(key=lambda entry: (entry.tier, -entry.cause.share))
@@ -105,41 +105,43 @@ def judge(viewer: Viewer) -> Verdict:
     return Verdict(findings, [entry.cause for entry in entries], marked)
 
 
-def _by_level(tree: Tree, breach: Breach) -> Iterator[Array]:
-    rows = np.flatnonzero(breach.breaks)
+def _by_level(tree: TileTree, check: RuleCheck) -> Iterator[Array]:
+    rows = np.flatnonzero(check.breaks)
     for level in sorted(set(tree.level[rows].tolist())):
         yield rows[tree.level[rows] == level]
 
 
-def _finding(tree: Tree, breach: Breach, rows: Array, advice: str) -> Finding:
+def _finding(tree: TileTree, check: RuleCheck, rows: Array, advice: str) -> Finding:
     """Describe some of the tiles that break a rule, against all tiles of their levels."""
     here = np.isin(tree.level, tree.level[rows], kind="table")
-    total = int(np.count_nonzero(here & (tree.is_node | breach.breaks)))
+    total = int(np.count_nonzero(here & (tree.is_node | check.breaks)))
     worst = []
-    for row in rows[np.argsort(-breach.badness[rows], kind="stable")[:WORST_NAMED]].tolist():
-        name, figure = tree.tiles["name"][row], breach.figure(row)
-        detail = figure if breach.names_itself else f"{name} ({figure})"
-        worst.append(Offender(name, float(breach.values[row]), detail))
-    complaint = breach.complaint if isinstance(breach.complaint, str) else breach.complaint(rows)
+    for row in rows[np.argsort(-check.badness[rows], kind="stable")[:WORST_NAMED]].tolist():
+        name, figure = tree.tiles["name"][row], check.figure(row)
+        detail = figure if check.names_itself else f"{name} ({figure})"
+        worst.append(Offender(name, float(check.values[row]), detail))
+    complaint = check.complaint if isinstance(check.complaint, str) else check.complaint(rows)
     return Finding(
-        id=breach.id,
+        id=check.id,
         level=int(tree.level[rows[0]]),
         count=len(rows),
         summary=f"{len(rows):,} of {counted(total, tree.tables.noun)}: {complaint}.",
         advice=advice,
         worst=tuple(worst),
-        fault=bool((breach.breaks & breach.faulty)[rows].any()),
+        fault=bool((check.breaks & check.faulty)[rows].any()),
     )
 
 
-def _entry(tree: Tree, breach: Breach, own: Array, findings: list[Finding], share: float) -> _Entry:
-    whole = _finding(tree, breach, np.flatnonzero(own), findings[0].advice)
+def _entry(
+    tree: TileTree, check: RuleCheck, own: Array, findings: list[Finding], share: float
+) -> _Entry:
+    whole = _finding(tree, check, np.flatnonzero(own), findings[0].advice)
     if whole.fault:
         # What is not drawn costs nothing, so a fault weighs as the tiles that it puts at risk.
         share = float(np.count_nonzero((own | tree.below(own)) & tree.is_node))
         share /= max(int(tree.is_node.sum()), 1)
     cause = Cause(
-        rules=(breach.id,),
+        rules=(check.id,),
         levels=tuple(finding.level for finding in findings),
         fault=whole.fault,
         summary=whole.summary,
@@ -147,21 +149,21 @@ def _entry(tree: Tree, breach: Breach, own: Array, findings: list[Finding], shar
         advice=whole.advice,
         share=share,
     )
-    return _Entry(Tier.FAULT if whole.fault else breach.tier, cause, findings)
+    return _Entry(Tier.FAULT if whole.fault else check.tier, cause, findings)
 
 
 def _timing_entry(
-    switching: Switching, direction: int, parts: list[tuple[Demand, Array, Finding]]
+    switching: Switching, direction: int, parts: list[tuple[DistanceRule, Array, Finding]]
 ) -> _Entry:
     findings = [finding for _, _, finding in parts]
     if direction:
-        knobs = tuple(sorted({int(switching.knobs(demand)[rows[0]]) for demand, rows, _ in parts}))
+        knobs = tuple(sorted({int(switching.knobs(rule)[rows[0]]) for rule, rows, _ in parts}))
         share, words = switching.effect(knobs)
         advice = f"{switching.change(knobs)} {words}"
     else:
         levels: dict[str, set[int]] = defaultdict(set)
-        for demand, rows, finding in parts:
-            levels[switching.remedy(demand, rows)].add(finding.level)
+        for rule, rows, finding in parts:
+            levels[switching.remedy(rule, rows)].add(finding.level)
         share, words = switching.fetched_early([part[:2] for part in parts])
         remedies = (
             f"At {levels_in_words(tuple(sorted(at)))}, {remedy}." for remedy, at in levels.items()

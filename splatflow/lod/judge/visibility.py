@@ -1,47 +1,49 @@
-"""What one camera sees of each tile's volumes."""
+"""Test each tile's bounding volumes against one camera: distance and frustum."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.judge.cameras import Camera
-from splatflow.lod.judge.tree import Tree
+from splatflow.lod.judge.cameras import Viewpoint
+from splatflow.lod.judge.tree import TileTree
 from splatflow.lod.rules import LodRules
 from splatflow.lod.sources.hierarchy import tile_spans
 from splatflow.lod.sources.volumes import longitude_span, region_point
 from splatflow.place.globe import from_ecef
 
 
-class Sight(NamedTuple):
+class Visibility(NamedTuple):
     distance: Array
     in_frustum: Array
     content_in_frustum: Array
     in_request_volume: Array
 
 
-def sight_of(tree: Tree, camera: Camera, rules: LodRules, fitted: Array | None = None) -> Sight:
+def visibility_of(
+    tree: TileTree, camera: Viewpoint, rules: LodRules, fitted: Array | None = None
+) -> Visibility:
     """A box around the content stands in for unknown volumes, and for those that are `fitted`."""
-    sight = Sight(np.zeros(tree.count), *np.ones((3, tree.count), bool))
+    seen = Visibility(np.zeros(tree.count), *np.ones((3, tree.count), bool))
     planes, eye = camera.planes(rules), camera.eye
     for rows in tile_spans(tree.count):
         volumes = _Volumes(tree, "volume", rows)
         volumes.fit((volumes.shape == "") | (False if fitted is None else fitted[rows]))
-        sight.distance[rows] = volumes.distance(eye)
-        sight.in_frustum[rows] = volumes.in_frustum(eye, planes)
+        seen.distance[rows] = volumes.distance(eye)
+        seen.in_frustum[rows] = volumes.in_frustum(eye, planes)
         if "content_volume_shape" in tree.tiles:
             content = _Volumes(tree, "content_volume", rows)
-            sight.content_in_frustum[rows] = content.in_frustum(eye, planes)
+            seen.content_in_frustum[rows] = content.in_frustum(eye, planes)
         if "request_volume_shape" in tree.tiles:
             distance = _Volumes(tree, "request_volume", rows).distance(eye)
-            sight.in_request_volume[rows] = distance < 1e-6
-    return sight
+            seen.in_request_volume[rows] = distance < 1e-6
+    return seen
 
 
 class _Volumes:
     """An unknown volume is everywhere: in view, and at no distance."""
 
-    def __init__(self, tree: Tree, name: str, rows: slice) -> None:
+    def __init__(self, tree: TileTree, name: str, rows: slice) -> None:
         self._tree, self._name, self._rows = tree, name, rows
         self.shape = np.array(tree.tiles[f"{name}_shape"][rows])
         self._boxes = tree.boxes(name, rows)

@@ -1,4 +1,4 @@
-"""The rules on tiles that make views dearer than they need be."""
+"""The rules on tiles that raise download or draw cost."""
 
 from collections.abc import Iterator
 
@@ -6,16 +6,16 @@ import numpy as np
 
 from splatflow.core.sizes import MB, format_size
 from splatflow.formats.gltf.buffers import Array
-from splatflow.lod.judge.cost_impact import MEASURES, carried, effect
+from splatflow.lod.judge.cost_impact import MEASURES, cost_share, effect
 from splatflow.lod.judge.costs import Viewer
-from splatflow.lod.judge.findings import Breach, Tier, number
+from splatflow.lod.judge.findings import RuleCheck, Tier, number
 
 # Textures smaller than both are not worth a second version.
 _LEAST_TEXTURE_BYTES, _LEAST_TEXTURE_GPU_BYTES = 40_000, 4 * MB
 _SPHERE_AROUND_CUBE = 3**0.5
 
 
-def waste(viewer: Viewer) -> Iterator[Breach]:
+def waste(viewer: Viewer) -> Iterator[RuleCheck]:
     tables = viewer.tree.tables
     yield from _heavy_tiles(viewer)
     if not tables.is_sog:
@@ -26,18 +26,18 @@ def waste(viewer: Viewer) -> Iterator[Breach]:
     yield _growth(viewer)
 
 
-def _heavy_tiles(viewer: Viewer) -> Iterator[Breach]:
+def _heavy_tiles(viewer: Viewer) -> Iterator[RuleCheck]:
     tiles, rules, noun = viewer.tree.tiles, viewer.rules, viewer.tree.tables.noun
     split = f"Split these {noun}s, or simplify them and move the detail to a finer level."
 
-    def too_many(rule: str, measure: str, counts: Array, most: float, advice: str) -> Breach:
+    def too_many(rule: str, measure: str, counts: Array, most: float, advice: str) -> RuleCheck:
         harm = "makes in every frame" if measure == "draw_calls" else "loads and draws all at once"
-        return Breach(
+        return RuleCheck(
             rule, counts > most, counts, counts,
             f"more than {number(most)} {MEASURES[measure]}, which a viewer {harm}",
             lambda row: f"{counts[row]:,}",
             advice,
-            tier=Tier.WASTE, stake=lambda: carried(viewer, measure, (counts - most).clip(0)),
+            tier=Tier.WASTE, impact=lambda: cost_share(viewer, measure, (counts - most).clip(0)),
         )  # fmt: skip
 
     splats = tiles["splat_count"]
@@ -57,20 +57,20 @@ def _heavy_tiles(viewer: Viewer) -> Iterator[Breach]:
     )  # fmt: skip
 
 
-def _textures(viewer: Viewer) -> Iterator[Breach]:
+def _textures(viewer: Viewer) -> Iterator[RuleCheck]:
     tree, tiles, rules = viewer.tree, viewer.tree.tiles, viewer.rules
     gpu, most = tiles["texture_gpu_bytes"], rules.max_texture_megabytes_per_tile * MB
 
     def largest(row: int) -> str:
         return f"{tiles['texture_width'][row]:,} × {tiles['texture_height'][row]:,}"
 
-    yield Breach(
+    yield RuleCheck(
         "TexturesTooLarge", gpu > most, gpu, gpu,
         f"the textures take more than {format_size(int(most))} of GPU memory",
         lambda row: f"{format_size(int(gpu[row]))}, the largest {largest(row)}",
         "Scale these textures down and leave the detail to finer tiles, or store them as KTX2, "
         "which stays compressed on the GPU.",
-        tier=Tier.WASTE, stake=lambda: carried(viewer, "gpu_bytes", (gpu - most).clip(0)),
+        tier=Tier.WASTE, impact=lambda: cost_share(viewer, "gpu_bytes", (gpu - most).clip(0)),
     )  # fmt: skip
     if not tiles["texture_count"].any():
         return
@@ -99,33 +99,33 @@ def _textures(viewer: Viewer) -> Iterator[Breach]:
     measure, excess = (
         ("bytes", textures * by_bytes) if by_bytes.any() else ("gpu_bytes", gpu * by_memory)
     )
-    yield Breach(
+    yield RuleCheck(
         "TexturesNotReduced", by_bytes | by_memory, growth, -growth,
         "the tile is hardly lighter than the finer ones that replace it, because of its textures",
         figure,
         "Give each coarser level textures of half the width and height.",
-        tier=Tier.WASTE, stake=lambda: carried(viewer, measure, excess, "These textures are"),
+        tier=Tier.WASTE, impact=lambda: cost_share(viewer, measure, excess, "These textures are"),
     )  # fmt: skip
 
 
-def _fan_out(viewer: Viewer) -> Breach:
+def _fan_out(viewer: Viewer) -> RuleCheck:
     tree, most = viewer.tree, viewer.rules.max_children_per_tile
     counts = tree.over_finer(tree.is_node)
     crowded = counts > most
     # Of a chain of empty tiles, the one nearest to the crowd.
     breaks = crowded & ~tree.any_child(crowded & ~tree.is_node)
     crowd = tree.below(breaks) * tree.tiles["file_count"]
-    return Breach(
+    return RuleCheck(
         "TooManyChildren", breaks, counts, counts,
         f"more than {number(most)} children follow with no coarser level to stand for them, so "
         "one view requests them all",
         lambda row: f"{counts[row]:,.0f} children with content",
         "Group the children under tiles that hold simplified content, 4 or 8 to a parent.",
-        tier=Tier.WASTE, stake=lambda: carried(viewer, "requests", crowd, "They make"),
+        tier=Tier.WASTE, impact=lambda: cost_share(viewer, "requests", crowd, "They make"),
     )  # fmt: skip
 
 
-def _loose_volumes(viewer: Viewer) -> Breach:
+def _loose_volumes(viewer: Viewer) -> RuleCheck:
     tree, tiles = viewer.tree, viewer.tree.tiles
     sides = [np.linalg.norm(tiles[f"volume_{part}"], axis=1) for part in "xyz"]
     size = np.where(tree.is_node, tiles["node_size"], 2 * np.max(sides, axis=0))
@@ -141,26 +141,26 @@ def _loose_volumes(viewer: Viewer) -> Breach:
         loose &= ~here | (
             size > viewer.rules.max_volume_to_content_ratio * widths[len(widths) // 2]
         )
-    return Breach(
+    return RuleCheck(
         "BoundingVolumeTooLoose", loose, ratio, ratio,
         lambda rows: f"the bounding volumes are up to {number(ratio[rows].max())} times as wide as "
         "their content, so viewers load and refine tiles that are out of view or far away",
         lambda row: f"{number(size[row])} across, around content of {number(tree.width[row])}",
         "Compute each volume from the content in and below its tile.",
-        tier=Tier.WASTE, stake=lambda: effect(viewer, viewer.with_volumes_fitted(judged)),
+        tier=Tier.WASTE, impact=lambda: effect(viewer, viewer.with_volumes_fitted(judged)),
         explains=loose | judged & (ratio > _SPHERE_AROUND_CUBE),
     )  # fmt: skip
 
 
-def _growth(viewer: Viewer) -> Breach:
+def _growth(viewer: Viewer) -> RuleCheck:
     tables, growth = viewer.tree.tables, viewer.transitions.growth
     needed = viewer.rules.per_level_min_triangle_increase
     wasted = tables.tiles["byte_count"] * (growth < needed)
-    return Breach(
+    return RuleCheck(
         "TooLittleTriangleIncrease", growth < needed, growth, -growth,
         f"refining draws under {needed:g} times as many {tables.unit}s, so the finer level adds "
         "little",
         lambda row: f"{number(growth[row])} times",
         f"Simplify these {tables.noun}s further, or leave out one of the two levels.",
-        stake=lambda: carried(viewer, "bytes", wasted, f"These {tables.noun}s are"),
+        impact=lambda: cost_share(viewer, "bytes", wasted, f"These {tables.noun}s are"),
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The figures of tiles as table rows, and of a level as a summary that can be merged."""
+"""The statistics of tiles as table rows, and of a level as a summary that can be merged."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Measure primitives at all their placements, in float64, many in one call that frees the GIL."""
+"""Kernels that measure glTF primitives in world space, many in one call that frees the GIL."""
 
 import math
 from collections.abc import Sequence

@@ -37,7 +37,7 @@ _QUEUED_BYTES = 4_000_000
 _parsing, _LONGEST_TURN_SECONDS = threading.Lock(), 0.05
 
 
-class Context(NamedTuple):
+class BatchContext(NamedTuple):
     """What a batch of tiles needs to know of the rest of the asset."""
 
     axes: Array
@@ -49,7 +49,9 @@ class Context(NamedTuple):
     volumes: Array
 
 
-def measure_meshes(tiles: Array, access: Access, allowance: Allowance, around: Context) -> Array:
+def measure_meshes(
+    tiles: Array, access: Access, allowance: Allowance, around: BatchContext
+) -> Array:
     """Return a row of figures for each row of a hierarchy."""
     tile_fences = fences(tiles["volume"])
     owners = np.repeat(np.arange(len(tiles)), [len(contents) for contents in tiles["contents"]])
@@ -134,7 +136,7 @@ def _turn_to_parse() -> Iterator[None]:
 
 
 class _Meter:
-    """The totals of each file, in the order they are added."""
+    """Reads and measures files, and keeps the totals of each in the order they are added."""
 
     def __init__(self, access: Access, allowance: Allowance, files: int, axes: Array) -> None:
         self._access, self._allowance = access, allowance

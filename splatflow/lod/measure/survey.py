@@ -20,7 +20,7 @@ from splatflow.formats.sniff import looks_like_object
 from splatflow.formats.tiles.content import MAGICS
 from splatflow.lod.measure import streamed
 from splatflow.lod.measure.figures import PARTS, LevelTally, level_rows
-from splatflow.lod.measure.meshes import Context, measure_meshes
+from splatflow.lod.measure.meshes import BatchContext, measure_meshes
 from splatflow.lod.sources.boxes import asset_axes, oriented_boxes
 from splatflow.lod.sources.cogs import AssetWalk, cogsbin_refusal
 from splatflow.lod.sources.files import Access, File, refusals_naming
@@ -100,14 +100,14 @@ def survey(access: Access, context: PlanContext, tiles_per_task: int | None = No
     return AssetSurvey(hierarchy, work, list(map(len, spans)))
 
 
-def _with_context(hierarchy: Hierarchy, spans: list[range]) -> Iterator[tuple[Array, Context]]:
+def _with_context(hierarchy: Hierarchy, spans: list[range]) -> Iterator[tuple[Array, BatchContext]]:
     tiles, is_tileset = hierarchy.tiles, hierarchy.kind == "3D Tiles"
     axes = asset_axes(oriented_boxes(tiles["volume"][:1])[0]) if is_tileset else np.eye(3)
     rows, ancestors = doubtful_ancestors(tiles if is_tileset else tiles[:1]).T
     for at in spans:
         own = slice(*np.searchsorted(rows, [at.start, at.stop]))
         above, which = np.unique(ancestors[own], return_inverse=True)
-        context = Context(axes, rows[own] - at.start, which, above, tiles["volume"][above])
+        context = BatchContext(axes, rows[own] - at.start, which, above, tiles["volume"][above])
         yield tiles[at.start : at.stop], context
 
 
@@ -176,7 +176,7 @@ def _unreadable(problem: str) -> SplatflowError:
 
 
 def _measure(
-    kind: Kind, access: Access, allowance: Allowance, tiles: Array, context: Context
+    kind: Kind, access: Access, allowance: Allowance, tiles: Array, context: BatchContext
 ) -> Measured:
     if kind == "streamed SOG":
         rows = streamed.measure_splats(tiles, access, allowance)

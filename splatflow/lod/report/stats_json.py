@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any
 
-from splatflow.lod.judge.costs import Cost, View
+from splatflow.lod.judge.costs import Cost, ViewCost
 from splatflow.lod.judge.findings import Cause
 from splatflow.lod.judge.transitions import pixels_per_unit
 from splatflow.lod.measure.textures import TEXTURE_COUNTS
@@ -64,7 +64,7 @@ def _cause(cause: Cause) -> dict[str, Any]:
     }
 
 
-def _view(view: View) -> dict[str, Any]:
+def _view(view: ViewCost) -> dict[str, Any]:
     def keyed(cost: Cost) -> dict[str, int]:
         return {property_name(name): value for name, value in cost._asdict().items()}
 

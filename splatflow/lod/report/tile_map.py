@@ -9,7 +9,7 @@ from splatflow.core.wording import counted
 from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.cameras import footprints, volume_corners
 from splatflow.lod.judge.costs import Viewer
-from splatflow.lod.judge.findings import Breach, number
+from splatflow.lod.judge.findings import RuleCheck, number
 
 SIDE = 240
 # More tiles than this are drawn as the pixels that they cover, which bounds the page's size.
@@ -17,7 +17,7 @@ _MOST_OUTLINED, _MOST_NAMED = 1024, 64
 _STYLES = ("sound", "advice", "fault")
 
 
-class Shape(NamedTuple):
+class SvgPath(NamedTuple):
     style: str
     path: str
     tip: str = ""
@@ -25,7 +25,7 @@ class Shape(NamedTuple):
 
 class Panel(NamedTuple):
     caption: str
-    shapes: list[Shape]
+    shapes: list[SvgPath]
 
 
 class TileMap(NamedTuple):
@@ -35,11 +35,11 @@ class TileMap(NamedTuple):
     panels: list[Panel]
 
 
-def map_of(viewer: Viewer, marked: Sequence[Breach]) -> TileMap:
+def map_of(viewer: Viewer, marked: Sequence[RuleCheck]) -> TileMap:
     tree, site = viewer.tree, viewer.site
     state = np.zeros(tree.count, np.int8)
-    for breach in marked:
-        state = np.maximum(state, breach.breaks * (np.int8(1) + breach.faulty))
+    for check in marked:
+        state = np.maximum(state, check.breaks * (np.int8(1) + check.faulty))
     ways = site.compass[:2].T * [1, -1]  # A page's y points south.
     low, high = footprints(tree)
     faulty = (state == _STYLES.index("fault")) & np.isfinite(low + high).all(axis=1)
@@ -54,17 +54,17 @@ def map_of(viewer: Viewer, marked: Sequence[Breach]) -> TileMap:
         corners = (np.sort([low @ ways, high @ ways], axis=0) - origin) * scale
         return np.hstack([*corners[:, ~np.isnan(corners).any(axis=(0, 2))].clip(-8, SIDE + 8)])
 
-    def shapes(rows: Array, style: str) -> Iterator[Shape]:
+    def shapes(rows: Array, style: str) -> Iterator[SvgPath]:
         named = rows[:0] if style == "sound" else rows[:_MOST_NAMED]
         boxes = on_page(low[rows[len(named) :]], high[rows[len(named) :]])
         if len(boxes) > _MOST_OUTLINED:
-            yield Shape(f"{style} dense", _outlines(_covered(boxes)))
+            yield SvgPath(f"{style} dense", _outlines(_covered(boxes)))
         elif len(boxes):
-            yield Shape(style, _outlines(boxes))
+            yield SvgPath(style, _outlines(boxes))
         for row in named.tolist():
-            rules = ", ".join(breach.id for breach in marked if breach.breaks[row])
+            rules = ", ".join(check.id for check in marked if check.breaks[row])
             outline = _outlines(on_page(low[row, None], high[row, None]), least=3)
-            yield Shape(style, outline, f"{tree.tiles['name'][row]}: {rules}")
+            yield SvgPath(style, outline, f"{tree.tiles['name'][row]}: {rules}")
 
     panels = []
     for level in range(tree.tables.level_count):
@@ -72,7 +72,7 @@ def map_of(viewer: Viewer, marked: Sequence[Breach]) -> TileMap:
         groups = [np.flatnonzero(here & (state == index)) for index in range(len(_STYLES))]
         drawn = [each for pair in zip(groups, _STYLES, strict=True) for each in shapes(*pair)]
         outlined = np.concatenate([[0], *(rows for rows in groups[1:] if len(rows) <= _MOST_NAMED)])
-        drawn.append(Shape("volume", _outlines(on_page(*volume_corners(tree, outlined)))))
+        drawn.append(SvgPath("volume", _outlines(on_page(*volume_corners(tree, outlined)))))
         caption = counted(int(here.sum()), tree.tables.noun)
         for rows, what in ((groups[2], "a fault"), (groups[1], "advice")):
             caption += f", {len(rows):,} with {what}" * bool(len(rows))

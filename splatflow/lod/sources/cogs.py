@@ -10,7 +10,7 @@ from splatflow.formats.lenient_json import parse_object
 from splatflow.lod.sources.files import Access, File, name_of, refusals_naming, suffix_of
 from splatflow.lod.sources.hierarchy import Content, Tile, TileList
 from splatflow.lod.sources.memory import Allowance, Ledger
-from splatflow.lod.sources.placement import Document
+from splatflow.lod.sources.placement import IndexFile
 from splatflow.lod.sources.tileset import PARSED_JSON_GROWTH, identity_of
 from splatflow.lod.sources.volumes import NO_VOLUME, Volume, box_between, finite_numbers
 
@@ -32,7 +32,7 @@ class _Found(NamedTuple):
     """A model, a group, or why an asset cannot be read."""
 
     item: Content | dict[str, Any] | DamagedError
-    document: Document
+    document: IndexFile
     nesting: int
 
 
@@ -42,13 +42,13 @@ class AssetWalk:
 
     def run(self, asset: dict[str, Any], name: str) -> None:
         address = self.access.root.url
-        document = Document(address, name, chain=(identity_of(address),))
+        document = IndexFile(address, name, chain=(identity_of(address),))
         self._lod(asset["entities"], document, _Distances(), _Coarser(), nesting=0)
 
     def _lod(
         self,
         entities: list[Any],
-        document: Document,
+        document: IndexFile,
         span: _Distances,
         above: _Coarser,
         nesting: int,
@@ -82,7 +82,7 @@ class AssetWalk:
     def _group(
         self,
         group: dict[str, Any],
-        document: Document,
+        document: IndexFile,
         span: _Distances,
         above: _Coarser,
         nesting: int,
@@ -104,7 +104,9 @@ class AssetWalk:
             above = self._lod(entities, document, inner, above, nesting + 1)
         return above
 
-    def _flattened(self, entities: list[Any], document: Document, nesting: int) -> Iterator[_Found]:
+    def _flattened(
+        self, entities: list[Any], document: IndexFile, nesting: int
+    ) -> Iterator[_Found]:
         self.tiles.check_depth(nesting)
         for entity in entities:
             if document.repeated:
@@ -120,9 +122,9 @@ class AssetWalk:
             if entity.get("children"):
                 yield from self._flattened(entity["children"], document, nesting + 1)
 
-    def _asset(self, uri: str, document: Document, nesting: int) -> list[_Found]:
+    def _asset(self, uri: str, document: IndexFile, nesting: int) -> list[_Found]:
         name = name_of(document.name, uri)
-        inner = Document(document.address, name, chain=(*document.chain, name))
+        inner = IndexFile(document.address, name, chain=(*document.chain, name))
         try:
             with Ledger(self.allowance) as ledger, refusals_naming(name):
                 data, file = File(self.access, document.address, ledger).open(uri)
@@ -132,7 +134,7 @@ class AssetWalk:
             if identity in document.chain:
                 raise self.tiles.cycle(document.name, name)
             chain, repeated = (*document.chain, identity), self.tiles.seen_before(identity)
-            inner = Document(file.address, name, chain=chain, repeated=repeated)
+            inner = IndexFile(file.address, name, chain=chain, repeated=repeated)
             with refusals_naming(self.tiles.name):
                 return list(self._flattened(entities, inner, nesting))
         except DamagedError as error:
@@ -145,7 +147,7 @@ def cogsbin_refusal(name: str) -> SplatflowError:
     )
 
 
-def _source(field: Any, document: Document) -> str:
+def _source(field: Any, document: IndexFile) -> str:
     uri = field["source"] if isinstance(field, dict) else field
     if not isinstance(uri, str) or not uri:
         raise DamagedError(f"has {uri!r:.40} as a source, which must be a path")
@@ -154,7 +156,7 @@ def _source(field: Any, document: Document) -> str:
     return uri
 
 
-def _model(field: Any, document: Document) -> Content:
+def _model(field: Any, document: IndexFile) -> Content:
     part = field.get("part") if isinstance(field, dict) else None
     whole = part is None or part == -1
     uri = _source(field, document)

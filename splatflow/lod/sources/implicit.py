@@ -11,11 +11,11 @@ from splatflow.formats.tiles.subtree import Subtree
 from splatflow.lod.sources.files import Access, File, name_of, refusals_naming
 from splatflow.lod.sources.hierarchy import MAX_DEPTH, Content, TileList
 from splatflow.lod.sources.memory import Allowance, Ledger
-from splatflow.lod.sources.placement import Above, Document, Own, place
+from splatflow.lod.sources.placement import IndexFile, Inherited, OwnFields, place
 from splatflow.lod.sources.volumes import REGION, Volume, parse_volume, subdivided
 
 _AXES = {"QUADTREE": 2, "OCTREE": 3}
-_IMPLICIT = Own(implicit=True)
+_IMPLICIT = OwnFields(implicit=True)
 
 Cell = tuple[int, ...]
 
@@ -26,7 +26,7 @@ class Branch(NamedTuple):
     implicit: "Implicit"
     level: int
     cell: Cell
-    above: Above
+    above: Inherited
 
 
 class _Fetched(NamedTuple):
@@ -46,7 +46,7 @@ class Implicit:
         volume: Volume,
         contents: tuple[Content, ...],
         error: float,
-        document: Document,
+        document: IndexFile,
     ) -> None:
         self.volume, self.contents, self.error, self.document = volume, contents, error, document
         self.axes = _AXES[tiling["subdivisionScheme"]]
@@ -63,7 +63,7 @@ class Implicit:
             )
         self._schema = document.schema
 
-    def first_branch(self, above: Above) -> Branch:
+    def first_branch(self, above: Inherited) -> Branch:
         return Branch(self, 0, (0,) * self.axes, above)
 
     def read(self, branch: Branch, access: Access, allowance: Allowance) -> _Fetched | DamagedError:

@@ -26,7 +26,7 @@ class Allowance(NamedTuple):
 
 
 class Ledger:
-    """What is held for one file and the files that it refers to."""
+    """Counts the memory and the reads of one file, and of the files that it refers to."""
 
     def __init__(self, allowance: Allowance) -> None:
         self._allowance = allowance

@@ -1,4 +1,4 @@
-"""Find the ancestors whose volumes a tile's content might leave.
+"""Find the ancestors whose bounding volumes a tile's content might stick out of.
 
 Content inside its own volume is inside every volume that holds that one. So in a well-nested tree
 no vertex needs a second test.

@@ -14,8 +14,8 @@ from splatflow.lod.sources.volumes import Volume
 ALWAYS_REFINE = 2**53 - 1
 
 
-class Document(NamedTuple):
-    """One tileset file."""
+class IndexFile(NamedTuple):
+    """One file of the hierarchy: a tileset JSON or a Cogs asset."""
 
     address: str
     name: str
@@ -27,7 +27,7 @@ class Document(NamedTuple):
     repeated: bool = False
 
 
-class Own(NamedTuple):
+class OwnFields(NamedTuple):
     """The last fields of a `Tile`, which its children do not inherit."""
 
     tileset_error: float = math.nan
@@ -38,7 +38,7 @@ class Own(NamedTuple):
     request_volume: Volume | None = None
 
 
-class Above(NamedTuple):
+class Inherited(NamedTuple):
     parent: int = -1
     depth: int = 0
     level: int = 0
@@ -49,7 +49,7 @@ class Above(NamedTuple):
     adds: bool = False
     error: float = 0.0
     """Unscaled, as the file gives it."""
-    own: Own = Own()
+    own: OwnFields = OwnFields()
 
     def add_problem(self, tiles: TileList, name: str, error: DamagedError) -> None:
         """Stand in for the tiles that a damaged file hides."""
@@ -59,14 +59,14 @@ class Above(NamedTuple):
 
 def place(
     tiles: TileList,
-    document: Document,
+    document: IndexFile,
     path: str,
-    above: Above,
+    above: Inherited,
     volume: Volume,
     contents: tuple[Content, ...],
     *,
     externals: int = 0,
-) -> Above:
+) -> Inherited:
     """Add a tile, and return what its children inherit."""
     parent, depth, level, far, transform, scale, adds, error, own = above
     near = math.inf if error >= ALWAYS_REFINE else error * scale
@@ -81,4 +81,4 @@ def place(
     elif not externals:
         # Viewers pass through a reference at any distance, but wait for an empty tile to refine.
         far = min(far, near)
-    return Above(row, depth + 1, level + bool(contents), far, transform, scale, adds, error)
+    return Inherited(row, depth + 1, level + bool(contents), far, transform, scale, adds, error)

@@ -18,7 +18,7 @@ from splatflow.lod.sources.files import Access, File, name_of, refusals_naming, 
 from splatflow.lod.sources.hierarchy import Content, TileList
 from splatflow.lod.sources.implicit import Branch, Implicit
 from splatflow.lod.sources.memory import Allowance, Ledger
-from splatflow.lod.sources.placement import Above, Document, Own, place
+from splatflow.lod.sources.placement import IndexFile, Inherited, OwnFields, place
 from splatflow.lod.sources.volumes import finite_numbers, parse_volume
 from splatflow.storage.location import Location
 from splatflow.storage.requests import REQUESTS_AT_ONCE, map_in_threads
@@ -33,8 +33,8 @@ class _Reference(NamedTuple):
     """A tile with contents that may be tilesets, which only reading them can tell."""
 
     tile: dict[str, Any]
-    above: Above
-    document: Document
+    above: Inherited
+    document: IndexFile
     path: str
 
 
@@ -46,7 +46,7 @@ class TilesetWalk:
         self._waiting: deque[_Reference | Branch] = deque()
 
     def run(self, tileset: dict[str, Any], name: str, size: int = 0) -> None:
-        self._tileset(tileset, size, Above(), Document(self.access.root.url, name))
+        self._tileset(tileset, size, Inherited(), IndexFile(self.access.root.url, name))
         at_once = 1 if self.access.root.is_local else REQUESTS_AT_ONCE
         while self._waiting:
             self.tiles.expect(len(self._waiting))
@@ -65,7 +65,7 @@ class TilesetWalk:
             for content in _contents(item.tile, item.document)
         ]
 
-    def _external(self, content: Content, document: Document) -> tuple[Any, int, str] | None:
+    def _external(self, content: Content, document: IndexFile) -> tuple[Any, int, str] | None:
         """Return a tileset, its size and its address. Measuring will report anything else."""
         name = name_of(document.name, content.uri)
         try:
@@ -80,7 +80,7 @@ class TilesetWalk:
         return (parsed, ledger.bytes_read, file.address) if "root" in parsed else None
 
     def _tileset(
-        self, tileset: dict[str, Any], size: int, above: Above, document: Document
+        self, tileset: dict[str, Any], size: int, above: Inherited, document: IndexFile
     ) -> None:
         up_axis = str(tileset.get("asset", {}).get("gltfUpAxis", document.up_axis)).upper()
         if up_axis not in TO_Z_UP:
@@ -91,11 +91,11 @@ class TilesetWalk:
             schema=metadata.get("schema") or metadata.get("schemaUri") or document.schema,
             chain=(*document.chain, identity_of(document.address)),
         )
-        own = Own(_error(tileset, math.inf), index_count=int(size > 0), index_bytes=size)
+        own = OwnFields(_error(tileset, math.inf), index_count=int(size > 0), index_bytes=size)
         above = above._replace(error=_error(tileset, above.error), own=own)
         self._descend([(tileset["root"], above, "root")], document)
 
-    def _descend(self, stack: list[tuple[Any, Above, str]], document: Document) -> None:
+    def _descend(self, stack: list[tuple[Any, Inherited, str]], document: IndexFile) -> None:
         while stack:
             tile, above, path = stack.pop()
             try:
@@ -106,8 +106,8 @@ class TilesetWalk:
                 raise located if isinstance(ours, DamagedError) else ours from None
 
     def _tile(
-        self, tile: dict[str, Any], above: Above, document: Document, path: str
-    ) -> Iterable[tuple[Any, Above, str]]:
+        self, tile: dict[str, Any], above: Inherited, document: IndexFile, path: str
+    ) -> Iterable[tuple[Any, Inherited, str]]:
         """Add a tile and return its children, or else leave it to wait for the files it names."""
         contents, volume = _contents(tile, document), parse_volume(tile.get("boundingVolume"))
         tiling = _field(tile, "implicitTiling", "3DTILES_implicit_tiling")
@@ -143,7 +143,7 @@ class TilesetWalk:
             lambda: self._descend(list(_children(tile, below, path)), document), document, below
         )
 
-    def _guarded(self, walk: Callable[[], None], document: Document, above: Above) -> None:
+    def _guarded(self, walk: Callable[[], None], document: IndexFile, above: Inherited) -> None:
         try:
             with refusals_naming(self.tiles.name):
                 walk()
@@ -161,7 +161,7 @@ def _field(tile: dict[str, Any], key: str, extension: str) -> Any:
     return tile[key] if key in tile else tile.get("extensions", {}).get(extension)
 
 
-def _contents(tile: dict[str, Any], document: Document) -> tuple[Content, ...]:
+def _contents(tile: dict[str, Any], document: IndexFile) -> tuple[Content, ...]:
     listed = _field(tile, "contents", "3DTILES_multiple_contents")
     if isinstance(listed, dict):
         listed = listed.get("contents") or listed["content"]
@@ -183,7 +183,7 @@ def _may_be_tileset(content: Content, tile: dict[str, Any]) -> bool:
     return suffix == ".json" or not (suffix in _GEOMETRY_SUFFIXES or tile.get("children"))
 
 
-def _entered(tile: dict[str, Any], above: Above) -> Above:
+def _entered(tile: dict[str, Any], above: Inherited) -> Inherited:
     """Apply a tile's own transform, refinement and error to what it inherits."""
     if tile.get("transform") is not None:
         transform = above.transform @ column_major(
@@ -211,6 +211,8 @@ def _error(owner: dict[str, Any], inherited: float) -> float:
     return error
 
 
-def _children(tile: dict[str, Any], below: Above, path: str) -> Iterator[tuple[Any, Above, str]]:
+def _children(
+    tile: dict[str, Any], below: Inherited, path: str
+) -> Iterator[tuple[Any, Inherited, str]]:
     children = tile.get("children") or ()
     return ((children[index], below, f"{path}/{index}") for index in reversed(range(len(children))))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from splatflow.core.jit import kernel
-from splatflow.formats.sog.streamed import Node, Point
+from splatflow.formats.sog.streamed import LodNode, Point
 from splatflow.formats.splat_values import Array
 
 # Viewers choose a level for each leaf. Smaller leaves choose better, but lengthen lod-meta.json.
@@ -35,18 +35,20 @@ def _ends(points: Array, start: int, stop: int, depth: int) -> list[int]:
     return _ends(points, start, middle, depth + 1) + _ends(points, middle, stop, depth + 1)
 
 
-def join_leaves(leaves: Sequence[Node]) -> Node:
+def join_leaves(leaves: Sequence[LodNode]) -> LodNode:
     """Return a binary tree over the leaves, which keep their order."""
     low = np.array([leaf.low for leaf in leaves])
     high = np.array([leaf.high for leaf in leaves])
 
-    def join(start: int, stop: int, depth: int) -> Node:
+    def join(start: int, stop: int, depth: int) -> LodNode:
         if stop - start == 1:
             return leaves[start]
         lows, highs = low[start:stop], high[start:stop]
         cut = start + _best_cut(lows, highs, depth)[0]
         children = join(start, cut, depth + 1), join(cut, stop, depth + 1)
-        return Node(tuple(lows.min(axis=0).tolist()), tuple(highs.max(axis=0).tolist()), children)
+        return LodNode(
+            tuple(lows.min(axis=0).tolist()), tuple(highs.max(axis=0).tolist()), children
+        )
 
     return join(0, len(leaves), 0)
 

@@ -124,7 +124,7 @@ class Model:
         coeffs = splats.coeffs_among(tables)
         inputs = self._inputs([table.data for table in (*tables.values(), indices) if table])
         opacities = tables["OPACITY"].sample() if "OPACITY" in tables else np.ones(1)
-        drafts = splats.Drafts.of(tables["SCALE"].sample(), opacities)
+        drafts = splats.DraftUnits.of(tables["SCALE"].sample(), opacities)
         parts = [
             (len(rows), partial(_read, found.location, tables, indices, rows, drafts))
             for rows in batches(count, rows_per_block(splat_bytes(coeffs)))
@@ -222,7 +222,7 @@ def _read(
     tables: Mapping[str, Table],
     indices: Table | None,
     rows: range,
-    drafts: splats.Drafts,
+    drafts: splats.DraftUnits,
 ) -> Block:
     with naming(file):
         if indices is None:

@@ -17,7 +17,7 @@ from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.sog.decode import META_NAME
 from splatflow.formats.sog.encode import encode_bytes, position_error
-from splatflow.formats.sog.streamed import MAX_LEVELS, LeafRows, LodMeta, Node, dump_lod_meta
+from splatflow.formats.sog.streamed import MAX_LEVELS, LeafRows, LodMeta, LodNode, dump_lod_meta
 from splatflow.formats.splat_values import Array
 from splatflow.lod.names import AUDIT_FILES
 from splatflow.lod.rules import LodRules, rules_asked_by
@@ -201,7 +201,7 @@ class _Leaves:
                 pieces.append(RecordSpan(self._sources[leaf], start, rows))
         return pieces
 
-    def nodes(self, files: list[_File], errors: list[Array]) -> list[Node]:
+    def nodes(self, files: list[_File], errors: list[Array]) -> list[LodNode]:
         """Return the leaves, widened by how far each file's encoding may have moved a splat."""
         lods: list[dict[int, LeafRows]] = [{} for _ in self._low]
         slack = np.zeros_like(self._low)
@@ -213,7 +213,7 @@ class _Leaves:
                 lods[leaf][file.level] = LeafRows(index, offset, count)
                 offset += count
         boxes = map(short_box, self._low - slack, self._high + slack)
-        return [Node(*box, lods=runs) for box, runs in zip(boxes, lods, strict=True)]
+        return [LodNode(*box, lods=runs) for box, runs in zip(boxes, lods, strict=True)]
 
 
 def _encode(layout: Lossless, style: SogStyle, pieces: list[RecordSpan], folder: Location) -> Array:

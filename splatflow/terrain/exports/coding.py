@@ -18,7 +18,7 @@ TERRACE_SLOPE = 0.1  # One step from a sample to the next shows as an edge from 
 
 
 class Coding(NamedTuple):
-    """A height is ``offset + scale * value``."""
+    """The scale of an image: a height is ``offset + scale * value``."""
 
     offset: float
     scale: float
@@ -31,6 +31,8 @@ class Coding(NamedTuple):
 
 
 class Coded(NamedTuple):
+    """Heights that are read as the integers of an image."""
+
     heights: Heights
     coding: Coding
 

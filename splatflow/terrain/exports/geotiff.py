@@ -29,7 +29,7 @@ from splatflow.terrain.heights import Raster, Terrain
 from splatflow.terrain.layers import UNITS
 from splatflow.terrain.placement import Placement, crs_of, placement_of
 from splatflow.terrain.scratch_raster import Cast, Heights
-from splatflow.terrain.sources.gdal import Files, stated_crs
+from splatflow.terrain.sources.gdal import RasterFiles, stated_crs
 
 TILE_SIDE = 512
 COG_TRAILER_BYTES = 4  # follow every tile
@@ -159,7 +159,7 @@ def _encode(
             raise SplatflowError(
                 f"GDAL could not write {target}: {cause}. Check that the disk is not full."
             ) from error
-        with Files(Location(optimized).pinned()).opened() as file:
+        with RasterFiles(Location(optimized).pinned()).opened() as file:
             held = stated_crs(file.crs)
         if placement.crs and not (held and same_crs(held, placement.crs)):
             # GeoTIFF's keys hold only some CRSs. GDAL keeps the others in this side file.

@@ -1,4 +1,4 @@
-"""Where a terrain's samples lie in the frame of its tileset: on a plane, or on the ellipsoid."""
+"""Where a terrain's samples lie in its tileset's coordinates: on a plane, or on the ellipsoid."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +25,7 @@ GEOID_TILT = 3e-4  # The geoid nowhere leans more than this, a minute of arc, to
 
 @dataclass(frozen=True)
 class Ground:
-    """The plane: x is east, y north and z up. Arrays of points are (rows, columns, 3)."""
+    """Flat ground: x is east, y north and z up. Arrays of points are (rows, columns, 3)."""
 
     place: Placement
     cell: float

@@ -11,7 +11,7 @@ from splatflow.core.jit import kernel
 from splatflow.formats.gltf.glb_mesh import encode_draco_glb, encode_glb, index_type
 from splatflow.terrain.exports.ground import Ground
 from splatflow.terrain.exports.simplify import simplified
-from splatflow.terrain.relief import SUN, Scale
+from splatflow.terrain.relief import SUN, ColourScale
 
 Doubles = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -22,7 +22,7 @@ MOST_COLOUR_ERROR = 20  # of 255, which keeps coasts where they are
 
 
 @dataclass(frozen=True)
-class Patch:
+class TileMesh:
     """A tile's grid of vertices. Arrays are (vertices, 3), in the tileset's frame."""
 
     shape: tuple[int, int]
@@ -35,7 +35,7 @@ class Patch:
     @classmethod
     def of(
         cls, ground: Ground, heights: Doubles, rows: Integers, columns: Integers, at: list[range]
-    ) -> "Patch":
+    ) -> "TileMesh":
         """Take the vertices `at` of a grid, whose vertices are the samples `rows` and `columns`.
 
         Normals look one vertex further where the grid goes on, so that neighbouring tiles agree.
@@ -62,7 +62,7 @@ class Patch:
             positions, normals, triangles, translation=translation, colour=GROUND_COLOUR
         )
 
-    def compact_glb(self, skirt: float, tolerance: float, scale: Scale) -> list[Any]:
+    def compact_glb(self, skirt: float, tolerance: float, scale: ColourScale) -> list[Any]:
         """Return those of one that is coloured, and within `tolerance` of that."""
         colours = self._colours(scale)
         values = np.concatenate([self.points, colours], axis=1).reshape(*self.shape, 6)
@@ -86,7 +86,7 @@ class Patch:
     def _with_hem(self, points: Doubles, rim: Integers, skirt: float) -> Doubles:
         return np.concatenate([points, self.points[rim] - skirt * self.ups[rim]])
 
-    def _colours(self, scale: Scale) -> Doubles:
+    def _colours(self, scale: ColourScale) -> Doubles:
         """Tint and shade as a preview does, with the sun in each place's own north-west."""
         east = np.cross([0.0, 1.0, 0.0], self.ups)
         east /= np.maximum(np.sqrt((east * east).sum(axis=1, keepdims=True)), 1e-9)

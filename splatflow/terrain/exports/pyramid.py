@@ -1,4 +1,4 @@
-"""The layout of a pyramid of terrain tiles, and what is promised of each tile.
+"""The layout of a pyramid of terrain tiles, with the error and bounds of each tile.
 
 Level 0 has a vertex at every sample, and each level above has every second vertex of the one below.
 Vertices and tile edges both follow `marks`, so each level's are among those of the level below.
@@ -34,7 +34,7 @@ def marks(cells: int, step: int, start: int = 0, stop: int | None = None) -> NDA
     return np.where(numbers == last, cells, numbers * step)
 
 
-class Tile(NamedTuple):
+class TileKey(NamedTuple):
     level: int
     i: int
     j: int
@@ -69,10 +69,10 @@ class Pyramid:
         down, across = (mark_count(cells, self.tile_cells << level) for cells in self.cells)
         return down, across
 
-    def tiles(self, level: int) -> list[Tile]:
-        return [Tile(level, i, j) for i, j in np.ndindex(self.grid(level))]
+    def tiles(self, level: int) -> list[TileKey]:
+        return [TileKey(level, i, j) for i, j in np.ndindex(self.grid(level))]
 
-    def covered(self, tile: Tile, step: int) -> tuple[range, range]:
+    def covered(self, tile: TileKey, step: int) -> tuple[range, range]:
         """Return the spans of `step` samples that make up a tile, down and across."""
         size = self.tile_cells << tile.level
         down, across = (
@@ -86,18 +86,18 @@ class Pyramid:
         )
         return down, across
 
-    def below(self, tile: Tile, level: int) -> list[Tile]:
+    def below(self, tile: TileKey, level: int) -> list[TileKey]:
         return [
-            Tile(level, i, j) for i, j in product(*self.covered(tile, self.tile_cells << level))
+            TileKey(level, i, j) for i, j in product(*self.covered(tile, self.tile_cells << level))
         ]
 
-    def corners(self, tile: Tile) -> tuple[int, int, int, int]:
+    def corners(self, tile: TileKey) -> tuple[int, int, int, int]:
         """Return the samples at the tile's top, bottom, left and right."""
         rows, columns = self.covered(tile, 1)
         return rows.start, rows.stop, columns.start, columns.stop
 
 
-class Facts(NamedTuple):
+class TileBounds(NamedTuple):
     error: float
     skirt: float
     low: float
@@ -106,15 +106,15 @@ class Facts(NamedTuple):
 
 @dataclass(frozen=True)
 class Measures:
-    """What was measured under a block of tiles of one level, the first of which is `first`."""
+    """The mesh errors and height ranges under a block of tiles of one level, from `first` on."""
 
-    first: Tile
+    first: TileKey
     deviations: NDArray[np.float64]
     """(level, i, j): the furthest that a sample under that tile lies from that level's mesh."""
     low: NDArray[np.float64]
     high: NDArray[np.float64]
 
-    def under(self, pyramid: Pyramid, tile: Tile) -> tuple[NDArray[np.float64], float, float]:
+    def under(self, pyramid: Pyramid, tile: TileKey) -> tuple[NDArray[np.float64], float, float]:
         """Return the deviations by level, and the lowest and highest sample."""
         down, across = pyramid.covered(tile, pyramid.tile_cells << self.first.level)
         i = slice(down.start - self.first.i, down.stop - self.first.i)
@@ -122,7 +122,7 @@ class Measures:
         low, high = float(self.low[i, j].min()), float(self.high[i, j].max())
         return self.deviations[:, i, j].max(axis=(1, 2)), low, high
 
-    def facts(self, pyramid: Pyramid, tile: Tile) -> Facts:
+    def bounds(self, pyramid: Pyramid, tile: TileKey) -> TileBounds:
         """Every figure grows with the level and the area, so a parent's passes its children's."""
         deviations, low, high = self.under(pyramid, tile)
         slack = FLOAT32_SLACK * max(abs(low), abs(high))
@@ -137,11 +137,11 @@ class Measures:
             error = max(error, LEAST_ERROR_IN_CELLS * cell)
         own, neighbours = (float(deviations[: last + 1].max()) for last in (tile.level, reach))
         skirt = own + neighbours + cell / 2 + 4 * slack
-        return Facts(error, skirt, low - skirt - slack, high + slack)
+        return TileBounds(error, skirt, low - skirt - slack, high + slack)
 
 
-def bounding_box(pyramid: Pyramid, tile: Tile, facts: Facts) -> list[float]:
+def bounding_box(pyramid: Pyramid, tile: TileKey, bounds: TileBounds) -> list[float]:
     # Vertices are float32 offsets from the tile's corner.
     slack = pyramid.ground.cell * 4 * (pyramid.tile_cells << tile.level) * FLOAT32_SLACK
     margin = slack + pyramid.tolerance(tile.level)
-    return pyramid.ground.box(pyramid.corners(tile), facts.low, facts.high, margin)
+    return pyramid.ground.box(pyramid.corners(tile), bounds.low, bounds.high, margin)

@@ -1,4 +1,4 @@
-"""The task of a tileset: one tile of some level, with several levels of the tiles under it."""
+"""One task of a terrain tileset: mesh a tile, and several levels of the tiles under it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,25 +13,25 @@ from splatflow.storage.location import Location
 from splatflow.storage.pieces import spilled
 from splatflow.terrain.exports import mesh
 from splatflow.terrain.exports.mesh import Doubles, Integers
-from splatflow.terrain.exports.pyramid import Measures, Pyramid, Tile, bounding_box, marks
-from splatflow.terrain.relief import Scale
-from splatflow.terrain.scratch_raster import Heights, Parcels
+from splatflow.terrain.exports.pyramid import Measures, Pyramid, TileKey, bounding_box, marks
+from splatflow.terrain.relief import ColourScale
+from splatflow.terrain.scratch_raster import Heights, ScratchRaster
 
 HIGHEST = 1e15  # far inside float32, skirts and squared slopes included
 
 
 @dataclass(frozen=True)
-class Storey:
+class LevelGroup:
     """Levels `base` to `top`, made from the raster of the vertices of `base`."""
 
     pyramid: Pyramid
     base: int
     top: int
     heights: Heights
-    following: Parcels | None
+    following: ScratchRaster | None
     """Where the vertices of the level above `top` go."""
     staging: Location
-    scale: Scale
+    scale: ColourScale
     """Colours compact meshes."""
     metres: float
     """In one unit of `heights`."""
@@ -40,21 +40,21 @@ class Storey:
 class _Window:
     """A region's vertices, with a margin for the normals of its coarsest level."""
 
-    def __init__(self, storey: Storey, region: Tile) -> None:
-        self.storey, self.region = storey, region
-        step, margin = 1 << storey.base, 2 << (storey.top - storey.base)
-        spans = storey.pyramid.covered(region, step)
+    def __init__(self, group: LevelGroup, region: TileKey) -> None:
+        self.group, self.region = group, region
+        step, margin = 1 << group.base, 2 << (group.top - group.base)
+        spans = group.pyramid.covered(region, step)
         self.rows, self.columns = (
             marks(cells, step, span.start - margin, span.stop + margin)
-            for cells, span in zip(storey.pyramid.cells, spans, strict=True)
+            for cells, span in zip(group.pyramid.cells, spans, strict=True)
         )
         top, left = (max(span.start - margin, 0) for span in spans)
         window = range(top, top + self.rows.size), range(left, left + self.columns.size)
-        self.values: Doubles = storey.heights.read(*window) * np.float64(storey.metres)
+        self.values: Doubles = group.heights.read(*window) * np.float64(group.metres)
 
     def vertices(self, level: int) -> tuple[Integers, Integers]:
         """Return the rows and columns of a level's vertices, in the region and next to it."""
-        pyramid, step = self.storey.pyramid, 1 << level
+        pyramid, step = self.group.pyramid, 1 << level
         spans = pyramid.covered(self.region, step)
         rows, columns = (
             marks(cells, step, span.start - 1, span.stop + 1)
@@ -67,24 +67,24 @@ class _Window:
         return np.ascontiguousarray(self.values[i][:, j])
 
 
-def write_leaves(storey: Storey, region: Tile, listing: Location) -> tuple[Any, ...]:
-    """Write a region of the lowest storey, and its part of the tileset's JSON to `listing`.
+def write_leaves(group: LevelGroup, region: TileKey, listing: Location) -> tuple[Any, ...]:
+    """Write a region of the lowest group, and its part of the tileset's JSON to `listing`.
 
     Return that part, the deviations by level, and the lowest and highest sample.
     """
-    window = _Window(storey, region)
+    window = _Window(group, region)
     measures = _measure(window)
     _write_meshes(window, measures)
-    text = b"".join(tile_json(storey.pyramid, measures, region, lambda _: None))
-    return spilled(listing, text), *measures.under(storey.pyramid, region)
+    text = b"".join(tile_json(group.pyramid, measures, region, lambda _: None))
+    return spilled(listing, text), *measures.under(group.pyramid, region)
 
 
-def write_parents(storey: Storey, measures: Measures, region: Tile) -> None:
-    _write_meshes(_Window(storey, region), measures)
+def write_parents(group: LevelGroup, measures: Measures, region: TileKey) -> None:
+    _write_meshes(_Window(group, region), measures)
 
 
 def windows_read(pyramid: Pyramid, level: int) -> Iterator[tuple[range, range]]:
-    """Yield about what the regions of the lowest storey, which are tiles of `level`, read."""
+    """Yield about what the regions of the lowest group, which are tiles of `level`, read."""
     margin, (rows, columns) = 2 << level, (range(cells + 1) for cells in pyramid.cells)
     for region in pyramid.tiles(level):
         top, bottom, left, right = pyramid.corners(region)
@@ -95,21 +95,21 @@ def windows_read(pyramid: Pyramid, level: int) -> Iterator[tuple[range, range]]:
 
 
 def tile_json(
-    pyramid: Pyramid, measures: Measures, tile: Tile, ready: Callable[[Tile], Any]
+    pyramid: Pyramid, measures: Measures, tile: TileKey, ready: Callable[[TileKey], Any]
 ) -> Iterator[Any]:
     """Yield a tile's JSON in pieces. `ready` gives a whole subtree's piece, if there is one."""
     if (piece := ready(tile)) is not None:
         yield piece
         return
-    facts = measures.facts(pyramid, tile)
+    bounds = measures.bounds(pyramid, tile)
     below = pyramid.below(tile, tile.level - 1) if tile.level else []
     children = (tile_json(pyramid, measures, child, ready) for child in below)
-    yield from tile_pieces(bounding_box(pyramid, tile, facts), facts.error, tile.path, children)
+    yield from tile_pieces(bounding_box(pyramid, tile, bounds), bounds.error, tile.path, children)
 
 
 def _measure(window: _Window) -> Measures:
     """Measure every leaf's samples against the mesh of every level of the pyramid."""
-    pyramid = window.storey.pyramid
+    pyramid = window.group.pyramid
     leaves = pyramid.below(window.region, 0)
     shape = leaves[-1].i - leaves[0].i + 1, leaves[-1].j - leaves[0].j + 1
     top, left = int(window.rows[0]), int(window.columns[0])
@@ -145,18 +145,18 @@ def _measure(window: _Window) -> Measures:
 
 def _mesh_over(window: _Window, level: int) -> tuple[Integers, Integers, Doubles]:
     """Return the vertices of the cells of a level that cover the region."""
-    top, bottom, left, right = window.storey.pyramid.corners(window.region)
+    top, bottom, left, right = window.group.pyramid.corners(window.region)
     rows, columns = window.vertices(level)
     rows, columns = rows[_reaching(rows, top, bottom)], columns[_reaching(columns, left, right)]
     if np.isin(rows, window.rows).all() and np.isin(columns, window.columns).all():
         return rows, columns, window.at(rows, columns)
     # Cells so coarse that they pass the region's edge have few corners.
-    read = window.storey.heights.read
+    read = window.group.heights.read
     corners = [
         [read(range(y, y + 1), range(x, x + 1)).item() for x in columns.tolist()]
         for y in rows.tolist()
     ]
-    return rows, columns, np.array(corners, np.float64) * window.storey.metres
+    return rows, columns, np.array(corners, np.float64) * window.group.metres
 
 
 def _reaching(vertices: Integers, start: int, stop: int) -> slice:
@@ -166,9 +166,9 @@ def _reaching(vertices: Integers, start: int, stop: int) -> slice:
 
 
 def _write_meshes(window: _Window, measures: Measures) -> None:
-    storey, pyramid = window.storey, window.storey.pyramid
-    for level in range(storey.base, storey.top + 1):
-        if level == storey.base:
+    group, pyramid = window.group, window.group.pyramid
+    for level in range(group.base, group.top + 1):
+        if level == group.base:
             rows, columns, heights = window.rows, window.columns, window.values
         else:
             rows, columns = window.vertices(level)
@@ -177,19 +177,19 @@ def _write_meshes(window: _Window, measures: Measures) -> None:
             top, bottom, left, right = pyramid.corners(tile)
             down = range(rows.size)[_reaching(rows, top, bottom)]
             across = range(columns.size)[_reaching(columns, left, right)]
-            skirt = measures.facts(pyramid, tile).skirt
-            patch = mesh.Patch.of(pyramid.ground, heights, rows, columns, [down, across])
+            skirt = measures.bounds(pyramid, tile).skirt
+            patch = mesh.TileMesh.of(pyramid.ground, heights, rows, columns, [down, across])
             if pyramid.leaf_error:
-                buffers = patch.compact_glb(skirt, pyramid.tolerance(level), storey.scale)
+                buffers = patch.compact_glb(skirt, pyramid.tolerance(level), group.scale)
             else:
                 buffers = patch.plain_glb(skirt)
-            (storey.staging / tile.path).write(*buffers)
-    if storey.following:
+            (group.staging / tile.path).write(*buffers)
+    if group.following:
         _, i, j = window.region
-        step, edges = 2 << storey.top, (storey.following.row_edges, storey.following.column_edges)
+        step, edges = 2 << group.top, (group.following.row_edges, group.following.column_edges)
         rows = marks(pyramid.cells[0], step, edges[0][i], edges[0][i + 1] - 1)
         columns = marks(pyramid.cells[1], step, edges[1][j], edges[1][j + 1] - 1)
-        storey.following.write(i, j, window.at(rows, columns))
+        group.following.write(i, j, window.at(rows, columns))
 
 
 def following_edges(cells: int, tile_cells: int, level: int) -> tuple[int, ...]:

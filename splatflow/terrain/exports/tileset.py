@@ -26,17 +26,17 @@ from splatflow.storage.requests import requests_to_write
 from splatflow.terrain.exports import regions
 from splatflow.terrain.exports.ground import ground_of
 from splatflow.terrain.exports.job import exporting
-from splatflow.terrain.exports.pyramid import SIMPLIFYING_ERROR_IN_CELLS, Measures, Pyramid, Tile
-from splatflow.terrain.exports.regions import Storey, following_edges
+from splatflow.terrain.exports.pyramid import SIMPLIFYING_ERROR_IN_CELLS, Measures, Pyramid, TileKey
+from splatflow.terrain.exports.regions import LevelGroup, following_edges
 from splatflow.terrain.heights import Raster, Terrain
 from splatflow.terrain.noise.world import recipe_of
 from splatflow.terrain.placement import check_on_earth, placement_of
-from splatflow.terrain.relief import Scale
-from splatflow.terrain.scratch_raster import Heights, Parcels
+from splatflow.terrain.relief import ColourScale
+from splatflow.terrain.scratch_raster import Heights, ScratchRaster
 
 DEFAULT_TILE_SIZE, LEAST_TILE_SIZE, MOST_TILE_SIZE = 129, 17, 257
 REGION_CELLS = 1024
-MOST_LEVELS_PER_STOREY = 4
+MOST_LEVELS_PER_GROUP = 4
 JSON_BYTES_PER_TILE = 210
 LEAST_ERROR_IN_EXTENTS = 2.0**-18  # Vertices are float32.
 MOST_COMPACT_BYTES_PER_VERTEX = 10
@@ -98,65 +98,76 @@ def write(
 
 def _meshing(
     raster: Raster, pyramid: Pyramid, destination: Location, context: PlanContext
-) -> Plan[tuple[Measures, dict[Tile, Span]]]:
-    """Plan a stage for each storey. Its result is the measures, and each region's JSON."""
-    levels = min((REGION_CELLS // pyramid.tile_cells).bit_length(), MOST_LEVELS_PER_STOREY)
-    storeys = [(at.start, at.stop - 1) for at in batches(pyramid.top + 1, levels)]
+) -> Plan[tuple[Measures, dict[TileKey, Span]]]:
+    """Plan a stage for each group. Its result is the measures, and each region's JSON."""
+    levels = min((REGION_CELLS // pyramid.tile_cells).bit_length(), MOST_LEVELS_PER_GROUP)
+    groups = [(at.start, at.stop - 1) for at in batches(pyramid.top + 1, levels)]
     metres = pyramid.ground.place.frame.units.up
     side = (pyramid.tile_cells << levels) * 3 // 4 + 64  # a region that a sliver has joined
     task_bytes = 16 * math.prod(min(side, samples) for samples in raster.field.shape)
     task_bytes += 8 * MB + 700 * pyramid.tile_cells**2 + raster.read_bytes
     first, *later = (
         Stage("Coarsening" if base else "Meshing", range(math.prod(pyramid.grid(top))), task_bytes)
-        for base, top in storeys
+        for base, top in groups
     )
 
-    def storey(
-        workspace: Workspace, built: Pyramid, scale: Scale, heights: Heights, base: int, top: int
-    ) -> Storey:
+    def group(
+        workspace: Workspace,
+        built: Pyramid,
+        scale: ColourScale,
+        heights: Heights,
+        base: int,
+        top: int,
+    ) -> LevelGroup:
         following, staging = None, workspace.staged(destination).parent
         if top < pyramid.top:
             rows, columns = (following_edges(n, pyramid.tile_cells, top) for n in pyramid.cells)
-            following = Parcels(workspace.folder("vertices"), rows, columns, np.dtype(np.float64))
-        return Storey(built, base, top, heights, following, staging, scale, 1 if base else metres)
+            following = ScratchRaster(
+                workspace.folder("vertices"), rows, columns, np.dtype(np.float64)
+            )
+        return LevelGroup(
+            built, base, top, heights, following, staging, scale, 1 if base else metres
+        )
 
     def run(
         workspace: Workspace, built: Pyramid, terrain: Terrain
-    ) -> tuple[Measures, dict[Tile, Span]]:
-        scale = Scale(*sorted(end * metres for end in terrain.survey[:2]))
-        below = storey(workspace, built, scale, terrain.heights, *storeys[0])
+    ) -> tuple[Measures, dict[TileKey, Span]]:
+        scale = ColourScale(*sorted(end * metres for end in terrain.survey[:2]))
+        below = group(workspace, built, scale, terrain.heights, *groups[0])
         folder = workspace.folder("listings")
         tiles = pyramid.tiles(below.top)
         calls = [Call(regions.write_leaves, below, at, folder / f"{at.i}-{at.j}") for at in tiles]
         spans, deviations, low, high = zip(*workspace.run(replace(first, tasks=calls)), strict=True)
         grid = pyramid.grid(below.top)
         measures = Measures(
-            Tile(below.top, 0, 0),
+            TileKey(below.top, 0, 0),
             np.transpose(deviations).reshape(-1, *grid),
             np.reshape(low, grid),
             np.reshape(high, grid),
         )
-        for stage, (base, top) in zip(later, storeys[1:], strict=True):
+        for stage, (base, top) in zip(later, groups[1:], strict=True):
             assert below.following
-            below = storey(workspace, built, scale, below.following, base, top)
+            below = group(workspace, built, scale, below.following, base, top)
             calls = [Call(regions.write_parents, below, measures, at) for at in pyramid.tiles(top)]
             workspace.run(replace(stage, tasks=calls))
         return measures, dict(zip(tiles, spans, strict=True))
 
-    # A region writes its listing and its coarsest vertices, which the storey above reads once.
+    # A region writes its listing and its coarsest vertices, which the group above reads once.
     requests = len(first.tasks) * (1 + 2 * bool(later)) * requests_to_write(context.scratch)
-    requests += raster.requests(context, regions.windows_read(pyramid, storeys[0][1]))
+    requests += raster.requests(context, regions.windows_read(pyramid, groups[0][1]))
     scratch_bytes = 10 * raster.field.size // 4**levels + 400 * math.prod(pyramid.grid(0))
     return Plan([first, *later], run, scratch_bytes=scratch_bytes, requests=requests)
 
 
 def _json(
-    field: xr.DataArray, pyramid: Pyramid, measures: Measures, spans: dict[Tile, Span]
+    field: xr.DataArray, pyramid: Pyramid, measures: Measures, spans: dict[TileKey, Span]
 ) -> list[Piece]:
-    root, recipe = Tile(pyramid.top, 0, 0), recipe_of(field.attrs)
-    facts = measures.facts(pyramid, root)
+    root, recipe = TileKey(pyramid.top, 0, 0), recipe_of(field.attrs)
+    bounds = measures.bounds(pyramid, root)
     # What leaving out the whole terrain would cost.
-    error = max(pyramid.ground.cell * max(pyramid.cells), facts.high - facts.low, 2 * facts.error)
+    error = max(
+        pyramid.ground.cell * max(pyramid.cells), bounds.high - bounds.low, 2 * bounds.error
+    )
     tiles = regions.tile_json(pyramid, measures, root, spans.get)
     return tileset_pieces(
         tiles, error, pyramid.ground.to_earth, {"recipe": recipe} if recipe else {}

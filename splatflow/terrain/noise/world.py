@@ -1,4 +1,4 @@
-"""A recipe with a size: as a dask array, as attributes, and found again behind a DataArray."""
+"""A generated world as a dask array and as attributes, and recognising a window of one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

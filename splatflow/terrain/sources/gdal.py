@@ -27,8 +27,8 @@ _filtering = Lock()  # The filters of warnings belong to the whole process.
 
 
 @dataclass(frozen=True)
-class Files:
-    """Each is pinned."""
+class RasterFiles:
+    """A raster and its side files, each pinned to the version that was opened."""
 
     raster: Location
     driver: str = "GTiff"
@@ -38,13 +38,13 @@ class Files:
     world: Location | None = None
 
     @classmethod
-    def around(cls, raster: Location, driver: str) -> "Files":
+    def around(cls, raster: Location, driver: str) -> "RasterFiles":
         notes, mask = (side_file(raster, raster.name, end) for end in (".aux.xml", ".msk"))
         if mask and not (start := mask.read(0, 1024)).startswith(TIFF_SIGNATURES):
             raise SplatflowError(f"{mask} {describe_unknown(start, 'is not a TIFF')}.")
         return cls(raster, driver, notes, mask)
 
-    def with_world_file(self) -> "Files":
+    def with_world_file(self) -> "RasterFiles":
         stem, _, end = self.raster.name.rpartition(".")
         found = (
             side_file(self.raster, stem, f".{n}") for n in (f"{end[0]}{end[-1]}w", f"{end}w", "wld")
@@ -102,7 +102,7 @@ class Files:
 
     def check_mask(self, shape: tuple[int, ...]) -> None:
         if self.mask:
-            with Files(self.mask).opened() as mask:
+            with RasterFiles(self.mask).opened() as mask:
                 if mask.shape != shape:
                     raise SplatflowError(
                         f"{self.mask} has another size than {self.raster}. Remove it, or make it "
@@ -113,7 +113,7 @@ class Files:
         """Return the voids that the .msk file gives, if there is one."""
         if not self.mask:
             return False
-        with Files(self.mask).opened() as mask:
+        with RasterFiles(self.mask).opened() as mask:
             window = (rows.start, rows.stop), (columns.start, columns.stop)
             return np.asarray(mask.read(1, window=window) == 0)
 
@@ -169,7 +169,7 @@ def is_placed(dataset: Any) -> bool:
     return not dataset.transform.is_identity or bool(dataset.gcps[0])
 
 
-def stated_axes(dataset: Any, files: Files) -> tuple[Axis, Axis] | None:
+def stated_axes(dataset: Any, files: RasterFiles) -> tuple[Axis, Axis] | None:
     """Return None for a raster that has no place. A sample is the middle of its pixel."""
     if not (grid := dataset.transform).is_identity:
         x, y = grid.c + grid.a / 2, grid.f + grid.e / 2

@@ -19,7 +19,7 @@ from splatflow.terrain.marks import HIGH_MARKS, LOW_MARKS, marked, stray_marks
 from splatflow.terrain.placement import Axis
 from splatflow.terrain.sources import gdal
 from splatflow.terrain.sources.model import (
-    Model,
+    Dem,
     band_shape,
     check_size,
     coordinates,
@@ -32,7 +32,7 @@ MOST_BLOCK_SAMPLES = 2**26
 
 @dataclass(frozen=True)
 class _Band:
-    files: gdal.Files
+    files: gdal.RasterFiles
     number: int
     alphas: tuple[int, ...]
     """GDAL takes only those of 8 or 16 unsigned bits for a mask, though gdalwarp writes any."""
@@ -72,18 +72,18 @@ class _Band:
         return values
 
 
-def open_model(location: Location, no_data: float | None) -> Model:
+def open_model(location: Location, no_data: float | None) -> Dem:
     if (found := location.existing()).is_folder:
         raise SplatflowError(f"{location} is a folder, not a GeoTIFF.")
     file = location.pinned(found)
     if not (start := file.read(0, 1024)).startswith(gdal.TIFF_SIGNATURES):
         raise SplatflowError(f"{file} {describe_unknown(start, 'is not a TIFF')}.")
-    files = gdal.Files.around(file, "GTiff")
+    files = gdal.RasterFiles.around(file, "GTiff")
     with files.opened() as tiff:
         return _model(tiff, files if gdal.is_placed(tiff) else files.with_world_file(), no_data)
 
 
-def _model(tiff: Any, files: gdal.Files, no_data: float | None) -> Model:
+def _model(tiff: Any, files: gdal.RasterFiles, no_data: float | None) -> Dem:
     file, stored = files.raster, tiff.dtypes[0]
     meanings = {number: meaning.name for number, meaning in enumerate(tiff.colorinterp, 1)}
     alphas = tuple(number for number, name in meanings.items() if name == "alpha")
@@ -122,7 +122,7 @@ def _model(tiff: Any, files: gdal.Files, no_data: float | None) -> Model:
     looked_for = () if is_generated or (no_data is not None and not given) else usual
     band = _Band(files, number, alphas, dtype, packing, marks, looked_for)
     block = tuple(map(round_up, wanted, native))
-    return Model(
+    return Dem(
         "GeoTIFF",
         token(
             [(each.url, each.pin and each.pin.stat.version) for each in files.all], repr(no_data)

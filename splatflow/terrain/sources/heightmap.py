@@ -24,7 +24,7 @@ from splatflow.terrain.sources import gdal
 from splatflow.terrain.sources.images import ImageFile, is_big_endian, open_image
 from splatflow.terrain.sources.model import (
     MAX_SIDE,
-    Model,
+    Dem,
     Read,
     band_shape,
     check_size,
@@ -47,7 +47,7 @@ class _Decoding:
 @dataclass(frozen=True)
 class _Voids:
     marks: tuple[float, ...]
-    files: gdal.Files
+    files: gdal.RasterFiles
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class _Description:
         return _Decoding(offset, scale, None, np.dtype("f4" if is_coarse else "f8"))
 
 
-def open_model(location: Location, no_data: float | None) -> Model:
+def open_model(location: Location, no_data: float | None) -> Dem:
     name = location.name[:-5] if location.name.lower().endswith(".json") else location.name
     image, described = location.parent / name, _description(location.parent / f"{name}.json")
     if not described.entries and (tile := re.fullmatch(r"(.*)_x(\d{1,9})_y(\d{1,9})(\.\w+)", name)):
@@ -135,12 +135,12 @@ def open_model(location: Location, no_data: float | None) -> Model:
         images = [[open_image(image, shape)]]
         shape = images[0][0].shape
         block = band_shape(shape[1])
-    first, beside = images[0][0], gdal.Files(images[0][0].file)
+    first, beside = images[0][0], gdal.RasterFiles(images[0][0].file)
     if not first.png:
         big_endian = described.is_big_endian(first)
         images = [[replace(each, big_endian=big_endian) for each in row] for row in images]
     elif "first_sample" not in entries and "tiles" not in entries:
-        beside = gdal.Files.around(first.file, "PNG").with_world_file()
+        beside = gdal.RasterFiles.around(first.file, "PNG").with_world_file()
         described = replace(described, entries=_stated_to_gdal(beside, entries) | entries)
     files = [each.file for row in images for each in row] + beside.all[1:]
     files += [described.file] * bool(entries)
@@ -153,7 +153,7 @@ def open_model(location: Location, no_data: float | None) -> Model:
     attrs |= {
         name: entries[name] for name in ("crs", "domain", *UNIT_ATTRIBUTES) if entries.get(name)
     }
-    return Model(
+    return Dem(
         "PNG" if first.png else "RAW",
         token(
             [(each.url, each.pin and each.pin.stat.version) for each in files], shape, voids.marks
@@ -167,7 +167,7 @@ def open_model(location: Location, no_data: float | None) -> Model:
     )
 
 
-def _stated_to_gdal(files: gdal.Files, entries: dict[str, Any]) -> dict[str, Any]:
+def _stated_to_gdal(files: gdal.RasterFiles, entries: dict[str, Any]) -> dict[str, Any]:
     """Return what a PNG's side files say, under the keys of a JSON file."""
     if len(files.all) == 1:
         return {}

@@ -33,7 +33,7 @@ BYTES_PER_LISTED_BLOCK = 4000  # measured, with its part of dask's graph
 
 @dataclass(frozen=True)
 class HeightFacts:
-    """`a + b` describes both."""
+    """Statistics of some heights. `a + b` describes both."""
 
     heights: Summary = field(default_factory=Summary)
     land: int = 0
@@ -59,7 +59,9 @@ class HeightFacts:
 
 
 @dataclass(frozen=True)
-class Model:
+class Dem:
+    """A digital elevation model that has been opened: its grid, and how to read each block."""
+
     format: str
     token: str
     """Changes when the heights do."""
@@ -123,7 +125,7 @@ class Model:
         return heights
 
 
-def _nth_reader(model: Model, number: int) -> Read:
+def _nth_reader(model: Dem, number: int) -> Read:
     return model.reader(*model.window(number))
 
 

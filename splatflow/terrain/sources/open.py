@@ -16,7 +16,7 @@ from splatflow.storage.location import Location
 from splatflow.terrain.catalog import input_for
 from splatflow.terrain.marks import UNMARKED
 from splatflow.terrain.sources import store
-from splatflow.terrain.sources.model import Model
+from splatflow.terrain.sources.model import Dem
 from splatflow.terrain.sources.resample import resampled
 
 
@@ -55,13 +55,13 @@ def open_terrain(
     return model.lazy()
 
 
-def open_model(path: PathLike, no_data: float | None = None) -> Model:
+def open_model(path: PathLike, no_data: float | None = None) -> Dem:
     location = Location.of(path)
     all_are_heights = isinstance(no_data, float | np.floating) and math.isnan(no_data)
     if no_data is not None and not all_are_heights:
         no_data = arguments.number("no_data", no_data, finite=False)
     format = input_for(location.name)
-    model: Model = (load(format.function) if format else store.open_model)(location, no_data)
+    model: Dem = (load(format.function) if format else store.open_model)(location, no_data)
     if all_are_heights:  # The writers look for the usual marks too.
         model = replace(model, attrs={**model.attrs, UNMARKED: 1})
     return model

@@ -1,4 +1,4 @@
-"""The same area in more or fewer samples.
+"""Resample a terrain to another size over the same area.
 
 As in GDAL's bilinear resampling, a sample stands for the pixel around it, and the triangle that
 weighs its neighbours widens when pixels grow. Voids and what lies past the edge have no weight.
@@ -21,7 +21,7 @@ from splatflow.terrain.noise.world import RECIPE_ATTRIBUTES
 from splatflow.terrain.placement import placement_of
 from splatflow.terrain.sources.model import (
     MAX_SIDE,
-    Model,
+    Dem,
     Read,
     Window,
     band_shape,
@@ -51,7 +51,7 @@ class _Span(NamedTuple):
         )
 
 
-def resampled(model: Model, size: Any) -> Model:
+def resampled(model: Dem, size: Any) -> Dem:
     sides = zip(("width", "height"), arguments.pair("size", size), strict=True)
     width, height = (arguments.whole_number(f"The {name}", n, 1, MAX_SIDE) for name, n in sides)
     shape = height, width
@@ -84,7 +84,7 @@ def resampled(model: Model, size: Any) -> Model:
     )
 
 
-def _reader(model: Model, shape: tuple[int, int], dtype: Any, rows: range, columns: range) -> Read:
+def _reader(model: Dem, shape: tuple[int, int], dtype: Any, rows: range, columns: range) -> Read:
     axes = zip((rows, columns), model.shape, shape, strict=True)
     down, across = (_Span(at.start, at.stop, old / new, old) for at, old, new in axes)
     return partial(_block, list(model.blocks((down.needs, across.needs))), down, across, dtype)

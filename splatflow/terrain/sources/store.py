@@ -14,7 +14,7 @@ from splatflow.storage.location import Location
 from splatflow.storage.store import Shard, Store, open_store
 from splatflow.terrain.catalog import INPUTS
 from splatflow.terrain.marks import marked
-from splatflow.terrain.sources.model import Model, Read
+from splatflow.terrain.sources.model import Dem, Read
 
 KIND = "terrain"
 
@@ -45,7 +45,7 @@ def _checked(root: Location) -> Store:
     return store
 
 
-def open_model(root: Location, no_data: float | None) -> Model:
+def open_model(root: Location, no_data: float | None) -> Dem:
     store = _checked(root)
     height = store.specs["height"]
     coords = {}
@@ -53,7 +53,7 @@ def open_model(root: Location, no_data: float | None) -> Model:
         if spec := store.specs.get(dim):
             values = np.concatenate([store.shard(dim, at)() for at in np.ndindex(spec.grid)])
             coords[dim] = xr.Variable(dim, values, spec.attrs)
-    model = Model(
+    model = Dem(
         *("zarr", store.token, height.shape, np.dtype(height.dtype), height.shard),
         partial(_shard, store),
         [store.root],
@@ -70,7 +70,7 @@ def _shard(store: Store, rows: range, columns: range) -> Shard:
     return store.shard("height", (rows.start // down, columns.start // across))
 
 
-def _with_voids(model: Model, mark: float) -> Model:
+def _with_voids(model: Dem, mark: float) -> Dem:
     dtype = np.promote_types(model.dtype, np.float32)
     reader = partial(_reader, model.reader, mark, dtype)
     return replace(model, token=token(model.token, mark), dtype=dtype, reader=reader, details=None)

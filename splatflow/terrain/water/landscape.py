@@ -52,7 +52,7 @@ BANK_HEIGHT, BANK_AREA = 0.003, 300.0
 SUMMITS = 0.7  # Heights above this are squeezed, so that they never reach 1.
 
 
-class Ground(Protocol):
+class LandNoise(Protocol):
     """The noise, as a share of the land's range. It is below 0 at sea."""
 
     def land_at(self, x: Doubles, y: Doubles) -> Floats: ...
@@ -64,7 +64,7 @@ class Ground(Protocol):
 class Landscape:
     """Lengths are in samples."""
 
-    ground: Ground
+    ground: LandNoise
     seed: int
     wavelength: float
     finest_wavelength: float

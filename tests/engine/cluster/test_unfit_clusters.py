@@ -6,7 +6,7 @@ import pytest
 
 import splatflow
 from splatflow.engine import cluster as cluster_module
-from splatflow.engine import gate
+from splatflow.engine import on_worker
 from splatflow.engine.calls import Call
 from splatflow.engine.runner import Runner
 from splatflow.engine.workspace.workspace import Workspace
@@ -146,8 +146,8 @@ def test_a_task_checks_that_its_own_worker_sees_scratch(cluster, tmp_path):
 
 
 def test_another_file_of_the_same_name_is_noticed(jobs):
-    sight = gate.SharedPath(Location.of(jobs.scan), 12, "scan.ply", "")
-    assert "sees another scan.ply" in gate.path_problem([sight])
+    sight = on_worker.SharedPath(Location.of(jobs.scan), 12, "scan.ply", "")
+    assert "sees another scan.ply" in on_worker.path_problem([sight])
 
 
 def test_threads_take_turns_where_memory_is_short(cluster, tmp_path):

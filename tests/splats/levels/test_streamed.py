@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import splatflow as sf
-from splatflow.formats.sog.streamed import MAX_DEPTH, Node
+from splatflow.formats.sog.streamed import MAX_DEPTH, LodNode
 from splatflow.splats.datasets import from_dataset
 from splatflow.splats.levels.leaves import level_count
 from splatflow.splats.levels.tree import LEAF_ROWS, cut_into_leaves, join_leaves
@@ -148,7 +148,7 @@ def test_identical_points_fill_the_deepest_level(tmp_path):
 
 def test_no_scene_makes_a_tree_too_deep_to_read():
     ever_farther = 1.5 ** np.arange(200)
-    tree = join_leaves([Node((x, 0, 0), (x, 1, 1)) for x in ever_farther])
+    tree = join_leaves([LodNode((x, 0, 0), (x, 1, 1)) for x in ever_farther])
 
     def depth(node):
         return 1 + max(map(depth, node.children), default=0)

@@ -35,8 +35,8 @@ class SharedPath(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What a stage asks of a worker."""
+class StageNeeds:
+    """What a worker must have to run a stage's tasks."""
 
     version: str
     paths: tuple[SharedPath, ...]
@@ -74,23 +74,23 @@ async def path_problem_off_loop(paths: Sequence[SharedPath]) -> str:
     return await asyncio.to_thread(path_problem, paths)
 
 
-def behind_gate(terms: Terms, run: Callable[[], Any]) -> Any:
+def run_when_ready(needs: StageNeeds, run: Callable[[], Any]) -> Any:
     """Run a task on its worker, once that is known to be fit and has room for it."""
     from distributed import get_worker
 
     worker = get_worker()
-    room = int((usable_bytes(*worker_limits(worker), terms.memory) - WORKER_BYTES) * DATA_SHARE)
+    room = int((usable_bytes(*worker_limits(worker), needs.memory) - WORKER_BYTES) * DATA_SHARE)
     try:
-        _check_fit(terms.version, terms.paths)
-        if terms.least_bytes > room:
+        _check_fit(needs.version, needs.paths)
+        if needs.least_bytes > room:
             raise SplatflowError(
                 f"has room for tasks of {format_size(max(room, 0))}, where this run's need "
-                f"{format_size(terms.least_bytes)}. Give it the memory that the others have."
+                f"{format_size(needs.least_bytes)}. Give it the memory that the others have."
             )
     except SplatflowError as error:
         raise ResumableError(f"The worker at {worker.address} {error} {RESUME}") from None
     with (
-        reserved(worker.address, terms.task_bytes, room),
+        reserved(worker.address, needs.task_bytes, room),
         reusing_freed_memory(has_nanny=bool(worker.nanny)),
     ):
         return run()
