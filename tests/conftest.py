@@ -1,6 +1,9 @@
 """Fixtures for what the tests need from outside: real data, the peer, a cluster, an S3 server."""
 
+import gc
+import os
 import shutil
+import signal
 import subprocess
 from typing import NamedTuple
 
@@ -21,6 +24,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+gc.set_threshold(50_000, 10, 10)
+# For every process that is started from here: idle BLAS threads spin on the cores of other tests.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -29,6 +35,18 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "s3" in item.fixturenames or item.path.parent.name == "cluster":
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_sessionstart():
+    """A shell starts a background job deaf to Ctrl-C, which several tests send."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Spare the collector what was imported: a full collection would take half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 class Outcome(NamedTuple):
@@ -42,6 +60,8 @@ def _private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
+        # Or each process that a test starts would parse the whole package again.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         # On Python 3.11, dask's profiler can deadlock with a thread that is being started.
         patch.setenv("DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED", "False")

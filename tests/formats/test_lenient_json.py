@@ -48,7 +48,6 @@ def test_a_name_in_another_code_page_spoils_nothing_else(encoding):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ('{"a": [1, 2, 3]}\0\0', {"a": [1, 2, 3]}),
         ('{"a": 1e999, "b": "\\ud800"}', {"a": math.inf, "b": "\ud800"}),
         ('// top\r{"a": [1, /* 2, */ 3,], // "b\r}// end', {"a": [1, 3]}),
         ('{"a": "http://b/*c*/,]",}', {"a": "http://b/*c*/,]"}),

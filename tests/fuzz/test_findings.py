@@ -52,6 +52,6 @@ def test_a_name_in_a_message_is_short_text(name, shown, cli, tmp_path):
 
 
 def test_the_fuzzer_sees_a_fault_inside_a_command(monkeypatch, tmp_path):
-    monkeypatch.setattr("splatflow.pipeline.steps.read_pipeline", lambda _: [][0])
+    monkeypatch.setattr("splatflow.pipeline.reading.read_pipeline", lambda _: [][0])
     with pytest.raises(IndexError):
         check(TARGETS["pipeline"][1], tmp_path / "job.toml")

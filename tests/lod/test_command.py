@@ -86,6 +86,7 @@ def test_exit_status_flags_and_overwriting(tmp_path, cli):
     assert cli(*strict).status == 1
     earlier = (tmp_path / "stats.json").read_bytes()
     loose = ["--split-point-screen-cover-min", 0, "--split-point-min-triangle-edge-length", 2]
+    loose += ["--max-volume-to-content-ratio", 4]
     wrong = cli(*strict, "--reference-field-of-view", 60)
     assert (wrong.status, "--reference-field-of-view is 60" in wrong.err) == (2, True)
     assert (tmp_path / "stats.json").read_bytes() == earlier

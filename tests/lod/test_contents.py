@@ -194,6 +194,13 @@ def test_the_older_b3dm_headers(tmp_path, lengths):
     assert_is_corner(one_tile(tmp_path, header + rest))
 
 
+def test_a_json_chunk_that_is_padded_with_zeros(tmp_path):
+    glb = Model().mesh(CORNER).glb()
+    (size,) = struct.unpack_from("<I", glb, 12)
+    header = struct.pack("<4sIII4s", b"glTF", 2, len(glb) + 8, size + 8, b"JSON")
+    assert_is_corner(one_tile(tmp_path, header + glb[20 : 20 + size] + bytes(8) + glb[20 + size :]))
+
+
 def test_gltf_1(tmp_path):
     accessor = {"bufferView": "v", "byteStride": 12, "componentType": 5126, "count": 3}
     gltf = {

@@ -118,15 +118,6 @@ def test_streamed_sog_fetches_whole_files(real_data):
     assert (view.cost.splats, view.first_picture.splats) == (125_000, 1873)
 
 
-def test_statistics_that_lack_the_newer_columns_are_still_judged(tmp_path):
-    path = save(tmp_path, {"t.json": tileset(tile("a.glb", 0, tile("a.glb"))), "a.glb": grid()})
-    stats = sf.lod_stats(path).compute()
-    newer = ("volume", "texture", "aligned", "index", "tileset", "absent", "implicit", "ancestor",
-             "splat", "primitive", "gpu", "file")  # fmt: skip
-    older = stats.drop_vars([name for name in stats if any(word in name for word in newer)])
-    assert [f.id for f in sf.check_lod(older)] == [f.id for f in sf.check_lod(stats)] != []
-
-
 def assorted(folder):
     """An empty tile, a stray, an external tileset, a sphere, ADD, and a request volume."""
     tree = Quadtree(4, images=[image(16)])

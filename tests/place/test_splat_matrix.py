@@ -60,7 +60,7 @@ class Case(NamedTuple):
         count, comments = len(scene()), []
         block = {
             "position": self.positions,
-            "log_scale": np.log(np.full((count, 3), 0.4 / self.unit[2])),
+            "log_scale": np.log(np.full((count, 3), 0.3 / self.unit[2])),
             "rotation": np.tile([1, 0, 0, 0], (count, 1)),
             "sh_dc": np.zeros((count, 3)),
             "opacity_logit": np.full(count, 4),

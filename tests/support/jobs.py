@@ -1,6 +1,6 @@
 """Workspaces and stages, as a test of the engine needs them."""
 
-from splatflow.engine.plan import Stage
+from splatflow.engine.plan import Plan, Stage
 from splatflow.engine.workspace.staged_output import StagedOutput
 from splatflow.engine.workspace.workspace import Workspace
 
@@ -15,7 +15,10 @@ def staged(workspace):
 
 
 def run_stage(runner, name, calls, task_bytes=0):
-    return runner.run(Stage(name, calls, task_bytes))
+    stage = Stage(name, calls, task_bytes)
+    if isinstance(runner, Workspace):  # It runs only what is in a plan.
+        return runner.execute(Plan([stage], lambda workspace: workspace.run(stage)))
+    return runner.run(stage)
 
 
 def planned(job, resources=None):

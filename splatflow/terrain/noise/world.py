@@ -1,6 +1,7 @@
 """A generated world as a dask array and as attributes, and recognising a window of one."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -59,7 +60,7 @@ class World:
 
     def lazy(self, block_shape: tuple[int, ...] = (BLOCK_SIDE, BLOCK_SIDE)) -> Any:
         """Return a dask array whose graph lists no block until that block is asked for."""
-        return _lazy(self, repr(self), blocks_for(self.shape, block_shape)).copy()
+        return copy(_lazy(self, repr(self), blocks_for(self.shape, block_shape)))
 
     def attributes(self) -> dict[str, Any]:
         """Return the recipe as flat values, which every format of xarray can hold."""

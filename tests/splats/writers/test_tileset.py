@@ -100,7 +100,10 @@ def test_volumes_hold_all_below_them_and_errors_shrink(built):
 def test_each_level_has_a_quarter_of_the_splats(built):
     _, path = built
     counts = [sf.open_cloud(path.parent, level=level).sizes["splat"] for level in range(5)]
-    np.testing.assert_allclose(counts, COUNT / 4 ** np.arange(5), 0.01)
+    np.testing.assert_allclose(counts[:4], COUNT / 4 ** np.arange(4), 0.01)
+    # In the last, those that are too wide for CesiumJS are saved in pieces of the widest size.
+    widths = np.exp(sf.open_cloud(path, level=4).log_scale.values).max(axis=1)
+    assert (widths < 120).sum() < COUNT / 4**4 < counts[4] < 1.3 * COUNT / 4**4
     with pytest.raises(sf.SplatflowError, match="levels 0 to 4"):
         sf.open_cloud(path, level=5)
 
