@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -27,7 +28,8 @@ def can_fork(budget: Budget, count: int) -> bool:
     unplanned = budget.memory - budget.overhead - budget.most_bytes
     has_room = count > 1 and count * _FORK_BYTES <= unplanned
     is_able = sys.platform == "linux" and os.access("/dev/shm", os.W_OK)
-    return has_room and is_able and heap.owns_process()
+    is_main = threading.current_thread() is threading.main_thread()
+    return has_room and is_able and is_main and heap.owns_process()
 
 
 def run_in_forks(
@@ -53,12 +55,15 @@ def run_in_forks(
 
 
 def _fork_without_interruption(pool: Any) -> None:
-    """The forks inherit this mask, and so leave Ctrl-C to the command."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    """A pool that is half started never ends. The forks keep this handler, and so ignore Ctrl-C."""
+    heard: list[int] = []
+    before = signal.signal(signal.SIGINT, lambda number, _: heard.append(number))
     try:
         pool.submit(int)
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.signal(signal.SIGINT, before)
+    if heard:
+        signal.raise_signal(signal.SIGINT)
 
 
 def _begin(turn: Any, command: int) -> None:

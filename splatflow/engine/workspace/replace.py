@@ -26,6 +26,7 @@ from splatflow.storage.location import Location
 from splatflow.storage.requests import map_in_threads
 from splatflow.storage.store_names import MANIFEST
 
+COMMIT_STAGES = frozenset({"Saving", "Publishing"})
 FILES_PER_COPY_TASK = 64
 PAUSES_WHILE_LOCKED = (0.05, 0.1, 0.25, 0.5, 1.0, 1.0)
 

@@ -142,6 +142,7 @@ class Workspace(Runner):
         assert self.output
         for claim in self.folders.claims:
             claim.check()
+        self._planned |= replace.COMMIT_STAGES
         size, self._committed = self.output.commit(self), True
         return size
 
