@@ -36,6 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.scheduler:
         read_ahead(arguments.inputs[0])  # Or the disk would idle through a second of imports.
 
+    from splatflow.engine.workspace.references import MANIFEST_ENDINGS
     from splatflow.pipeline.commands import Command
     from splatflow.splats.sources.open import expand
     from splatflow.storage.location import Location
@@ -50,10 +51,13 @@ def run(arguments: argparse.Namespace) -> int:
         )
         return run_steps(arguments, command.pipeline)
     command.convert(arguments.inputs, output, steps, **given)
-    inputs.check_last_name(arguments.inputs, output)
+    inputs.check_last_name(arguments.inputs, output, arguments.overwrite)
 
     def report(call: "StepCall", written: Written) -> None:
-        source_bytes = sum(location.total_bytes() for location in expand(arguments.inputs))
+        sources = [at for at in expand(arguments.inputs) if at != output]
+        # A manifest's own size says nothing of the scene's.
+        is_whole = not any(at.name.lower().endswith(MANIFEST_ENDINGS) for at in sources)
+        source_bytes = sum(at.total_bytes() for at in sources if is_whole)
         options.report_written(written, call.counts, source_bytes)
 
     return run_steps(arguments, command.pipeline, report)

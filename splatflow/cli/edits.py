@@ -7,7 +7,7 @@ from typing import Any
 
 from splatflow.cli import options
 from splatflow.core.records import Option, Step, load
-from splatflow.splats.catalog import EDITS
+from splatflow.splats.catalog import ANY_OF_ITS_STEPS, EDITS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +21,12 @@ def edits_from(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     """Return the edits that were asked for, in order, as `convert_each` takes them."""
     given = [flag for flag in _flags() if getattr(arguments, flag.spelling) is not None]
     for flag in given:
-        if flag.modifies and not any(other.spelling in flag.modifies for other in given):
-            arguments.parser.error(f"{flag.spelling} needs {' or '.join(flag.modifies)}")
+        needed = flag.modifies
+        if needed == ANY_OF_ITS_STEPS:
+            others = (other for step in EDITS if flag in step.flags for other in step.flags)
+            needed = [other.spelling for other in others if not other.modifies]
+        if needed and not any(other.spelling in needed for other in given):
+            arguments.parser.error(f"{flag.spelling} needs {' or '.join(needed)}")
     return [{"step": step.name, **call} for step in EDITS for call in _calls(step, arguments)]
 
 

@@ -45,7 +45,7 @@ def terrain_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"path": arguments.inputs[0], **options.options_from(arguments, [NO_DATA])}
 
 
-def check_last_name(paths: Sequence[str], output: "Location", overwrite: bool = False) -> None:
+def check_last_name(paths: Sequence[str], output: "Location", overwrite: bool) -> None:
     """Refuse the last file of a shell's pattern, which is the output if that was forgotten."""
     from splatflow.storage.location import Location
 

@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
     command, target = Command(), Location.of(arguments.output)
     output_for([PICTURE], target.name, target, {})
     size, view = (options.options_from(arguments, at) for at in ([SIZE], [VIEW_UP, *CAMERA]))
-    inputs.check_last_name(arguments.inputs, target)
+    inputs.check_last_name(arguments.inputs, target, arguments.overwrite)
     if inputs.is_terrain(arguments):
         if view:
             arguments.parser.error(f"--{next(iter(view))} is for clouds: terrain is drawn as a map")

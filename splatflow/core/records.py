@@ -90,6 +90,8 @@ class Conventions:
     """The significant bits of a coordinate, if other programs take positions as they are."""
     limits_opacity: bool = False
     """Whether no form of it can hold an opacity above 1."""
+    unnamed_with: tuple[str, object] | None = None
+    """An option and its value, with which a "named" format cannot say which axis is up."""
 
 
 @dataclass(frozen=True)

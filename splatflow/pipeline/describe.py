@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 
 from splatflow.core.sizes import MB, format_size
+from splatflow.core.wording import counted
 from splatflow.engine.plan import Plan, PlanContext
 from splatflow.pipeline.planning import PipelinePlan
 from splatflow.pipeline.steps import StepCall
@@ -41,14 +42,14 @@ def describe(plan: PipelinePlan) -> str:
 
 def _resources(plan: PipelinePlan) -> str:
     budget, scratch = plan.context.budget, plan.resources.scratch and plan.context.scratch
-    memory, threads = format_size(budget.memory), _counted(budget.slots, "thread")
+    memory, threads = format_size(budget.memory), counted(budget.slots, "thread")
     where = f" Scratch is in {scratch}." if scratch else ""
     if not plan.context.on_cluster:
         return f"Planned for {threads} and {memory} on this machine.{where}"
     if plan.contact:
         return f"Planned for the cluster's {threads}, and {memory} per worker.{where}"
     return (
-        f"Planned for {_counted(budget.slots, 'worker')} of one thread and {memory}, as "
+        f"Planned for {counted(budget.slots, 'worker')} of one thread and {memory}, as "
         f"{plan.resources.scheduler} was not contacted.{where}"
     )
 
@@ -56,7 +57,10 @@ def _resources(plan: PipelinePlan) -> str:
 def _step(plan: PipelinePlan, step: StepCall) -> Iterator[str]:
     estimate, work = plan.estimates[step.key], plan.plans.get(step.key)
     target = f" -> {step.given_destination}" if step.is_output and not step.is_added else ""
-    yield f"[{step.title}] {estimate.size or (work and work.subject) or 'size unknown'}{target}"
+    size = estimate.size or (work and work.subject)
+    if step.is_final and step.inputs:
+        size = size or plan.estimates[step.inputs[-1]].size
+    yield f"[{step.title}] {size or 'size unknown'}{target}"
     if estimate.note:
         yield estimate.note
     if step.key in plan.in_the_way:
@@ -89,7 +93,7 @@ def _total(plan: PipelinePlan) -> str:
     plans = list(plan.plans.values())
     tasks = sum(len(stage.tasks) for work in plans for stage in work.stages())
     figures = _figures(plan, plans, lasting + max(passing), output, plan.requests)
-    return f"{_counted(tasks, 'task')}, {figures}"
+    return f"{counted(tasks, 'task')}, {figures}"
 
 
 def _figures(
@@ -112,7 +116,3 @@ def base_bytes(context: PlanContext) -> int:
         return context.budget.overhead
     import_module("splatflow.core.compiler")  # A run imports numba only once it has planned.
     return int(psutil.Process().memory_info().rss) + _KERNEL_BYTES
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -35,7 +35,7 @@ from splatflow.pipeline.estimates import StepEstimate, StepEstimator
 from splatflow.pipeline.execution import execute
 from splatflow.pipeline.planning import plan_pipeline
 from splatflow.splats.catalog import EACH_NAME as NAME
-from splatflow.splats.catalog import INPUTS, OUTPUTS
+from splatflow.splats.catalog import INPUTS, OUTPUTS, manifest_names
 from splatflow.splats.sources.open import check_opening, expand
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
@@ -143,7 +143,7 @@ def _earlier_outputs(
     found = {}
     for source, target in targets.items():
         # A scene's folder stands for the file that readers open.
-        for output in [target, *[target.parent] * _stands_for_folder(target)]:
+        for output in [target, *[target.parent] * (target.name.lower() in manifest_names())]:
             if output in targets and output != source:
                 found[output] = source
     for output, source in found.items():
@@ -255,12 +255,8 @@ def _plan(inputs: int, context: PlanContext) -> Plan[Any]:
     return Plan([stage], run, subject=f"{inputs:,} input{'s' * (inputs > 1)}")
 
 
-def _stands_for_folder(file: Location) -> bool:
-    return any(file.name.lower() in format.names for format in INPUTS)
-
-
 def _name_of(source: Location) -> str:
-    if _stands_for_folder(source):
+    if source.name.lower() in manifest_names():
         return source.parent.name
     name = source.name
     endings = [format.name for format in OUTPUTS if format.name[0] == "." and format.fits(name)]

@@ -122,7 +122,7 @@ class _Execution:
         plan, is_ours = self._plan, False
         if record := plan.record if call.is_output else None:
             target, identity = plan.targets(call)[0], plan.identities[call.key]
-            is_ours = call.is_added or record.appeared_unrecorded(target, identity)
+            is_ours = call.is_added or record.may_replace(target, identity)
             record.begin(target, identity, is_ours=is_ours)
         try:
             if isinstance(result := self._call(call), Job):

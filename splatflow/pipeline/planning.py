@@ -211,23 +211,26 @@ def _files_read(steps: Steps, estimates: Estimates, contact: bool) -> list[Locat
 
 def _check_output(plan: PipelinePlan, call: StepCall, read: list[Location], dry_run: bool) -> None:
     job, identity = plan.estimates[call.key].job, plan.identities.get(call.key, "")
-    last, *others = plan.targets(call)
-    try:
-        _check_folder(last.parent)
-        is_ours = plan.record and plan.record.appeared_unrecorded(last, identity)
-        replaces = plan.overwrite or (bool(is_ours) and not call.step.writes_many)
+    (last, *others), key = plan.targets(call), (*call.key, call.step.destination)
+
+    def check(replaces: bool) -> None:
         if job:
             job.check(replaces, read)
         elif not call.step.writes_many:
-            named = "" if call.step.writes else None
-            StagedOutput(last, replaces, [at.name for at in others], named).check_early(
-                Inputs(read)
-            )
+            names, named = [at.name for at in others], "" if call.step.writes else None
+            StagedOutput(last, replaces, names, named).check_early(Inputs(read))
+
+    try:
+        _check_folder(last.parent)
+        is_ours = plan.record and plan.record.may_replace(last, identity)
+        check(plan.overwrite or (bool(is_ours) and not call.step.writes_many))
     except SplatflowError as error:
-        if dry_run:
-            plan.in_the_way[call.key] = str(error)
-        else:
-            plan.author.report((*call.key, call.step.destination), error)
+        if not dry_run:
+            return plan.author.report(key, error)
+        plan.in_the_way[call.key] = str(error)
+        # A dry run allows for what is in the way now, but no flag lets an output touch an input.
+        with reporting(plan.author, call):
+            Inputs([*read, *(job.inputs if job else ())]).refuse([last, *others])
 
 
 def _check_folder(folder: Location) -> None:

@@ -11,11 +11,12 @@ from splatflow.core.version import __version__
 from splatflow.engine.workspace.claim import REFRESH_SECONDS
 from splatflow.pipeline.paths import covers
 from splatflow.pipeline.steps import Key, StepCall, Steps
+from splatflow.splats.catalog import manifest_names
 from splatflow.storage.address import Stat, redact
 from splatflow.storage.location import Location
 from splatflow.storage.store_names import MANIFEST
 
-_ROOT_FILES = (MANIFEST, "lod-meta.json", "meta.json", "tileset.json")
+_ROOT_FILES = (MANIFEST, *manifest_names())
 
 
 def _root_file(location: Location) -> Stat | None:
@@ -86,9 +87,11 @@ class Record:
             return None
         return entry if entry["version"] == version_of(target) else None
 
-    def appeared_unrecorded(self, target: Location, identity: str) -> bool:
-        """Whether a run put this output in place, and died before it could say so."""
+    def may_replace(self, target: Location, identity: str) -> bool:
+        """Whether this is a failed gate's report, or an output that a run died before noting."""
         entry = self._entries.get(_name(target), {})
+        if entry.get("failure"):
+            return bool(entry["version"] == version_of(target))
         if entry.get("identity") != identity or "before" not in entry:
             return False
         found = _root_file(target)

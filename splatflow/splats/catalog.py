@@ -81,6 +81,12 @@ INPUTS = [
     Input(".splat (by that ending)", ".splats.sources.dot_splat:open_dot_splat", (".splat",)),
 ]
 
+
+def manifest_names() -> list[str]:
+    """Return the names of the files that stand for their folders, such as tileset.json."""
+    return [name for format in INPUTS for name in format.names if name[0] != "."]
+
+
 HEIGHT_OFFSET = Option(
     "height_offset",
     "add this to heights on the way to --to-crs, a tileset or a placed SPZ: from heights above "
@@ -201,7 +207,13 @@ def _raster(name: str, module: str, *own: Option) -> Output:
 
 _PLY = Conventions("level", position_bits=24)
 _PACKED = replace(_PLY, limits_opacity=True)
-_SPZ = Conventions("named", holds_origin=False, position_bits=23, limits_opacity=True)
+_SPZ = Conventions(
+    "named",
+    holds_origin=False,
+    position_bits=23,
+    limits_opacity=True,
+    unnamed_with=("spz_version", 2),
+)
 # It stores the logarithm of a coordinate in float32.
 _SOG = Conventions("level", position_bits=20)
 _GLTF = Conventions("y up", limits_opacity=True)
@@ -282,12 +294,14 @@ _FLOATERS = [
         modifies=("--drop-floaters",),
     ),
 ]
-_MIN_KEPT = Option(
+ANY_OF_ITS_STEPS = ("*",)
+"""For `modifies`: any flag that asks for a step which lists this one."""
+MIN_KEPT = Option(
     "min_kept",
     "fail unless each filter keeps this share of what it is given, such as 0.9",
     float,
     "SHARE",
-    modifies=(*_CROP[-1].modifies, "--where", "--drop-invalid", "--drop-floaters"),
+    modifies=ANY_OF_ITS_STEPS,
 )
 _DEGREE = Option(
     "degree",
@@ -322,10 +336,10 @@ REPROJECT = Step("reproject", ".splats.edits.reprojection:reproject")
 # In the order in which `convert` applies them.
 EDITS = [
     REPROJECT,
-    Step("crop", ".splats.edits.filters:crop", [*_CROP, _MIN_KEPT], also_reads="polygon"),
-    Step("keep_where", ".splats.edits.filters:keep_where", [_WHERE, _MIN_KEPT]),
-    Step("drop_invalid", ".splats.edits.filters:drop_invalid", [_INVALID, _MIN_KEPT]),
-    Step("drop_floaters", ".splats.edits.floaters:drop_floaters", [*_FLOATERS, _MIN_KEPT]),
+    Step("crop", ".splats.edits.filters:crop", [*_CROP, MIN_KEPT], also_reads="polygon"),
+    Step("keep_where", ".splats.edits.filters:keep_where", [_WHERE, MIN_KEPT]),
+    Step("drop_invalid", ".splats.edits.filters:drop_invalid", [_INVALID, MIN_KEPT]),
+    Step("drop_floaters", ".splats.edits.floaters:drop_floaters", [*_FLOATERS, MIN_KEPT]),
     Step(
         "limit_sh_degree",
         ".splats.edits.transforms:limit_sh_degree",

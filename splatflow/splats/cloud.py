@@ -38,7 +38,7 @@ FLOATS = {*DIMS, EXCESS}
 """The variables that a block holds as float32, whatever their columns hold."""
 SIZES = {"axis": 3, "quat": 4, "channel": 3}
 WINDOW_ROWS = 65_536
-_MADE_UP = "splatflow: made up"
+_MADE_UP, _UNPLACED = "splatflow: made up", "splatflow: place unknown"
 
 
 def rows_per_block(row_bytes: int) -> int:
@@ -118,6 +118,14 @@ class Cloud:
     def is_made_up(self) -> bool:
         """Whether a check that depends on its CRS or its extra variables must wait."""
         return _MADE_UP in self.attrs
+
+    @property
+    def has_known_place(self) -> bool:
+        """False for a stand-in whose origin shows only once its positions have been read."""
+        return not (self.is_made_up or _UNPLACED in self.attrs)
+
+    def with_unknown_place(self) -> "Cloud":
+        return self if self.origin else replace(self, attrs={**self.attrs, _UNPLACED: True})
 
     def stand_in(self, rows: Sequence[int] = (), apart: bool = False, **source: Any) -> "Cloud":
         """Return a cloud like this one's kept splats, read anew, that serves only for plans.

@@ -76,7 +76,7 @@ def merging(clouds: list[Cloud], *, trim_overlap: bool = False) -> Cloud | Job[C
 
 
 def trimmed(whole: Cloud, blocks: Sequence[Cloud]) -> Cloud | Job[Cloud]:
-    from splatflow.splats.edits.overlap import trimming
+    from splatflow.splats.edits.overlap.trimming import trimming
 
     names = [str(at.inputs[0]) if at.inputs else f"cloud {n}" for n, at in enumerate(blocks, 1)]
     return trimming(whole, [block.count for block in blocks], names) if blocks[1:] else whole

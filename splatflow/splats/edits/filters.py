@@ -67,7 +67,7 @@ def _cropping(cloud: Cloud, name: str, outside: bool, box: Any, sphere: Any, pol
         from splatflow.splats.edits.areas import read_areas
         from splatflow.splats.edits.polygon import Polygon
 
-        if cloud.is_made_up:
+        if not cloud.has_known_place:
             read_areas(polygon)
             return cloud.narrowed(filled(cloud.rows, True, bool), name)
         shape = Polygon.on(cloud, polygon)

@@ -44,7 +44,7 @@ def reproject(cloud: Cloud, crs: str, *, height_offset: float | None = None) -> 
     if cloud.is_made_up:
         return cloud
     source, cloud = crs_of(cloud), labelled(in_world_axes(cloud), heading=None)
-    if not offset and same_crs(source, target):
+    if not cloud.has_known_place or (not offset and same_crs(source, target)):
         return labelled(cloud, crs=target)
     return Reprojection.of(cloud, target, offset).of_cloud(cloud)
 

@@ -13,7 +13,7 @@ from splatflow.core.resources import Resources, checked_resources
 from splatflow.engine.job import Job, finished, gathered
 from splatflow.formats.sniff import describe_impostor, describe_unknown_splats, looks_like_object
 from splatflow.place.crs import checked_crs, refined, same_crs
-from splatflow.splats.catalog import INPUTS, REPROJECT
+from splatflow.splats.catalog import INPUTS, REPROJECT, manifest_names
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import to_dataset
 from splatflow.splats.frames import labelled
@@ -171,12 +171,12 @@ def expand(paths: PathLike | Iterable[PathLike]) -> list[Location]:
 
 def _identity(location: Location) -> str:
     """Return what two names of one file have in common. A folder stands for its manifest."""
-    location = location.parent if location.name in _names(endings=False) else location
+    location = location.parent if location.name in manifest_names() else location
     return os.path.realpath(location.url) if location.is_local else location.url
 
 
-def _names(*, endings: bool) -> tuple[str, ...]:
-    return tuple(name for format in INPUTS for name in format.names if (name[0] == ".") == endings)
+def _endings() -> tuple[str, ...]:
+    return tuple(name for format in INPUTS for name in format.names if name[0] == ".")
 
 
 def _looks(locations: Sequence[Location], notes: Notes) -> Iterator[ProbedFile | Location]:
@@ -203,12 +203,12 @@ def _look(notes: Notes, location: Location) -> ProbedFile | Location:
         file = location.pinned(stat)
         return ProbedFile(file, stat, file.read(0, min(FIRST_BYTES, stat.size)), notes)
     entries = location.names()
-    for name in _names(endings=False):
+    for name in manifest_names():
         if name in entries and not (location / name).existing().is_folder:
             return _look(notes, location / name)
     if location.name.lower().endswith(".zarr") or _SIGNS_OF_A_STORE & set(entries):
         return location
-    example = next((n for n in entries if n.lower().endswith(_names(endings=True))), ".ply")
+    example = next((n for n in entries if n.lower().endswith(_endings())), ".ply")
     raise SplatflowError(
         f"{location} is a folder that holds neither a store nor a scene. To merge the files "
         f"in it, give a pattern such as '{location / '*'}.{example.rpartition('.')[2]}'."
@@ -220,13 +220,13 @@ def _look_in_web_folder(notes: Notes, location: Location) -> ProbedFile | Locati
     name = location.name.lower()
     if name.endswith(".zarr"):
         return location
-    if name.endswith((*_names(endings=True), ".json")):
+    if name.endswith((*_endings(), ".json")):
         return None
     with suppress(SplatflowError):
         start = location.read(0, FIRST_BYTES)
         if start and not describe_impostor(start):
             return ProbedFile(location.pinned(stat := location.existing()), stat, start, notes)
-    for manifest in (*_names(endings=False), MANIFEST):
+    for manifest in (*manifest_names(), MANIFEST):
         with suppress(SplatflowError):
             if looks_like_object((location / manifest).read(0, FIRST_BYTES)):
                 return location if manifest == MANIFEST else _look(notes, location / manifest)

@@ -65,7 +65,7 @@ class GltfPlacement:
                     f"The cloud is in {frame.crs:.60}, which gives it a place. Leave out "
                     "--location."
                 )
-            return cls._by_crs(cloud, offset)
+            return cls._by_crs(cloud, offset) if cloud.has_known_place else cls.local(cloud)
         if location is None:
             if offset and not cloud.is_made_up:
                 raise SplatflowError("height_offset needs a cloud with a CRS, or --location.")

@@ -49,9 +49,10 @@ def cloud_job(cloud: Cloud, destination: PathLike | Location, **options: Any) ->
     location = Location.of(destination)
     format, options = output_for(OUTPUTS, location.name, location, options)
     cloud = converted(stating_up(cloud, options.pop("up", None)), format.conventions)
-    return with_known_up(
-        cloud, format.conventions, partial(_job, format, options, location=location)
-    )
+    write = partial(_job, format, options, location=location)
+    if format.conventions.unnamed_with in options.items():
+        return write(cloud)
+    return with_known_up(cloud, format.conventions, write)
 
 
 def _job(format: Output, options: dict[str, Any], cloud: Cloud, location: Location) -> Job[Written]:

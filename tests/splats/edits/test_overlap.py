@@ -165,7 +165,7 @@ def test_a_hazy_fringe_over_a_neighbour_goes():
 
 
 def test_the_result_is_the_same_when_the_table_of_cells_must_coarsen(places, monkeypatch):
-    monkeypatch.setattr("splatflow.splats.edits.overlap._MOST_CELLS", 30_000)
+    monkeypatch.setattr("splatflow.splats.edits.overlap.trimming._MOST_CELLS", 30_000)
     blocks = blocks_of(places, squares(places, 0.25))
     found = copies(blocks, len(places))
     assert (found != 1).mean() < 0.002

@@ -91,7 +91,7 @@ def expected_ply(found: ProbedFile, origin: Origin | None) -> Cloud:
     if vertex.count > found.stat.size:  # Or blocks would be planned for any count at all.
         raise cut_short(found.location, vertex.count, f"only {found.stat.size:,} bytes")
     if is_compressed(header):
-        return open_compressed_ply(found, header)
+        return open_compressed_ply(found, header).with_unknown_place()
     dialect = dialect_of(header, vertex, str(found.location))
     dtypes = [f"<{prop.type}" for prop in vertex.properties if not prop.length_type]
     format = RowFormat.of(dtypes, dialect.properties, dialect.extras)
@@ -122,7 +122,9 @@ def _cloud(
     source = {"inputs": inputs, "requests": reads, "keeps": (keeps, found.keeps)}
     name = token(found.token, dialect.linear_sizes, dialect.linear_opacity)
     cloud = Cloud.of(name, parts, dialect.coeffs, origin, attrs, **source)
-    if not body.format.has_wide_positions:
+    if not len(sample):
+        cloud = cloud.with_unknown_place()
+    elif not body.format.has_wide_positions:
         cloud = centred(found, cloud, sample)
     elif any(shift):
         cloud = shifted_origin(cloud, shift, step_at(shift, 53))

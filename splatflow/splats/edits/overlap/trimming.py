@@ -20,8 +20,8 @@ from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.edits.ownership import Outline, given_up
-from splatflow.splats.edits.voxels import MOST_SIDE, Cells, Grid, among
+from splatflow.splats.edits.overlap.ownership import Outline, given_up
+from splatflow.splats.edits.overlap.voxels import MOST_SIDE, Cells, Grid, among
 from splatflow.splats.scan import Scan
 
 NAME = "overlap"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.formats.splat_values import Array
-from splatflow.splats.edits.voxels import LEVELS, Cells, Grid, Places, among, at_level, corners
+from splatflow.splats.edits.overlap.voxels import LEVELS, Cells, Grid, Places, among, at_level, corners
 
 _OPEN, _KEPT, _OUTDONE, _LOST = range(4)
 """A cell is undecided, stays, goes to a denser block, or goes to one in which it lies deeper."""

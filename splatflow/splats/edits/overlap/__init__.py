@@ -1,0 +1,1 @@
+"""Trim overlapping survey blocks, so that each place keeps the splats of one."""
