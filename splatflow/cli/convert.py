@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="convert every input by itself, to an OUTPUT in which {name} stands for its name",
     )
-    options.add_options(parser.add_argument_group("assembling"), PLACING)
+    options.add_options(parser.add_argument_group("CRS and merging"), PLACING)
     edits.add_arguments(parser)
     options.add_options(parser.add_argument_group("output"), options_of(OUTPUTS))
     options.add_resource_flags(parser)

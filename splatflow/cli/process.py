@@ -1,4 +1,4 @@
-"""Settings that only a command may make, because it owns its process."""
+"""Process-wide settings, which the command makes and a library call must not."""
 
 import atexit
 import gc

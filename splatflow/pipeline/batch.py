@@ -1,4 +1,4 @@
-"""Batch files of Cogs.Core, of whose commands we run AssetStats."""
+"""Read Cogs.Core batch files. AssetStats is the one command of theirs that is run."""
 
 import dataclasses
 import re
@@ -25,14 +25,14 @@ _FIELD_OF = {property_name(field.name): field.name for field in dataclasses.fiel
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchFile:
     source: str
     destination: str
     rules: LodRules | None
     """None if no AssetStats command comes before the first Exit."""
 
 
-def read_batch(path: PathLike | Location) -> Batch:
+def read_batch(path: PathLike | Location) -> BatchFile:
     """Read and check a batch file. The paths in it are relative to it."""
     file = Location.of(path)
     size = file.existing().size
@@ -51,7 +51,7 @@ def read_batch(path: PathLike | Location) -> Batch:
             first = _commands(batch, "batch")[0]["type"]
             raise SplatflowError(f"{first} is in 'batch', which must be empty. Move it to 'post'.")
         source, destination = (_path(file, batch, key) for key in ("source", "destination"))
-        return Batch(source, destination, _rules(_commands(batch, "post")))
+        return BatchFile(source, destination, _rules(_commands(batch, "post")))
     except DamagedError as error:
         raise SplatflowError(f"{file} {error}.") from None
     except SplatflowError as error:

@@ -1,4 +1,4 @@
-"""A TOML file that knows the line of each key, and collects the mistakes found in it."""
+"""Parse a pipeline file, with the line of each key for its error messages."""
 
 import re
 import tomllib
@@ -24,7 +24,7 @@ _TOKEN = re.compile(
 _POSITION = re.compile(r" \(at (?:line (\d+), column (\d+)|end of document)\)")
 
 
-class Document:
+class PipelineFile:
     is_file = True
 
     def __init__(self, file: Location, text: str) -> None:

@@ -1,4 +1,4 @@
-"""What is known of each step before it runs.
+"""Check each step's arguments and estimate its result's size, before anything runs.
 
 The step's own function is called, so it checks its own arguments. Where it has work to do, its job
 gives a stand-in for the result, and later steps are called with that.

@@ -19,7 +19,7 @@ from splatflow.engine.workspace.staged_output import StagedOutput
 from splatflow.engine.workspace.workspace import Workspace, scratch_for
 from splatflow.pipeline.estimates import Estimates, StepEstimate, StepEstimator, reporting
 from splatflow.pipeline.paths import real_url
-from splatflow.pipeline.record import Record, identities
+from splatflow.pipeline.record import RunRecord, identities
 from splatflow.pipeline.sharing import with_shared_sorts
 from splatflow.pipeline.steps import Author, Key, Pipeline, StepCall, Steps, in_order, writes_to
 from splatflow.storage.address import redact
@@ -39,7 +39,7 @@ class PipelinePlan:
     steps: Steps
     """Those that were given, and those that share a sort, in the order in which they run."""
     estimates: Estimates
-    record: Record | None = None
+    record: RunRecord | None = None
     """Which of a file's outputs are finished."""
     stores: Location | None = None
     """The folder for shared sorts."""
@@ -117,7 +117,7 @@ def plan_pipeline(
     if resources.scratch and not dry_run:
         _check_folder(plan.context.scratch)
     if author.is_file and (outputs := [call for call in steps.values() if call.is_output]):
-        plan.record = Record(outputs)
+        plan.record = RunRecord(outputs)
         _share_sorts(plan, plan.record.folder, estimator)
         _recall(plan, plan.record, steps)
     read = _files_read(steps, estimates, contact)
@@ -178,7 +178,7 @@ def _share_sorts(plan: PipelinePlan, folder: Location, estimator: StepEstimator)
     plan.estimates = estimator.estimates(plan.steps, unchanged)
 
 
-def _recall(plan: PipelinePlan, record: Record, own_steps: Steps) -> None:
+def _recall(plan: PipelinePlan, record: RunRecord, own_steps: Steps) -> None:
     outputs = {key: call for key, call in plan.steps.items() if call.is_output}
     files = [Location.of(path) for call in own_steps.values() for path in call.reads]
     files += [plan.stores or record.folder, *(call.destination for call in outputs.values())]

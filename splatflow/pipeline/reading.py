@@ -9,8 +9,8 @@ from splatflow.core.errors import suggest
 from splatflow.core.resources import Resources
 from splatflow.lod.rules import LOD_STATS
 from splatflow.pipeline import vocabulary
-from splatflow.pipeline.batch import Batch
-from splatflow.pipeline.document import Document, read_text
+from splatflow.pipeline.batch import BatchFile
+from splatflow.pipeline.document import PipelineFile, read_text
 from splatflow.pipeline.steps import Key, Pipeline, StepCall, Steps, in_order, linked_by_files
 from splatflow.pipeline.vocabulary import functions
 from splatflow.storage.location import Location
@@ -19,7 +19,7 @@ MOST_STEPS = 1000
 
 
 def read_pipeline(file: Location) -> Pipeline:
-    document = Document(file, read_text(file))
+    document = PipelineFile(file, read_text(file))
     resources = None
     if isinstance(table := document.tables.get("resources", {}), dict):
         resources = vocabulary.instance_from(Resources, table, document, ("resources",))
@@ -42,14 +42,14 @@ def read_pipeline(file: Location) -> Pipeline:
     return Pipeline(document, in_order(steps, steps), resources)
 
 
-def pipeline_of_batch(file: Location, batch: Batch) -> Pipeline:
+def pipeline_of_batch(file: Location, batch: BatchFile) -> Pipeline:
     """Return the one step that a batch file comes to."""
     options = {"source": batch.source, "destination": batch.destination, "rules": batch.rules}
     step = StepCall(LOD_STATS, (LOD_STATS.name, "AssetStats"), options)
-    return Pipeline(Document(file, ""), {step.key: step})
+    return Pipeline(PipelineFile(file, ""), {step.key: step})
 
 
-def _step_tables(document: Document) -> dict[Key, dict[str, Any]]:
+def _step_tables(document: PipelineFile) -> dict[Key, dict[str, Any]]:
     tables: dict[Key, dict[str, Any]] = {}
     for function, named in document.tables.items():
         if function == "resources":
@@ -68,7 +68,7 @@ def _step_tables(document: Document) -> dict[Key, dict[str, Any]]:
     return dict(sorted(tables.items(), key=lambda item: document.line_of(item[0])))
 
 
-def _named_results(document: Document, keys: Iterable[Key]) -> dict[str, Key]:
+def _named_results(document: PipelineFile, keys: Iterable[Key]) -> dict[str, Key]:
     results: dict[str, Key] = {}
     for key in keys:
         function, name = key
@@ -84,7 +84,7 @@ def _named_results(document: Document, keys: Iterable[Key]) -> dict[str, Key]:
 
 
 def _read_step(
-    document: Document, key: Key, table: dict[str, Any], results: Mapping[str, Key]
+    document: PipelineFile, key: Key, table: dict[str, Any], results: Mapping[str, Key]
 ) -> StepCall:
     earlier, step = len(document.mistakes), functions()[key[0]]
     parameters = vocabulary.parameters_of(step)
@@ -106,7 +106,7 @@ def _read_step(
     return StepCall(step, key, options, tuple(inputs), mistaken=mistaken)
 
 
-def _not_a_result(document: Document, name: str, kind: str, results: Mapping[str, Key]) -> str:
+def _not_a_result(document: PipelineFile, name: str, kind: str, results: Mapping[str, Key]) -> str:
     if name in results:
         return f"{name!r:.80} is a {functions()[results[name][0]].gives}, and this takes a {kind}."
     writers = document.tables.get(f"write_{kind}")
@@ -124,7 +124,7 @@ def _not_a_result(document: Document, name: str, kind: str, results: Mapping[str
     return f"no step is named {name!r:.80}. {advice}"
 
 
-def _without_cycles(document: Document, steps: Steps) -> Steps:
+def _without_cycles(document: PipelineFile, steps: Steps) -> Steps:
     while True:
         try:
             graphlib.TopologicalSorter({p: step.needs for p, step in steps.items()}).prepare()
@@ -144,7 +144,7 @@ def _without_cycles(document: Document, steps: Steps) -> Steps:
             steps[step.key] = replace(step, inputs=(), after=(), mistaken=True)
 
 
-def _check_use(document: Document, steps: Steps) -> None:
+def _check_use(document: PipelineFile, steps: Steps) -> None:
     if not any(step.is_final for step in steps.values()):
         outputs = ", ".join(f"[{name}.NAME]" for name, f in functions().items() if f.gives is None)
         document.report((), f"the file has no output. Add one of: {outputs}.")

@@ -61,8 +61,8 @@ def identities(steps: Steps) -> dict[Key, str]:
     return found
 
 
-class Record:
-    """A hidden folder beside one of the outputs, which is as durable as they are."""
+class RunRecord:
+    """The finished outputs of a pipeline, noted in a hidden folder beside one of them."""
 
     def __init__(self, outputs: list[StepCall]) -> None:
         first = min((step.destination for step in outputs), key=lambda place: place.url)

@@ -1,4 +1,4 @@
-"""The list of steps that a command or a pipeline file comes to."""
+"""The list of steps that a command or a pipeline file is turned into."""
 
 import glob
 from collections.abc import Iterable, Mapping

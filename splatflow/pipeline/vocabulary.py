@@ -1,4 +1,4 @@
-"""The functions that a pipeline file may call. Their signatures say what each table may hold."""
+"""Check a pipeline file's tables against the signatures of the functions that they call."""
 
 import dataclasses
 import inspect
@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from splatflow.core.errors import SplatflowError, suggest
 from splatflow.core.records import Step, load, signature_with
 from splatflow.lod.rules import LOD_STATS
-from splatflow.pipeline.document import Document
+from splatflow.pipeline.document import PipelineFile
 from splatflow.pipeline.estimates import key_of
 from splatflow.pipeline.paths import resolve
 from splatflow.pipeline.steps import Key
@@ -72,7 +72,7 @@ def parameters_of(step: Step) -> dict[str, inspect.Parameter]:
 def arguments_for(
     parameters: Mapping[str, inspect.Parameter],
     table: dict[str, Any],
-    document: Document,
+    document: PipelineFile,
     key: Key,
 ) -> dict[str, Any]:
     """Return those of a table's values that fit the parameters, and report the rest."""
@@ -93,7 +93,7 @@ def arguments_for(
     return arguments
 
 
-def instance_from(kind: type, table: dict[str, Any], document: Document, key: Key) -> Any:
+def instance_from(kind: type, table: dict[str, Any], document: PipelineFile, key: Key) -> Any:
     """Return the dataclass that a table describes, or None once its mistakes are reported."""
     earlier = len(document.mistakes)
     arguments = arguments_for(inspect.signature(kind).parameters, table, document, key)
@@ -104,7 +104,7 @@ def instance_from(kind: type, table: dict[str, Any], document: Document, key: Ke
         return None
 
 
-def _convert(value: Any, hint: Any, document: Document, key: Key) -> Any:
+def _convert(value: Any, hint: Any, document: PipelineFile, key: Key) -> Any:
     """Return a TOML value as the function takes it, or None once its mistake is reported."""
     if key[0] == splats.EACH.name and key[2:] == ("edits",):
         return _edits(value, document, key)
@@ -133,7 +133,7 @@ def _convert(value: Any, hint: Any, document: Document, key: Key) -> Any:
     return None
 
 
-def _edits(value: Any, document: Document, key: Key) -> list[dict[str, Any]] | None:
+def _edits(value: Any, document: PipelineFile, key: Key) -> list[dict[str, Any]] | None:
     """Check each edit of a list as if it had a table of its own."""
     if not (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
         document.report(key, 'must be a list like [{ step = "drop_invalid" }, ...].')
@@ -148,7 +148,7 @@ def _edits(value: Any, document: Document, key: Key) -> list[dict[str, Any]] | N
     return edits
 
 
-def _resolved(paths: str | list[str], document: Document, key: Key) -> str | list[str]:
+def _resolved(paths: str | list[str], document: PipelineFile, key: Key) -> str | list[str]:
     def one(text: str) -> str:
         return resolve(document.file, text, pattern=key[-1] == "paths")
 

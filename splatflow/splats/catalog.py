@@ -97,9 +97,7 @@ HEIGHT_OFFSET = Option(
 PLACING = [
     Option("crs", "the CRS of inputs that name none, such as EPSG:32633", str, "CODE"),
     Option("to_crs", "move each input to this CRS, before any edit", str, "CODE"),
-    Option(
-        "trim_overlap", "where inputs cover the same ground, keep only the deepest one's splats"
-    ),
+    Option("trim_overlap", "where inputs cover the same ground, keep the splats of just one"),
 ]
 
 ORDER = Option(
@@ -109,17 +107,17 @@ ORDER = Option(
     str,
     choices=("tight", "morton", "keep"),
 )
-SPZ_VERSION = Option("spz_version", "(default: 4)", int, choices=(2, 3, 4))
+SPZ_VERSION = Option("spz_version", "SPZ version (default: 4)", int, choices=(2, 3, 4))
 EXTRAS = Option(
     "extra_properties", "give a .ply the extra variables, which strict importers refuse"
 )
 TWO_SCALES = Option("two_scales", "leave the third scale out of a .ply, as 2DGS trainers expect")
 OPACITY_LOGITS = Option(
     "opacity_logits",
-    "give a .ply the usual opacity property even where some pass 1, for readers that need it",
+    "write the usual opacity logits to a .ply even if some opacities are above 1",
 )
 SOG_VERSION = Option(
-    "sog_version", "(default: 2, or 3 if some opacity passes 1)", int, choices=(2, 3)
+    "sog_version", "SOG version (default: 2, or 3 for opacities above 1)", int, choices=(2, 3)
 )
 LEVELS = Option("levels", "levels of a streamed SOG (default: enough for its size)", int, "N")
 RATIO = Option(
@@ -172,7 +170,7 @@ _MAP = [
     numbers(
         "bounds",
         "WEST,SOUTH,EAST,NORTH",
-        "what a .tif covers, in world coordinates (default: the bulk of the cloud)",
+        "what a .tif covers, in world coordinates (default: the cloud, without far floaters)",
         type=tuple[float, float, float, float],
     ),
     Option("surface", "write heights to a .tif, in place of an orthophoto"),
@@ -186,10 +184,12 @@ SIZE = Option(
 )
 _POINT = tuple[float, float, float]
 CAMERA = [
-    Option("azimuth", "move a picture's eye to the right (default: 30)", float, "DEGREES"),
-    Option("elevation", "raise the eye; 90 looks straight down (default: 25)", float, "DEGREES"),
+    Option("azimuth", "orbit the camera to the right (default: 30)", float, "DEGREES"),
+    Option("elevation", "raise the camera; 90 looks straight down (default: 25)", float, "DEGREES"),
     numbers("eye", "X,Y,Z", "look from here in perspective, in world coordinates", type=_POINT),
-    numbers("target", "X,Y,Z", "look at this point (default: the middle of the bulk)", type=_POINT),
+    numbers(
+        "target", "X,Y,Z", "look at this point (default: the middle of the scene)", type=_POINT
+    ),
     Option("fov", "vertical field of view, for perspective (with --eye: 45)", float, "DEGREES"),
     Option("background", "colour behind the splats (default: '#181a20')", str, "'#RRGGBB'"),
 ]
@@ -319,7 +319,7 @@ _TRANSFORM = [
         "rotate about the origin, by degrees about the fixed x, y and z axes in turn",
         once=True,
     ),
-    numbers("translate", "X,Y,Z", "shift; past 8192 it moves the origin instead", once=True),
+    numbers("translate", "X,Y,Z", "shift; over 8192 it moves the origin instead", once=True),
     Option("keep_origin", "add even such a shift to the positions", modifies=("--translate",)),
 ]
 _DECIMATE = Option(

@@ -1,4 +1,4 @@
-"""A cloud as sources, edits and writers know it: columns over the same blocks of rows.
+"""The internal form of a splat cloud: one lazy, chunked column for each variable.
 
 `datasets` turns one into the xarray Dataset that users see, and back.
 """
@@ -58,7 +58,7 @@ class MortonCounts(NamedTuple):
 
 
 class StoredOrder(NamedTuple):
-    """What a store says of its positions."""
+    """Whether a store is in Morton order."""
 
     morton: MortonCounts | None
 

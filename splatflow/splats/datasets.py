@@ -1,4 +1,4 @@
-"""Go between the xarray Dataset that users see and the `Cloud` that steps work on.
+"""Convert between the public xarray Dataset and the internal `Cloud`.
 
 xarray and dask.array are imported on first use, since a command needs neither.
 """
@@ -37,8 +37,8 @@ _NOT_WHERE = (
 )
 
 
-class Base(NamedTuple):
-    """A Dataset, and the columns and filters that it holds as they are."""
+class BaseDataset(NamedTuple):
+    """The Dataset that a cloud came from, so that unedited variables go back unchanged."""
 
     dataset: "xr.Dataset"
     columns: Mapping[str, Column]
@@ -126,7 +126,7 @@ def _as_cloud(dataset: "xr.Dataset", load: Loader | None = None) -> Cloud:
         filters,
         dropped=dataset.encoding.get("dropped", {}),
         files=[Location.of(opened)] if isinstance(opened, str) and opened else (),
-        base=Base(dataset, columns, filters),
+        base=BaseDataset(dataset, columns, filters),
     )
 
 
@@ -136,7 +136,7 @@ def to_dataset(cloud: Cloud) -> "xr.Dataset":
 
     from splatflow.engine.dask_arrays import to_dask
 
-    dataset, columns, filters = cloud.base or Base(xr.Dataset(), {}, ())
+    dataset, columns, filters = cloud.base or BaseDataset(xr.Dataset(), {}, ())
     if "sh_rest" in columns and cloud.coeffs < dataset.sizes["coeff"]:
         kept = slice(cloud.coeffs)
         dataset = dataset.isel(coeff=kept) if cloud.coeffs else dataset.drop_dims("coeff")

@@ -1,4 +1,4 @@
-"""Opacity above 1 on the way out: finding any, and the nearest look for a format that has none."""
+"""Write opacities above 1: detect them, or approximate them for formats that stop at 1."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The box of each block's positions, where a file tells it. A crop skips the blocks it misses.
+"""Bounding boxes of blocks, where a file gives them, so that a crop can skip blocks.
 
 Boxes are (block, low or high, axis). NaN means no finite position, and infinite sides mean unknown.
 """
@@ -23,7 +23,7 @@ _WIDEST, _MARGIN = 100_000, 0.01
 
 @dataclass(frozen=True)
 class Limits:
-    """Kept in the encoding of `position`, for as long as that is the dask array of this name."""
+    """Blocks' boxes in the encoding of `position`, valid for the dask array of this name."""
 
     array: str
     boxes: Callable[[], Array]

@@ -1,4 +1,4 @@
-"""`merge_clouds`: join clouds in one frame."""
+"""`merge_clouds`: join clouds, with one origin, CRS and up axis."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""A pass over a cloud's blocks that leaves them in their order: what `info` and `preview` run."""
+"""One parallel pass over a cloud's blocks, with no sort."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate

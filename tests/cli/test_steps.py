@@ -11,7 +11,8 @@ from splatflow.core.records import Option, Step
 from splatflow.splats import catalog
 from splatflow.splats.sources.ply import text
 
-NAMES = "f_dc_0 f_dc_1 f_dc_2 opacity scale_0 scale_1 scale_2 rot_0 rot_1 rot_2 rot_3".split()
+NAMES = ["opacity", *(f"{name}_{at}" for name in ("f_dc", "scale", "rot") for at in range(3))]
+NAMES += ["rot_3"]
 COUNT = 300
 
 
@@ -51,7 +52,8 @@ def test_a_plan_gives_the_size_of_what_is_drawn(cli):
     assert f"[render] {COUNT} splats" in cli("preview", "a.ply", "a.png", "--dry-run").out
 
 
-def test_a_failed_gates_report_does_not_stop_the_next_try(cli):
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_the_next_try_replaces_a_failed_gates_report_unless_it_was_edited(cli, is_edited):
     steps = """
         [open_cloud.a]
         paths = "a.ply"
@@ -73,11 +75,12 @@ def test_a_failed_gates_report_does_not_stop_the_next_try(cli):
     assert (failed.status, Path("half.ply").exists()) == (1, False)
     assert "is below 90 dB" in failed.err
     Path("job.toml").write_text(steps.format(1))
-    report = Path("report.html").rename("theirs.html")
-    Path("report.html").write_text("the user's own")
-    assert "already exists" in cli("run", "job.toml").err
-    report.replace("report.html")
-    assert (cli("run", "job.toml").status, Path("half.ply").exists()) == (0, True)
+    if is_edited:
+        Path("report.html").write_text("the user's own")
+        assert "already exists" in cli("run", "job.toml").err
+        assert Path("report.html").read_text() == "the user's own"
+    else:
+        assert (cli("run", "job.toml").status, Path("half.ply").exists()) == (0, True)
 
 
 def test_no_up_is_guessed_for_a_file_that_cannot_name_it(cli):

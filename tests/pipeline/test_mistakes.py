@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import splatflow as sf
-from splatflow.pipeline.document import Document
+from splatflow.pipeline.document import PipelineFile
 from splatflow.pipeline.planning import plan_pipeline
 from splatflow.pipeline.reading import read_pipeline
 from splatflow.storage.location import Location
@@ -255,7 +255,7 @@ def test_lines_are_found_past_text_that_looks_like_tables():
             "last = 1",
         ]
     )
-    document = Document(Location.of("job.toml"), text)
+    document = PipelineFile(Location.of("job.toml"), text)
     keys = [(), ("long",), ("list",), ("dotted", "key", "inner")]
     assert [document.line_of(("a", "b.c", *key)) for key in keys] == [2, 3, 5, 9]
     assert document.line_of(("d", "last")) == 11

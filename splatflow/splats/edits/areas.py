@@ -1,4 +1,4 @@
-"""The areas of a GeoJSON file, in its own coordinates."""
+"""Read and validate the polygons of a GeoJSON file, in its own CRS."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -16,8 +16,8 @@ from splatflow.storage.location import Location
 MOST_BYTES = 32_000_000
 
 
-class Doubt(NamedTuple):
-    """Ground that a faulty ring may or may not enclose. It matters only if a splat lies there."""
+class InvalidRing(NamedTuple):
+    """The area that an invalid ring might enclose. It is an error only if a splat lies there."""
 
     outline: bytes
     message: str
@@ -31,7 +31,7 @@ class Areas(NamedTuple):
     outlines: Array
     """Polygons that do not overlap. As WKB, since threads cannot share a prepared geometry."""
     bounds: Array
-    doubts: tuple[Doubt, ...]
+    doubts: tuple[InvalidRing, ...]
 
     def around(self, points: Array) -> Any:
         """Return, prepared, the polygons that may meet the box of some (n, 2) points."""
@@ -77,7 +77,7 @@ def read_areas(polygon: Any) -> Areas:
         area, fault = _settled(part, turn)
         copies = _wrapped(area, turn)
         if fault:
-            doubts.append(Doubt(geos.union_all(copies).wkb, f"{name} {fault}"))
+            doubts.append(InvalidRing(geos.union_all(copies).wkb, f"{name} {fault}"))
         else:
             sound += copies
     if not sound:

@@ -80,14 +80,14 @@ def parse_condition(text: str, extras: Sequence[str] | None = ()) -> Condition:
         raise SplatflowError(
             f"The condition has {len(text):,} characters, and the most is {LONGEST_TEXT:,}."
         )
-    parser = _Parser(text, extras)
+    parser = _ConditionParser(text, extras)
     condition = parser.joined("or", 0)
     if parser.tokens:
         parser.refuse("'and', 'or' or the end")
     return condition
 
 
-class _Parser:
+class _ConditionParser:
     def __init__(self, text: str, extras: Sequence[str] | None) -> None:
         self.text, self.takes_any = text, extras is None
         self.names = {name.lower(): name for name in (*(extras or ()), *_VARIABLES)}

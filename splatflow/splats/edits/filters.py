@@ -14,7 +14,7 @@ from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import column_of, on_datasets
 from splatflow.splats.edits.conditions import parse_condition
 from splatflow.splats.edits.gate import gated
-from splatflow.splats.edits.shapes import Box, Shape, Sphere
+from splatflow.splats.edits.shapes import Box, CropShape, Sphere
 from splatflow.splats.validity import valid_mask
 from splatflow.storage.address import PathLike
 
@@ -59,7 +59,7 @@ def crop(
 
 
 def _cropping(cloud: Cloud, name: str, outside: bool, box: Any, sphere: Any, polygon: Any) -> Cloud:
-    shape: Shape
+    shape: CropShape
     if polygon is None:
         shape = Sphere.of(sphere) if box is None else Box.of(box)
         shape = shape.relative_to(cloud.origin or (0.0, 0.0, 0.0))
@@ -130,7 +130,7 @@ def _is_a_number(column: Column) -> bool:
     return not column.shape and column.dtype.kind in "biuf"
 
 
-def _cropped(shape: Shape, outside: bool, block: Block) -> Array:
+def _cropped(shape: CropShape, outside: bool, block: Block) -> Array:
     inside = shape.holds(block["position"])
     return ~inside if outside else inside
 

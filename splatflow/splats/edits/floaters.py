@@ -32,8 +32,8 @@ from splatflow.splats.edits.gate import gated
 from splatflow.splats.edits.neighbours import (
     NEIGHBOURS,
     OUTLINE_BOXES,
-    Nearest,
-    Tree,
+    BoxTree,
+    Neighbours,
     plainly_crowded,
 )
 from splatflow.splats.quantities import scale_in
@@ -127,10 +127,10 @@ class _Windows:
     def rows_in(self, window: int) -> int:
         return min(WINDOW_ROWS, self.count - window * WINDOW_ROWS)
 
-    def tree(self, window: int) -> Tree:
+    def tree(self, window: int) -> BoxTree:
         points = np.empty((self.rows_in(window), 4), np.float32)
         (self.folder / str(window)).read_into(points)
-        return Tree(points)
+        return BoxTree(points)
 
     def source_rows(self, window: int) -> Array:
         rows = np.empty(self.rows_in(window), np.int64)
@@ -217,8 +217,8 @@ def _index(rows: Rows, folder: Location, step: int) -> tuple[list[Array], LogHis
         if len(points):
             window = (rows.start + start) // WINDOW_ROWS
             (folder / str(window)).write(points, *gather(rows.records, order, (4, 2)))
-            tree = Tree(points)
-            sample = Nearest.within(tree, np.arange(0, len(points), step))
+            tree = BoxTree(points)
+            sample = Neighbours.within(tree, np.arange(0, len(points), step))
             found = np.sqrt(sample.squares[:, isolation.GAP_RANK])
             gaps += LogHistogram.of(found[(found > 0) & (found < np.finfo(np.float32).max)])
             outlines.append(tree.outline)
@@ -240,7 +240,7 @@ def _search(
 def _floaters_in(windows: _Windows, outlines: Array, window: int, widest: float) -> Array:
     tree = windows.tree(window)
     rows = np.flatnonzero(~plainly_crowded(tree.points, isolation.GAP_RANK, widest))
-    nearest = Nearest.within(tree, rows)
+    nearest = Neighbours.within(tree, rows)
     isolated = isolation.is_isolated(nearest, widest)
     rows, nearest = rows[isolated], nearest[isolated]
     if not len(rows):

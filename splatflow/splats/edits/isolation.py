@@ -8,7 +8,7 @@ import numpy as np
 
 from splatflow.core.histogram import LogHistogram
 from splatflow.formats.splat_values import Array
-from splatflow.splats.edits.neighbours import NEIGHBOURS, Nearest
+from splatflow.splats.edits.neighbours import NEIGHBOURS, Neighbours
 
 GAP_RANK = 8
 
@@ -31,12 +31,12 @@ def widest_gap(gaps: LogHistogram, strength: float) -> float:
     return max(_MEDIAN_GAPS * gaps.quantile(0.5), _WIDE_GAPS * gaps.quantile(0.9)) / strength
 
 
-def is_isolated(nearest: Nearest, widest: float) -> Array:
+def is_isolated(nearest: Neighbours, widest: float) -> Array:
     """Searching further can only turn this false."""
     return nearest.squares[:, GAP_RANK] > widest * widest
 
 
-def is_floater(nearest: Nearest, widest: float) -> Array:
+def is_floater(nearest: Neighbours, widest: float) -> Array:
     floater = is_isolated(nearest, widest)
     for start in range(0, len(floater), _BATCH):
         batch = nearest[start : start + _BATCH]
@@ -46,13 +46,13 @@ def is_floater(nearest: Nearest, widest: float) -> Array:
     return floater
 
 
-def _meets_its_like(nearest: Nearest) -> Array:
+def _meets_its_like(nearest: Neighbours) -> Array:
     gap = np.sqrt(nearest.squares[:, GAP_RANK])
     large = (nearest.found[:, 1:, 3] > gap[:, None] / _NEIGHBOURS_SIZES).sum(axis=1)
     return np.asarray((nearest.queries[:, 3] > gap / _OWN_SIZES) & (large >= NEIGHBOURS // 2))
 
 
-def _lies_on_a_sheet(nearest: Nearest) -> Array:
+def _lies_on_a_sheet(nearest: Neighbours) -> Array:
     offsets = nearest.found[:, :, :3].astype(np.float64)
     offsets -= offsets.mean(axis=1, keepdims=True)
     variances = np.linalg.eigvalsh(np.einsum("nki,nkj->nij", offsets, offsets))

@@ -19,8 +19,8 @@ _GLANCE = 24
 _BATCH = 4096
 
 
-class Tree:
-    """Boxes in heap order: node 1 is the root, and node n's children are 2n and 2n + 1."""
+class BoxTree:
+    """A bounding box tree in heap order: the root is 1, and n's children are 2n and 2n + 1."""
 
     def __init__(self, points: Array) -> None:
         self.points = points
@@ -35,7 +35,7 @@ class Tree:
 
 
 @dataclass(frozen=True)
-class Nearest:
+class Neighbours:
     """For each query, the closest points so far in order. The first is the query itself."""
 
     queries: Array
@@ -44,17 +44,17 @@ class Nearest:
     found: Array
 
     @classmethod
-    def within(cls, tree: Tree, rows: Array) -> "Nearest":
+    def within(cls, tree: BoxTree, rows: Array) -> "Neighbours":
         """Search a tree for the neighbours of some of its own points."""
         shape = len(rows), NEIGHBOURS + 1
         nearest = cls(tree.points[rows], np.full(shape, np.inf), np.zeros((*shape, 4), np.float32))
         nearest.search(tree)
         return nearest
 
-    def __getitem__(self, which: Array | slice) -> "Nearest":
-        return Nearest(self.queries[which], self.squares[which], self.found[which])
+    def __getitem__(self, which: Array | slice) -> "Neighbours":
+        return Neighbours(self.queries[which], self.squares[which], self.found[which])
 
-    def search(self, tree: Tree) -> None:
+    def search(self, tree: BoxTree) -> None:
         """Take in the closer points of a tree that has not been searched before."""
         _search(tree.points, tree.boxes, self.queries, self.squares, self.found)
 
@@ -62,14 +62,14 @@ class Nearest:
         return bool(_any_closer(np.array(outline), self.queries, self.squares))
 
 
-def closest(tree: Tree, places: Array, within: float) -> Array:
+def closest(tree: BoxTree, places: Array, within: float) -> Array:
     """Return the point of a tree that is closest to each of (n, 3) places, or else infinities."""
     found = np.empty((len(places), 4), np.float32)
     for start in range(0, len(places), _BATCH):
         queries = np.pad(places[start : start + _BATCH], ((0, 0), (0, 1))).astype(np.float32)
         # With every rank but the last already unbeatable, a search is for one point.
         squares = np.tile([*[-1.0] * NEIGHBOURS, within**2], (len(queries), 1))
-        nearest = Nearest(queries, squares, np.empty((*squares.shape, 4), np.float32))
+        nearest = Neighbours(queries, squares, np.empty((*squares.shape, 4), np.float32))
         nearest.found[:, NEIGHBOURS] = np.inf
         nearest.search(tree)
         found[start : start + _BATCH] = nearest.found[:, NEIGHBOURS]

@@ -26,7 +26,7 @@ _OUTSIDE, _INSIDE, _UNSURE = range(3)
 
 @dataclass(frozen=True)
 class Polygon:
-    """A grid over a block settles most points, and leaves to PROJ and GEOS those near an edge."""
+    """Point-in-polygon tests: by a coarse grid, and by PROJ and GEOS near an edge."""
 
     areas: Areas
     route: Route

@@ -68,7 +68,7 @@ def place_on_earth(cloud: Cloud) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Reprojection:
-    """Shapes follow the derivative at the origin, and its change across the site.
+    """A change of CRS. Shapes follow its Jacobian at the origin, and how that varies.
 
     It takes positions that are along the axes of their CRS.
     """

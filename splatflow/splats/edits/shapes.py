@@ -11,7 +11,7 @@ from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import flat_rows
 
 
-class Shape(Protocol):
+class CropShape(Protocol):
     def holds(self, position: Array) -> Array: ...
 
     def misses(self, low: Array, high: Array) -> Array: ...

@@ -1,4 +1,4 @@
-"""The levels of a streamed scene: how many there are, and each window's share of them."""
+"""Choose how many levels of detail a streamed SOG gets, and build them for each leaf."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Decide which splats of one window to merge.
+"""Choose which neighbouring splats to merge, among up to 65,536 at a time.
 
 Each round lines the splats up along a Z curve, prices merging each with the few that follow it,
 and makes the cheapest merges. The curve is turned and shifted between rounds, so neighbours that

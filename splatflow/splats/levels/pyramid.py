@@ -1,4 +1,4 @@
-"""A tree in which each node shows its children's splats, merged to a quarter of their number.
+"""Build a tileset's tiles: each parent holds its children's splats, merged to a quarter.
 
 A node's task spills that quarter of its own splats, so a parent only reads its children's in turn.
 """
@@ -34,7 +34,7 @@ _BLUR_QUANTILE = 0.75
 _SOFTENING = 0.45
 
 
-class Node(NamedTuple):
+class BuiltTile(NamedTuple):
     name: str
     count: int  # type: ignore[assignment]
     box: Array
@@ -51,7 +51,7 @@ class Node(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Builder:
+class TileBuilder:
     layout: Lossless
     folder: Location
     save: Callable[[str, Block], Any]
@@ -59,7 +59,7 @@ class Builder:
     place: Callable[[Block], Block]
     """Moves the source's splats to the tree's frame."""
 
-    def leaves(self, rows: Rows) -> list[Node]:
+    def leaves(self, rows: Rows) -> list[BuiltTile]:
         nodes = []
         for start in range(0, len(rows), WINDOW_ROWS):
             block = only_valid(self.place(only_valid(rows.block(start, start + WINDOW_ROWS))))
@@ -75,11 +75,13 @@ class Builder:
                 nodes += self._nodes(parts, [0.0] * len(parts))
         return nodes
 
-    def parents(self, families: dict[str, list[RecordSpan]], blurs: Sequence[float]) -> list[Node]:
+    def parents(
+        self, families: dict[str, list[RecordSpan]], blurs: Sequence[float]
+    ) -> list[BuiltTile]:
         parts = {name: read_pieces(at, self.layout) for name, at in families.items()}
         return self._nodes(parts, blurs)
 
-    def _nodes(self, parts: dict[str, Block], blurs: Sequence[float]) -> list[Node]:
+    def _nodes(self, parts: dict[str, Block], blurs: Sequence[float]) -> list[BuiltTile]:
         file, nodes, records, start = self.folder / next(iter(parts)), [], [], 0
         for (name, splats), own_blur in zip(parts.items(), blurs, strict=True):
             position, shapes = splats["position"], shapes_of(splats)
@@ -94,7 +96,7 @@ class Builder:
                 *(shown["position"], shapes_of(shown)) if wide else (position, shapes)
             )
             coarser, saved = RecordSpan(file, start, fewer), self.save(name, shown)
-            nodes.append(Node(name, len(position), box, coarser, blur, saved, wide, shrunk))
+            nodes.append(BuiltTile(name, len(position), box, coarser, blur, saved, wide, shrunk))
             start += fewer
         file.write(*records)
         return nodes
@@ -107,7 +109,7 @@ def _softened(splats: Block, deviation: float) -> Block:
     return splats | {"log_scale": (np.log(variance) / 2).astype(np.float32)}
 
 
-def siblings(nodes: Sequence[Node]) -> list[range]:
+def siblings(nodes: Sequence[BuiltTile]) -> list[range]:
     """Cut a level into runs of nodes that share a parent."""
     boxes = np.array([node.box for node in nodes])
     counts = np.array([node.coarser.rows for node in nodes])

@@ -1,4 +1,4 @@
-"""The spatial tree of a streamed scene: cut a run of Morton order where its boxes shrink most."""
+"""The bounding volume hierarchy of a streamed scene, from cuts of the Morton order."""
 
 import math
 from collections.abc import Sequence

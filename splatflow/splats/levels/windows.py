@@ -1,4 +1,4 @@
-"""What decimation and streamed levels share: a window's memory, and its results in scratch."""
+"""Shared by decimation and levels of detail: memory needs, and merged splats in scratch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

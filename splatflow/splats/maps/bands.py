@@ -1,4 +1,4 @@
-"""What a map holds in each pixel, made from the planes that were drawn."""
+"""Turn rendered colour, alpha and depth into an orthophoto's or a surface model's bands."""
 
 import numpy as np
 

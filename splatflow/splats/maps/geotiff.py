@@ -17,7 +17,7 @@ from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.turning import in_world_axes
 from splatflow.splats.maps import bands
 from splatflow.splats.maps.grids import labelled
-from splatflow.splats.maps.sheet import Request, Sheet
+from splatflow.splats.maps.sheet import MapGrid, MapRequest
 from splatflow.splats.render.drawing import Mosaic, drawing
 from splatflow.splats.render.framing import whereabouts
 from splatflow.splats.render.sample import Sample
@@ -40,9 +40,9 @@ def write(
     if crs := cloud.attrs.get("crs"):
         parsed(str(crs))
     cloud = in_world_axes(cloud)
-    request = Request.of(cloud, pixel_size, bounds)
+    request = MapRequest.of(cloud, pixel_size, bounds)
 
-    def writing(context: PlanContext, found: tuple[Sheet, Sample] | None) -> Plan[Written]:
+    def writing(context: PlanContext, found: tuple[MapGrid, Sample] | None) -> Plan[Written]:
         sheet, sample = found or (request.stand_in(cloud), None)
         camera, budget, step = sheet.camera, context.budget, sheet.pixel_size
         develop = partial(bands.heights, sheet.datum) if surface else bands.colours

@@ -1,4 +1,4 @@
-"""`orthophoto` and `surface_model`: lazy grids, whose every chunk draws itself."""
+"""`orthophoto` and `surface_model`: lazy rasters, rendered a chunk at a time."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ from splatflow.splats.datasets import from_dataset
 from splatflow.splats.edits.turning import in_world_axes
 from splatflow.splats.frames import stating_up
 from splatflow.splats.maps import bands
-from splatflow.splats.maps.sheet import Request, Sheet
+from splatflow.splats.maps.sheet import MapGrid, MapRequest
 from splatflow.splats.render.bins import Strip
 from splatflow.splats.render.drawing import (
     STRIP_BYTES,
@@ -99,7 +99,7 @@ def surface_job(
     return _job(cloud, pixel_size, bounds, up, True)
 
 
-def labelled(values: Any, sheet: Sheet, cloud: Cloud) -> xr.DataArray:
+def labelled(values: Any, sheet: MapGrid, cloud: Cloud) -> xr.DataArray:
     """Give a grid, whose last dimensions are rows and columns, its place."""
     x, y = sheet.middles()
     attrs: dict[str, Any] = {"cell_size": sheet.pixel_size}
@@ -111,14 +111,14 @@ def _job(
     cloud: Cloud, pixel_size: Any, bounds: Any, up: Any, is_surface: bool
 ) -> Job[xr.DataArray]:
     cloud = in_world_axes(stating_up(cloud, up))
-    request = Request.of(cloud, pixel_size, bounds)
+    request = MapRequest.of(cloud, pixel_size, bounds)
     blocks = cloud.kept_blocks(cloud.variables).name
     name = token("map", blocks, repr((request, is_surface, cloud.origin, cloud.attrs)))
 
     def plan(context: PlanContext) -> Plan[xr.DataArray]:
         return surveyed(request.plan(cloud, context), partial(mapping, context))
 
-    def mapping(context: PlanContext, found: tuple[Sheet, Sample] | None) -> Plan[xr.DataArray]:
+    def mapping(context: PlanContext, found: tuple[MapGrid, Sample] | None) -> Plan[xr.DataArray]:
         sheet, sample = found or (request.stand_in(cloud), None)
         projection = projecting(cloud, [sheet.camera], sample, context)
 

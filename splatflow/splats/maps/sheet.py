@@ -1,4 +1,4 @@
-"""The grid of a map: what it covers, in pixels of what size, and the camera that draws it."""
+"""A map's extent and pixel size, and the orthographic camera that renders it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -34,7 +34,7 @@ _TASKS_PER_SLOT = 3
 
 
 @dataclass(frozen=True)
-class Sheet:
+class MapGrid:
     camera: Camera
     west: float
     north: float
@@ -49,7 +49,7 @@ class Sheet:
 
 
 @dataclass(frozen=True)
-class Request:
+class MapRequest:
     """What a user asks of a map."""
 
     pixel_size: float | None
@@ -57,7 +57,7 @@ class Request:
     up: str | None
 
     @classmethod
-    def of(cls, cloud: Cloud, pixel_size: Any, bounds: Any) -> "Request":
+    def of(cls, cloud: Cloud, pixel_size: Any, bounds: Any) -> "MapRequest":
         """Take a cloud that is along the axes of any CRS that it has."""
         if pixel_size is not None:
             pixel_size = number("pixel_size", pixel_size, positive=True)
@@ -79,18 +79,18 @@ class Request:
             )
         return cls(pixel_size, bounds, upward)
 
-    def stand_in(self, cloud: Cloud) -> Sheet:
+    def stand_in(self, cloud: Cloud) -> MapGrid:
         """Return a sheet for a dry run. Unless its size was asked for, a splat gets 16 pixels."""
         width = height = min(4 * math.isqrt(cloud.count) + 1, LARGEST_SIDE)
         if self.bounds and self.pixel_size:
             width, height = _sides(np.subtract(self.bounds[2:], self.bounds[:2]), self.pixel_size)
-        return Sheet(Camera(width, height, np.eye(3), np.zeros(3), 1.0), 0, 0, 1, 0)
+        return MapGrid(Camera(width, height, np.eye(3), np.zeros(3), 1.0), 0, 0, 1, 0)
 
-    def plan(self, cloud: Cloud, context: PlanContext) -> Plan[tuple[Sheet, Sample]]:
+    def plan(self, cloud: Cloud, context: PlanContext) -> Plan[tuple[MapGrid, Sample]]:
         surveying, tasks = sampling(cloud, context), _TASKS_PER_SLOT * context.budget.slots
         measuring = Scan(cloud, ["position"]).plan("Measuring", tasks, context)
 
-        def run(workspace: Workspace) -> tuple[Sheet, Sample]:
+        def run(workspace: Workspace) -> tuple[MapGrid, Sample]:
             sample = surveying.run(workspace)
             # Rows that point east, north and up.
             axes = orbit_axes(self.up or likely_up(sample), 0, 90) * [[1], [-1], [-1]]
@@ -113,7 +113,7 @@ class Request:
             # Nothing is fenced off sideways, since the bounds may lie anywhere.
             fence = np.where(axes[2] != 0, sample.fence, camera.fence)
             camera = replace(camera, fence=fence, enormous=enormous_for(sample))
-            return Sheet(camera, float(west), float(north), size, float(origin[2])), sample
+            return MapGrid(camera, float(west), float(north), size, float(origin[2])), sample
 
         return Plan([surveying] if self.bounds else [surveying, measuring], run)
 

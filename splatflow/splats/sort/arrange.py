@@ -1,4 +1,4 @@
-"""Put a cloud's kept splats in an order, and hand exact ranges of it to tasks."""
+"""Filter and sort a cloud out of core, and give each of a writer's tasks a range of rows."""
 
 import math
 from bisect import bisect_left
@@ -51,7 +51,7 @@ _MOST_ROWS_HELD = 2**32 - 1
 
 @dataclass(frozen=True)
 class Sink:
-    """What a writer asks of the ranges that it is handed."""
+    """A writer's needs: its record layout, the alignment of its ranges and its memory."""
 
     layout: Layout
     granule: int = 1
@@ -67,7 +67,7 @@ def _shared_out(count: int, budget: Budget, most: int) -> list[range]:
 
 
 class Arrangement:
-    """A cloud in an order. Making one computes nothing."""
+    """A cloud's kept splats in a chosen order. Making one computes nothing."""
 
     count: int
     """Kept splats. Until the survey has run, filters are taken to keep all that they may."""
@@ -131,7 +131,7 @@ class Arrangement:
         surveyed = self.cloud.blocks(["position"] * self._may_sort, self._masks)
         is_needed = self._may_sort or bool(self._masks)
         self._reading = reading = reading_of([self._contents, *[surveyed] * is_needed])
-        self._setting, budget = context, context.budget
+        self._context, budget = context, context.budget
         self._shape = self._sort_shape()
         self._surveyed_sizes = fit_sizes(self._shape, budget)
         self._resize()
@@ -162,7 +162,7 @@ class Arrangement:
         `run(workspace, function, *args)` returns `function(rows, *args)` for each. With
         `whole_bytes` there is one range, whose task holds that much more.
         """
-        context, sizes, scratch = self._setting, self._sizes, self._setting.scratch
+        context, sizes, scratch = self._context, self._sizes, self._context.scratch
         ranges = self.spans(whole=whole_bytes > 0)
         shape = replace(self._shape, rows=self.count) if whole_bytes else self._shape
         peak = range_bytes(shape, len(ranges[0]), sizes.bucket_rows) + whole_bytes
@@ -207,7 +207,7 @@ class Arrangement:
         self._runs = self._room = None
 
     def _sort_shape(self) -> SortShape:
-        tight, budget = self.order == "tight", self._setting.budget
+        tight, budget = self.order == "tight", self._context.budget
         tightening = tight * _TIGHTENING_BYTES * min(WINDOW_ROWS, self.count)
         read = [self.cloud.columns[name] for name in self.sink.layout.variables]
         return SortShape(
@@ -219,7 +219,7 @@ class Arrangement:
             output_bytes=self.sink.row_bytes,
             fixed_bytes=self.sink.fixed_bytes + tightening,
             sorts=self._may_sort,
-            remote=not self._setting.scratch.is_local,
+            remote=not self._context.scratch.is_local,
             # An estimate for a user's steps makes tasks fewer and smaller, but refuses nothing.
             upstream_bytes=min(self._reading.block_bytes, budget.most_bytes // 2),
         )
@@ -227,7 +227,7 @@ class Arrangement:
     def _with_upstream(self, peak: int) -> int:
         """A task that makes blocks also holds what the user's steps do."""
         extra = self._reading.block_bytes - self._shape.upstream_bytes
-        return max(peak, min(peak + extra, self._setting.budget.most_bytes))
+        return max(peak, min(peak + extra, self._context.budget.most_bytes))
 
     def _reading_stage(self, name: str, tasks: Sequence[Any], peak: int, **more: Any) -> Stage:
         held = self._reading.held_bytes
@@ -261,7 +261,7 @@ class Arrangement:
 
     def _resize(self) -> None:
         self._shape = replace(self._shape, sorts=self.sorts)
-        self._sizes = fit_sizes(replace(self._shape, rows=self.count), self._setting.budget)
+        self._sizes = fit_sizes(replace(self._shape, rows=self.count), self._context.budget)
         if self.sorts:
             # The sample has fixed the buckets. Fewer rows still make for shorter ranges.
             range_rows = min(self._sizes.range_rows, self._surveyed_sizes.range_rows)

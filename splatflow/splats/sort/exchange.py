@@ -45,7 +45,7 @@ class Buckets:
 
 
 class SpillRun(NamedTuple):
-    """The blocks of one run."""
+    """The blocks that are spilled to one scratch file."""
 
     starts: Sequence[int]
     """The source row of each."""

@@ -17,7 +17,7 @@ from splatflow.formats.strided import flat_rows
 
 FIRST_OUTLIER = 2**63 + 2**62
 NOT_FINITE = 2**64 - 1
-LANDMARKS = 4096
+SAMPLE_SIZE = 4096
 ORDER_VERSION = 3
 """A store in the Morton order of another version is sorted again."""
 
@@ -30,14 +30,14 @@ _TAIL, _FENCE = 0.005, 0.25
 # A splat just past the grid joins its neighbours. Further out it would cost the 255 others in its
 # chunk more accuracy than it loses among the strays.
 _MARGIN = 1 / 256
-# A void spans this ratio of distances. Beyond it, landmarks must differ in these leading bits.
+# A void spans this ratio of distances. Beyond it, samples must differ in these leading bits.
 _VOID, _SKY_BITS = 2, 7
 # Positions go through a tile of columns, so that the work on them vectorizes.
 _TILE = 64
 
 
 class PositionSample(NamedTuple):
-    """The distinct finite positions whose bits hash lowest: a sample that no order can change."""
+    """A deterministic sample, independent of order and chunking: the lowest hashes."""
 
     hashes: Array
     positions: Array
@@ -50,17 +50,17 @@ class PositionSample(NamedTuple):
 
     def including(self, position: Array, rows: Array) -> "PositionSample":
         # Most rows cannot be among the lowest. If duplicates leave too few, look at all of them.
-        if (bound := NOT_FINITE * 2 * LANDMARKS // max(len(rows), 1)) < self.ceiling:
+        if (bound := NOT_FINITE * 2 * SAMPLE_SIZE // max(len(rows), 1)) < self.ceiling:
             found = self._with_those_under(bound, position, rows).merged()
             if found.ceiling < bound:
                 return found
         found = self._with_those_under(self.ceiling, position, rows)
-        return found.merged() if len(found.hashes) > 2 * LANDMARKS else found
+        return found.merged() if len(found.hashes) > 2 * SAMPLE_SIZE else found
 
     def merged(self, *others: "PositionSample") -> "PositionSample":
         hashes, positions, _ = zip(self, *others, strict=True)
-        lowest, first = (at[:LANDMARKS] for at in np.unique(np.hstack(hashes), return_index=True))
-        ceiling = int(lowest[-1]) if len(lowest) == LANDMARKS else NOT_FINITE
+        lowest, first = (at[:SAMPLE_SIZE] for at in np.unique(np.hstack(hashes), return_index=True))
+        ceiling = int(lowest[-1]) if len(lowest) == SAMPLE_SIZE else NOT_FINITE
         return PositionSample(lowest, np.vstack(positions).take(first, axis=0), ceiling)
 
     def _with_those_under(self, bound: int, position: Array, rows: Array) -> "PositionSample":

@@ -1,4 +1,4 @@
-"""Splats as fixed-width records of 32-bit words, position first: the form that the sort moves."""
+"""Splats as fixed-width records of 32-bit words, position first, as the sort holds them."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -40,7 +40,7 @@ class RecordField(NamedTuple):
 
 @dataclass(frozen=True)
 class Lossless:
-    """Each variable's own bytes."""
+    """A record layout that holds each variable's exact bytes."""
 
     columns: dict[str, RecordField]
     words: int
@@ -118,7 +118,7 @@ class Order:
 
 @dataclass(frozen=True)
 class Rows:
-    """A range of the output, as its task gets it. Its rows are `records[order[:]]`."""
+    """The output rows that one writer task gets: `records[order[:]]`."""
 
     start: int
     records: Array

@@ -1,4 +1,4 @@
-"""The chunks that hold both the last of the bulk and the first outliers.
+"""Limit the quantization error of the chunks that hold both scene splats and far outliers.
 
 Only a file's last chunk may be short, so up to 255 splats of the bulk must share with outliers. The
 steps there are as coarse as those are far, which may be thousands of times the size of the bulk. So

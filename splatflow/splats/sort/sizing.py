@@ -1,4 +1,4 @@
-"""The planner: every size of the splat job, from plain integers.
+"""Fit the sizes of the sort's tasks to a memory budget. These are its units:
 
 chunk   256 splats that share bounds in a compressed PLY
 window  65,536 splats that the tight order regroups
@@ -29,7 +29,7 @@ _LONGEST_UNSORTED_RANGE = 2**20
 
 @dataclass(frozen=True)
 class SortShape:
-    """The shape of a job."""
+    """The counts and row sizes from which a sort is planned."""
 
     rows: int
     block_rows: int

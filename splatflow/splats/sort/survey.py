@@ -1,4 +1,4 @@
-"""The first pass: count what is kept, and sample it for the grid and the buckets."""
+"""The sort's first pass: count kept splats, and sample positions for the grid and buckets."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Open a `.splat` file, whose fixed records are read where they lie."""
+"""Open a `.splat` file, by ranged reads of its fixed-size records."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Give an origin to a file that holds map coordinates in float32, and so has none."""
+"""Give an origin to a file whose float32 positions are large map coordinates."""
 
 from dataclasses import replace
 

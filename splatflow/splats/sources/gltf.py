@@ -1,4 +1,4 @@
-"""Open the splats of a `.glb` or `.gltf`. Attributes are read where they lie, a block at a time."""
+"""Open the splats of a `.glb` or `.gltf`, by ranged reads of their attributes."""
 
 import struct
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ from splatflow.splats.frames import NEEDS_AN_ORIGIN
 from splatflow.splats.limits import box_around, with_limits
 from splatflow.splats.merge import merged_as
 from splatflow.splats.sources.far import centred, shifted_origin
-from splatflow.splats.sources.gltf_tables import Stretch, Table, naming, unzipped
+from splatflow.splats.sources.gltf_tables import Accessor, ByteRange, naming, unzipped
 from splatflow.splats.sources.probed import ProbedFile
 from splatflow.splats.sources.spz import unpacked_spz
 from splatflow.storage.location import Location
@@ -42,21 +42,21 @@ MOST_PRIMITIVES = 100_000
 _STEP_NEAR_A_NODE = 1e-6
 
 
-class Piece(NamedTuple):
+class PlacedSplats(NamedTuple):
     """A primitive's splats, and the 4x4 matrix that places them."""
 
     cloud: Cloud | Job[Cloud]
     matrix: Array
 
 
-class Model:
-    """One file's JSON, and the way to its buffers."""
+class GltfFile:
+    """One glTF's JSON and buffers."""
 
     def __init__(self, found: ProbedFile, access: Access) -> None:
-        self._found, whole = found, Stretch(found.location, 0, found.stat.size)
+        self._found, whole = found, ByteRange(found.location, 0, found.stat.size)
         self._place = File(access, found.location.url, Ledger(ALLOWANCE))
         self._root = access.root
-        self._buffers: dict[int, Stretch] = {}
+        self._buffers: dict[int, ByteRange] = {}
         start = found.start
         if start.startswith(GZIP_MAGIC):
             start = unzipped(found.location)
@@ -67,9 +67,9 @@ class Model:
         held = start[text.start : text.start + text.size]
         self.gltf = Gltf(held if len(held) == text.size else text.read(), self._place)
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[PlacedSplats]:
         """Return the splats that its scene draws, in glTF's axes."""
-        pieces: list[Piece] = []
+        pieces: list[PlacedSplats] = []
         meshes = 0
         for index, matrices in self.gltf.meshes().items():
             for number, primitive in enumerate(
@@ -80,7 +80,7 @@ class Model:
                 placed = () if cloud is None else np.concatenate(matrices)
                 if len(pieces) + len(placed) > MOST_PRIMITIVES:
                     raise DamagedError(f"draws over the limit of {MOST_PRIMITIVES:,} primitives")
-                pieces += [Piece(cloud, matrix) for matrix in placed if cloud]
+                pieces += [PlacedSplats(cloud, matrix) for matrix in placed if cloud]
         if meshes and not pieces:
             raise SplatflowError(
                 f"{self._found.location} holds meshes or points, and no Gaussian splats. "
@@ -140,11 +140,11 @@ class Model:
             return None
         return box_around(np.array([accessor["min"], accessor["max"]], float).reshape(2, 3))
 
-    def _inputs(self, stretches: list[Stretch]) -> list[Location]:
+    def _inputs(self, stretches: list[ByteRange]) -> list[Location]:
         files = (at.home for at in stretches if isinstance(at.home, Location))
         return list(dict.fromkeys([self._root, self._found.location, *files]))
 
-    def _table(self, name: str, index: Any) -> Table:
+    def _table(self, name: str, index: Any) -> Accessor:
         accessor = entry(self.gltf.json, "accessors", index)
         if "sparse" in accessor or "bufferView" not in accessor:
             raise DamagedError(f"has a sparse or compressed {name}: save it plain, or with SPZ")
@@ -156,9 +156,9 @@ class Model:
         data, offset = self._view(accessor["bufferView"]), accessor.get("byteOffset", 0)
         size = max(0, (natural(accessor["count"], "a count") - 1) * stride + width * dtype.itemsize)
         normalized = bool(accessor.get("normalized") or name == "COLOR_0")
-        return Table(data.part(offset, size, name), dtype, width, stride, normalized)
+        return Accessor(data.part(offset, size, name), dtype, width, stride, normalized)
 
-    def _view(self, index: Any) -> Stretch:
+    def _view(self, index: Any) -> ByteRange:
         view = entry(self.gltf.json, "bufferViews", index)
         if any("meshopt" in name for name in view.get("extensions", ())):
             raise DamagedError("is compressed with meshopt: save it plain, or with SPZ")
@@ -168,20 +168,20 @@ class Model:
                 self._buffers[number] = self._body
             elif str(uri).startswith("data:"):
                 data = self._place.follow(uri)[0]
-                self._buffers[number] = Stretch(data, 0, len(data))
+                self._buffers[number] = ByteRange(data, 0, len(data))
             else:
                 file, stat = self._place.locate(uri or "")
-                self._buffers[number] = Stretch(file.pinned(stat), 0, stat.size)
+                self._buffers[number] = ByteRange(file.pinned(stat), 0, stat.size)
         return self._buffers[number].part(view.get("byteOffset", 0), view["byteLength"], "a view")
 
 
 def open_gltf(found: ProbedFile) -> Cloud | Job[Cloud]:
     with naming(found.location):
-        model = Model(found, Access(found.location))
+        model = GltfFile(found, Access(found.location))
         return assembled(found, model.pieces(), restored(model.gltf.json, "-y"))
 
 
-def assembled(found: ProbedFile, pieces: list[Piece], frame: Restored) -> Cloud | Job[Cloud]:
+def assembled(found: ProbedFile, pieces: list[PlacedSplats], frame: Restored) -> Cloud | Job[Cloud]:
     """Join pieces that are in glTF's axes, in the cloud's own frame."""
     if not pieces:
         raise found.empty()
@@ -205,7 +205,7 @@ def assembled(found: ProbedFile, pieces: list[Piece], frame: Restored) -> Cloud 
     return gathered([piece.cloud for piece in pieces], joined)
 
 
-def _chunks(whole: Stretch, start: bytes) -> tuple[Stretch, Stretch | None]:
+def _chunks(whole: ByteRange, start: bytes) -> tuple[ByteRange, ByteRange | None]:
     version, length, text_bytes = struct.unpack_from("<III", start, 4)
     if version != 2:
         raise DamagedError(f"is GLB version {version}, and splats need version 2")
@@ -219,8 +219,8 @@ def _chunks(whole: Stretch, start: bytes) -> tuple[Stretch, Stretch | None]:
 
 def _read(
     file: Location,
-    tables: Mapping[str, Table],
-    indices: Table | None,
+    tables: Mapping[str, Accessor],
+    indices: Accessor | None,
     rows: range,
     drafts: splats.DraftUnits,
 ) -> Block:

@@ -1,4 +1,4 @@
-"""Stretches of a glTF's buffers, and the tables in them, which are read where they lie."""
+"""Read a glTF's buffer views and accessors by byte range."""
 
 import io
 from collections.abc import Iterator
@@ -19,15 +19,15 @@ _SAMPLE_ROWS = 1024
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """A stretch of a file, or of data that came inside the JSON."""
+class ByteRange:
+    """Bytes of a file, or of a data URI in the JSON."""
 
     home: Location | bytes
     start: int
     size: int
     is_gzipped: bool = False
 
-    def part(self, offset: Any, length: Any, what: str) -> "Stretch":
+    def part(self, offset: Any, length: Any, what: str) -> "ByteRange":
         offset, length = natural(offset, "an offset"), natural(length, "a length")
         if offset + length > self.size:
             raise DamagedError(
@@ -35,7 +35,7 @@ class Stretch:
                 f"{offset + length:,} of {self.size:,}"
             )
         if isinstance(self.home, bytes):
-            return Stretch(self.home[offset : offset + length], 0, length)
+            return ByteRange(self.home[offset : offset + length], 0, length)
         return replace(self, start=self.start + offset, size=length)
 
     def read(self) -> bytes:
@@ -52,14 +52,14 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Table:
-    data: Stretch
+class Accessor:
+    data: ByteRange
     dtype: np.dtype[Any]
     width: int
     stride: int
     is_normalized: bool
 
-    def rows(self, rows: range) -> "Table":
+    def rows(self, rows: range) -> "Accessor":
         size = (len(rows) - 1) * self.stride + self.width * self.dtype.itemsize
         return replace(self, data=self.data.part(rows.start * self.stride, size, "an accessor"))
 

@@ -1,4 +1,4 @@
-"""A cloud as an xarray backend must give it: not in dask, but read when it is indexed."""
+"""A cloud as lazily indexed arrays, which an xarray backend must return in place of dask."""
 
 import threading
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Open a `.ksplat` file, whose fixed records are read where they lie."""
+"""Open a `.ksplat` file, by ranged reads of its fixed-size records."""
 
 from functools import partial
 from typing import Any

@@ -18,7 +18,7 @@ from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import to_dataset
 from splatflow.splats.frames import labelled
 from splatflow.splats.merge import merged_as, trimmed
-from splatflow.splats.sources.probed import EmptyError, Notes, ProbedFile
+from splatflow.splats.sources.probed import EmptyError, InputWarnings, ProbedFile
 from splatflow.storage.address import DeniedError, PathLike
 from splatflow.storage.location import Location
 from splatflow.storage.requests import map_in_threads
@@ -81,7 +81,7 @@ def opened(
     """Return the cloud, or one job for all that must be unpacked or trimmed first."""
     check_opening(trim_overlap=trim_overlap, **options)
     options, place = given(options, options_of(INPUTS)), _placing(crs, to_crs, height_offset)
-    locations, notes = expand(paths), Notes()
+    locations, notes = expand(paths), InputWarnings()
     inputs: list[Cloud | Job[Cloud]] = []
     names: list[str] = []
     for found in _looks(locations, notes):
@@ -140,7 +140,7 @@ def _placing(
             clouds = [_in_crs(cloud, named) for cloud in clouds]
             if not any(same_crs(named, cloud.attrs["crs"]) for cloud in clouds):
                 own = clouds[0].attrs["crs"]
-                warn(f"{named:.60} was not used: the input is in {own!s:.60} by its own word.")
+                warn(f"{named:.60} was not used: the input states its own CRS, {own!s:.60}.")
         if not target:
             return clouds
         move = partial(load(REPROJECT.function), crs=target, height_offset=height_offset)
@@ -179,7 +179,7 @@ def _endings() -> tuple[str, ...]:
     return tuple(name for format in INPUTS for name in format.names if name[0] == ".")
 
 
-def _looks(locations: Sequence[Location], notes: Notes) -> Iterator[ProbedFile | Location]:
+def _looks(locations: Sequence[Location], notes: InputWarnings) -> Iterator[ProbedFile | Location]:
     """Look at each input. Remote ones wait on the network, so several go at once."""
     look = partial(_look, notes)
     for first in range(0, len(locations), _LOOKS_AT_ONCE):
@@ -188,7 +188,7 @@ def _looks(locations: Sequence[Location], notes: Notes) -> Iterator[ProbedFile |
         yield from map(look, batch) if is_local else map_in_threads(look, batch)
 
 
-def _look(notes: Notes, location: Location) -> ProbedFile | Location:
+def _look(notes: InputWarnings, location: Location) -> ProbedFile | Location:
     """Return a file with its first bytes, or the folder of a store."""
     if location.is_http and (inside := _look_in_web_folder(notes, location)):
         return inside
@@ -215,7 +215,7 @@ def _look(notes: Notes, location: Location) -> ProbedFile | Location:
     )
 
 
-def _look_in_web_folder(notes: Notes, location: Location) -> ProbedFile | Location | None:
+def _look_in_web_folder(notes: InputWarnings, location: Location) -> ProbedFile | Location | None:
     """HTTP cannot tell a folder from a file, and some servers answer any path with a page."""
     name = location.name.lower()
     if name.endswith(".zarr"):

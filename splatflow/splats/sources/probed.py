@@ -1,4 +1,4 @@
-"""What a reader is given: a file that has been looked at, and a place for its warnings."""
+"""A reader's argument: a file's location, size and first bytes, and its warnings."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ class EmptyError(SplatflowError):
     """A sound file holds no splats. Tilers write such files, so a merge skips them."""
 
 
-class Notes:
+class InputWarnings:
     """The warnings of one `open_cloud`, so that a thousand tiles give each once."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class ProbedFile:
     stat: Stat
     start: bytes
     """The file's first bytes."""
-    notes: Notes
+    notes: InputWarnings
     archive: "ProbedFile | None" = None
     """The file from which this one was unpacked."""
     keeps: object = None

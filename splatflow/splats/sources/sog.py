@@ -52,7 +52,7 @@ _ENVIRONMENT_FILE = -1
 
 
 @dataclass(frozen=True)
-class _File:
+class _SogFile:
     """One SOG: an archive, or the `meta.json` that lies beside its images."""
 
     location: Location
@@ -63,7 +63,7 @@ class _File:
     """Those that are not in an archive, by name."""
 
     @classmethod
-    def of(cls, location: Location, found: Stat, start: bytes) -> "_File":
+    def of(cls, location: Location, found: Stat, start: bytes) -> "_SogFile":
         if start.startswith(ZIP_MAGIC):
             meta = SogArchive(as_file(location, found.size), str(location)).meta()
             return cls(location, meta, found.size, found.version, {})
@@ -75,7 +75,7 @@ class _File:
         return cls(location, meta, None, token(start, versions), images)
 
     @classmethod
-    def beside(cls, manifest: Location, stat: Stat, name: str) -> "_File":
+    def beside(cls, manifest: Location, stat: Stat, name: str) -> "_SogFile":
         at = manifest.beside(stat, name)
         at = at.pinned(found := at.existing())
         return cls.of(at, found, _json_or_start(at, found))
@@ -105,7 +105,7 @@ def open_sog(found: ProbedFile) -> Cloud | Job[Cloud]:
         "lodLevels"
     ):
         return open_streamed(found)
-    file = _File.of(found.location, found.stat, start)
+    file = _SogFile.of(found.location, found.stat, start)
     if not file.meta.count:
         raise found.empty()
     return _cloud(found, {0: file}, [LeafRows(0, 0, file.meta.count)], file.meta, file.inputs)
@@ -119,7 +119,7 @@ def open_streamed(
     files, runs = _level_of(scene, location, found.stat, level)
     if scene.environment and not no_environment:
         try:
-            sky = _File.beside(location, found.stat, scene.environment)
+            sky = _SogFile.beside(location, found.stat, scene.environment)
         except SplatflowError as error:
             raise SplatflowError(
                 f"{error} That is the environment of {location}; --no-environment leaves it out."
@@ -138,7 +138,7 @@ def open_streamed(
 
 def _cloud(
     found: ProbedFile,
-    files: dict[int, _File],
+    files: dict[int, _SogFile],
     runs: Sequence[LeafRows],
     tags: SogMeta,
     inputs: Sequence[Location],
@@ -230,17 +230,17 @@ def _json_or_start(location: Location, found: Stat) -> bytes:
 
 def _level_of(
     scene: LodMeta, location: Location, stat: Stat, level: int
-) -> tuple[dict[int, _File], list[LeafRows]]:
+) -> tuple[dict[int, _SogFile], list[LeafRows]]:
     if not 0 <= level < scene.levels:
         raise SplatflowError(
             f"{location} has no level {level!r}. Choose from 0, the finest, to {scene.levels - 1}."
         )
-    files: dict[int, _File] = {}
+    files: dict[int, _SogFile] = {}
     if not (runs := scene.runs(level)):
         raise EmptyError(f"{location} holds no splats at level {level}. Choose another.")
     for run in runs:
         if run.file not in files:
-            files[run.file] = _File.beside(location, stat, scene.filenames[run.file])
+            files[run.file] = _SogFile.beside(location, stat, scene.filenames[run.file])
         if run.offset + run.count > (meta := files[run.file].meta).count:
             raise SplatflowError(
                 f"{location} wants {run.offset + run.count:,} splats of {meta.name}, which holds "
@@ -249,12 +249,12 @@ def _level_of(
     return files, runs
 
 
-def _stage_image(file: _File, image: str, room: int, target: Location) -> None:
+def _stage_image(file: _SogFile, image: str, room: int, target: Location) -> None:
     target.write(file.pixels(image, room))
 
 
 def _read(
-    file: _File, staged: Location | None, first: int, rows: int, coeffs: int, above_one: bool
+    file: _SogFile, staged: Location | None, first: int, rows: int, coeffs: int, above_one: bool
 ) -> Block:
     meta, tables = file.meta, {}
     for image in meta.images:

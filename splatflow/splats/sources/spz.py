@@ -1,4 +1,4 @@
-"""Open an SPZ file. One of a single block is read when asked for; a larger one is staged now."""
+"""Open an SPZ file. A small one is read lazily; a large one is first unpacked into scratch."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The job of an input that cannot be read in pieces until it has been unpacked into scratch."""
+"""The job that unpacks an input into scratch, for formats with no random access."""
 
 from collections.abc import Callable
 from typing import Any

@@ -18,7 +18,7 @@ from splatflow.place.crs import EARTH_CENTRED
 from splatflow.place.globe import heading_of, is_near_the_ground
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.frames import HOLDS_A_MILLIMETRE
-from splatflow.splats.sources.gltf import ALLOWANCE, Model, Piece, assembled
+from splatflow.splats.sources.gltf import ALLOWANCE, GltfFile, PlacedSplats, assembled
 from splatflow.splats.sources.gltf_tables import naming
 from splatflow.splats.sources.probed import ProbedFile
 from splatflow.storage.requests import map_in_threads
@@ -36,17 +36,17 @@ def open_tileset(found: ProbedFile, level: int = 0) -> Cloud | Job[Cloud]:
         if problem := next(filter(None, tiles["problem"]), ""):
             raise DamagedError(f"cannot be read whole: {problem}")
 
-        def pieces_of(item: tuple[Content, Array]) -> list[Piece]:
+        def pieces_of(item: tuple[Content, Array]) -> list[PlacedSplats]:
             content, matrix = item
             file, stat = File(access, content.base, Ledger(ALLOWANCE)).locate(content.uri)
             file = file.pinned(stat)
             with naming(file):
                 start = file.read(0, min(_JSON_BYTES, stat.size))
-                model = Model(ProbedFile(file, stat, start, found.notes), access)
+                model = GltfFile(ProbedFile(file, stat, start, found.notes), access)
                 placed = matrix.copy()
                 if (centre := model.gltf.centre) is not None:
                     placed[:3, 3] += matrix[:3, :3] @ Y_UP_TO_Z_UP.T @ centre
-                return [Piece(cloud, placed @ own) for cloud, own in model.pieces()]
+                return [PlacedSplats(cloud, placed @ own) for cloud, own in model.pieces()]
 
         contents = [
             (content, tile["transform"] @ TO_Z_UP[tile["up_axis"]])
@@ -67,8 +67,8 @@ def open_tileset(found: ProbedFile, level: int = 0) -> Cloud | Job[Cloud]:
             attrs |= {"crs": EARTH_CENTRED, "heading": heading}
             frame = Restored(Y_UP_TO_Z_UP, (x, y, z), attrs)
             to_origin = np.outer([x, y, z, 0], [0, 0, 0, 1])
-            pieces = [Piece(cloud, matrix - to_origin) for cloud, matrix in pieces]
-        y_up = [Piece(cloud, TO_Z_UP["Y"].T @ matrix) for cloud, matrix in pieces]
+            pieces = [PlacedSplats(cloud, matrix - to_origin) for cloud, matrix in pieces]
+        y_up = [PlacedSplats(cloud, TO_Z_UP["Y"].T @ matrix) for cloud, matrix in pieces]
         return assembled(found, y_up, frame)
 
 

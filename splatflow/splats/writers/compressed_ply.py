@@ -1,4 +1,4 @@
-"""Write a compressed PLY: any rows give three pieces, whose places follow from the count."""
+"""Write a PlayCanvas compressed PLY. Each task writes its chunks, vertices and harmonics."""
 
 from dataclasses import replace
 from functools import partial

@@ -1,4 +1,4 @@
-"""Stand a cloud in glTF's axes and metres: by itself, or on the globe as 3D Tiles have it."""
+"""Convert a cloud to glTF's axes and metres: locally, or placed on the globe for 3D Tiles."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

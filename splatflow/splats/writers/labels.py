@@ -1,4 +1,4 @@
-"""What a format other than the store keeps of a cloud's attributes, and saying what it loses."""
+"""Warn of the variables and attributes that a format cannot hold."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What the writers of SPZ, `.splat` and SOG share: valid splats only, and saying what was lost."""
+"""Shared by the lossy writers: drop invalid splats, encode the rest, and report clamping."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ _SLICE_ROWS = 8192
 
 
 @dataclass(frozen=True)
-class Tally:
+class WriteCounts:
     """What a task wrote. Tasks drop invalid splats themselves, which saves a pass."""
 
     count: int
@@ -45,12 +45,12 @@ def sliced_sink(cloud: Cloud, row_bytes: int) -> Sink:
 
 def encoding(
     rows: Arrangement, encode: Encoder, row_bytes: int, context: PlanContext
-) -> Plan[tuple[list[list[Span]], Sequence[Tally]]]:
+) -> Plan[tuple[list[list[Span]], Sequence[WriteCounts]]]:
     """Plan the tables of all valid splats, in scratch. Each comes back as a span per range."""
     writes = sum(requests_to_write(context.scratch, len(at) * row_bytes) for at in rows.spans())
     stages = rows.ranges("Encoding", scratch_bytes=rows.count * row_bytes, requests=writes)
 
-    def run(workspace: Workspace) -> tuple[list[list[Span]], Sequence[Tally]]:
+    def run(workspace: Workspace) -> tuple[list[list[Span]], Sequence[WriteCounts]]:
         ranges = stages.run(workspace, _encode, encode, workspace.folder("encoded"))
         spans, tallies = zip(*ranges, strict=True)
         return [[at for at in table if at.size] for table in zip(*spans, strict=True)], tallies
@@ -58,7 +58,7 @@ def encoding(
     return Plan([stages], run)
 
 
-def _encode(rows: Rows, encode: Encoder, folder: Location) -> tuple[list[Span], Tally]:
+def _encode(rows: Rows, encode: Encoder, folder: Location) -> tuple[list[Span], WriteCounts]:
     slices, count, clamped, corners = [], 0, Clamped(), []
     for start in range(0, len(rows), _SLICE_ROWS):
         block = only_valid(rows.block(start, start + _SLICE_ROWS))
@@ -71,21 +71,21 @@ def _encode(rows: Rows, encode: Encoder, folder: Location) -> tuple[list[Span], 
     file.write(*chain(*by_table))
     ends = accumulate((sum(piece.nbytes for piece in table) for table in by_table), initial=0)
     box = np.array([np.min(corners, axis=0), np.max(corners, axis=0)]) if corners else None
-    return [Span(file, a, b - a) for a, b in pairwise(ends)], Tally(count, dict(clamped), box)
+    return [Span(file, a, b - a) for a, b in pairwise(ends)], WriteCounts(count, dict(clamped), box)
 
 
-def box_of(tallies: Sequence[Tally]) -> Array:
+def box_of(tallies: Sequence[WriteCounts]) -> Array:
     corners = np.vstack([tally.box for tally in tallies if tally.box is not None])
     return np.array([corners.min(axis=0), corners.max(axis=0)])
 
 
-def valid_count(tallies: Sequence[Tally]) -> int:
+def valid_count(tallies: Sequence[WriteCounts]) -> int:
     if not (count := sum(tally.count for tally in tallies)):
         raise SplatflowError("Every splat is invalid, so there is nothing to write.")
     return count
 
 
-def written(rows: Arrangement, tallies: Sequence[Tally], format_name: str) -> Written:
+def written(rows: Arrangement, tallies: Sequence[WriteCounts], format_name: str) -> Written:
     """Say what the format could not hold, and return the writer's result."""
     if invalid := rows.count - (count := valid_count(tallies)):
         warn(f"Dropped {invalid:,} invalid splats, which {format_name} cannot hold.")

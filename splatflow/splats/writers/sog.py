@@ -131,9 +131,9 @@ class SogStyle(NamedTuple):
 
 def _encode(
     rows: Rows, style: SogStyle, target: Location, zipped: bool, threads: int
-) -> tuple[lossy.Tally, float]:
+) -> tuple[lossy.WriteCounts, float]:
     block = only_valid(rows.block())
-    tally = lossy.Tally(len(block["position"]))
+    tally = lossy.WriteCounts(len(block["position"]))
     lossy.valid_count([tally])
     with ThreadPoolExecutor(threads, "splatflow") as pool:
         files = style.encode(block, pool.map)

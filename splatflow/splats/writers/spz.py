@@ -1,4 +1,4 @@
-"""Write SPZ: encode ranges into scratch, fix the point once the extent is known, and compress.
+"""Write SPZ: encode into scratch, pick the fixed-point precision from the extent, and compress.
 
 The compressors are fed pieces of one size, wherever the ranges ended, so the bytes do not depend on
 the plan.
@@ -110,7 +110,7 @@ def _encode(version: int, block: Block) -> tuple[list[Array], Clamped]:
     return [block["position"], *tables], clamped
 
 
-def _bits(tallies: Sequence[lossy.Tally], scales: list[Span]) -> int:
+def _bits(tallies: Sequence[lossy.WriteCounts], scales: list[Span]) -> int:
     reach = float(np.abs(lossy.box_of(tallies)).max())
     bits = attributes.choose_fractional_bits(reach)
     if bits >= attributes.USUAL_BITS:

@@ -1,4 +1,4 @@
-"""The records by which an SPZ names its axes and its place on the globe."""
+"""The SPZ extensions that give a file's axes and its place on the globe."""
 
 from contextlib import suppress
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Write a standard 3DGS PLY. The sort's record is the file's own row, but for the options."""
+"""Write a standard 3DGS PLY."""
 
 import math
 from functools import partial

@@ -1,4 +1,4 @@
-"""Write our store: every value as it is, in shards that each know their bounds."""
+"""Write a zarr store: lossless, in shards whose bounding boxes are recorded."""
 
 import re
 from itertools import chain

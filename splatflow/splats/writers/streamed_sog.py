@@ -1,4 +1,4 @@
-"""Write streamed SOG: merge each window into levels, encode runs of leaves, then join the tree."""
+"""Write streamed SOG: build levels of detail, encode them as SOG files, and write the tree."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -47,7 +47,7 @@ _SKY_FOLDER = "environment"
 
 
 @dataclass(frozen=True)
-class _File:
+class _LevelFile:
     folder: str
     level: int
     leaves: Array
@@ -123,7 +123,7 @@ def _job(
             sky = [span for _, spans in ranges for span in spans]
             in_levels = sum(int(window.counts[0].sum()) for window in spilled)
             in_sky = sum(span.rows for span in sky)
-            written = lossy.written(rows, [lossy.Tally(in_levels + in_sky)], "SOG")
+            written = lossy.written(rows, [lossy.WriteCounts(in_levels + in_sky)], "SOG")
             if not in_levels:
                 raise SplatflowError(
                     f"All {in_sky:,} splats belong to the environment, and a streamed SOG needs "
@@ -174,12 +174,12 @@ class _Leaves:
             window_file(folder, window.index) for window in windows for _ in window.low
         ]
 
-    def files(self) -> list[_File]:
+    def files(self) -> list[_LevelFile]:
         """Share each level's leaves evenly among files of about `FILE_ROWS` splats at most."""
         side = (self._high - self._low).max(axis=1)
         usual = np.quantile(side, 0.5, weights=self.counts[0], method="inverted_cdf")
         is_stray = side > _STRAY_SIZE * usual
-        files: list[_File] = []
+        files: list[_LevelFile] = []
         for level, counts in enumerate(self.counts):
             runs = []
             for leaves in filter(len, (np.flatnonzero(~is_stray), np.flatnonzero(is_stray))):
@@ -187,10 +187,12 @@ class _Leaves:
                 before = np.cumsum(counts[leaves]) - counts[leaves]
                 file = before * ceil_div(total, FILE_ROWS) // total
                 runs += np.split(leaves, np.flatnonzero(np.diff(file)) + 1)
-            files += [_File(f"{level}_{number}", level, run) for number, run in enumerate(runs)]
+            files += [
+                _LevelFile(f"{level}_{number}", level, run) for number, run in enumerate(runs)
+            ]
         return files
 
-    def pieces(self, file: _File) -> list[RecordSpan]:
+    def pieces(self, file: _LevelFile) -> list[RecordSpan]:
         pieces: list[RecordSpan] = []
         for leaf in file.leaves:
             start, rows = int(self._starts[file.level, leaf]), int(self.counts[file.level, leaf])
@@ -201,7 +203,7 @@ class _Leaves:
                 pieces.append(RecordSpan(self._sources[leaf], start, rows))
         return pieces
 
-    def nodes(self, files: list[_File], errors: list[Array]) -> list[LodNode]:
+    def nodes(self, files: list[_LevelFile], errors: list[Array]) -> list[LodNode]:
         """Return the leaves, widened by how far each file's encoding may have moved a splat."""
         lods: list[dict[int, LeafRows]] = [{} for _ in self._low]
         slack = np.zeros_like(self._low)

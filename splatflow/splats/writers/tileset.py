@@ -25,7 +25,7 @@ from splatflow.lod.tileset_json import box_between, tile_pieces, tileset_pieces
 from splatflow.place.axes import Y_UP_TO_Z_UP
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.edits.transforms import with_coeffs
-from splatflow.splats.levels.pyramid import MOST_ROWS, SHRINKING, Builder, Node, siblings
+from splatflow.splats.levels.pyramid import MOST_ROWS, SHRINKING, BuiltTile, TileBuilder, siblings
 from splatflow.splats.levels.tree import LEAF_ROWS, short_box
 from splatflow.splats.levels.windows import merging_sink
 from splatflow.splats.sort.arrange import Arrangement
@@ -49,13 +49,13 @@ _PARENTS_PER_TASK = 2
 _NEEDS = dict.fromkeys(("extensionsUsed", "extensionsRequired"), (EXTENSION, SPZ_EXTENSION))
 
 
-class _Tile(NamedTuple):
-    node: Node
+class _Subtree(NamedTuple):
+    node: BuiltTile
     box: Array
     """Around all that lies below it too."""
     blur: float
     """How far its splats lie from the source's."""
-    children: Sequence["_Tile"] = ()
+    children: Sequence["_Subtree"] = ()
 
 
 def write(
@@ -98,7 +98,7 @@ def write(
             _say_what_is_lost(cloud, placement)
             root = workspace.staged(destination)
             saving = partial(_save, root.parent, is_mip)
-            builder = Builder(layout, workspace.folder("levels"), saving, placement.to_gltf)
+            builder = TileBuilder(layout, workspace.folder("levels"), saving, placement.to_gltf)
             leaves = [node for nodes in tiling.run(workspace, builder.leaves) for node in nodes]
             rows.discard_runs()
             written = lossy.written(rows, [*map(_tally, leaves)], "SPZ")
@@ -132,17 +132,17 @@ def _say_what_is_lost(cloud: Cloud, placement: GltfPlacement) -> None:
         progress.note(placement.note)
 
 
-def _tally(leaf: Node) -> lossy.Tally:
+def _tally(leaf: BuiltTile) -> lossy.WriteCounts:
     """Count the source's splats, and not the pieces of those that were split."""
     shrunk = {"a size too wide for CesiumJS even in pieces": leaf.shrunk} if leaf.shrunk else {}
-    return lossy.Tally(leaf.count, leaf.saved.clamped | shrunk)
+    return lossy.WriteCounts(leaf.count, leaf.saved.clamped | shrunk)
 
 
 def _coarsened(
-    workspace: Workspace, stage: Stage, builder: Builder, leaves: list[Node]
-) -> list[_Tile]:
+    workspace: Workspace, stage: Stage, builder: TileBuilder, leaves: list[BuiltTile]
+) -> list[_Subtree]:
     """Return the tiles of the coarsest level."""
-    tiles, level = [_Tile(node, node.box, 0.0) for node in leaves], 0
+    tiles, level = [_Subtree(node, node.box, 0.0) for node in leaves], 0
     while len(tiles) > 1 or tiles[0].node.count > _MOST_ROOT_ROWS:
         # Wider splats would only be split again, into as many pieces.
         if 2 * sum(tile.node.wide for tile in tiles) > sum(tile.node.count for tile in tiles):
@@ -162,15 +162,15 @@ def _coarsened(
     return tiles
 
 
-def _blur_above(children: Sequence[_Tile]) -> float:
+def _blur_above(children: Sequence[_Subtree]) -> float:
     blurs = [math.hypot(child.blur, child.node.blur) for child in children]
     mean = np.average(blurs, weights=[child.node.count for child in children])
     return max(float(mean), 1.5 * max(child.blur for child in children))
 
 
-def _parent(node: Node, children: Sequence[_Tile]) -> _Tile:
+def _parent(node: BuiltTile, children: Sequence[_Subtree]) -> _Subtree:
     box = _around([node.box, *(child.box for child in children)])
-    return _Tile(node, box, _blur_above(children), children)
+    return _Subtree(node, box, _blur_above(children), children)
 
 
 def _around(boxes: Sequence[Array]) -> Array:
@@ -182,8 +182,8 @@ def _volume(box: Array) -> list[float]:
     return [float(f"{value:.9g}") for value in box_between(*short_box(*corners))]
 
 
-def _json(tops: Sequence[_Tile], placement: GltfPlacement) -> list[Piece]:
-    def pieces(tile: _Tile) -> Iterator[Piece]:
+def _json(tops: Sequence[_Subtree], placement: GltfPlacement) -> list[Piece]:
+    def pieces(tile: _Subtree) -> Iterator[Piece]:
         # A parent with no error would never give way.
         error = float(f"{max(ERROR_PER_BLUR * tile.blur, 1e-9 * bool(tile.children)):.4g}")
         children = map(pieces, tile.children)
@@ -204,7 +204,7 @@ def _path(name: str) -> str:
     return f"tiles/{name}.glb"
 
 
-def _save(folder: Location, is_mip: bool, name: str, block: Block) -> lossy.Tally:
+def _save(folder: Location, is_mip: bool, name: str, block: Block) -> lossy.WriteCounts:
     position, coeffs = np.asfortranarray(block["position"], np.float64), coeffs_of(block)
     box = np.array([position.min(axis=0), position.max(axis=0)])
     bits = attributes.choose_fractional_bits(float(np.ptp(box, axis=0).max()) / 2 + 2**-12)
@@ -216,4 +216,4 @@ def _save(folder: Location, is_mip: bool, name: str, block: Block) -> lossy.Tall
     box = np.round((box - centre) * 2.0**bits) / 2.0**bits
     head, tail = packed_frame(len(position), coeffs, box, centre.tolist(), len(packed))
     (folder / _path(name)).write(head, packed, tail)
-    return lossy.Tally(len(position), dict(clamped))
+    return lossy.WriteCounts(len(position), dict(clamped))

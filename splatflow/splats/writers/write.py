@@ -50,7 +50,7 @@ def cloud_job(cloud: Cloud, destination: PathLike | Location, **options: Any) ->
     format, options = output_for(OUTPUTS, location.name, location, options)
     cloud = converted(stating_up(cloud, options.pop("up", None)), format.conventions)
     write = partial(_job, format, options, location=location)
-    if format.conventions.unnamed_with in options.items():
+    if any(option == format.conventions.unnamed_with for option in options.items()):
         return write(cloud)
     return with_known_up(cloud, format.conventions, write)
 

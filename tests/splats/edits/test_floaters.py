@@ -7,7 +7,7 @@ import pytest
 
 import splatflow as sf
 from splatflow.splats.edits import floaters, isolation
-from splatflow.splats.edits.neighbours import NEIGHBOURS, Nearest, Tree
+from splatflow.splats.edits.neighbours import NEIGHBOURS, BoxTree, Neighbours
 from tests.splats.edits.scenes import ball, cloud_at, with_floaters
 
 
@@ -48,8 +48,8 @@ def test_a_large_floater_among_small_splats_goes():
 def test_the_search_is_exact():
     random = np.random.default_rng(0)
     points = (random.normal(size=(1500, 4)) ** 3).astype(np.float32)
-    nearest = Nearest.within(Tree(points[:700]), np.arange(700))
-    nearest.search(Tree(points[700:]))
+    nearest = Neighbours.within(BoxTree(points[:700]), np.arange(700))
+    nearest.search(BoxTree(points[700:]))
     squares = ((points[:700, None, :3].astype(float) - points[:, :3]) ** 2).sum(axis=2)
     order = np.argsort(squares, axis=1)[:, : NEIGHBOURS + 1]
     np.testing.assert_array_equal(nearest.found, points[order])
@@ -71,8 +71,8 @@ def test_windows_leave_no_seams(three_windows, monkeypatch):
     cloud = three_windows.assign(log_scale=three_windows.log_scale - 5)
     position = cloud.position.values
     order = np.lexsort((position[:, 2], *(position[:, :2] // 0.05).T))
-    whole = Tree(np.pad(position[order], [(0, 0), (0, 1)]))
-    gaps = Nearest.within(whole, np.argsort(order)).squares[:, isolation.GAP_RANK] ** 0.5
+    whole = BoxTree(np.pad(position[order], [(0, 0), (0, 1)]))
+    gaps = Neighbours.within(whole, np.argsort(order)).squares[:, isolation.GAP_RANK] ** 0.5
     assert 0.05 < (gaps > 0.018).mean() < 0.5
     np.testing.assert_array_equal(dropped(cloud.chunk(splat=33_333)), gaps > 0.018)
 

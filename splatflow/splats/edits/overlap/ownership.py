@@ -1,4 +1,4 @@
-"""Decide which cells each of some overlapping blocks gives up. No axis is taken to be up.
+"""Decide which survey block keeps each voxel where blocks overlap. No axis is taken to be up.
 
 Each place is judged at the finest level at which a block has enough splats around it, by a contest
 between each two blocks there. Strays then follow the ground that they lie over, and what is left,
@@ -11,7 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.formats.splat_values import Array
-from splatflow.splats.edits.overlap.voxels import LEVELS, Cells, Grid, Places, among, at_level, corners
+from splatflow.splats.edits.overlap.voxels import (
+    LEVELS,
+    CellIndex,
+    Cells,
+    VoxelGrid,
+    among,
+    at_level,
+    corners,
+)
 
 _OPEN, _KEPT, _OUTDONE, _LOST = range(4)
 """A cell is undecided, stays, goes to a denser block, or goes to one in which it lies deeper."""
@@ -28,8 +36,8 @@ _DENSER, _DENSER_WITHIN = 1.5, 1.15
 _LEAST_SAMPLES = 16
 
 
-class Outline(NamedTuple):
-    """Some of a block's positions, and the box of their bulk along its own axes, shortest first."""
+class BlockShape(NamedTuple):
+    """A sample of a survey block, and its oriented bounding box, shortest side first."""
 
     sample: Array
     axes: Array
@@ -38,7 +46,7 @@ class Outline(NamedTuple):
     """Without the outermost tenth."""
 
     @classmethod
-    def of(cls, sample: Array) -> "Outline":
+    def of(cls, sample: Array) -> "BlockShape":
         if not len(sample):
             return cls(sample, np.eye(3), np.zeros((2, 3)), np.zeros(3))
         distance = np.linalg.norm(sample - np.median(sample.astype(np.float64), axis=0), axis=1)
@@ -58,7 +66,7 @@ class Outline(NamedTuple):
 @dataclass
 class _Block:
     cells: Cells
-    outline: Outline
+    outline: BlockShape
     finest: Array
     """The level from which each cell can be judged."""
     usual: float = 0
@@ -70,7 +78,7 @@ class _Block:
 
 
 @dataclass
-class _Entrant:
+class _BlockAtLevel:
     """A block at one level."""
 
     cells: Cells
@@ -82,7 +90,9 @@ class _Entrant:
     sample_keys: Array
 
 
-def given_up(grid: Grid, tables: list[Cells], outlines: list[Outline], level: int) -> list[Array]:
+def given_up(
+    grid: VoxelGrid, tables: list[Cells], outlines: list[BlockShape], level: int
+) -> list[Array]:
     """Return which of its cells, of this level, each block gives up."""
     blocks = [
         _Block(cells, outline, grid.finest_levels(cells.keys))
@@ -109,7 +119,7 @@ def given_up(grid: Grid, tables: list[Cells], outlines: list[Outline], level: in
 
 
 def _judge(
-    grid: Grid, blocks: list[_Block], entered: list[Array], level: int, *, by_open_cells: bool
+    grid: VoxelGrid, blocks: list[_Block], entered: list[Array], level: int, *, by_open_cells: bool
 ) -> bool:
     """Decide those of the `entered` cells that have enough splats around them, if there are any.
 
@@ -153,23 +163,23 @@ def _spread_verdicts(block: _Block, reach: int) -> None:
     decided = block.verdicts != _OPEN
     if len(rows := np.flatnonzero(~decided & (block.finest == 0))):
         places = corners(block.cells.keys[rows])
-        known = Places(block.cells.keys[decided], block.verdicts[decided])
+        known = CellIndex(block.cells.keys[decided], block.verdicts[decided])
         verdicts = known.closest(places, within=reach + 0.01)[1]
         follows = (verdicts == _KEPT) | (verdicts == _LOST)
         block.verdicts[rows[follows]] = verdicts[follows]
 
 
 def _entrant(
-    grid: Grid, block: _Block, entered: Array, open_rows: Array, judged: Array, level: int
-) -> _Entrant:
+    grid: VoxelGrid, block: _Block, entered: Array, open_rows: Array, judged: Array, level: int
+) -> _BlockAtLevel:
     own = np.unique(at_level(block.cells.keys[open_rows], level))
     own, usual = own[among(own, judged)], block.usual * 4**level
     cells, sample = Cells.of(*block.cells.where(entered), level), block.outline.sample
     verdicts = np.full(len(own), _KEPT, np.int8)
-    return _Entrant(cells, own, verdicts, usual, sample / grid.cell, grid.keys(sample, level))
+    return _BlockAtLevel(cells, own, verdicts, usual, sample / grid.cell, grid.keys(sample, level))
 
 
-def _contest_pairs(entrants: list[_Entrant], level: int) -> None:
+def _contest_pairs(entrants: list[_BlockAtLevel], level: int) -> None:
     entrants = [each for each in entrants if len(each.cells.keys)]
     places = (corners(each.cells.keys) for each in entrants)
     low, high = np.array([(at.min(axis=0), at.max(axis=0)) for at in places]).transpose(1, 0, 2)
@@ -180,7 +190,7 @@ def _contest_pairs(entrants: list[_Entrant], level: int) -> None:
                 _contest((one, other), level)
 
 
-def _contest(pair: tuple[_Entrant, _Entrant], level: int) -> None:
+def _contest(pair: tuple[_BlockAtLevel, _BlockAtLevel], level: int) -> None:
     """The denser block wins a cell, or else the one in which it lies deeper.
 
     Depth is the distance to ground that only the other covers. So the site's own edge and a lake
@@ -204,7 +214,9 @@ def _contest(pair: tuple[_Entrant, _Entrant], level: int) -> None:
         haze = _HAZY * min(other.usual, np.percentile(own, 25) if len(own) else 0)
         chance = min(_TELLING, other.usual / 2) if other.usual else _TELLING / 4
         lacking = ~covers[side] & (around[1 - side] >= max(haze, chance))
-        depths.append(Places(keys[lacking]).distances(places) * covers[side, contested].clip(1e-9))
+        depths.append(
+            CellIndex(keys[lacking]).distances(places) * covers[side, contested].clip(1e-9)
+        )
     winner = (depths[1] > depths[0]).astype(int)
     verdict = np.full(len(winner), _LOST)
     if (denser := _denser(pair, keys, around, covers)) is not None:
@@ -219,7 +231,7 @@ def _contest(pair: tuple[_Entrant, _Entrant], level: int) -> None:
 
 
 def _denser(
-    pair: tuple[_Entrant, _Entrant], keys: Array, around: Array, covers: Array
+    pair: tuple[_BlockAtLevel, _BlockAtLevel], keys: Array, around: Array, covers: Array
 ) -> int | None:
     if not (both := around[:, covers.all(axis=0)]).size:
         return None
@@ -231,7 +243,7 @@ def _denser(
     return denser if max(ratio, 1 / ratio) >= wanted else None
 
 
-def _only_meet(pair: tuple[_Entrant, _Entrant], shared: Array, level: int) -> bool:
+def _only_meet(pair: tuple[_BlockAtLevel, _BlockAtLevel], shared: Array, level: int) -> bool:
     """Whether a plane parts two blocks in the cells that they share, as a ceiling from a floor."""
     samples = [each.sample[among(each.sample_keys, shared)] / 2**level for each in pair]
     if min(map(len, samples)) < _LEAST_SAMPLES:
@@ -243,12 +255,12 @@ def _only_meet(pair: tuple[_Entrant, _Entrant], shared: Array, level: int) -> bo
     return bool(below[2] < above[0] and above[1] - below[1] < _EDGE)
 
 
-def _settle_strays(grid: Grid, blocks: list[_Block], level: int) -> None:
+def _settle_strays(grid: VoxelGrid, blocks: list[_Block], level: int) -> None:
     """Keep the strays over a block's own ground, and drop those over another's."""
     kept = [block.cells.keys[block.is_ground & (block.verdicts == _KEPT)] for block in blocks]
     if not sum(map(len, kept)):
         return
-    ground = Places(np.concatenate(kept), np.arange(len(kept)).repeat([*map(len, kept)]))
+    ground = CellIndex(np.concatenate(kept), np.arange(len(kept)).repeat([*map(len, kept)]))
     for block in blocks:
         rows = np.flatnonzero((block.verdicts == _OPEN) & (block.finest == 0))
         places = corners(block.cells.keys[rows])
@@ -260,7 +272,7 @@ def _settle_strays(grid: Grid, blocks: list[_Block], level: int) -> None:
             is_over |= is_near & outline.spans(grid.positions(places))
         rows, places, height = rows[is_over], places[is_over], height[is_over]
         to_lost, to_own = (
-            Places(block.cells.keys[block.is_ground & which]).distances(places)
+            CellIndex(block.cells.keys[block.is_ground & which]).distances(places)
             for which in (block.verdicts == _LOST, block.verdicts != _LOST)
         )
         # A sparse ceiling lies nearer to the storey above than to its own floor.

@@ -20,8 +20,8 @@ from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.edits.overlap.ownership import Outline, given_up
-from splatflow.splats.edits.overlap.voxels import MOST_SIDE, Cells, Grid, among
+from splatflow.splats.edits.overlap.ownership import BlockShape, given_up
+from splatflow.splats.edits.overlap.voxels import MOST_SIDE, Cells, VoxelGrid, among
 from splatflow.splats.scan import Scan
 
 NAME = "overlap"
@@ -97,11 +97,11 @@ def _sample(
     return found
 
 
-def _grid(samples: list[Array], steps: Array) -> tuple[Grid, list[Outline], float]:
+def _grid(samples: list[Array], steps: Array) -> tuple[VoxelGrid, list[BlockShape], float]:
     """Return a grid around the blocks' bulk, their outlines, and the cell of a usual block."""
     outlines, box, cells = [], [], []
     for sample, step in zip(samples, steps, strict=True):
-        outlines.append(Outline.of(sample))
+        outlines.append(BlockShape.of(sample))
         sides = outlines[-1].sides
         if len(sample):
             low, high = np.percentile(sample, [25, 75], axis=0)
@@ -114,10 +114,10 @@ def _grid(samples: list[Array], steps: Array) -> tuple[Grid, list[Outline], floa
     low, size = np.min(box, axis=0), np.ptp(box, axis=0)
     usual = float(np.median(cells)) if cells else size.max() or 1.0
     cell = float(max(min(cells, default=0), _FINEST * usual, size.max() / MOST_SIDE))
-    return Grid(low + size / 2, size / 2 / cell, cell), outlines, usual
+    return VoxelGrid(low + size / 2, size / 2 / cell, cell), outlines, usual
 
 
-def _count(blocks: Iterable[Block], firsts: list[int], ends: Array, grid: Grid) -> _Tables:
+def _count(blocks: Iterable[Block], firsts: list[int], ends: Array, grid: VoxelGrid) -> _Tables:
     total: _Tables = 0, {}
     for first, block in zip(firsts, blocks, strict=True):
         keys, own = grid.keys(block["position"], total[0]) * block.get("keep", 1), {}
@@ -154,7 +154,7 @@ def _say_shares(names: Sequence[str], tables: list[Cells], gone: list[Array]) ->
 
 
 def _is_kept(
-    ends: Array, grid: Grid, level: int, gone: list[bytes], first: int, block: Block
+    ends: Array, grid: VoxelGrid, level: int, gone: list[bytes], first: int, block: Block
 ) -> Array:
     keys = grid.keys(block["position"], level)
     kept = np.empty(len(keys), bool)

@@ -1,4 +1,4 @@
-"""Sparse grids of cubes. A cell's key is 21 bits per axis; at level n, the low n of each are 0."""
+"""Sparse voxel grids. A cell's key is 21 bits per axis; at level n, the low n of each are 0."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from splatflow.core.jit import kernel
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import counting, flat_rows
-from splatflow.splats.edits.neighbours import Tree, closest
+from splatflow.splats.edits.neighbours import BoxTree, closest
 from splatflow.splats.sort.morton import morton_keys
 
 LEVELS = 19
@@ -24,7 +24,7 @@ _WHOLE = np.array([0, 0, 0, *[2.0**_BITS] * 4])
 
 
 @dataclass(frozen=True)
-class Grid:
+class VoxelGrid:
     centre: Array
     half: Array
     """Of the sides of its box, in cells."""
@@ -73,15 +73,15 @@ class Cells(NamedTuple):
         return sums
 
 
-class Places:
-    """Some cells, for finding the closest of them."""
+class CellIndex:
+    """A nearest-neighbour index of voxels."""
 
     def __init__(self, keys: Array, labels: Array | int = 0) -> None:
         points = np.empty((len(keys), 4), np.float32)
         points[:, :3], points[:, 3], self._tree = corners(keys), labels, None
         if len(keys):
             order = morton_keys(points[:, :3], counting(len(keys)), _WHOLE).argsort()
-            self._tree = Tree(points[order])
+            self._tree = BoxTree(points[order])
 
     def closest(self, places: Array, within: float = np.inf) -> tuple[Array, Array]:
         """Return the corner and the label of the cell closest to each place, or infinities."""

@@ -24,7 +24,7 @@ from splatflow.storage.requests import requests_to_read
 _ABSURD_COUNT = 10**12
 
 
-class _Stretch(NamedTuple):
+class _RowSpan(NamedTuple):
     offset: int
     size: int
     rows: int
@@ -56,7 +56,7 @@ def binary_body(
     dtypes = [header.byte_order + prop.type for prop in vertex.properties if not prop.length_type]
     format = RowFormat.of(dtypes, dialect.properties, dialect.extras)
 
-    def body_at(pieces: Sequence[_Stretch]) -> Body:
+    def body_at(pieces: Sequence[_RowSpan]) -> Body:
         if not vertex.has_lists:
             extent = plain_extent(location, pieces[0].offset, vertex.count, format.size)
             return Body(format, [extent], location, unread)
@@ -67,7 +67,7 @@ def binary_body(
         return Body(format, reads, location)
 
     if not any(each.has_lists and each.count for each in (*header.before(vertex), vertex)):
-        return body_at([_Stretch(header.offset_of(vertex), size, vertex.count)])
+        return body_at([_RowSpan(header.offset_of(vertex), size, vertex.count)])
     if size <= PIECE_BYTES:
         return body_at(_locate(location, header, vertex, size))
     reads = ceil_div(size, PIECE_BYTES) * requests_to_read(location)
@@ -80,7 +80,7 @@ def binary_body(
     )
 
 
-def _locate(location: Location, header: Header, vertex: Element, size: int) -> Sequence[_Stretch]:
+def _locate(location: Location, header: Header, vertex: Element, size: int) -> Sequence[_RowSpan]:
     """Walk the elements up to the end of the vertices, and return the pieces that hold those."""
     from splatflow.formats.ply.lists import measure, steps_of
 
@@ -106,12 +106,12 @@ def _locate(location: Location, header: Header, vertex: Element, size: int) -> S
             if not rows:
                 held = element.count - left if element is vertex else 0
                 raise cut_short(location, vertex.count, f"{held:,}")
-            pieces.append(_Stretch(offset, used, rows))
+            pieces.append(_RowSpan(offset, used, rows))
             offset, left = offset + used, left - rows
     return pieces
 
 
-def _read_listed(location: Location, steps: Array, piece: _Stretch, start: int, stop: int) -> Array:
+def _read_listed(location: Location, steps: Array, piece: _RowSpan, start: int, stop: int) -> Array:
     from splatflow.formats.ply.lists import without_lists
 
     rows = without_lists(_read(location, piece.offset, piece.size), steps, stop)

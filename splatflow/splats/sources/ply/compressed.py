@@ -28,7 +28,7 @@ _SAMPLE_PLACES = 8
 
 
 @dataclass(frozen=True)
-class Table:
+class ElementTable:
     offset: int
     dtype: str
     width: int
@@ -46,9 +46,9 @@ class Table:
 class CompressedFile:
     location: Location
     count: int
-    chunks: Table
-    vertices: Table
-    sh: Table | None
+    chunks: ElementTable
+    vertices: ElementTable
+    sh: ElementTable | None
 
     @property
     def coeffs(self) -> int:
@@ -107,7 +107,7 @@ def open_compressed_ply(found: ProbedFile, header: Header) -> Cloud:
             f"be {vertex.count:,} rows of 9, 24 or 45. Export it again."
         )
 
-    def table(element: Element, kind: str, names: tuple[str, ...]) -> Table:
+    def table(element: Element, kind: str, names: tuple[str, ...]) -> ElementTable:
         if missing := [name for name in names if name not in element.names]:
             raise SplatflowError(
                 f"{damaged}: its {element.name} lacks {missing[0]}. Export it again."
@@ -115,7 +115,7 @@ def open_compressed_ply(found: ProbedFile, header: Header) -> Cloud:
         if any(prop.type != kind for prop in element.properties):
             raise SplatflowError(f"{damaged}: its {element.name} must hold only {np.dtype(kind)}.")
         columns = tuple(map(element.names.index, names))
-        return Table(
+        return ElementTable(
             header.offset_of(element), header.byte_order + kind, len(element.names), columns
         )
 

@@ -43,7 +43,7 @@ from splatflow.splats.sources.ply.body import (
 )
 from splatflow.splats.sources.ply.compressed import is_compressed, open_compressed_ply
 from splatflow.splats.sources.ply.text import text_body
-from splatflow.splats.sources.probed import Notes, ProbedFile
+from splatflow.splats.sources.probed import InputWarnings, ProbedFile
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
 
@@ -86,7 +86,7 @@ def open_ply(
 def expected_ply(found: ProbedFile, origin: Origin | None) -> Cloud:
     """Return a stand-in for a file that is still to be unpacked, from its header alone."""
     header = _header_of(found.start, found.location, origin)
-    found = replace(found, start=found.start[: header.size], notes=Notes())
+    found = replace(found, start=found.start[: header.size], notes=InputWarnings())
     vertex = _vertex_of(header, found)
     if vertex.count > found.stat.size:  # Or blocks would be planned for any count at all.
         raise cut_short(found.location, vertex.count, f"only {found.stat.size:,} bytes")

@@ -1,4 +1,4 @@
-"""Find the vertices of an ASCII PLY. A small one is parsed when asked for; a larger is staged now.
+"""Read the vertices of an ASCII PLY. A large one is first parsed into scratch.
 
 The text is cut into pieces of a fixed size, and a line belongs to the piece in which it begins.
 One pass counts each piece's lines, which tells the next which of them are vertices.
