@@ -37,4 +37,4 @@ def run(arguments: argparse.Namespace) -> int:
     b = command.open(arguments.b, steps, **options.options_from(arguments, [_LEVEL]))
     names = arguments.a, None if steps else arguments.b
     command.add(COMPARE, a, b, names=names, **options.options_from(arguments, _OPTIONS))
-    return run_steps(arguments, command.pipeline)
+    return run_steps(arguments, command)

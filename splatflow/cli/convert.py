@@ -16,11 +16,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_arguments(parser, "INPUT", "files, stores, URLs or globs, to be merged")
-    parser.add_argument(
-        "output",
-        metavar="OUTPUT",
-        help=f"its name picks the format: {', '.join(format.name for format in OUTPUTS)}",
-    )
+    options.add_output(parser, OUTPUTS)
     parser.add_argument(
         "--each",
         action="store_true",
@@ -49,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         command.add(
             EACH, paths=arguments.inputs, destination=arguments.output, edits=steps, **given
         )
-        return run_steps(arguments, command.pipeline)
+        return run_steps(arguments, command)
     command.convert(arguments.inputs, output, steps, **given)
     inputs.check_last_name(arguments.inputs, output, arguments.overwrite)
 
@@ -60,4 +56,4 @@ def run(arguments: argparse.Namespace) -> int:
         source_bytes = sum(at.total_bytes() for at in sources if is_whole)
         options.report_written(written, call.counts, source_bytes)
 
-    return run_steps(arguments, command.pipeline, report)
+    return run_steps(arguments, command, report)

@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     command.add(
         RENDER, command.add(OPEN, after=[packed], paths=compressed), destination=picture, up="-y"
     )
-    run_steps(arguments, command.pipeline, report)
+    run_steps(arguments, command, report)
     if arguments.dry_run:
         return 0
 

@@ -22,4 +22,4 @@ def run(arguments: argparse.Namespace) -> int:
         command.add(terrain.INFO, **inputs.terrain_options(arguments))
     else:
         command.add(INFO, inputs.opened(command, arguments))
-    return run_steps(arguments, command.pipeline)
+    return run_steps(arguments, command)

@@ -1,14 +1,53 @@
 """`splatflow lod-stats SOURCE DIR`."""
 
 import argparse
-import dataclasses
 import re
 from typing import get_args
 
 from splatflow.cli import options
 from splatflow.cli.execution import run_steps
 from splatflow.core.errors import SplatflowError
+from splatflow.core.records import Option
 from splatflow.lod.rules import LOD_STATS, FailOn, LodRules, limit_fields
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        raise SplatflowError(f"{text!r:.60} is not numbers separated by commas") from None
+
+
+def _camera(name: str, point: str, help: str) -> Option:
+    flag = f"--{name.replace('_', '-')}"
+    return Option(f"{name}s", help, _numbers, f"{point}[,{point}]", flag=flag, repeats=True)
+
+
+_IGNORE = Option("ignore", "leave out this rule; may be repeated", str, "RULE", repeats=True)
+_ACCESS = [
+    Option(
+        "allow_hosts",
+        "also read from HOST, HOST:PORT or SCHEME://HOST, or with '*' any; may be repeated",
+        str,
+        "HOST",
+        flag="--allow-host",
+        repeats=True,
+    ),
+    Option("allow_local_files", "let a remote asset refer to files on this machine"),
+]
+_LIMITS = [
+    _camera(
+        "camera",
+        "X,Y,Z",
+        "cost the view from this point of world space, towards a second one or the asset's centre; "
+        "may be repeated",
+    ),
+    _camera("geographic_camera", "LON,LAT,HEIGHT", "the same in degrees and ellipsoidal metres"),
+    *(
+        Option(at.name, f"{at.metadata['meaning']} (default: {at.default:g})", float, "X")
+        for at in limit_fields()
+    ),
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,48 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("folder", metavar="DIR", help="where stats.json and report.html go")
     add_failure_flags(parser)
-    parser.add_argument(
-        "--ignore",
-        action="extend",
-        type=lambda text: [rule.strip() for rule in text.split(",") if rule.strip()],
-        default=[],
-        metavar="RULE",
-        help="leave out this rule; may be repeated",
-    )
-    parser.add_argument(
-        "--allow-host",
-        action="append",
-        default=[],
-        metavar="HOST",
-        help="also read from HOST, HOST:PORT or SCHEME://HOST, or with '*' any; may be repeated",
-    )
-    parser.add_argument(
-        "--allow-local-files",
-        action="store_true",
-        help="let a remote asset refer to files on this machine",
-    )
-    limits = parser.add_argument_group("view and limits")
-    for flag, point, meaning in (
-        ("--camera", "X,Y,Z", "cost the view from this point of world space, towards a second one "
-         "or the asset's centre; may be repeated"),
-        ("--geographic-camera", "LON,LAT,HEIGHT", "the same in degrees and ellipsoidal metres"),
-    ):  # fmt: skip
-        limits.add_argument(
-            flag,
-            action="append",
-            type=_numbers,
-            default=[],
-            metavar=f"{point}[,{point}]",
-            help=meaning,
-        )
-    for field in limit_fields():
-        limits.add_argument(
-            f"--{field.name.replace('_', '-')}",
-            type=float,
-            default=field.default,
-            metavar="X",
-            help=f"{field.metadata['meaning']} (default: {field.default:g})",
-        )
+    options.add_options(parser, [_IGNORE, *_ACCESS])
+    options.add_options(parser.add_argument_group("view and limits"), _LIMITS)
     options.add_resource_flags(parser)
 
 
@@ -81,29 +80,20 @@ def add_failure_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _numbers(text: str) -> list[float]:
-    try:
-        return [float(part) for part in text.replace(",", " ").split()]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r:.60} is not numbers parted by commas") from None
-
-
 def run(arguments: argparse.Namespace) -> int:
-    flags = {
-        field.name: field.name.removesuffix("s") if field.name.endswith("cameras") else field.name
-        for field in dataclasses.fields(LodRules)
-    }
+    lists = getattr(arguments, _IGNORE.spelling) or ()
+    ignored = [rule.strip() for text in lists for rule in text.split(",") if rule.strip()]
     try:
-        rules = LodRules(**{name: getattr(arguments, flag) for name, flag in flags.items()})
+        rules = LodRules(ignore=ignored, **options.options_from(arguments, _LIMITS))
     except SplatflowError as error:
         message = str(error)
-        for name, flag in flags.items():
-            message = re.sub(rf"(?<![\w'-]){name}\b", f"--{flag.replace('_', '-')}", message)
+        for option in (_IGNORE, *_LIMITS):
+            message = re.sub(rf"(?<![\w'-]){option.name}\b", option.spelling, message)
         arguments.parser.error(message)
 
     from splatflow.pipeline.commands import Command
 
-    access = {"allow_hosts": arguments.allow_host, "allow_local_files": arguments.allow_local_files}
+    access = options.options_from(arguments, _ACCESS)
     command, folder = Command(), arguments.folder
     command.add(LOD_STATS, source=arguments.source, destination=folder, rules=rules, **access)
-    return run_steps(arguments, command.pipeline)
+    return run_steps(arguments, command)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from splatflow.core import progress
-from splatflow.core.records import Option
+from splatflow.core.records import Option, Output
 from splatflow.core.resources import Resources
 from splatflow.core.sizes import format_size, parse_size
 from splatflow.core.written import Written
@@ -45,6 +45,11 @@ def add_resource_flags(parser: argparse.ArgumentParser, *, writes: bool = True) 
         help="let --dry-run ask the scheduler and remote storage, for a fuller plan",
     )
     group.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
+
+
+def add_output(parser: argparse.ArgumentParser, formats: Sequence[Output]) -> None:
+    names = ", ".join(format.name for format in formats)
+    parser.add_argument("output", metavar="OUTPUT", help=f"its name picks the format: {names}")
 
 
 def add_options(group: Any, options: Sequence[Option]) -> None:

@@ -32,4 +32,4 @@ def run(arguments: argparse.Namespace) -> int:
         command.add(terrain.RENDER, destination=target, **inputs.terrain_options(arguments), **size)
     else:
         command.add(RENDER, inputs.opened(command, arguments), destination=target, **size, **view)
-    return run_steps(arguments, command.pipeline)
+    return run_steps(arguments, command)

@@ -14,6 +14,10 @@ def _size(text: str) -> tuple[int, int]:
     return sides if isinstance(sides := parse_sides(text), tuple) else (sides, sides)
 
 
+SOURCE = [
+    Option("from", "read this store, GeoTIFF, PNG or RAW file, and generate nothing", str, "FILE"),
+    Option("size", "in samples, such as 4097x4097; with --from, resamples to this", _size, "WxH"),
+]
 LEVELS = [
     Option("min", "lowest height (default: -7500)", float, "H"),
     Option("max", "highest height (default: 1000)", float, "H"),
@@ -28,24 +32,8 @@ _UNPLACED = Step("origin", ".terrain.placement:check_unplaced", takes="terrain",
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "output",
-        metavar="OUTPUT",
-        help=f"its name picks the format: {', '.join(format.name for format in OUTPUTS)}",
-    )
-    parser.add_argument(
-        "--from",
-        dest="source",
-        metavar="FILE",
-        help="read this store, GeoTIFF, PNG or RAW file, and generate nothing",
-    )
-    parser.add_argument(
-        "--size",
-        type=options.usage_checked(_size),
-        metavar="WxH",
-        help="in samples, such as 4097x4097. With --from it is optional, and resamples",
-    )
-    options.add_options(parser, [NO_DATA])
+    options.add_output(parser, OUTPUTS)
+    options.add_options(parser, [*SOURCE, NO_DATA])
     world = parser.add_argument_group("generated world")
     options.add_options(world, [*LEVELS, *RECIPE])
     options.add_options(world.add_mutually_exclusive_group(), REPEAT)
@@ -55,28 +43,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    source, size = (getattr(arguments, option.spelling) for option in SOURCE)
     generator = [*LEVELS, *RECIPE, *REPEAT]
-    if arguments.source is None and arguments.size is None:
+    if source is None and size is None:
         arguments.parser.error("give --size to generate a world, or --from to read one")
-    if arguments.source is not None and (given := options.options_from(arguments, generator)):
+    if source is not None and (given := options.options_from(arguments, generator)):
         flags = ", ".join(option.spelling for option in generator if option.name in given)
         arguments.parser.error(f"--from takes heights and spacing from the file: leave out {flags}")
-    if arguments.source is None and options.options_from(arguments, [NO_DATA]):
+    if source is None and options.options_from(arguments, [NO_DATA]):
         arguments.parser.error("--no-data is for a file that is read with --from")
 
     from splatflow.pipeline.commands import Command
     from splatflow.terrain.noise.heightfield import DEFAULT_DOMAIN
 
     command, written = Command(), options.options_from(arguments, WRITTEN)
-    if arguments.source is not None:
+    if source is not None:
         voids = options.options_from(arguments, [NO_DATA])
-        world = command.add(OPEN, path=arguments.source, size=arguments.size, **voids)
+        world = command.add(OPEN, path=source, size=size, **voids)
         if "origin" in written:
-            world = command.add(_UNPLACED, world, name=arguments.source)
+            world = command.add(_UNPLACED, world, name=source)
     else:
         domain = replace(DEFAULT_DOMAIN, **options.options_from(arguments, LEVELS))
         recipe, repeat = (options.options_from(arguments, each) for each in (RECIPE, REPEAT))
-        recipe |= {"width": arguments.size[0], "height": arguments.size[1], "domain": domain}
+        recipe |= {"width": size[0], "height": size[1], "domain": domain}
         world = command.add(GENERATE, tileable=repeat.get("period", bool(repeat)), **recipe)
     command.add(WRITE, world, destination=arguments.output, **written)
-    return run_steps(arguments, command.pipeline)
+    return run_steps(arguments, command)

@@ -77,4 +77,4 @@ def _steps(arguments: argparse.Namespace) -> "Pipeline":
         raise SplatflowError(f"{manifest} is a tileset, which takes no --up.")
     else:
         command.add(_TILESET, manifest=manifest, **given)
-    return command.pipeline
+    return command

@@ -9,11 +9,11 @@ from splatflow.core.errors import SplatflowError, suggest
 from splatflow.formats.damage import DamagedError
 from splatflow.formats.lenient_json import parse_object
 from splatflow.lod.rules import LodRules, property_name
+from splatflow.pipeline.document import read_small
 from splatflow.pipeline.paths import resolve
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 
-MAX_BATCH_BYTES = 1_000_000
 COMMANDS = ("AssetStats", "Exit")
 
 # "extensions" lists plug-ins for the Cogs runtime to load, which an audit does not need.
@@ -35,13 +35,7 @@ class BatchFile:
 def read_batch(path: PathLike | Location) -> BatchFile:
     """Read and check a batch file. The paths in it are relative to it."""
     file = Location.of(path)
-    size = file.existing().size
-    if size > MAX_BATCH_BYTES:
-        raise SplatflowError(
-            f"{file} holds {size:,} bytes, past the limit of {MAX_BATCH_BYTES:,} for a batch file. "
-            "To audit an asset without one, use `splatflow lod-stats`."
-        )
-    data = file.read()
+    data = read_small(file, "batch", "To audit an asset without one, use `splatflow lod-stats`.")
     try:
         batch = parse_object(data)
         if not batch.keys() & {"source", "post"} and batch.keys() & {"root", "entities", "tree"}:

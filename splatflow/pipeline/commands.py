@@ -7,7 +7,7 @@ from typing import Any
 from splatflow.core.arguments import choice
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Step, load, options_of, output_for
-from splatflow.pipeline.steps import Key, Pipeline, StepCall, Steps
+from splatflow.pipeline.steps import Key, Pipeline, StepCall
 from splatflow.splats.catalog import EDITS, HEIGHT_OFFSET, INPUTS, OPEN, OUTPUTS, PLACING, WRITE
 from splatflow.storage.location import Location
 
@@ -15,14 +15,8 @@ Edits = Sequence[Mapping[str, Any]]
 """Each has an edit's name under "step", and that edit's arguments."""
 
 
-class Command:
-    """Steps in the making. Its first mistake is raised at once, since it has no lines to list."""
-
-    name, is_file = "The command", False
-
-    def __init__(self) -> None:
-        self.steps: Steps = {}
-        self.mistakes: list[tuple[int, str]] = []
+class Command(Pipeline):
+    """A pipeline that is built a step at a time."""
 
     def add(self, step: Step, *inputs: Key, after: Sequence[Key] = (), **options: Any) -> Key:
         """Append a call, without the options that are None, and return its key."""
@@ -61,16 +55,3 @@ class Command:
         output_for(OUTPUTS, output.name, output, options)
         self.add(WRITE, self.open(paths, edits, **opening), destination=output, **options)
         return self
-
-    @property
-    def pipeline(self) -> Pipeline:
-        return Pipeline(self, self.steps)
-
-    def line_of(self, key: Key) -> int:
-        return 0
-
-    def report(self, key: Key, problem: str | SplatflowError) -> None:
-        raise SplatflowError(problem) if isinstance(problem, str) else problem
-
-    def refuse_if_mistaken(self) -> None:
-        pass

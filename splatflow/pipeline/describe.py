@@ -20,7 +20,7 @@ _KERNEL_BYTES = 60 * MB
 
 def describe(plan: PipelinePlan) -> str:
     remaining = plan.remaining()
-    lines = [f"{plan.author.name} is valid.", _resources(plan), ""]
+    lines = [f"{plan.pipeline.name} is valid.", _resources(plan), ""]
     for key, step in plan.steps.items():
         if key in plan.finished:
             lines.append(f"[{step.title}] was finished by an earlier run")

@@ -7,7 +7,7 @@ from typing import Any
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.text import decode_text
-from splatflow.pipeline.steps import Key
+from splatflow.pipeline.steps import Key, Pipeline
 from splatflow.storage.address import redact
 from splatflow.storage.location import Location
 
@@ -24,10 +24,11 @@ _TOKEN = re.compile(
 _POSITION = re.compile(r" \(at (?:line (\d+), column (\d+)|end of document)\)")
 
 
-class PipelineFile:
+class PipelineFile(Pipeline):
     is_file = True
 
     def __init__(self, file: Location, text: str) -> None:
+        super().__init__()
         self.file, self.name = file, str(file)
         try:
             self.tables: dict[str, Any] = tomllib.loads(text)
@@ -38,7 +39,6 @@ class PipelineFile:
             raise SplatflowError(
                 f"{file} holds a value that is nested too deeply or too long to read."
             ) from None
-        self.mistakes: list[tuple[int, str]] = []
 
     def line_of(self, key: Key) -> int:
         """Return the line of a key, or else of the nearest table above it."""
@@ -63,16 +63,21 @@ class PipelineFile:
             raise SplatflowError("\n".join([heading, *lines[:MOST_MISTAKES_SHOWN], *rest]))
 
 
-def read_text(file: Location) -> str:
+def read_small(file: Location, kind: str, advice: str) -> bytes:
+    """Return the bytes of a pipeline or batch file. `advice` is for one that is far too large."""
     found = file.existing()
     if found.is_folder:
-        raise SplatflowError(f"{file} is a folder. Name a pipeline file in it.")
+        raise SplatflowError(f"{file} is a folder. Name a {kind} file in it.")
     if found.size > MAX_BYTES:
         raise SplatflowError(
-            f"{file} holds {found.size:,} bytes, past the limit of {MAX_BYTES:,} for a pipeline "
-            "file. To convert a scan, use `splatflow convert`."
+            f"{file} holds {found.size:,} bytes, past the limit of {MAX_BYTES:,} for a {kind} "
+            f"file. {advice}"
         )
-    text = decode_text(file.read())
+    return file.read()
+
+
+def read_text(file: Location) -> str:
+    text = decode_text(read_small(file, "pipeline", "To convert a scan, use `splatflow convert`."))
     if "\0" in text:
         raise SplatflowError(f"{file} is not text. A pipeline file is TOML.")
     return re.sub(r"\r{0,2}\n|\r", "\n", text)

@@ -4,23 +4,19 @@ import os
 import re
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from splatflow.core import progress
 from splatflow.core.arguments import switch
-from splatflow.core.errors import (
-    BudgetError,
-    SplatflowError,
-    collected_warnings,
-    warn,
-)
+from splatflow.core.errors import BudgetError, SplatflowError, collected_warnings, warn
 from splatflow.core.records import taking_options_of
 from splatflow.core.resources import Resources, checked_resources
 from splatflow.core.sizes import MB
+from splatflow.core.wording import counted
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
@@ -36,13 +32,14 @@ from splatflow.pipeline.execution import execute
 from splatflow.pipeline.planning import plan_pipeline
 from splatflow.splats.catalog import EACH_NAME as NAME
 from splatflow.splats.catalog import INPUTS, OUTPUTS, manifest_names
-from splatflow.splats.sources.open import check_opening, expand
+from splatflow.splats.sources.open import as_list, checked_opening, expand
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 from splatflow.storage.requests import map_in_threads
 from splatflow.storage.store_names import MANIFEST
 
-Converter = Callable[[Location, Location], Command]
+Pair = tuple[Location, Location]
+"""An input and its output."""
 
 # A larger file keeps every thread busy by itself.
 _LARGE_BYTES = 256 * MB
@@ -89,19 +86,18 @@ def converting_each(
     to_crs: str | None = None,
     **options: Any,
 ) -> "EachJob":
-    conversion = partial(_conversion, edits, {"crs": crs, "to_crs": to_crs, **options})
+    conversion = _Conversion(edits, {"crs": crs, "to_crs": to_crs, **options})
     template = os.fspath(destination)
     if NAME not in template:
         raise SplatflowError(
             f"Each input needs an output of its own. Put {NAME} in {Location.of(destination)}."
         )
-    companions = _checked_companions(conversion(Location("any"), Location.of(destination)))
-    is_one = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
-    listed: list[Any] = [paths] if is_one else [*paths]  # type: ignore[misc]
+    companions = _checked_companions(conversion.command(Location("any"), Location.of(destination)))
+    listed = as_list(paths)
     sources, named = expand(listed), {Location.of(path) for path in listed}
     targets = {source: Location.of(template.replace(NAME, _name_of(source))) for source in sources}
     earlier = _earlier_outputs(targets, named)
-    pairs: dict[str, tuple[Location, Location]] = {}
+    pairs: dict[str, Pair] = {}
     for source, target in targets.items():
         if source in earlier:
             continue
@@ -121,16 +117,10 @@ def converting_each(
     )
 
 
-def _conversion(
-    edits: Sequence[Mapping[str, Any]], options: Any, source: Location, target: Location
-) -> Command:
-    return Command().convert([source], target, edits, **options)
-
-
 def _checked_companions(command: Command) -> Sequence[str]:
     """Check all that can be with no input. Return the names that are written beside an output."""
     opening, *_, writing = command.steps.values()
-    check_opening(**{name: value for name, value in opening.options.items() if name != "paths"})
+    checked_opening(**{name: value for name, value in opening.options.items() if name != "paths"})
     estimator = StepEstimator(command, Resources(), contact=False, dry_run=False)
     estimates = estimator.estimates(command.steps, {opening.key: StepEstimate.unknown("cloud")})
     return job.companions if (job := estimates[writing.key].job) else ()
@@ -162,19 +152,44 @@ class _Outcome(NamedTuple):
     error: str = ""
 
 
+@dataclass(frozen=True)
+class _Conversion:
+    """What is done to every input."""
+
+    edits: Sequence[Mapping[str, Any]]
+    options: Mapping[str, Any]
+
+    def command(self, source: Location, target: Location) -> Command:
+        return Command().convert([source], target, self.edits, **self.options)
+
+    def outcome(
+        self, pair: Pair, resources: Resources, overwrite: bool, room: int = 0
+    ) -> _Outcome | None:
+        """Convert one. As a task with `room` bytes, return None if it needs the whole budget."""
+        if room and pair[0].total_bytes() > _LARGE_BYTES:
+            return None
+        with inside_a_task(room) if room else nullcontext(), collected_warnings() as said:
+            try:
+                plan = plan_pipeline(self.command(*pair), resources, overwrite=overwrite)
+                return _Outcome(execute(plan), said)
+            except SplatflowError as error:
+                is_deferred = room and isinstance(error, BudgetError)
+                return None if is_deferred else _Outcome(error=str(error))
+
+
 @dataclass(frozen=True, kw_only=True)
 class EachJob(Job[Written]):
     """Its outputs commit one by one, so it has no workspace."""
 
-    conversion: Converter
-    pairs: Sequence[tuple[Location, Location]]
+    conversion: _Conversion
+    pairs: Sequence[Pair]
     earlier: Sequence[Location]
     """What a pattern of inputs matched, but is among the outputs."""
 
     def run(self, resources: Resources | None = None, overwrite: bool = False) -> Written:
         written = self.convert(resources, overwrite)
         return Written(
-            path=f"{len(written):,} output{'s' * (len(written) != 1)}",
+            path=counted(len(written), "output"),
             count=sum(each.count for each in written),
             bytes=sum(each.bytes for each in written),
             dropped=sum((Counter(each.dropped) for each in written), Counter()),
@@ -209,23 +224,21 @@ class EachJob(Job[Written]):
             present = map_in_threads(lambda pair: _exists(pair[1]), pairs)
             pairs = [pair for pair, is_there in zip(pairs, present, strict=True) if not is_there]
         if kept := len(self.pairs) - len(pairs):
-            progress.note(
-                f"Kept {kept:,} earlier output{'s' * (kept > 1)}; --overwrite replaces them."
-            )
+            progress.note(f"Kept {counted(kept, 'earlier output')}; --overwrite replaces them.")
         outcomes = self._side_by_side(pairs, resources, overwrite) if pairs else []
         note_removed([path for at in outcomes if at and at.written for path in at.written.removed])
         for number, outcome in enumerate(outcomes):
             if outcome is None:
-                outcomes[number] = _outcome(self.conversion, *pairs[number], resources, overwrite)
+                outcomes[number] = self.conversion.outcome(pairs[number], resources, overwrite)
         return _reported(dict(zip((source for source, _ in pairs), outcomes, strict=True)))
 
     def _side_by_side(
-        self, pairs: Sequence[tuple[Location, Location]], resources: Resources, overwrite: bool
+        self, pairs: Sequence[Pair], resources: Resources, overwrite: bool
     ) -> list[Any]:
         inputs = [source for source, _ in pairs[:1] if source.is_local and source.exists()]
         with Runner(resources, inputs=inputs) as runner, _shared(runner, pairs[0][1].parent):
             room, own = runner.budget.task_bytes, Resources(scratch=resources.scratch)
-            calls = [Call(_task, self.conversion, *pair, own, overwrite, room) for pair in pairs]
+            calls = [Call(self.conversion.outcome, pair, own, overwrite, room) for pair in pairs]
             context = PlanContext(resources, runner.budget, pairs[0][1].parent)
             outcomes: list[Any] = _plan(len(pairs), context).run(runner, calls)
             return outcomes
@@ -252,7 +265,7 @@ def _plan(inputs: int, context: PlanContext) -> Plan[Any]:
     def run(runner: Runner, calls: Sequence[Call]) -> list[Any]:
         return runner.run(stage, calls.__getitem__)
 
-    return Plan([stage], run, subject=f"{inputs:,} input{'s' * (inputs > 1)}")
+    return Plan([stage], run, subject=counted(inputs, "input"))
 
 
 def _name_of(source: Location) -> str:
@@ -266,39 +279,6 @@ def _name_of(source: Location) -> str:
 def _exists(target: Location) -> bool:
     found = target.stat()
     return bool(found and (not found.is_folder or (target / MANIFEST).exists()))
-
-
-def _task(
-    conversion: Converter,
-    source: Location,
-    target: Location,
-    resources: Resources,
-    overwrite: bool,
-    room: int,
-) -> _Outcome | None:
-    """Return None for an input that needs all of the run's resources."""
-    if source.total_bytes() > _LARGE_BYTES:
-        return None
-    with inside_a_task(room):
-        return _outcome(conversion, source, target, resources, overwrite, (BudgetError,))
-
-
-def _outcome(
-    conversion: Converter,
-    source: Location,
-    target: Location,
-    resources: Resources,
-    overwrite: bool,
-    deferring: tuple[type[Exception], ...] = (),
-) -> _Outcome | None:
-    with collected_warnings() as said:
-        try:
-            steps = conversion(source, target).pipeline
-            return _Outcome(execute(plan_pipeline(steps, resources, overwrite=overwrite)), said)
-        except deferring:
-            return None
-        except SplatflowError as error:
-            return _Outcome(error=str(error))
 
 
 def _reported(outcomes: Mapping[Location, _Outcome]) -> list[Written]:

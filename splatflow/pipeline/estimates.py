@@ -16,7 +16,7 @@ from splatflow.core.records import Kind
 from splatflow.core.resources import Resources
 from splatflow.engine.job import Job
 from splatflow.engine.workspace.workspace import scratch_for
-from splatflow.pipeline.steps import Author, Key, StepCall, Steps, writes_to
+from splatflow.pipeline.steps import Key, Pipeline, StepCall, Steps, writes_to
 from splatflow.splats.cloud import Cloud
 from splatflow.storage.address import MissingError
 from splatflow.storage.location import Location
@@ -61,7 +61,7 @@ Estimates = Mapping[Key, StepEstimate]
 
 @dataclass(frozen=True)
 class StepEstimator:
-    author: Author
+    pipeline: Pipeline
     resources: Resources
     contact: bool
     """Whether remote storage may be asked."""
@@ -75,7 +75,7 @@ class StepEstimator:
             if key in earlier and all(found[need] is earlier.get(need) for need in call.needs):
                 found[key] = earlier[key]
                 continue
-            with reporting(self.author, call):
+            with reporting(self.pipeline, call):
                 if not call.mistaken:
                     writers = [(steps[output], found[output]) for output in call.after]
                     found[key] = self._estimate(call, [found[at] for at in call.inputs], writers)
@@ -160,7 +160,7 @@ class StepEstimator:
         for location in locations:
             if not location.is_local and not self.contact:
                 return f"{location} is remote, and was not contacted"
-        for location in locations if self.dry_run and self.author.is_file else ():
+        for location in locations if self.dry_run and self.pipeline.is_file else ():
             try:
                 # A web server has no answer for the name of a folder.
                 if not location.is_http:
@@ -171,7 +171,7 @@ class StepEstimator:
 
 
 @contextmanager
-def reporting(author: Author, call: StepCall) -> Iterator[None]:
+def reporting(pipeline: Pipeline, call: StepCall) -> Iterator[None]:
     """Report an error in this block as a mistake in the step, at the option that it concerns."""
     try:
         yield
@@ -180,7 +180,7 @@ def reporting(author: Author, call: StepCall) -> Iterator[None]:
         key = key_of(error, call.key_in_file, options)
         if key == call.key and call.step.reads in options:
             key += (call.step.reads,)
-        author.report(key, error)
+        pipeline.report(key, error)
 
 
 def key_of(error: Exception, table: Key, options: Mapping[str, Any]) -> Key:

@@ -31,7 +31,7 @@ def execute(plan: PipelinePlan, report: Reporter = lambda *_: None) -> Any:
 
 @contextmanager
 def _claims(plan: PipelinePlan) -> Iterator[None]:
-    purpose, folders, record = f"running {plan.author.name}", Folders(), Folders()
+    purpose, folders, record = f"running {plan.pipeline.name}", Folders(), Folders()
     stores = [call for call in plan.steps.values() if call.is_output and call.is_added]
     try:
         if plan.record:
@@ -76,7 +76,7 @@ class _Execution:
                 progress.note(f"[{call.title}] was finished by an earlier run.")
             self._check_gate(call)
         for key, call in self._steps.items():
-            if plan.author.is_file and (plan.estimates[key].job or call.is_final):
+            if plan.pipeline.is_file and (plan.estimates[key].job or call.is_final):
                 progress.note(f"[{call.title}]")
             if not call.is_final:
                 with self._naming(call):
@@ -96,10 +96,10 @@ class _Execution:
         try:
             yield
         except SplatflowError as error:
-            if not (author := self._plan.author).is_file:
+            if not (pipeline := self._plan.pipeline).is_file:
                 raise
             kind = ResumableError if isinstance(error, ResumableError) else SplatflowError
-            where = f"{author.name}:{author.line_of(call.key_in_file)}"
+            where = f"{pipeline.name}:{pipeline.line_of(call.key_in_file)}"
             raise kind(f"{where}: [{call.title}] {error}") from error
 
     def _check_gate(self, call: StepCall) -> None:

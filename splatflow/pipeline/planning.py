@@ -21,7 +21,7 @@ from splatflow.pipeline.estimates import Estimates, StepEstimate, StepEstimator,
 from splatflow.pipeline.paths import real_url
 from splatflow.pipeline.record import RunRecord, identities
 from splatflow.pipeline.sharing import with_shared_sorts
-from splatflow.pipeline.steps import Author, Key, Pipeline, StepCall, Steps, in_order, writes_to
+from splatflow.pipeline.steps import Key, Pipeline, StepCall, Steps, in_order, writes_to
 from splatflow.storage.address import redact
 from splatflow.storage.location import Location
 
@@ -31,7 +31,7 @@ _REQUESTS_PER_INPUT, _REQUESTS_PER_OUTPUT = 5, 11
 
 @dataclass
 class PipelinePlan:
-    author: Author
+    pipeline: Pipeline
     resources: Resources
     overwrite: bool
     contact: bool
@@ -102,34 +102,34 @@ def plan_pipeline(
 
     A dry run allows for earlier outputs, and stays on this machine unless `connect` is set.
     """
-    author, steps = pipeline.author, pipeline.steps
-    contact = (connect or not dry_run) and not author.mistakes
-    estimator = StepEstimator(author, resources, contact, dry_run)
+    steps = pipeline.steps
+    contact = (connect or not dry_run) and not pipeline.mistakes
+    estimator = StepEstimator(pipeline, resources, contact, dry_run)
     estimates = estimator.estimates(steps, {})
-    plan = PipelinePlan(author, resources, overwrite, contact, steps, estimates)
-    if not (author.is_file or dry_run) and sum(bool(at.job) for at in estimates.values()) < 2:
+    plan = PipelinePlan(pipeline, resources, overwrite, contact, steps, estimates)
+    if not (pipeline.is_file or dry_run) and sum(bool(at.job) for at in estimates.values()) < 2:
         # One job checks itself as it starts. It does not know of inputs that were skipped.
         written = [at for call in steps.values() if call.is_output for at in plan.targets(call)]
         Inputs(_files_read(steps, estimates, contact)).refuse(written[:1])
         return plan
-    _check_clashes(author, steps, estimates)
-    author.refuse_if_mistaken()
+    _check_clashes(pipeline, steps, estimates)
+    pipeline.refuse_if_mistaken()
     if resources.scratch and not dry_run:
         _check_folder(plan.context.scratch)
-    if author.is_file and (outputs := [call for call in steps.values() if call.is_output]):
+    if pipeline.is_file and (outputs := [call for call in steps.values() if call.is_output]):
         plan.record = RunRecord(outputs)
         _share_sorts(plan, plan.record.folder, estimator)
         _recall(plan, plan.record, steps)
     read = _files_read(steps, estimates, contact)
     for key, call in plan.remaining().items():
         is_due = plan.estimates[key].known and (dry_run or not call.step.plans_slowly)
-        with reporting(author, call):
+        with reporting(pipeline, call):
             if (job := plan.estimates[key].job) and is_due:
                 plan.plans[key] = job.planned(plan.context)
                 plan.plans[key].check(plan.context.budget)
         if call.is_output and not call.is_added and (contact or call.destination.is_local):
             _check_output(plan, call, read, dry_run)
-    author.refuse_if_mistaken()
+    pipeline.refuse_if_mistaken()
     return plan
 
 
@@ -142,10 +142,10 @@ def _targets(call: StepCall, estimate: StepEstimate) -> list[Location]:
     return call.targets if is_known and not call.mistaken else []
 
 
-def _check_clashes(author: Author, steps: Steps, estimates: Estimates) -> None:
+def _check_clashes(pipeline: Pipeline, steps: Steps, estimates: Estimates) -> None:
     """Report outputs that would replace each other, or lie one inside the other."""
     claimed = [
-        (real_url(target).split("/"), author.line_of(key), key, target)
+        (real_url(target).split("/"), pipeline.line_of(key), key, target)
         for key, estimate in estimates.items()
         for target in (
             estimate.job.targets(False)
@@ -157,11 +157,11 @@ def _check_clashes(author: Author, steps: Steps, estimates: Estimates) -> None:
     for parts, _, key, target in sorted(claimed, key=lambda claim: claim[:2]):
         option = (*key, steps[key].step.destination)
         if target.is_http:
-            author.report(option, f"{target} cannot be written: HTTP is for inputs only.")
+            pipeline.report(option, f"{target} cannot be written: HTTP is for inputs only.")
         elif outer and parts[: len(outer[0])] == outer[0]:
             relation = "is also written by" if parts == outer[0] else "lies inside an output of"
-            other = f"[{'.'.join(outer[1])}], on line {author.line_of(outer[1])}"
-            author.report(option, f"{target} {relation} {other}. Choose another name.")
+            other = f"[{'.'.join(outer[1])}], on line {pipeline.line_of(outer[1])}"
+            pipeline.report(option, f"{target} {relation} {other}. Choose another name.")
         else:
             outer = parts, key
 
@@ -226,10 +226,10 @@ def _check_output(plan: PipelinePlan, call: StepCall, read: list[Location], dry_
         check(plan.overwrite or (bool(is_ours) and not call.step.writes_many))
     except SplatflowError as error:
         if not dry_run:
-            return plan.author.report(key, error)
+            return plan.pipeline.report(key, error)
         plan.in_the_way[call.key] = str(error)
         # A dry run allows for what is in the way now, but no flag lets an output touch an input.
-        with reporting(plan.author, call):
+        with reporting(plan.pipeline, call):
             Inputs([*read, *(job.inputs if job else ())]).refuse([last, *others])
 
 

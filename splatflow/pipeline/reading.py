@@ -20,9 +20,8 @@ MOST_STEPS = 1000
 
 def read_pipeline(file: Location) -> Pipeline:
     document = PipelineFile(file, read_text(file))
-    resources = None
     if isinstance(table := document.tables.get("resources", {}), dict):
-        resources = vocabulary.instance_from(Resources, table, document, ("resources",))
+        document.resources = vocabulary.instance_from(Resources, table, document, ("resources",))
     else:
         document.report(("resources",), "must be one table, headed [resources].")
 
@@ -39,14 +38,16 @@ def read_pipeline(file: Location) -> Pipeline:
     steps = _without_cycles(document, linked_by_files(steps))
     if not document.mistakes:
         _check_use(document, steps)
-    return Pipeline(document, in_order(steps, steps), resources)
+    document.steps = in_order(steps, steps)
+    return document
 
 
 def pipeline_of_batch(file: Location, batch: BatchFile) -> Pipeline:
     """Return the one step that a batch file comes to."""
     options = {"source": batch.source, "destination": batch.destination, "rules": batch.rules}
-    step = StepCall(LOD_STATS, (LOD_STATS.name, "AssetStats"), options)
-    return Pipeline(PipelineFile(file, ""), {step.key: step})
+    pipeline, key = PipelineFile(file, ""), (LOD_STATS.name, "AssetStats")
+    pipeline.steps[key] = StepCall(LOD_STATS, key, options)
+    return pipeline
 
 
 def _step_tables(document: PipelineFile) -> dict[Key, dict[str, Any]]:

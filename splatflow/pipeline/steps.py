@@ -3,7 +3,7 @@
 import glob
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Output, Step, load, output_for, takes_resources
@@ -109,26 +109,27 @@ class StepCall:
 Steps = dict[Key, StepCall]
 
 
-class Author(Protocol):
-    """Where steps were written, and so where their mistakes are told: a file or a command."""
-
-    name: str
-    is_file: bool
-    mistakes: list[tuple[int, str]]
-
-    def line_of(self, key: Key) -> int: ...
-
-    def report(self, key: Key, problem: str | SplatflowError) -> None: ...
-
-    def refuse_if_mistaken(self) -> None: ...
-
-
-@dataclass(frozen=True)
 class Pipeline:
-    author: Author
-    steps: Steps
-    """In the order in which they run."""
+    """Steps, in the order in which they run, and where their mistakes are reported.
+
+    A command has no lines to list, so its first mistake is raised at once. A file collects them.
+    """
+
+    name, is_file = "The command", False
     resources: Resources | None = None
+
+    def __init__(self) -> None:
+        self.steps: Steps = {}
+        self.mistakes: list[tuple[int, str]] = []
+
+    def line_of(self, key: Key) -> int:
+        return 0
+
+    def report(self, key: Key, problem: str | SplatflowError) -> None:
+        raise SplatflowError(problem) if isinstance(problem, str) else problem
+
+    def refuse_if_mistaken(self) -> None:
+        """Raise all the mistakes that were collected."""
 
 
 def in_order(steps: Steps, wanted: Iterable[Key], done: Iterable[Key] = ()) -> Steps:

@@ -16,7 +16,7 @@ from splatflow.core.tokens import token
 from splatflow.engine.columns import Column, Source, filled, joined, mapped
 from splatflow.engine.job import Job, finished
 from splatflow.formats.ply.comments import Origin
-from splatflow.formats.splat_values import Array, Block
+from splatflow.formats.splat_values import Array, Block, with_padded_harmonics
 from splatflow.splats.cloud import DIMS, OPTIONAL, Cloud, Filter, rows_per_block, splat_bytes
 from splatflow.splats.datasets import from_dataset, to_dataset
 from splatflow.splats.edits.turning import in_common_axes
@@ -82,16 +82,12 @@ def trimmed(whole: Cloud, blocks: Sequence[Cloud]) -> Cloud | Job[Cloud]:
     return trimming(whole, [block.count for block in blocks], names) if blocks[1:] else whole
 
 
-def merged(clouds: list[Cloud]) -> Cloud:
-    files = (cloud.inputs for cloud in clouds)
-    names = [f"cloud {n}" + (f" ({at[0]})" if at else "") for n, at in enumerate(files, 1)]
-    return merged_as(clouds, names)
-
-
-def merged_as(clouds: Sequence[Cloud], names: Sequence[str]) -> Cloud:
-    """Merge clouds that messages call by these names."""
+def merged(clouds: Sequence[Cloud], names: Sequence[str] = ()) -> Cloud:
+    """Merge clouds that messages call by these names, or else by their numbers and files."""
     if len(clouds) == 1:
         return clouds[0]
+    files = enumerate((cloud.inputs for cloud in clouds), 1)
+    names = names or [f"cloud {n}" + (f" ({at[0]})" if at else "") for n, at in files]
     clouds = in_common_axes(clouds, common_crs(clouds, names))
     attrs = common_attrs([cloud.attrs for cloud in clouds])
     origin, shifts = common_origin([cloud.origin for cloud in clouds], names)
@@ -189,7 +185,7 @@ def _conformed(cloud: Cloud, shift: Origin, coeffs: int) -> dict[str, Column]:
     if not cloud.coeffs and coeffs:
         columns["sh_rest"] = filled(cloud.rows, 0, np.float32, (3, coeffs))
     elif cloud.coeffs < coeffs:
-        pad = partial(_padded, coeffs=coeffs)
+        pad = partial(_padded, coeffs - cloud.coeffs)
         columns["sh_rest"] = mapped(pad, [columns["sh_rest"]], np.float32, shape=(3, coeffs))
     for name in DIMS:
         if name in columns and (column := columns[name]).dtype != np.float32:
@@ -201,10 +197,11 @@ def _read(reads: Sequence[tuple[Callable[[], Block], Origin, int]], coeffs: int)
     blocks = []
     for read, shift, own in reads:
         block = dict(read())
-        rest = block.pop("sh_rest", np.empty((len(block["position"]), 3, 0)))[:, :, :own]
+        if (rest := block.pop("sh_rest", None)) is not None and own:
+            block["sh_rest"] = rest[:, :, :own]
         if any(shift):
             block["position"] = _shifted(block["position"], shift)
-        blocks.append(block | ({"sh_rest": _padded(rest, coeffs)} if coeffs else {}))
+        blocks.append(with_padded_harmonics(block, coeffs))
     if len(blocks) == 1:
         return blocks[0]
     return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
@@ -219,12 +216,8 @@ def _shifted(position: Array, shift: Origin) -> Array:
     return moved
 
 
-def _padded(rest: Array, coeffs: int) -> Array:
-    if rest.shape[2] == coeffs:
-        return rest
-    wider = np.zeros((len(rest), 3, coeffs), np.float32)
-    wider[:, :, : rest.shape[2]] = rest
-    return wider
+def _padded(more: int, rest: Array) -> Array:
+    return np.pad(np.asarray(rest, np.float32), ((0, 0), (0, 0), (0, more)))
 
 
 def _extras(clouds: Sequence[Cloud]) -> list[str]:

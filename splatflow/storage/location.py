@@ -14,7 +14,7 @@ from dataclasses import replace
 from errno import ENOENT
 from glob import escape, glob
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from splatflow.core.errors import SplatflowError
 from splatflow.storage.address import Address, MissingError, Pin, Stat, explain
@@ -23,6 +23,8 @@ from splatflow.storage.requests import part_bytes
 
 # Of a folder, in which a short name must still fit.
 _LONGEST_ON_WINDOWS = 248
+
+Buffer = TypeVar("Buffer")
 
 
 class Location(Address):
@@ -96,8 +98,8 @@ class Location(Address):
                 self.check_unchanged(file.fileno())
                 return data
 
-    def read_into(self, buffer: Any, offset: int = 0) -> None:
-        """Fill a contiguous buffer from `offset`."""
+    def read_into(self, buffer: Buffer, offset: int = 0) -> Buffer:
+        """Fill a contiguous buffer from `offset`, and return it."""
         view = _as_bytes(buffer)
         filled = 0
         with self._explained("read"):
@@ -117,6 +119,7 @@ class Location(Address):
                 f"{self} is cut short: it ends before byte {offset + len(view):,}. "
                 "Was it changed during the run?"
             )
+        return buffer
 
     def write(self, *buffers: Any, exclusive: bool = False) -> int:
         """Make this file of the buffers, with its folders, and return its size.

@@ -303,7 +303,9 @@ def test_a_damaged_file_gives_a_plan_or_our_error(data, folder):
     try:
         pipeline = read_pipeline(Location.of("job.toml"))
         outcome = str(
-            plan_pipeline(pipeline, pipeline.resources or sf.Resources(), dry_run=True).author.name
+            plan_pipeline(
+                pipeline, pipeline.resources or sf.Resources(), dry_run=True
+            ).pipeline.name
         )
     except sf.SplatflowError as error:
         outcome = str(error)

@@ -129,13 +129,11 @@ class _Windows:
 
     def tree(self, window: int) -> BoxTree:
         points = np.empty((self.rows_in(window), 4), np.float32)
-        (self.folder / str(window)).read_into(points)
-        return BoxTree(points)
+        return BoxTree((self.folder / str(window)).read_into(points))
 
     def source_rows(self, window: int) -> Array:
         rows = np.empty(self.rows_in(window), np.int64)
-        (self.folder / str(window)).read_into(rows, 16 * len(rows))
-        return rows
+        return (self.folder / str(window)).read_into(rows, 16 * len(rows))
 
     def outlines(self) -> Array:
         boxes = np.frombuffer((self.folder / "outlines").read(), np.float32)
@@ -266,8 +264,7 @@ def _mark(work: Location, cuts: Array, count: int, file: Location) -> None:
     for task, (start, stop) in enumerate(cuts.tolist()):
         if start < stop:
             rows = np.empty(stop - start, np.uint32)
-            (work / f"floaters-{task}").read_into(rows, 4 * start)
-            stays[rows] = False
+            stays[(work / f"floaters-{task}").read_into(rows, 4 * start)] = False
     file.write(np.packbits(stays))
 
 

@@ -41,10 +41,6 @@ class Motion:
         stretch = right.T * (sizes / scale) @ right
         return cls(left @ right, scale, shift), stretch if np.ptp(sizes) > _UNSEEN * scale else None
 
-    def after(self, first: "Motion") -> "Motion":
-        shift = self.scale * self.turn @ first.shift + self.shift
-        return Motion(self.turn @ first.turn, self.scale * first.scale, shift)
-
     def of_cloud(self, cloud: Cloud) -> Cloud:
         """Return the cloud moved about its origin, lazily. Its attributes stay as they are."""
         columns = {

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from splatflow.core.intrinsics import copy_items, gather_columns
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.splat_values import Block
+from splatflow.splats.edits.motion import matrix_of
 from splatflow.splats.levels.exponential import exp
 from splatflow.splats.levels.moments import LOG_SIZE, OPACITY, Table
 
@@ -98,14 +99,8 @@ def _median(sample: Table) -> Table:
 @cache
 def _frame(turn: int) -> Table:
     """Return this round's rotation, and its shift in cells, as a 3 x 4 matrix."""
-    w, x, y, z, *shift = ((turn + 1) * math.sqrt(p) % 1 - 0.5 for p in (2, 3, 5, 7, 11, 13, 17))
-    rotation = [
-        [w * w + x * x - y * y - z * z, 2 * (x * y - w * z), 2 * (x * z + w * y)],
-        [2 * (x * y + w * z), w * w - x * x + y * y - z * z, 2 * (y * z - w * x)],
-        [2 * (x * z - w * y), 2 * (y * z + w * x), w * w - x * x - y * y + z * z],
-    ]
-    scale = w * w + x * x + y * y + z * z
-    return np.column_stack([np.divide(rotation, scale), np.multiply(shift, 1 << 16)])
+    draws = np.array([(turn + 1) * math.sqrt(p) % 1 - 0.5 for p in (2, 3, 5, 7, 11, 13, 17)])
+    return np.column_stack([matrix_of(draws[:4]), draws[4:] * (1 << 16)])
 
 
 @kernel

@@ -42,5 +42,4 @@ def open_dot_splat(found: ProbedFile) -> Cloud:
 
 def _read(location: Location, first: int, rows: int) -> Block:
     data = np.empty(rows * RECORD.itemsize, np.uint8)
-    location.read_into(data, first * RECORD.itemsize)
-    return decode_splat(data)
+    return decode_splat(location.read_into(data, first * RECORD.itemsize))

@@ -26,7 +26,7 @@ from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
 from splatflow.splats.edits.motion import read_edited, read_through
 from splatflow.splats.frames import NEEDS_AN_ORIGIN
 from splatflow.splats.limits import box_around, with_limits
-from splatflow.splats.merge import merged_as
+from splatflow.splats.merge import merged
 from splatflow.splats.sources.far import centred, shifted_origin
 from splatflow.splats.sources.gltf_tables import Accessor, ByteRange, naming, unzipped
 from splatflow.splats.sources.probed import ProbedFile
@@ -195,7 +195,7 @@ def assembled(found: ProbedFile, pieces: list[PlacedSplats], frame: Restored) ->
 
     def joined(clouds: list[Cloud]) -> Cloud:
         moved = [*map(read_through, clouds, matrices)]
-        cloud = merged_as(moved, [str(found.location)] * len(moved))
+        cloud = merged(moved, [str(found.location)] * len(moved))
         cloud = replace(cloud, origin=frame.origin, attrs={**cloud.attrs, **frame.attrs})
         if shift.any():
             cloud = shifted_origin(cloud, tuple(shift.tolist()), _STEP_NEAR_A_NODE)

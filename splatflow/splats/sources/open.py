@@ -17,7 +17,7 @@ from splatflow.splats.catalog import INPUTS, REPROJECT, manifest_names
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import to_dataset
 from splatflow.splats.frames import labelled
-from splatflow.splats.merge import merged_as, trimmed
+from splatflow.splats.merge import merged, trimmed
 from splatflow.splats.sources.probed import EmptyError, InputWarnings, ProbedFile
 from splatflow.storage.address import DeniedError, PathLike
 from splatflow.storage.location import Location
@@ -79,8 +79,7 @@ def opened(
     **options: Any,
 ) -> Cloud | Job[Cloud]:
     """Return the cloud, or one job for all that must be unpacked or trimmed first."""
-    check_opening(trim_overlap=trim_overlap, **options)
-    options, place = given(options, options_of(INPUTS)), _placing(crs, to_crs, height_offset)
+    options, place = checked_opening(crs, to_crs, height_offset, trim_overlap, **options)
     locations, notes = expand(paths), InputWarnings()
     inputs: list[Cloud | Job[Cloud]] = []
     names: list[str] = []
@@ -96,8 +95,8 @@ def opened(
     if not inputs:
         raise SplatflowError(f"All {len(locations):,} inputs are empty: they hold no splats.")
 
-    def merged(clouds: list[Cloud]) -> Cloud | Job[Cloud]:
-        cloud = merged_as(place(clouds), names)
+    def joined(clouds: list[Cloud]) -> Cloud | Job[Cloud]:
+        cloud = merged(place(clouds), names)
         notes.say()
         return trimmed(cloud, clouds) if trim_overlap else cloud
 
@@ -108,30 +107,22 @@ def opened(
             at.identity if isinstance(at, Job) else at.columns["position"].name for at in inputs
         ]
         more["identity"] = read, crs, to_crs, height_offset
-    return gathered(inputs, merged, **more)
+    return gathered(inputs, joined, **more)
 
 
-def check_opening(
+def checked_opening(
     crs: str | None = None,
     to_crs: str | None = None,
     height_offset: float | None = None,
     trim_overlap: bool = False,
     **options: Any,
-) -> None:
-    """Refuse options that no input could take."""
-    _placing(crs, to_crs, height_offset)
+) -> tuple[dict[str, Any], Callable[[list[Cloud]], list[Cloud]]]:
+    """Return the readers' options, and the function that gives inputs their CRS and moves them."""
     switch("trim_overlap", trim_overlap)
-    whole_number("level", given(options, options_of(INPUTS)).get("level", 0), 0)
-
-
-def _placing(
-    crs: str | None, to_crs: str | None, height_offset: float | None
-) -> Callable[[list[Cloud]], list[Cloud]]:
-    """Check the options, and return the function that gives inputs their CRS and moves them."""
+    options = given(options, options_of(INPUTS))
+    whole_number("level", options.get("level", 0), 0)
     if height_offset is not None and to_crs is None:
         raise SplatflowError("height_offset applies only to a change of CRS. Give to_crs too.")
-    if crs is None and to_crs is None:
-        return list
     named = None if crs is None else checked_crs(crs)
     target = None if to_crs is None else checked_crs(to_crs, "to_crs")
 
@@ -150,7 +141,7 @@ def _placing(
             warn(message)
         return clouds
 
-    return place
+    return options, place
 
 
 def _in_crs(cloud: Cloud, named: str) -> Cloud:
@@ -159,12 +150,15 @@ def _in_crs(cloud: Cloud, named: str) -> Cloud:
     return labelled(cloud, crs=(refined(own, named) or own) if own else named)
 
 
-def expand(paths: PathLike | Iterable[PathLike]) -> list[Location]:
+def as_list(paths: Any) -> list[Any]:
     several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | os.PathLike)
-    listed = list(paths) if several else [paths]  # type: ignore[arg-type]
-    if not listed:
+    return list(paths) if several else [paths]
+
+
+def expand(paths: PathLike | Iterable[PathLike]) -> list[Location]:
+    if not (listed := as_list(paths)):
         raise SplatflowError("No input was given.")
-    found = [match for path in listed for match in Location.of(path).matches()]  # type: ignore[arg-type]
+    found = [match for path in listed for match in Location.of(path).matches()]
     firsts = {_identity(location): location for location in reversed(found)}
     return [firsts[key] for key in dict.fromkeys(map(_identity, found))]
 

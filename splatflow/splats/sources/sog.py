@@ -180,16 +180,8 @@ def _cloud(
                     (len(rows), partial(np.full, len(rows), run.file == _ENVIRONMENT_FILE))
                 )
         requests = len(metas[0].images) * requests_to_read(folder)
-        cloud = Cloud.of(
-            name,
-            parts,
-            coeffs,
-            origin,
-            attrs,
-            inputs=[*inputs, *staged],
-            requests=requests,
-            **source,
-        )
+        source |= {"inputs": [*inputs, *staged], "requests": requests}
+        cloud = Cloud.of(name, parts, coeffs, origin, attrs, **source)
         cloud = centred(found, with_limits(cloud, np.array(boxes)), corners, 20)
         if above_one:
             cloud = cloud.also_reading(EXCESS)
@@ -262,7 +254,6 @@ def _read(
         if staged is None:
             tables[image] = file.pixels(image)[start : start + count]
         else:
-            tables[image] = np.empty((count, 4), np.uint8)
-            (staged / image).read_into(tables[image], 4 * start)
+            tables[image] = (staged / image).read_into(np.empty((count, 4), np.uint8), 4 * start)
     block = with_padded_harmonics(decode_rows(meta, tables, meta.variables), coeffs)
     return {EXCESS: np.zeros(rows, np.float32), **block} if above_one else block

@@ -9,9 +9,10 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.joining import filling
 from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.ply.comments import format_comments
 from splatflow.formats.ply.compressed import CHUNK_ROWS, Packed, compressed_header
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.writers.labels import comments_for, warn_of_lost_comments
+from splatflow.splats.writers.labels import warn_of_extras
 from splatflow.splats.writers.packing import Packer
 from splatflow.splats.writers.precompile import with_precompiling
 from splatflow.storage.location import Location
@@ -23,9 +24,8 @@ def write(cloud: Cloud, destination: Location, order: str | None = None) -> Job[
     rows, chunk_bytes = packer.rows, 4 * packer.chunk_floats
 
     def plan(context: PlanContext) -> Plan[Written]:
-        header = compressed_header(
-            rows.count, packer.coeffs, comments_for(cloud), packer.chunk_floats
-        )
+        comments = format_comments(cloud.origin, cloud.attrs)
+        header = compressed_header(rows.count, packer.coeffs, comments, packer.chunk_floats)
         vertices_at = len(header) + chunk_bytes * ceil_div(rows.count, CHUNK_ROWS)
         sh_at = vertices_at + 16 * rows.count
         packing = packer.plan()
@@ -34,7 +34,7 @@ def write(cloud: Cloud, destination: Location, order: str | None = None) -> Job[
         file = filling(destination, sh_at + 3 * packer.coeffs * rows.count, writes, context)
 
         def run(workspace: Workspace) -> Written:
-            warn_of_lost_comments(cloud)
+            warn_of_extras(cloud)
             with file.run(workspace) as parts:
                 parts.write(0, header)
                 place = partial(_place, parts, len(header), vertices_at, sh_at)

@@ -4,19 +4,7 @@ from collections.abc import Sequence
 
 from splatflow.core.errors import warn
 from splatflow.core.wording import listed
-from splatflow.formats.ply.comments import format_comments
 from splatflow.splats.cloud import Cloud
-
-
-def comments_for(cloud: Cloud) -> list[str]:
-    """Return the comment lines that carry the origin, CRS, up axis and render mode."""
-    return format_comments(cloud.origin, cloud.attrs)
-
-
-def warn_of_lost_comments(cloud: Cloud, *, keeps_extras: bool = False) -> None:
-    """For a format that has those comments."""
-    if not keeps_extras:
-        warn_of_extras(cloud)
 
 
 def warn_of_lost_attributes(

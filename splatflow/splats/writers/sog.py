@@ -13,6 +13,7 @@ from splatflow.core.written import Written
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.ply.comments import format_comments
 from splatflow.formats.sog.archive import zip_files
 from splatflow.formats.sog.decode import META_NAME, MODELS, USUAL_FILES
 from splatflow.formats.sog.encode import (
@@ -32,7 +33,7 @@ from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, Rows
 from splatflow.splats.validity import only_valid
 from splatflow.splats.writers import lossy
-from splatflow.splats.writers.labels import comments_for, warn_of_lost_comments
+from splatflow.splats.writers.labels import warn_of_extras
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write
 
@@ -112,14 +113,14 @@ class SogStyle(NamedTuple):
     def of(cls, cloud: Cloud, version: int) -> "SogStyle":
         model = MODELS.get(str(cloud.attrs.get("render_mode")))
         coeffs = min(cloud.coeffs, MAX_COEFFS[version])
-        return cls(version, coeffs, model, tuple(comments_for(cloud)))
+        return cls(version, coeffs, model, tuple(format_comments(cloud.origin, cloud.attrs)))
 
     @property
     def files(self) -> int:
         return 1 + sum(self.coeffs > 0 or not name.startswith("shN") for name in USUAL_FILES)
 
     def warn_of_losses(self, cloud: Cloud) -> None:
-        warn_of_lost_comments(cloud)
+        warn_of_extras(cloud)
         if self.coeffs < cloud.coeffs:
             warn("Dropped the fourth band of harmonics, which needs --sog-version 3.")
 

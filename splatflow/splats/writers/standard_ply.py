@@ -12,6 +12,7 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.joining import filling
 from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.ply.comments import format_comments
 from splatflow.formats.ply.dialect import PLAIN_NAME
 from splatflow.formats.ply.header import Element, Property, format_header
 from splatflow.formats.ply.standard import properties_by_variable
@@ -20,7 +21,7 @@ from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.excess import by_opacity, limit_opacity
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, RecordField, Rows
-from splatflow.splats.writers.labels import comments_for, warn_of_lost_comments
+from splatflow.splats.writers.labels import warn_of_extras
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Assembler
 
@@ -67,13 +68,15 @@ def _job(
     rows = Arrangement(held, order, sink)
 
     def plan(context: PlanContext) -> Plan[Written]:
-        header = format_header(comments_for(cloud), [Element("vertex", rows.count, properties)])
+        comments = format_comments(cloud.origin, cloud.attrs)
+        header = format_header(comments, [Element("vertex", rows.count, properties)])
         writing = rows.ranges("Writing")
         writes = [row.itemsize * n for span in rows.spans() for n in cut(len(span), WINDOW_ROWS)]
         file = filling(destination, len(header) + row.itemsize * rows.count, writes, context)
 
         def run(workspace: Workspace) -> Written:
-            warn_of_lost_comments(cloud, keeps_extras=extra_properties)
+            if not extra_properties:
+                warn_of_extras(cloud)
             if two_scales and cloud.attrs.get("render_mode") != "2dgs":
                 warn("These splats are not 2DGS, so each was flattened along its thinnest axis.")
             with file.run(workspace) as parts:

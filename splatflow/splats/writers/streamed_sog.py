@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
@@ -54,24 +55,18 @@ class _LevelFile:
 
 
 def write(
-    cloud: Cloud,
-    destination: Location,
-    sog_version: int | None = None,
-    levels: int | None = None,
-    level_ratio: float = DEFAULT_RATIO,
-    statistics: bool | LodRules = False,
+    cloud: Cloud, destination: Location, sog_version: int | None = None, **options: Any
 ) -> Job[Written]:
-    job = partial(_job, destination, levels, level_ratio, statistics)
-    return by_version(cloud, sog_version, job)
+    return by_version(cloud, sog_version, partial(_job, destination, **options))
 
 
 def _job(
     destination: Location,
-    levels: int | None,
-    level_ratio: float,
-    statistics: bool | LodRules,
     cloud: Cloud,
     sog_version: int,
+    levels: int | None = None,
+    level_ratio: float = DEFAULT_RATIO,
+    statistics: bool | LodRules = False,
 ) -> Job[Written]:
     style, rules = SogStyle.of(cloud, sog_version), rules_asked_by(statistics)
     if levels is not None:

@@ -37,7 +37,7 @@ _Tables = tuple[int, dict[int, Cells]]
 """A level, and the cells of some blocks by their numbers."""
 
 
-def trimming(cloud: Cloud, counts: Sequence[int], names: Sequence[str] = ()) -> Job[Cloud]:
+def trimming(cloud: Cloud, counts: Sequence[int], names: Sequence[str]) -> Job[Cloud]:
     """Return the job that trims a merge of blocks with so many rows each."""
     scan, ends = Scan(cloud, ["position"]), np.cumsum(counts)
     steps = np.maximum(1, np.array(counts) // min(_SAMPLE_ROWS, _MOST_SAMPLED // len(counts) or 1))
@@ -146,8 +146,7 @@ def _summed(parts: Sequence[_Tables]) -> _Tables:
 
 
 def _say_shares(names: Sequence[str], tables: list[Cells], gone: list[Array]) -> None:
-    for number, (cells, rows) in enumerate(zip(tables, gone, strict=True)):
-        name = names[number] if names else f"input {number + 1}"
+    for name, cells, rows in zip(names, tables, gone, strict=True):
         if whole := int(cells.counts.sum()):
             kept = whole - int(cells.counts[rows].sum())
             progress.note(f"Trimming keeps {kept / whole:.1%} of {name}: {kept:,} of {whole:,}")

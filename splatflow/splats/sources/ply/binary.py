@@ -90,7 +90,7 @@ def _locate(location: Location, header: Header, vertex: Element, size: int) -> S
         steps = steps_of(element, header.byte_order)
         while left:
             if element.has_lists:
-                data = _read(location, offset, min(PIECE_BYTES, size - offset))
+                data = location.read_into(np.empty(min(PIECE_BYTES, size - offset), "u1"), offset)
                 rows, used = measure(data, steps, left)
             else:
                 rows = (
@@ -114,13 +114,8 @@ def _locate(location: Location, header: Header, vertex: Element, size: int) -> S
 def _read_listed(location: Location, steps: Array, piece: _RowSpan, start: int, stop: int) -> Array:
     from splatflow.formats.ply.lists import without_lists
 
-    rows = without_lists(_read(location, piece.offset, piece.size), steps, stop)
+    data = location.read_into(np.empty(piece.size, np.uint8), piece.offset)
+    rows = without_lists(data, steps, stop)
     if len(rows) < stop:
         raise SplatflowError(f"{location} has lost rows since it was opened. Was it changed?")
     return rows[start:]
-
-
-def _read(location: Location, offset: int, size: int) -> Array:
-    data = np.empty(size, np.uint8)
-    location.read_into(data, offset)
-    return data

@@ -119,5 +119,4 @@ def _pieces(spans: Sequence[ExtentRows], step: int) -> Iterator[Array]:
 
 def _read_plain(location: Location, offset: int, row_bytes: int, start: int, stop: int) -> Array:
     rows = np.empty((stop - start, row_bytes), np.uint8)
-    location.read_into(rows, offset + start * row_bytes)
-    return rows
+    return location.read_into(rows, offset + start * row_bytes)
