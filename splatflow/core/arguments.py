@@ -64,6 +64,13 @@ def pair(name: str, value: Any) -> tuple[Any, Any]:
     return first, second
 
 
+def interval(name: str, value: Any, least_span: float = 0) -> tuple[float, float]:
+    low, high = (number(name, end) for end in pair(name, value))
+    if not least_span < high - low < math.inf:
+        raise SplatflowError(f"{name} must go from low to high, not {low:g} to {high:g}.")
+    return low, high
+
+
 def triple(name: str, value: Any, *, finite: bool = True) -> Triple:
     x, y, z = parts(name, value, 3, "three numbers: x, y and z")
     axes = zip("xyz", (x, y, z), strict=True)

@@ -227,9 +227,7 @@ def signature_with(
     return signature.replace(parameters=[*own.values(), *added])
 
 
-def taking_options_of(
-    formats: Sequence[Input | Output],
-) -> Callable[[Function], Function]:
+def taking_options_of(formats: Sequence[Input | Output]) -> Callable[[Function], Function]:
     """Show the formats' options in a public function's signature, and at {options} in its text."""
 
     def declare(function: Function) -> Function:

@@ -71,6 +71,11 @@ def batches(count: int, step: int) -> list[range]:
     return [range(at, min(at + step, count)) for at in range(0, count, step)]
 
 
+def slices(items: Any, step: int) -> list[Any]:
+    """Cut a sequence or an array into consecutive slices of `step` items."""
+    return [items[at : at + step] for at in range(0, len(items), step)]
+
+
 def most_unpacked(size: int) -> int:
     """Return the most that a compressed file may grow to. Real scans grow less than 10 times."""
     return max(256_000_000, MOST_UNPACKED_RATIO * size)

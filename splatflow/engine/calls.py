@@ -29,7 +29,7 @@ class Apply(NamedTuple):
 
 
 Graph = dict[Hashable, GraphNode]
-Steps = Sequence[tuple[Hashable, GraphNode]]
+Steps = list[tuple[Hashable, GraphNode]]
 """The steps that make one block, each after those that it depends on."""
 
 

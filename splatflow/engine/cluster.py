@@ -62,7 +62,9 @@ class Cluster:
 
     def budget(self) -> Budget:
         """Wait for a worker, check every version, and size tasks for the workers that are there."""
-        self._check_version(f"The scheduler at {self._address}", self._ask_scheduler())
+        # It unpickles the graph, and so imports every function that a task names.
+        version = self._ask(self._client.run_on_scheduler, _version_question())
+        self._check_version(f"The scheduler at {self._address}", str(version))
         deadline = time.monotonic() + FIRST_WORKER_SECONDS
         while not (workers := self._checked_workers()):
             progress.note_once(f"Waiting up to {FIRST_WORKER_SECONDS} s for a worker to join.")
@@ -252,10 +254,9 @@ class Cluster:
                 if not any(keys & some for some in busy):
                     break
 
-    def _ask_scheduler(self) -> str:
-        # It unpickles the graph, and so imports every function that a task names.
+    def _ask(self, run: Callable[..., Any], *args: Any, **options: Any) -> Any:
         try:
-            return str(self._client.run_on_scheduler(_version_question()))
+            return run(*args, **options)
         except OSError:
             raise self._lost() from None
 
@@ -264,10 +265,7 @@ class Cluster:
     ) -> dict[str, Any]:
         """Ask every worker. One that leaves meanwhile gives no answer."""
         self._worker_count()
-        try:
-            answers = self._client.run(question, *args, on_error="return")
-        except OSError:
-            raise self._lost() from None
+        answers = self._ask(self._client.run, question, *args, on_error="return")
         for answer in answers.values():
             if strict and isinstance(answer, Exception) and not isinstance(answer, OSError):
                 raise answer

@@ -128,7 +128,8 @@ def filled(rows: tuple[int, ...], value: Any, dtype: Any, shape: tuple[int, ...]
 
 def per_block(rows: tuple[int, ...], values: Sequence[int]) -> Column:
     """Return a number for each block, such as its length or its first row."""
-    return Source(f"numbers-{token(rows, values)}", rows, partial(_constant, values))
+    readers = [partial(int, value) for value in values]
+    return Source(f"numbers-{token(rows, values)}", rows, readers.__getitem__)
 
 
 def ancestry(columns: Iterable[Column]) -> list[Column]:
@@ -156,10 +157,6 @@ def recipe(column: Column, index: int) -> Steps:
 
     add(column, index)
     return list(steps.items())
-
-
-def _constant(values: Sequence[int], index: int) -> Callable[[], int]:
-    return partial(int, values[index])
 
 
 def _concatenated(dtype: np.dtype[Any], *blocks: Any) -> Any:

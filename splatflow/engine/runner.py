@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from splatflow.core import progress
@@ -58,12 +57,7 @@ class Runner:
             raise
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._exits.__exit__(kind, error, traceback)
         if isinstance(error, OSError):
             action = f"use {error.filename}" if error.filename else "go on"

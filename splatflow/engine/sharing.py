@@ -22,16 +22,7 @@ from dask.task_spec import DataNode
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.sizes import MB, format_size
 from splatflow.engine import dask_internals as internals
-from splatflow.engine.calls import (
-    Apply,
-    BlockStream,
-    Call,
-    Graph,
-    GraphNode,
-    Steps,
-    Values,
-    last_uses,
-)
+from splatflow.engine.calls import Apply, BlockStream, Call, Graph, Steps, Values, last_uses
 from splatflow.engine.columns import Column
 from splatflow.engine.dask_arrays import to_dask
 from splatflow.engine.plan import Plan, PlanContext, Stage
@@ -133,7 +124,7 @@ class GraphReading(Reading):
 
         if wanted in self._sent or wanted not in self._graph:
             return [(None, Apply(_unchanged, (wanted,)))]
-        recipe: list[tuple[Hashable, GraphNode]] = []
+        recipe: Steps = []
         for key in _in_order(self._graph, [wanted], is_kept):
             if is_kept(key) and self._kept:
                 recipe.append((key, Apply(partial(_load, self._kept[key]))))

@@ -7,6 +7,7 @@ A `DamagedError` concerns one file, so an audit reports it and goes on. Any othe
 import struct
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from splatflow.core.errors import SplatflowError
@@ -47,6 +48,26 @@ def explained(error: Exception) -> SplatflowError:
     if isinstance(error, struct.error):
         return DamagedError("is cut short inside a header")
     return DamagedError(f"is malformed: a field has the wrong type or size ({error!s:.120})")
+
+
+def cut_short(name: str, cause: str) -> SplatflowError:
+    return SplatflowError(f"{name} is cut short or damaged: {cause}. Export or copy it again.")
+
+
+def require_bytes(promised: int, size: int, header: str = "header") -> None:
+    if promised > size:
+        raise DamagedError(
+            f"is cut short: its {header} promises {promised:,} bytes but it holds {size:,}"
+        )
+
+
+@contextmanager
+def as_damage(clause: Callable[[str], str]) -> Iterator[None]:
+    """Have a splat codec's refusal concern one file alone. `clause` rewords its message."""
+    try:
+        yield
+    except SplatflowError as error:
+        raise DamagedError(clause(str(error)).rstrip(".")) from None
 
 
 def natural(value: Any, what: str) -> int:

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from splatflow.formats.damage import DamagedError, describe_unknown
+from splatflow.formats.damage import DamagedError, describe_unknown, require_bytes
 
 Read = Callable[[int, int], bytes]
 """Returns the bytes at an offset, up to a length."""
@@ -83,19 +83,25 @@ def _jpeg(read: Read, size: int) -> ImageHeader:
     raise DamagedError("has a damaged JPEG header")
 
 
+def webp_size(start: bytes) -> tuple[int, int]:
+    """Return the width and height from the first 30 bytes, or zeros. Pillow wants the file."""
+    if start[12:16] == b"VP8X":
+        bits = int.from_bytes(start[24:30], "little")
+        return (bits & 0xFFFFFF) + 1, (bits >> 24) + 1
+    if start[12:16] == b"VP8L" and start[20:21] == b"\x2f":
+        bits = int.from_bytes(start[21:25], "little")
+        return (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
+    if start[12:16] == b"VP8 " and start[23:26] == b"\x9d\x01\x2a":
+        bits = int.from_bytes(start[26:30], "little")
+        return bits & 0x3FFF, bits >> 16 & 0x3FFF
+    return 0, 0
+
+
 def _webp(start: bytes, size: int) -> ImageHeader:
-    length, kind = struct.unpack_from("<I4x4s", start, 4)
-    _require_bytes(length + 8, size)
-    if kind == b"VP8X":
-        width, height = (int.from_bytes(n, "little") for n in struct.unpack_from("3s3s", start, 24))
-        return ImageHeader(width + 1, height + 1)
-    if kind == b"VP8L" and start[20:21] == b"\x2f":
-        (bits,) = struct.unpack_from("<I", start, 21)
-        return ImageHeader((bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1)
-    if kind == b"VP8 " and start[23:26] == b"\x9d\x01\x2a":
-        width, height = struct.unpack_from("<HH", start, 26)
-        return ImageHeader(width & 0x3FFF, height & 0x3FFF)
-    raise DamagedError("has a damaged WebP header")
+    require_bytes(struct.unpack_from("<I", start, 4)[0] + 8, size)
+    if size < (25 if start[12:16] == b"VP8L" else 30) or not any(sides := webp_size(start)):
+        raise DamagedError("has a damaged WebP header")
+    return ImageHeader(*sides)
 
 
 def _ktx2(start: bytes, read: Read, size: int) -> ImageHeader:
@@ -104,7 +110,7 @@ def _ktx2(start: bytes, read: Read, size: int) -> ImageHeader:
     if count > max(width, height).bit_length():
         raise DamagedError(f"has {count:,} levels in its KTX2 header, more than its size allows")
     index = struct.unpack(f"<{3 * count}Q", read(80, 24 * count))
-    _require_bytes(max(map(sum, zip(index[::3], index[1::3], strict=True))), size)
+    require_bytes(max(map(sum, zip(index[::3], index[1::3], strict=True))), size)
     # Basis Universal has no format of its own. It becomes BC7, ASTC or ETC2: 16 bytes per 4 × 4.
     blocks = sum(
         -(-max(width >> level, 1) // 4) * -(-max(height >> level, 1) // 4) for level in range(count)
@@ -112,13 +118,6 @@ def _ktx2(start: bytes, read: Read, size: int) -> ImageHeader:
     # No format takes more than 32 bytes per pixel, whatever a damaged index says.
     stated = min(sum(index[2::3]), 512 * blocks)
     return ImageHeader(width, height, stated if vulkan_format else 16 * blocks)
-
-
-def _require_bytes(promised: int, size: int) -> None:
-    if promised > size:
-        raise DamagedError(
-            f"is cut short: its header promises {promised:,} bytes but it holds {size:,}"
-        )
 
 
 def _require_end(mark: bytes, read: Read, start: int, size: int) -> None:

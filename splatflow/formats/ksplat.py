@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
+from splatflow.formats.damage import cut_short
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, SH_C0, Array, Block, logit_of
 
 HEADER_BYTES, SECTION_BYTES = 4096, 1024
@@ -62,7 +63,7 @@ class Section:
 def headers_size(start: bytes, size: int, name: str) -> int:
     """Return how many bytes `parse_sections` needs, given the file's first."""
     if size < HEADER_BYTES:
-        raise _damaged(name, "it ends inside its header")
+        raise cut_short(name, "it ends inside its header")
     major, minor, sections, _, level, _, _ = _HEADER.unpack_from(start)
     if major != 0 or minor < 1 or level > 2 or sections > _MOST_SECTIONS:
         raise SplatflowError(
@@ -70,7 +71,7 @@ def headers_size(start: bytes, size: int, name: str) -> int:
             f"level {level} and {sections:,} sections. Check that it is the right file."
         )
     if (needed := HEADER_BYTES + sections * SECTION_BYTES) > size:
-        raise _damaged(name, "it ends inside its header")
+        raise cut_short(name, "it ends inside its header")
     return int(needed)
 
 
@@ -84,7 +85,7 @@ def parse_sections(headers: bytes, size: int, name: str) -> list[Section]:
         )
         unbucketed = level and count and (stride != 12 or full + partial > buckets)
         if degree > 3 or count > room or unbucketed:
-            raise _damaged(name, f"the header of the section at byte {at:,} contradicts itself")
+            raise cut_short(name, f"the header of the section at byte {at:,} contradicts itself")
         zero = zero or 32767
         packing = (low or -1.5, high or 1.5), side / 2 / zero, zero, bucket_rows, full, partial
         records_at = start + 4 * partial + stride * buckets
@@ -92,7 +93,7 @@ def parse_sections(headers: bytes, size: int, name: str) -> list[Section]:
         sections += [section] * (count > 0)
         start = records_at + room * section.record.itemsize
     if start > size or total != sum(section.count for section in sections):
-        raise _damaged(name, f"it promises {total:,} splats in {start:,} bytes, and has {size:,}")
+        raise cut_short(name, f"it promises {total:,} splats in {start:,} bytes, and has {size:,}")
     return sections
 
 
@@ -118,7 +119,3 @@ def decode_ksplat(section: Section, records: Array, centres: Array | None) -> Bl
             by_channel = [band.reshape(len(band), 3, -1) for band in bands]
             block["sh_rest"] = np.concatenate(by_channel, axis=2, dtype=np.float32)
     return block
-
-
-def _damaged(name: str, cause: str) -> SplatflowError:
-    return SplatflowError(f"{name} is cut short or damaged: {cause}. Export or copy it again.")

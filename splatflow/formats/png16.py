@@ -7,10 +7,10 @@ The file is `head`, the bands in order, then `tail`.
 import struct
 import zlib
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from splatflow.core.arrays import Array
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _ZLIB_HEADER = b"\x78\x01"
@@ -25,7 +25,7 @@ def head(width: int, height: int, bits: int = 16, bands: int = 1) -> bytes:
     return SIGNATURE + _chunk(b"IHDR", description) + _chunk(b"IDAT", _ZLIB_HEADER)
 
 
-def band(values: NDArray[Any]) -> tuple[bytes, tuple[int, int]]:
+def band(values: Array) -> tuple[bytes, tuple[int, int]]:
     """Return the chunk for these rows, and the (checksum, length) that `tail` needs of it."""
     big_endian = np.ascontiguousarray(values, values.dtype.newbyteorder(">"))
     plain, pixel = big_endian.reshape(len(values), -1).view(np.uint8), values[0, :1].nbytes

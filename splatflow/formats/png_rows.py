@@ -7,6 +7,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array
 from splatflow.core.jit import kernel
 from splatflow.formats.damage import DamagedError
 
@@ -66,9 +67,7 @@ class Cursor(NamedTuple):
         return cls(HEADER_BYTES, 0, 0, zlib.decompressobj(), np.zeros(1 + width * bits // 8, "u1"))
 
 
-def read_rows(
-    file: IO[bytes], cursor: Cursor, count: int, bits: int
-) -> tuple[NDArray[Any], Cursor]:
+def read_rows(file: IO[bytes], cursor: Cursor, count: int, bits: int) -> tuple[Array, Cursor]:
     offset, left, check, inflater, above = cursor
     rows = np.empty((1 + count, above.size), np.uint8)
     rows[0], inflater, filled, flat = above, inflater.copy(), above.size, rows.reshape(-1)

@@ -46,32 +46,28 @@ def is_spz(name: str, start: bytes) -> bool:
     return start.startswith(SPZ_MAGIC)
 
 
-def is_sog(name: str, start: bytes) -> bool:
-    return _is_json(name, start)
-
-
 def is_zip(name: str, start: bytes) -> bool:
     return start.startswith(ZIP_MAGIC)
 
 
 def is_streamed_sog(name: str, start: bytes) -> bool:
-    return _is_json(name, start) and (name == "lod-meta.json" or b'"lodLevels"' in start)
+    return is_json(name, start) and (name == "lod-meta.json" or b'"lodLevels"' in start)
 
 
 def is_tileset(name: str, start: bytes) -> bool:
     is_named = name == "tileset.json" and start.startswith(GZIP_MAGIC)
     return is_named or (
-        _is_json(name, start) and (name == "tileset.json" or b'"geometricError"' in start)
+        is_json(name, start) and (name == "tileset.json" or b'"geometricError"' in start)
     )
 
 
 def is_gltf(name: str, start: bytes) -> bool:
     if name.endswith((".glb", ".gltf")) and start.startswith(GZIP_MAGIC):
         return True
-    return start.startswith(b"glTF") or (name.endswith(".gltf") and _is_json(name, start))
+    return start.startswith(b"glTF") or (name.endswith(".gltf") and is_json(name, start))
 
 
-def _is_json(name: str, start: bytes) -> bool:
+def is_json(name: str, start: bytes) -> bool:
     # `.splat` has no signature, and its first float can begin as JSON does.
     return looks_like_object(start) and (start.isascii() or not name.endswith(".splat"))
 

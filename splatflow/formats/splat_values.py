@@ -1,12 +1,11 @@
 """What the web formats share: a block of splats, and its values in the units that they store."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from splatflow.core.arrays import Array as Array
+
 Block = dict[str, Array]
 """Splats as float32 arrays, under the names of a cloud's variables."""
 

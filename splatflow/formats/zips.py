@@ -1,6 +1,5 @@
 """Zip archives, as SOG and as a download of one file, with errors that name the archive."""
 
-import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -8,6 +7,9 @@ from contextlib import contextmanager
 from typing import IO
 
 from splatflow.core.errors import SplatflowError
+from splatflow.formats.damage import MALFORMED
+
+_UNREADABLE = zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError
 
 
 class Archive:
@@ -47,16 +49,7 @@ class Archive:
             yield
         except SplatflowError:
             raise
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            struct.error,
-            EOFError,
-            OSError,
-            OverflowError,
-            RuntimeError,
-            ValueError,
-        ) as error:
+        except (*_UNREADABLE, *MALFORMED) as error:
             raise SplatflowError(
                 f"{self.name} is a zip archive that is cut short or damaged "
                 f"({str(error) or 'it ends early':.100}). Export or copy it again."

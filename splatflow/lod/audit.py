@@ -13,20 +13,12 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.lod.judge.verdict import judge, viewer_of
-from splatflow.lod.measure.survey import (
-    LEAST_ROOM,
-    access_to,
-    find_root,
-    merged_levels,
-    mesh_batches,
-    survey,
-)
+from splatflow.lod.measure.survey import LEAST_ROOM, find_root, merged_levels, mesh_batches, survey
 from splatflow.lod.measure.tables import Tables, declared_columns, level_columns, measured_columns
-from splatflow.lod.names import REPORT_NAME, STATS_NAME
 from splatflow.lod.report.html import report_html
 from splatflow.lod.report.result import Audit
 from splatflow.lod.report.stats_json import stats_json
-from splatflow.lod.rules import LodRules, rules_or_default
+from splatflow.lod.rules import REPORT_NAME, STATS_NAME, LodRules, rules_or_default
 from splatflow.lod.sources.files import Access
 from splatflow.lod.sources.hierarchy import BYTES_PER_TILE
 from splatflow.storage.address import PathLike
@@ -48,7 +40,7 @@ def audit_job(
     allow_local_files: bool = False,
 ) -> Job[Audit]:
     """Write both files into the folder `destination`, and leave what else it holds alone."""
-    access = access_to(find_root(source), allow_hosts, allow_local_files)
+    access = Access.to(find_root(source), allow_hosts, allow_local_files)
     folder = Location.of(destination)
     plan = partial(_plan, access, _title(access.root), folder, rules_or_default(rules))
     stats = folder / STATS_NAME
@@ -64,7 +56,7 @@ def audit_plan(
     """
 
     def run(workspace: Workspace) -> Audit:
-        access = access_to(workspace.staged(root))
+        access = Access.to(workspace.staged(root))
         return _plan(access, _title(root), root.parent, rules, context).run(workspace)
 
     stage = _measuring(

@@ -6,12 +6,13 @@ from dataclasses import Field, dataclass, field, fields
 from numbers import Real
 from typing import Any, Literal, get_args
 
-from splatflow.core.errors import SplatflowError, suggest
+from splatflow.core.arguments import choice, number_between
+from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Option, Step
-from splatflow.lod.names import AUDIT_FILES
 
 FailOn = Literal["never", "faults", "strict", "any"]
 MOST_CAMERAS = 16
+STATS_NAME, REPORT_NAME = AUDIT_FILES = "stats.json", "report.html"
 
 # Each rule in the order of reports, and the kind of node that `stats.json` lists it under.
 NODE_OF_RULE = {
@@ -120,20 +121,13 @@ class LodRules:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ignore", _rule_ids(self.ignore))
-        if self.fail_on not in get_args(FailOn):
-            raise SplatflowError(
-                f"fail_on is {self.fail_on!r:.40}. {suggest(str(self.fail_on), get_args(FailOn))}"
-            )
+        choice("fail_on", self.fail_on, get_args(FailOn))
         for name in ("cameras", "geographic_cameras"):
             object.__setattr__(self, name, _cameras(name, getattr(self, name)))
         for each in limit_fields():
-            value, zero_allowed = getattr(self, each.name), each.metadata["zero_allowed"]
-            if not (_is_number(value) and 0 <= value < 1e30 and (zero_allowed or value > 1e-30)):
-                raise SplatflowError(
-                    f"{each.name} is {value!r:.40}, and must be a finite number "
-                    f"{'of 0 or more' if zero_allowed else 'above 0'}."
-                )
-            object.__setattr__(self, each.name, float(value))
+            least = 0 if each.metadata["zero_allowed"] else 1e-30
+            value = number_between(each.name, getattr(self, each.name), least, 1e30)
+            object.__setattr__(self, each.name, value)
         if self.reference_field_of_view >= math.pi:
             raise SplatflowError(
                 f"reference_field_of_view is {self.reference_field_of_view:g}, but it is in "
@@ -166,10 +160,7 @@ def _is_number(value: object) -> bool:
 def _rule_ids(given: object) -> tuple[str, ...]:
     ids = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     for rule in ids:
-        if not isinstance(rule, str) or rule not in RULES:
-            raise SplatflowError(
-                f"ignore has {rule!r:.60}, which is no rule. {suggest(str(rule)[:80], RULES)}"
-            )
+        choice("rule to ignore", rule, RULES)
     return tuple(rule for rule in RULES if rule in ids)
 
 

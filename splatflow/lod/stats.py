@@ -12,11 +12,12 @@ import xarray as xr
 
 from splatflow.core.arguments import whole_number
 from splatflow.core.resources import Resources
-from splatflow.core.sizes import batches
+from splatflow.core.sizes import slices
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.lod.measure.figures import LEVEL_ROW, TILE_ROW
-from splatflow.lod.measure.survey import access_to, find_root, merged_levels, survey
+from splatflow.lod.measure.survey import find_root, merged_levels, survey
 from splatflow.lod.measure.tables import declared_columns, level_columns, measured_columns
+from splatflow.lod.sources.files import Access
 from splatflow.storage.address import PathLike
 
 # Every column of the table costs a task for each block, so blocks are much larger than batches.
@@ -55,7 +56,7 @@ def lod_stats(
     if tiles_per_task is not None:
         whole_number("tiles_per_task", tiles_per_task, 1)
     root = find_root(source)
-    access = access_to(root, allow_hosts, allow_local_files)
+    access = Access.to(root, allow_hosts, allow_local_files)
     with Workspace(resources, inputs=[access.root]) as workspace:
         found = survey(access, workspace.context, tiles_per_task)
     hierarchy, boxed = found.hierarchy, np.empty(len(found.batches), object)
@@ -70,7 +71,7 @@ def lod_stats(
     levels = _by_groups(
         merge, tallies.rechunk(-1, method="tasks"), f"levels-{name}", [hierarchy.levels], LEVEL_ROW
     )
-    sizes = [sum(found.sizes[at.start : at.stop]) for at in batches(len(boxed), BATCHES_PER_BLOCK)]
+    sizes = [*map(sum, slices(found.sizes, BATCHES_PER_BLOCK))]
     blocks = measured.rechunk(BATCHES_PER_BLOCK, method="tasks")
     rows = _by_groups(_rows, blocks, f"tiles-{name}", sizes, TILE_ROW)
     tiles = {

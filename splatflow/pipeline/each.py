@@ -16,7 +16,7 @@ from splatflow.core.errors import BudgetError, SplatflowError, collected_warning
 from splatflow.core.records import taking_options_of
 from splatflow.core.resources import Resources, checked_resources
 from splatflow.core.sizes import MB
-from splatflow.core.wording import counted
+from splatflow.core.wording import counted, listed_paths
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
@@ -24,7 +24,6 @@ from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.runner import Runner, inside_a_task
 from splatflow.engine.workspace.inputs import Inputs
 from splatflow.engine.workspace.overwrite import check_name
-from splatflow.engine.workspace.receipt import listing
 from splatflow.engine.workspace.staged_output import StagedOutput, note_removed
 from splatflow.pipeline.commands import Command
 from splatflow.pipeline.estimates import StepEstimate, StepEstimator
@@ -219,7 +218,7 @@ class EachJob(Job[Written]):
         resources, pairs = checked_resources(resources), self.pairs
         self.check(overwrite := switch("overwrite", overwrite))
         if self.earlier:
-            progress.note(f"Left out, as outputs of other inputs: {listing(self.earlier)}")
+            progress.note(f"Left out, as outputs of other inputs: {listed_paths(self.earlier)}")
         if not overwrite:
             present = map_in_threads(lambda pair: _exists(pair[1]), pairs)
             pairs = [pair for pair, is_there in zip(pairs, present, strict=True) if not is_there]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from splatflow.core.arrays import Doubles
 from splatflow.core.errors import SplatflowError
-from splatflow.place.globe import Doubles
 
 AXES = ("x", "y", "z", "-x", "-y", "-z")
 Y_UP_TO_Z_UP = np.array([[1.0, 0, 0], [0, 0, -1], [0, 1, 0]])

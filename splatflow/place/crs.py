@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from splatflow.core.arrays import Doubles
 from splatflow.core.errors import SplatflowError, require, warn
-from splatflow.place.globe import Doubles
 
 LON_LAT, LON_LAT_HEIGHT, EARTH_CENTRED = "EPSG:4326", "EPSG:4979", "EPSG:4978"
 

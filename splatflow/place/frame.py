@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from splatflow.core.arguments import Triple
+from splatflow.core.arrays import Doubles
 from splatflow.place.axes import Y_UP_TO_Z_UP, upright
 from splatflow.place.crs import EARTH_CENTRED, Units, crs_text, ground_scale, units_of
-from splatflow.place.globe import Doubles, ground_axes
+from splatflow.place.globe import ground_axes
 
 # Survey grids such as UTM stay this close to true scale, and their users expect round spacings.
 _TRUE_TO_SCALE = 0.0025

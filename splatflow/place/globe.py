@@ -6,9 +6,9 @@ Angles are in degrees, and the last axis of an array of points is x, y, z.
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-Doubles = NDArray[np.float64]
+from splatflow.core.arrays import Doubles
 
 RADIUS = 6_378_137.0
 POLAR_RADIUS = 6_356_752.3142451793

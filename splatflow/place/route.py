@@ -11,6 +11,7 @@ import numpy as np
 
 from splatflow.core import progress
 from splatflow.core.arguments import number_between
+from splatflow.core.arrays import Doubles
 from splatflow.core.errors import SplatflowError
 from splatflow.place.crs import (
     LON_LAT,
@@ -23,7 +24,6 @@ from splatflow.place.crs import (
     to_degrees,
     units_of,
 )
-from splatflow.place.globe import Doubles
 
 Area = tuple[float, float, float, float]
 

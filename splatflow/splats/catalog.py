@@ -69,7 +69,7 @@ INPUTS = [
     ),
     Input("glTF", ".splats.sources.gltf:open_gltf", (".glb", ".gltf"), sniff.is_gltf),
     Input("SPZ", ".splats.sources.spz:open_spz", (".spz",), sniff.is_spz),
-    Input("SOG", ".splats.sources.sog:open_sog", (".sog", "meta.json"), sniff.is_sog),
+    Input("SOG", ".splats.sources.sog:open_sog", (".sog", "meta.json"), sniff.is_json),
     Input(
         "a zip of SOG or of one PLY",
         ".splats.sources.zipped:open_zip",

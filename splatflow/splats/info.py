@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from splatflow.core.facts import Line, as_text, coordinates
-from splatflow.core.histogram import LogHistogram
 from splatflow.core.jit import kernel
+from splatflow.core.summary import LogHistogram
+from splatflow.core.wording import Line, as_text, coordinates
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block

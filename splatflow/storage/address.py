@@ -6,6 +6,7 @@ No message holds a URL's password or query.
 import errno
 import os
 import re
+import tempfile
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 from urllib.parse import quote, unquote, urlsplit
@@ -166,3 +167,10 @@ class Address:
 
     def _at(self, url: str, label: str = "") -> Self:
         return type(self)(url, label, self.redirects_to, None, self.gets_headers, self.if_missing)
+
+
+def temporary_folder() -> str:
+    # /tmp is often held in memory, where /var/tmp is on disk.
+    if not {"TMPDIR", "TEMP", "TMP"} & os.environ.keys() and os.access("/var/tmp", os.W_OK):
+        return "/var/tmp"
+    return tempfile.gettempdir()

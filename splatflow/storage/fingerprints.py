@@ -8,7 +8,7 @@ import hashlib
 import re
 from collections.abc import Callable, Sequence
 
-from splatflow.core.sizes import MIB, batches
+from splatflow.core.sizes import MIB, batches, slices
 from splatflow.storage.location import Location
 from splatflow.storage.requests import LONGEST_READ, map_in_threads
 
@@ -41,8 +41,7 @@ def fingerprints(
 
     tags = {path: tag for found in map_in_threads(under, names) for path, tag in found.items()}
     paths = list(tags) if folder.is_local else []
-    for span in batches(len(paths), _FILES_AT_ONCE):
-        some = paths[span.start : span.stop]
+    for some in slices(paths, _FILES_AT_ONCE):
         tags.update(zip(some, map_in_threads(lambda at: of_local(folder / at), some), strict=True))
     return dict(sorted(tags.items()))
 

@@ -8,19 +8,10 @@ from typing import Any
 from fsspec.asyn import sync
 from fsspec.core import strip_protocol
 
-from splatflow.core.sizes import batches
-from splatflow.storage import web
+from splatflow.core.sizes import slices
+from splatflow.storage import connection, web
 from splatflow.storage.address import Address, Stat
-from splatflow.storage.connection import (
-    NOT_IMPLEMENTED,
-    PAST_THE_END,
-    PRECONDITION_FAILED,
-    RefusedError,
-    filesystem,
-    retried,
-    stat_object,
-    status_of,
-)
+from splatflow.storage.connection import NOT_IMPLEMENTED, RefusedError, filesystem, retried
 from splatflow.storage.requests import LONGEST_READ, PART_BYTES, map_in_threads, part_bytes
 from splatflow.storage.upload import Upload, bucket_and_key, content_type
 
@@ -39,7 +30,7 @@ def has_bucket(location: Address) -> bool:
 
 
 def stat(location: Address) -> Stat:
-    return web.stat(location) if location.is_http else stat_object(location)
+    return web.stat(location) if location.is_http else connection.stat_object(location)
 
 
 def read(location: Address, start: int, stop: int | None) -> bytes | bytearray:
@@ -54,10 +45,10 @@ def read(location: Address, start: int, stop: int | None) -> bytes | bytearray:
             return retried(partial(_read_pinned, location, location.pin.stat, start, stop))
         data = bytes(retried(lambda: filesystem(location).cat_file(location.url, **span)))
     except RefusedError as error:
-        if error.status == PAST_THE_END:
+        if error.status == connection.PAST_THE_END:
             return b""
         raise
-    if location.pin and stat_object(location).version != location.pin.stat.version:
+    if location.pin and connection.stat_object(location).version != location.pin.stat.version:
         raise location.changed()
     return data
 
@@ -97,8 +88,8 @@ def write(location: Address, views: Sequence[memoryview], exclusive: bool) -> No
     try:
         retried(lambda: filesystem(location).pipe_file(location.url, data, **mode))
     except (FileExistsError, RefusedError) as error:
-        status = getattr(error, "status", PRECONDITION_FAILED)
-        if not exclusive or status not in (PRECONDITION_FAILED, NOT_IMPLEMENTED):
+        status = getattr(error, "status", connection.PRECONDITION_FAILED)
+        if not exclusive or status not in (connection.PRECONDITION_FAILED, NOT_IMPLEMENTED):
             raise
         if status == NOT_IMPLEMENTED and not filesystem(location).exists(location.url):
             write(location, views, False)
@@ -177,8 +168,8 @@ def remove_files(location: Address, paths: Sequence[str]) -> None:
         map_in_threads(lambda path: retried(partial(system.rm_file, path)), paths)
         return
     keys = [system.split_path(path)[1] for path in paths]
-    for at in batches(len(keys), _KEYS_PER_DELETE):
-        retried(partial(_delete, system, location, keys[at.start : at.stop]))
+    for some in slices(keys, _KEYS_PER_DELETE):
+        retried(partial(_delete, system, location, some))
 
 
 def _delete(system: Any, location: Address, keys: list[str]) -> None:
@@ -188,7 +179,7 @@ def _delete(system: Any, location: Address, keys: list[str]) -> None:
     try:
         errors = system.call_s3("delete_objects", Bucket=bucket, Delete=wanted).get("Errors", [])
     except OSError as error:
-        if status_of(error) not in (400, NOT_IMPLEMENTED):
+        if connection.status_of(error) not in (400, NOT_IMPLEMENTED):
             raise
         # This request needs a checksum, and some stores know only one that botocore has dropped.
         map_in_threads(lambda key: system.call_s3("delete_object", Bucket=bucket, Key=key), keys)

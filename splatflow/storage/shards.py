@@ -12,8 +12,8 @@ from typing import Any
 import google_crc32c
 import numpy as np
 from numcodecs import blosc
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array
 from splatflow.core.sizes import ceil_div, cut
 
 Index = tuple[int, ...]
@@ -107,7 +107,7 @@ def checksum(data: bytes) -> int:
     return int(google_crc32c.value(data))
 
 
-def encode_shard(spec: ArraySpec, values: NDArray[Any]) -> bytes:
+def encode_shard(spec: ArraySpec, values: Array) -> bytes:
     """Encode a shard's values, which stop short of its shape at the array's edge."""
     chunks, table, offset = [], [], 0
     for region in _regions(spec):
@@ -129,7 +129,7 @@ def encode_shard(spec: ArraySpec, values: NDArray[Any]) -> bytes:
     return b"".join([*chunks, index, checksum(index).to_bytes(4, "little")])
 
 
-def decode_shard(spec: ArraySpec, data: bytes, shape: Index) -> NDArray[Any]:
+def decode_shard(spec: ArraySpec, data: bytes, shape: Index) -> Array:
     """Decode a shard whose checksum has been verified."""
     # The spec has no checksum, so each size is held against the data before it is allocated.
     if 16 * math.prod(map(ceil_div, spec.shard, spec.chunk)) > len(data):

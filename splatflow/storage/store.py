@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.tokens import token
 from splatflow.storage.address import DeniedError, MissingError
@@ -27,7 +27,7 @@ class ForeignStoreError(SplatflowError):
     """A zarr group that another tool wrote."""
 
 
-def write_shard(root: Location, spec: ArraySpec, index: Index, values: NDArray[Any]) -> int:
+def write_shard(root: Location, spec: ArraySpec, index: Index, values: Array) -> int:
     """Write one shard and return its checksum. Only one task may own a shard."""
     if values.shape != spec.shape_at(index):
         raise SplatflowError(
@@ -97,7 +97,7 @@ class Shard:
     index: Index
     checksum: int
 
-    def __call__(self) -> NDArray[Any]:
+    def __call__(self) -> Array:
         key = self.spec.key(self.index)
         advice = "Copy the store again, or write it anew from its source."
         try:

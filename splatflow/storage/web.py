@@ -20,17 +20,16 @@ import fsspec.asyn
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MIB, MOST_UNPACKED_RATIO, most_unpacked
 from splatflow.storage import connection
-from splatflow.storage.address import Address, Stat, explain
+from splatflow.storage.address import Address, Stat, explain, temporary_folder
 from splatflow.storage.origin import Origin
 from splatflow.storage.retry_after import RetryAfterError, refusal_to_wait, seconds_asked
-from splatflow.storage.temporary import temporary_folder
 
 MOST_REDIRECTS = 10
 # Without ranges, a read this far in is served from a copy on disk, not by skipping the start again.
 LONGEST_SKIP = 4 * MIB
 COPY_IDLE_SECONDS = 60
 
-_WHOLE, _PAST_THE_END = 200, 416
+_WHOLE, _PAST_THE_END = 200, connection.PAST_THE_END
 _REDIRECTS = (301, 302, 303, 307, 308)
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
 

@@ -10,7 +10,7 @@ import xarray as xr
 from splatflow.core import arguments
 from splatflow.core.errors import SplatflowError
 from splatflow.terrain.attributes import unpacked
-from splatflow.terrain.noise.world import recipe_of
+from splatflow.terrain.noise.world import RECIPE_ATTRIBUTES, recipe_of
 
 X_NAMES = ("x", "lon", "longitude", "easting")
 Y_NAMES = ("y", "lat", "latitude", "northing")
@@ -72,3 +72,10 @@ def provenance(field: xr.DataArray) -> dict[str, Any]:
         shifts = (field.attrs.get(name, origin) for name in ("world_origin", "recipe_origin"))
         origin = [float(first) + float(second) for first, second in zip(*shifts, strict=True)]
     return {"recipe": recipe} | ({"recipe_origin": origin} if any(origin) else {})
+
+
+def recipe_attributes(recipe: Any, origin: Any) -> dict[str, Any]:
+    """Return the attributes of an export, given what `provenance` wrote."""
+    given = recipe if isinstance(recipe, dict) else {}
+    found = {name: given[name] for name in RECIPE_ATTRIBUTES if name in given}
+    return found | ({"recipe_origin": origin} if found and origin else {})

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 from dask.base import tokenize
-from numpy.typing import NDArray
 
 from splatflow.core import arguments
+from splatflow.core.arrays import Array, Doubles, Flags
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import cut, packed
 from splatflow.engine.blocks import reading_of
@@ -30,10 +30,10 @@ from splatflow.storage.requests import requests_to_write
 from splatflow.terrain.attributes import no_data_values
 from splatflow.terrain.field import height_type
 from splatflow.terrain.marks import check_no_pit, denies_marks, lowest_unmarked
-from splatflow.terrain.noise.recipe import FLUVIAL_PATCH_BYTES
+from splatflow.terrain.noise.recipe import FLUVIAL_PATCH_BYTES, Generated
 from splatflow.terrain.noise.world import unedited_window
 from splatflow.terrain.quantize import Domain, claimed_domain, levels_at
-from splatflow.terrain.scratch_raster import Cast, Generated, Heights, ScratchRaster
+from splatflow.terrain.scratch_raster import Cast, Heights, ScratchRaster
 from splatflow.terrain.voids import FILLING_BYTES, filling
 
 FILE_SIDE = 2048
@@ -242,16 +242,14 @@ def _stage(
     return HeightSurvey(low, high, whole, in_domain, voids, lowest_unmarked(values, low))
 
 
-def level_numbers(heights: NDArray[Any], domain: Domain) -> NDArray[np.float64]:
+def level_numbers(heights: Array, domain: Domain) -> Doubles:
     numbers = heights.astype(np.float64)
     numbers -= domain.min
     numbers /= domain.step
     return np.rint(numbers, out=numbers)
 
 
-def _voids_in(
-    block: Any, top: int, left: int, no_data: list[float], allowed: bool
-) -> NDArray[np.bool_]:
+def _voids_in(block: Any, top: int, left: int, no_data: list[float], allowed: bool) -> Flags:
     values = np.ma.getdata(block)
     gaps = np.isnan(values) | np.ma.getmask(block)
     for value in no_data:

@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.facts import Line, as_text, coordinates
 from splatflow.core.resources import Resources
-from splatflow.core.sizes import batches, format_size
+from splatflow.core.sizes import format_size, slices
+from splatflow.core.wording import Line, as_text, coordinates
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, Stage
@@ -26,10 +26,9 @@ def info_job(
     path: PathLike, *, no_data: float | None = None, resources: Resources | None = None
 ) -> Job[dict[str, Any]]:
     """A store is described from its manifest. Any other file is read once."""
-    model = open_model(path, no_data)
-    model.check_fits(resources)
+    model = open_model(path, no_data, resources)
     reads = [] if model.details else [read for _, read in model.blocks()]
-    tasks = [Call(_facts, reads[at.start : at.stop]) for at in batches(len(reads), BLOCKS_PER_TASK)]
+    tasks = [Call(_facts, some) for some in slices(reads, BLOCKS_PER_TASK)]
     stage = Stage("Reading", tasks, model.block_bytes * bool(tasks))
 
     def run(workspace: Workspace) -> dict[str, Any]:
@@ -58,13 +57,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[Line]:
     for label, name in (("Spacing", "spacing"), ("Starts at", "first_sample")):
         if facts[name]:
             yield label, coordinates(facts[name], 12)
-    for label, name in (
-        ("Unit", "units"),
-        ("CRS", "crs"),
-        ("Domain", "domain"),
-        ("Recipe", "recipe"),
-    ):
-        if isinstance(value := facts[name], dict):
+    for label in ("Unit", "CRS", "Domain", "Recipe"):
+        if isinstance(value := facts["units" if label == "Unit" else label.lower()], dict):
             yield label, ", ".join(f"{key} {item}" for key, item in value.items())
         elif value:
             yield label, str(value)

@@ -9,26 +9,27 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 from dask.base import tokenize
-from numpy.typing import NDArray
 
 from splatflow.core import arguments
+from splatflow.core.arrays import Array, Flags, Floats
 from splatflow.core.errors import SplatflowError
 from splatflow.terrain.attributes import no_data_values
 from splatflow.terrain.catalog import LAYER_NAMES
 from splatflow.terrain.field import as_field
 from splatflow.terrain.heights import EAGER_BLOCK_SIDE
+from splatflow.terrain.noise.recipe import Generated
 from splatflow.terrain.noise.world import blocks_for, unedited_window
 from splatflow.terrain.placement import Placement, placement_of, upward_of
 from splatflow.terrain.quantize import PLACE_ATTRIBUTES
 from splatflow.terrain.relief import horn_gradient
 from splatflow.terrain.rivers import NOT_FLUVIAL, Rivers, rivers_of
-from splatflow.terrain.scratch_raster import Generated, Heights
+from splatflow.terrain.scratch_raster import Heights, Sliced
 
 COMPONENTS = ("east", "north", "up")
 UNITS = {"flow": "samples", "slope": "degrees"}
 STRIP_SAMPLES = 2**16
 
-Derive = Callable[[NDArray[Any], int, int], NDArray[Any]]
+Derive = Callable[[Array, int, int], Array]
 """Takes heights, and the row and column of the first."""
 
 
@@ -61,7 +62,7 @@ class Derived:
     top: int = 0
     left: int = 0
 
-    def read(self, rows: range, columns: range) -> NDArray[Any]:
+    def read(self, rows: range, columns: range) -> Array:
         top, left, margin = self.top + rows.start, self.left + columns.start, self.layer.margin
         down = range(max(top - margin, 0), min(top + len(rows) + margin, self.shape[0]))
         across = range(max(left - margin, 0), min(left + len(columns) + margin, self.shape[1]))
@@ -111,14 +112,8 @@ def terrain_layer(
         derived = Derived(layer, Generated(world.recipe, top, left), field.shape)
         reader = checked_rivers(field) if name == "flow" else derived
         shape = field.shape + (3,) * (name == "normal")
-        data = da.from_array(
-            _Sliced(reader, shape, layer.dtype),
-            chunks=blocks_for(shape),
-            name=f"{name}-{tokenize(field.data.name, repr(layer))}",
-            meta=np.empty((0,) * len(shape), layer.dtype),
-            getitem=_block,
-            inline_array=True,
-        )
+        key = f"{name}-{tokenize(field.data.name, repr(layer))}"
+        data = Sliced(reader, shape, layer.dtype).lazy(blocks_for(shape), key)
     else:
         data = _mapped(layer, field.data if field.chunks else field.chunk(EAGER_BLOCK_SIDE).data)
     attrs = {key: field.attrs[key] for key in PLACE_ATTRIBUTES if key in field.attrs}
@@ -126,25 +121,6 @@ def terrain_layer(
     dims = (*field.dims, "component")[: data.ndim]
     result = xr.DataArray(data, dims=dims, coords=field.coords, name=name, attrs=attrs)
     return result.assign_coords(component=list(COMPONENTS)) if name == "normal" else result
-
-
-@dataclass(frozen=True)
-class _Sliced:
-    """Lets dask list no block of a wide world until that block is asked for."""
-
-    reader: Heights
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-
-def _block(sliced: _Sliced, at: tuple[slice, ...], *_: object, **__: object) -> NDArray[Any]:
-    return sliced.reader.read(range(sliced.shape[0])[at[0]], range(sliced.shape[1])[at[1]])[
-        :, :, *at[2:]
-    ]
 
 
 def _mapped(layer: Layer, heights: Any) -> Any:
@@ -162,17 +138,15 @@ def _mapped(layer: Layer, heights: Any) -> Any:
 
 
 def _of_block(
-    layer: Layer, edges: list[list[int]], heights: NDArray[Any], block_id: tuple[int, ...] = ()
-) -> NDArray[Any]:
+    layer: Layer, edges: list[list[int]], heights: Array, block_id: tuple[int, ...] = ()
+) -> Array:
     (top, bottom), (left, right) = (at[n : n + 2] for at, n in zip(edges, block_id, strict=False))
     above, before = min(top, layer.margin), min(left, layer.margin)
     values = layer.derive(heights, top - above, left - before)
     return values[above : above + bottom - top, before : before + right - left]
 
 
-def _land(
-    upward: int, no_data: list[float], heights: NDArray[Any], top: int, left: int
-) -> NDArray[np.bool_]:
+def _land(upward: int, no_data: list[float], heights: Array, top: int, left: int) -> Flags:
     return np.asarray((heights > 0 if upward > 0 else heights < 0) & ~np.isin(heights, no_data))
 
 
@@ -181,10 +155,10 @@ def _tilt(
     place: Placement,
     upward: int,
     no_data: list[float],
-    heights: NDArray[Any],
+    heights: Array,
     top: int,
     left: int,
-) -> NDArray[np.float32]:
+) -> Floats:
     """Return slopes or normals. At an edge the ground is taken to go on as it was going."""
     rows, columns = heights.shape
     out = np.empty(heights.shape + (3,) * (name == "normal"), np.float32)

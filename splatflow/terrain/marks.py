@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array, Flags
 from splatflow.core.errors import SplatflowError
 
 LOW_MARKS = (-32768, -32767, -9999, -99999, -999999, -(2**31), -(2**31) + 1)
@@ -16,7 +16,7 @@ NO_HEIGHT = 1e30  # The ends of the floats are rounded in many ways.
 LEAST_GAP, LEAST_GAP_IN_SPREADS = 1000, 1 / 8
 
 
-def marked(stored: NDArray[Any], mark: float) -> NDArray[np.bool_]:
+def marked(stored: Array, mark: float) -> Flags:
     """Compare in the stored type, in which a float may have been rounded."""
     if stored.dtype.kind != "f":
         return np.asarray(stored == mark)
@@ -27,9 +27,7 @@ def marked(stored: NDArray[Any], mark: float) -> NDArray[np.bool_]:
     return np.asarray(stored == own)
 
 
-def stray_marks(
-    stored: NDArray[Any], voids: NDArray[np.bool_], marks: tuple[int, ...]
-) -> NDArray[np.bool_] | None:
+def stray_marks(stored: Array, voids: Flags, marks: tuple[int, ...]) -> Flags | None:
     """Find the samples of a block that hold a usual mark, far outside all its other heights."""
     known = ~voids & np.isfinite(stored)
     if not known.any():
@@ -50,7 +48,7 @@ def denies_marks(attributes: Mapping[Any, Any]) -> bool:
     return UNMARKED in attributes or str(attributes.get("nodata")) == "nan"
 
 
-def lowest_unmarked(values: NDArray[Any], lowest: float) -> float:
+def lowest_unmarked(values: Array, lowest: float) -> float:
     """Return the lowest value that is no usual mark, given the lowest of all."""
     if lowest not in LOW_MARKS and lowest >= -NO_HEIGHT:
         return lowest
@@ -67,7 +65,7 @@ def check_no_pit(lowest: float, unmarked: float, highest: float) -> None:
         )
 
 
-def _is_mark(values: NDArray[Any], marks: tuple[int, ...]) -> NDArray[np.bool_]:
+def _is_mark(values: Array, marks: tuple[int, ...]) -> Flags:
     """Not `isin`, which would copy a block in a wider type."""
     found = (values < -np.float64(NO_HEIGHT)) | (values > np.float64(NO_HEIGHT))
     for mark in marks:

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import NDArray
 
 from splatflow.core import arguments
+from splatflow.core.arrays import Array, Doubles
 from splatflow.core.errors import SplatflowError
 from splatflow.place.crs import LON_LAT, crs_text, is_on_earth, parsed, pyproj, refined, units_of
 from splatflow.place.frame import Frame
-from splatflow.place.globe import Doubles
 from splatflow.terrain.attributes import UNIT_ATTRIBUTES, metres_in, rescaled
 from splatflow.terrain.noise.world import SOUTHWARD
 
@@ -109,7 +108,7 @@ def crs_of(field: xr.DataArray) -> str | None:
     return next((crs_text(text) for text in (field.attrs.get("crs"), *described) if text), None)
 
 
-def positions(field: xr.DataArray, dim: Hashable) -> NDArray[Any] | None:
+def positions(field: xr.DataArray, dim: Hashable) -> Array | None:
     return np.asarray(field[dim].values) if _has_positions(field, dim) else None
 
 
@@ -241,15 +240,21 @@ def check_on_earth(field: xr.DataArray, *, projected: bool) -> None:
     )
 
 
+def grid_entries(x: Axis, y: Axis) -> dict[str, Any]:
+    return {
+        "spacing": [abs(x.step), abs(y.step)],
+        "first_sample": [x.start, y.start],
+        "first_row": "north" if y.step < 0 else "south",
+        "first_column": "west" if x.step > 0 else "east",
+    }
+
+
 def describe_place(field: xr.DataArray) -> dict[str, Any]:
     """Return the placement for JSON, with None for what uneven coordinates leave open."""
     place: dict[str, Any] = dict.fromkeys(("spacing", "first_sample", "first_row", "first_column"))
     with suppress(SplatflowError):
         placement = placement_of(field)
-        x, y = placement.x, placement.y
-        place["spacing"], place["first_sample"] = [abs(x.step), abs(y.step)], [x.start, y.start]
-        place["first_row"] = "north" if y.step < 0 else "south"
-        place["first_column"] = "west" if x.step > 0 else "east"
+        place |= grid_entries(placement.x, placement.y)
     crs, unit, _ = _meaning(field)
     return {**place, "crs": crs, "units": unit}
 

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splatflow.core import arguments
+from splatflow.core.arrays import Floats
 from splatflow.core.errors import SplatflowError
 from splatflow.core.resources import Resources
-from splatflow.core.sizes import MB, batches
+from splatflow.core.sizes import MB, batches, slices
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
@@ -24,8 +25,6 @@ from splatflow.terrain.relief import draw_relief
 from splatflow.terrain.rivers import Rivers, rivers_of
 from splatflow.terrain.sources.model import HeightFacts, Read, Window
 from splatflow.terrain.sources.open import open_model
-
-Floats = NDArray[np.float32]
 
 HIGHEST = 1e15  # so that squared slopes fit in float32
 BLOCKS_PER_TASK = 4
@@ -46,8 +45,7 @@ def preview_job(
     size = arguments.whole_number("size", size, 16, 8192)
     if not (target := Location.of(destination)).name.lower().endswith(".png"):
         raise SplatflowError(f"A preview is a PNG, so {target} must end in .png.")
-    model = open_model(path, no_data)
-    model.check_fits(resources)
+    model = open_model(path, no_data, resources)
     field = model.lazy()
     place = placement_of(field)
     step_x, step_y = place.middle_steps()
@@ -56,8 +54,7 @@ def preview_job(
     shape = min(rows, model.shape[0]), min(columns, model.shape[1])
     blocks, rivers = list(model.blocks()), rivers_of(field)
     shrinking = [
-        Call(_shrink, blocks[at.start : at.stop], model.shape, shape, rivers)
-        for at in batches(len(blocks), BLOCKS_PER_TASK)
+        Call(_shrink, some, model.shape, shape, rivers) for some in slices(blocks, BLOCKS_PER_TASK)
     ]
     patches = list(product(*(batches(side, RIVER_PATCH_SIDE) for side in shape))) if rivers else []
     drawing_bytes = DRAWING_BYTES_PER_PIXEL * rows * columns + 16 * MB
@@ -144,7 +141,7 @@ def _shrink(
 
 
 def _narrowed(values: NDArray[np.generic], start: int, pixel: float, pixels: int) -> Floats:
-    strips = (values[at : at + ROWS_PER_STEP] for at in range(0, len(values), ROWS_PER_STEP))
+    strips = slices(values, ROWS_PER_STEP)
     return np.concatenate([_shares(strip, start, pixel, pixels) for strip in strips])
 
 

@@ -12,9 +12,9 @@ from typing import Any, Literal
 import dask.array as da
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
 from splatflow.core import arguments
+from splatflow.core.arrays import Doubles
 from splatflow.core.errors import SplatflowError, SplatflowWarning, warn
 from splatflow.terrain.attributes import UNIT_ATTRIBUTES, no_data_values, unpacked
 
@@ -88,7 +88,7 @@ def _decimal(value: float) -> Fraction:
     return Fraction(repr(value))
 
 
-def levels_at(index: NDArray[np.float64], domain: Domain) -> NDArray[np.float64]:
+def levels_at(index: Doubles, domain: Domain) -> Doubles:
     """Turn whole level numbers into their levels, in place."""
     if whole := _in_whole_numbers(domain):
         # Whole numbers and one division give the nearest float: 0.3, not 0.30000000000000004.
@@ -160,11 +160,7 @@ def quantize(
     """
     domain = as_domain(domain)
     arguments.choice("method", method, ("bins", "nearest"))
-    low, high = (
-        arguments.number("input_range", end) for end in arguments.pair("input_range", input_range)
-    )
-    if not 0 < high - low < math.inf:
-        raise SplatflowError(f"input_range must go from low to high, not {low:g} to {high:g}.")
+    low, high = arguments.interval("input_range", input_range)
     block = partial(_quantize_block, domain=domain, method=method, low=low, high=high)
 
     def lazily(array: Any, no_data: Sequence[float] = ()) -> Any:

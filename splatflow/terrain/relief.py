@@ -1,13 +1,13 @@
 """Draw heights as a map: tinted by height, shaded by slope, with contours and a legend."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-Floats = NDArray[np.float32]
+from splatflow.core.arrays import Array, Doubles, Flags, Floats
 
 # Colours by the share of the way from sea level to the highest point, or to the deepest.
 LAND = {
@@ -39,7 +39,7 @@ class ColourScale(NamedTuple):
     land_interval: float = 1
     sea_interval: float = 1
 
-    def tint(self, heights: NDArray[Any]) -> NDArray[np.float64]:
+    def tint(self, heights: Array) -> Doubles:
         floor, ceiling = max(self.low, 0), min(self.high, 0)
         rise = (heights - floor) / max(self.high - floor, 1e-30)
         fall = (ceiling - heights) / max(ceiling - self.low, 1e-30)
@@ -49,16 +49,16 @@ class ColourScale(NamedTuple):
         place = np.where(self.is_land(heights), 1 + np.maximum(rise, 0), -np.maximum(fall, 0))
         return np.stack([np.interp(place, stops, channel) for channel in colours.T], axis=-1)
 
-    def brightness(self, heights: NDArray[Any], light: NDArray[Any]) -> NDArray[np.float64]:
+    def brightness(self, heights: Array, light: Array) -> Doubles:
         """Return the factor for the tint, where this much of the sun's light falls."""
         gain = light / math.sin(SUN_ALTITUDE) - 1
         shading = np.where(self.is_land(heights), LAND_SHADING, SEA_SHADING)
         return np.asarray(1 + shading * gain * np.where(gain > 0, 0.6, 0.8))
 
-    def is_land(self, heights: NDArray[Any]) -> NDArray[np.bool_]:
+    def is_land(self, heights: Array) -> Flags:
         return (heights > 0) | (self.low >= 0)
 
-    def band(self, heights: Floats) -> NDArray[Any]:
+    def band(self, heights: Floats) -> Array:
         interval = np.where(heights > 0, self.land_interval, self.sea_interval)
         # Less a hair, or rounding would speckle a terrace that lies right on a contour.
         return np.asarray(np.ceil(heights / interval - 1e-3))
@@ -96,7 +96,7 @@ def draw_relief(
     return picture
 
 
-def _river_mask(flow: Floats, on_land: NDArray[np.bool_]) -> Image.Image:
+def _river_mask(flow: Floats, on_land: Flags) -> Image.Image:
     """Streams fade in as they grow, and the largest are a pixel wider."""
     doublings = np.log2(np.maximum(flow / LEAST_RIVER, 1))
     strength = np.minimum(doublings / 3, 1)

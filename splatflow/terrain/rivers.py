@@ -6,18 +6,15 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
 from splatflow.core import arguments
+from splatflow.core.arrays import Array, Floats
 from splatflow.core.errors import SplatflowError
 from splatflow.terrain.noise.heightfield import heightfield
 from splatflow.terrain.noise.recipe import Recipe
 from splatflow.terrain.noise.world import PLAIN_FIELDS, unedited_window
 from splatflow.terrain.placement import placement_of
 from splatflow.terrain.quantize import claimed_domain
-from splatflow.terrain.scratch_raster import Generated
-
-Floats = NDArray[np.float32]
 
 NOT_FLUVIAL = (
     "The flow layer needs the heights of a fluvial world, or of a window of one, as they were "
@@ -37,19 +34,18 @@ class Rivers:
         top, left = self.top + rows.start, self.left + columns.start
         return self.recipe.flow(top, left, len(rows), len(columns))
 
-    def made(self, heights: NDArray[Any], top: int, left: int) -> bool:
+    def made(self, heights: Array, top: int, left: int) -> bool:
         """Whether these are the world's own heights, at this row and column of the field."""
-        rows, columns = range(top, top + heights.shape[0]), range(left, left + heights.shape[1])
-        own = Generated(self.recipe, self.top, self.left).read(rows, columns)
+        own = self.recipe.heights(self.top + top, self.left + left, *heights.shape)
         return bool((own == heights).all())
 
-    def under(self, heights: NDArray[Any], top: int, left: int) -> Floats:
+    def under(self, heights: Array, top: int, left: int) -> Floats:
         """Return the flow for heights that may have been edited, or refuse them."""
         if not self.made(heights, top, left):
             raise SplatflowError(
                 f"{NOT_FLUVIAL} These differ from their recipe near row {top:,}, column {left:,}."
             )
-        return self.read(range(top, top + heights.shape[0]), range(left, left + heights.shape[1]))
+        return self.recipe.flow(self.top + top, self.left + left, *heights.shape)
 
     def shrunk(
         self, samples: tuple[int, ...], pixels: tuple[int, int], rows: range, columns: range

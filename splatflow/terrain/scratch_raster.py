@@ -1,32 +1,21 @@
-"""Rasters of which a task can read any window: a generated world, or files in scratch."""
+"""Rasters of which a task can read any window, such as one that is kept in scratch."""
 
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, Protocol
 
+import dask.array as da
 import numpy as np
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array
 from splatflow.core.sizes import ceil_div, touched
 from splatflow.storage.location import Location
-from splatflow.terrain.noise.recipe import Recipe
 
 STRIP_COLUMNS = 512
 
 
 class Heights(Protocol):
-    def read(self, rows: range, columns: range) -> NDArray[Any]: ...
-
-
-@dataclass(frozen=True)
-class Generated:
-    recipe: Recipe
-    top: int
-    left: int
-
-    def read(self, rows: range, columns: range) -> NDArray[Any]:
-        top, left = self.top + rows.start, self.left + columns.start
-        return self.recipe.heights(top, left, len(rows), len(columns))
+    def read(self, rows: range, columns: range) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -39,16 +28,16 @@ class ScratchRaster:
     folder: Location
     row_edges: tuple[int, ...]
     column_edges: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[Any] = np.dtype(np.float64)  # noqa: RUF009
 
-    def write(self, i: int, j: int, values: NDArray[Any]) -> None:
+    def write(self, i: int, j: int, values: Array) -> None:
         starts = range(0, values.shape[1], STRIP_COLUMNS)
         strips = [
             np.ascontiguousarray(values[:, x : x + STRIP_COLUMNS], self.dtype) for x in starts
         ]
         (self.folder / f"{i}-{j}").write(*strips)
 
-    def read(self, rows: range, columns: range) -> NDArray[Any]:
+    def read(self, rows: range, columns: range) -> Array:
         out = np.empty((len(rows), len(columns)), self.dtype)
         for i, j in product(touched(self.row_edges, rows), touched(self.column_edges, columns)):
             top, bottom = self.row_edges[i : i + 2]
@@ -83,8 +72,30 @@ class Cast:
     dtype: np.dtype[Any]
     void: float = np.nan
 
-    def read(self, rows: range, columns: range) -> NDArray[Any]:
+    def read(self, rows: range, columns: range) -> Array:
         values = self.heights.read(rows, columns)
         if not np.isnan(self.void):
             values = np.where(np.isnan(values), self.void, values)
         return values.astype(self.dtype, copy=False)
+
+
+@dataclass(frozen=True)
+class Sliced:
+    """A raster as `dask.array.from_array` takes it, which lists no block until it is asked for."""
+
+    reader: Heights
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def lazy(self, chunks: tuple[int, ...], name: str) -> Any:
+        meta = np.empty((0,) * self.ndim, self.dtype)
+        return da.from_array(self, chunks, name, meta=meta, getitem=_block, inline_array=True)
+
+
+def _block(raster: Sliced, at: tuple[slice, ...], *_: object, **__: object) -> Array:
+    rows, columns = (range(side)[part] for side, part in zip(raster.shape[:2], at, strict=False))
+    return raster.reader.read(rows, columns)[:, :, *at[2:]]

@@ -10,8 +10,8 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array, Doubles
 from splatflow.core.jit import kernel
 from splatflow.core.sizes import MB, batches, ceil_div
 from splatflow.engine.calls import Call
@@ -19,8 +19,6 @@ from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.requests import requests_to_write
 from splatflow.terrain.scratch_raster import Heights, ScratchRaster
-
-Doubles = NDArray[np.float64]
 
 LEVELS, RELAXATIONS = 3, 22
 FACTOR = 2**LEVELS
@@ -35,7 +33,7 @@ class Filled:
     shape: tuple[int, ...]
     above: "Filled | None"
 
-    def read(self, rows: range, columns: range) -> NDArray[Any]:
+    def read(self, rows: range, columns: range) -> Array:
         values = self.heights.read(rows, columns)
         for down, across in product(*(batches(side, PATCH_SIDE) for side in values.shape)):
             at = slice(down.start, down.stop), slice(across.start, across.stop)
@@ -70,7 +68,7 @@ def filling(shape: tuple[int, ...], context: PlanContext) -> Plan[Filled]:
         rasters = [heights]
         for stage, grid, below in zip(stages, grids, shapes, strict=False):
             rows, columns = ((*(at.start for at in cuts), cuts[-1].stop) for cuts in grid)
-            scratch = ScratchRaster(workspace.folder("means"), rows, columns, np.dtype(np.float64))
+            scratch = ScratchRaster(workspace.folder("means"), rows, columns)
             calls = {at: Call(_average, rasters[-1], below, scratch, at) for at in stage.tasks}
             workspace.run(stage, calls.__getitem__)
             rasters.append(scratch)
@@ -96,7 +94,7 @@ def _under(coarse: Any, shape: tuple[int, ...]) -> list[range]:
     return [range(at.start * FACTOR, min(at.stop * FACTOR, side)) for at, side in spans]
 
 
-def _pyramid(values: NDArray[Any]) -> list[Doubles]:
+def _pyramid(values: Array) -> list[Doubles]:
     levels = [np.array(values, np.float64)]
     for _ in range(LEVELS):
         levels.append(np.empty([ceil_div(side, 2) for side in levels[-1].shape]))

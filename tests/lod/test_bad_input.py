@@ -13,7 +13,8 @@ import pytest
 
 import splatflow as sf
 from splatflow.formats import damage
-from splatflow.lod.measure.survey import access_to, survey
+from splatflow.lod.measure.survey import survey
+from splatflow.lod.sources.files import Access
 from tests.lod.assets import (
     Model,
     composite,
@@ -306,7 +307,7 @@ def test_fuzzed_contents_give_figures_a_finding_or_a_refusal(tmp_path):
     chance, sound = random.Random(1), []
     path = save(tmp_path, holding(b""))
     with Workspace(sf.Resources(memory="200MB")) as runner:
-        (measure,) = survey(access_to(Location.of(path)), runner.context).batches
+        (measure,) = survey(Access.to(Location.of(path)), runner.context).batches
     for _ in range(ROUNDS):
         for content in fuzzed_contents(chance):
             save(tmp_path, {"a.glb": content})

@@ -1,4 +1,4 @@
-"""Where scratch goes, and how that of an abandoned run is cleared away."""
+"""The scratch folders that a run claims, and how those of an abandoned run are cleared away."""
 
 import os
 import re
@@ -11,11 +11,9 @@ from functools import partial
 from typing import Any
 
 from splatflow.core.errors import SplatflowError, warn
-from splatflow.core.resources import Resources
 from splatflow.engine.workspace import replace
 from splatflow.engine.workspace.claim import KEPT_SECONDS, Claim, ClaimFile, listing_of, listings
 from splatflow.storage.location import Location
-from splatflow.storage.temporary import temporary_folder
 
 OUR_FOLDER = re.compile(r"splatflow-[0-9a-f]{16}|\.[^/\\]+\.splatflow")
 _ATTEMPT = re.compile(r"[0-9a-f]{8}")
@@ -70,16 +68,6 @@ def _remove(claims: Sequence[Claim], made: Sequence[Location]) -> None:
     for folder in sorted(made, key=lambda folder: -len(folder.url)):
         with suppress(OSError):
             os.rmdir(folder.url)
-
-
-def scratch_root(resources: Resources | None) -> Location:
-    """Return where scratch goes when there is no output to put it beside."""
-    if resources and resources.scratch:
-        root = Location.of(resources.scratch)
-        if root.is_http:
-            raise SplatflowError(f"Scratch cannot be {root}: HTTP is for inputs only.")
-        return root
-    return Location.of(temporary_folder())
 
 
 def _off_the_event_loop(remove: Callable[[], None]) -> None:

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.tokens import digest
+from splatflow.core.wording import listed_paths
 from splatflow.storage.address import DeniedError, MissingError
 from splatflow.storage.fingerprints import checksum, fingerprints, is_same
 from splatflow.storage.location import Location
@@ -19,17 +20,10 @@ ENDING = ".splatflow-files"
 _LONGEST_NAME_BYTES = 200
 # File managers leave these in any folder that they show.
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
-_NAMES_SHOWN = 8
 
 
 def hidden_name(name: str, ending: str) -> str:
     return f".{name if len(os.fsencode(name)) <= _LONGEST_NAME_BYTES else digest(name)}{ending}"
-
-
-def listing(names: Sequence[object]) -> str:
-    """Return the first few names, for a message."""
-    more = f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
-    return ", ".join(map(str, names[:_NAMES_SHOWN])) + more
 
 
 def entries_of(paths: Iterable[str]) -> list[str]:
@@ -88,7 +82,7 @@ class Receipt:
     def _refuse(self, files: Sequence[Location], cause: str) -> None:
         it, is_ = ("it", "is") if len(files) == 1 else ("them", "are")
         raise SplatflowError(
-            f"{listing(files)} {is_} in the way of {self._title}, and "
+            f"{listed_paths(files)} {is_} in the way of {self._title}, and "
             f"{cause.replace('{}', it)}. Even --overwrite replaces only the path that you name, "
             f"and files that are still as that output wrote them. Move or delete {it}, or write "
             "somewhere else."

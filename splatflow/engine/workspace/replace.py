@@ -92,16 +92,20 @@ def copy_in(
     folder, staging, aside = home.parent, _staging(home, plan), home / _ASIDE
     last = [path for path in paths if path in _manifests(plan)]
     rest = [path for path in paths if path not in last]
+
+    def copy(source: Location, target: Location, some: list[str]) -> Callable[[range], Call]:
+        return lambda at: Call(_copy_files, source, target, some[at.start : at.stop])
+
     if rest or len(plan.entries) > 1 or (folder / plan.last).files():
         if begun := Replacement.found_in(home):
             plan, old = begun, list(aside.files())
         else:
             old = _paths(folder, plan.entries)
-            _copy_in_tasks(runner, copying("Saving", len(old), resumable=False), folder, aside, old)
+            runner.run(copying("Saving", len(old), resumable=False), copy(folder, aside, old))
             plan.save(home)
         folder.remove_files([path for path in old if path in _manifests(plan)])
         folder.remove_files(sorted(set(old) - set(rest)))
-        _copy_in_tasks(runner, copying("Publishing", len(rest)), staging, folder, rest, plan.id)
+        runner.run(copying("Publishing", len(rest)), copy(staging, folder, rest), version=plan.id)
         record()
     _copy_files(staging, folder, last)
     finish()
@@ -192,21 +196,6 @@ def _paths(folder: Location, entries: Sequence[str]) -> list[str]:
         return [name] if found else []
 
     return [path for paths in map_in_threads(under, present(folder, entries)) for path in paths]
-
-
-def _copy_in_tasks(
-    runner: Runner,
-    stage: Stage,
-    source: Location,
-    target: Location,
-    paths: Sequence[str],
-    version: str = "",
-) -> None:
-    runner.run(
-        stage,
-        lambda at: Call(_copy_files, source, target, paths[at.start : at.stop]),
-        version=version,
-    )
 
 
 def _copy_files(source: Location, target: Location, paths: Sequence[str]) -> None:

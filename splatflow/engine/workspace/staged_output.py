@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from splatflow.core import progress
 from splatflow.core.errors import SplatflowError
+from splatflow.core.wording import listed_paths
 from splatflow.engine.runner import Runner
 from splatflow.engine.workspace import overwrite, replace
 from splatflow.engine.workspace.inputs import Inputs
-from splatflow.engine.workspace.receipt import Receipt, entries_of, hidden_name, listing
+from splatflow.engine.workspace.receipt import Receipt, entries_of, hidden_name
 from splatflow.storage.address import PathLike
 from splatflow.storage.fingerprints import checksum, fingerprints
 from splatflow.storage.location import Location
@@ -148,4 +149,4 @@ class StagedOutput:
 
 def note_removed(paths: Sequence[str]) -> None:
     if paths:
-        progress.note(f"Removed with the earlier output: {listing(paths)}")
+        progress.note(f"Removed with the earlier output: {listed_paths(paths)}")

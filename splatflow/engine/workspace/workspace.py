@@ -10,7 +10,6 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from types import TracebackType
 from typing import Any
 
 import psutil
@@ -32,11 +31,10 @@ from splatflow.engine.workspace.folders import (
     abandon_uploads,
     is_foreign,
     remove_if_dead,
-    scratch_root,
 )
 from splatflow.engine.workspace.journal import Journal
 from splatflow.engine.workspace.staged_output import StagedOutput
-from splatflow.storage.address import redact
+from splatflow.storage.address import redact, temporary_folder
 from splatflow.storage.location import Location
 
 # The default budget is half of what is free, which differs a little from one run to the next.
@@ -46,9 +44,13 @@ _BOOT_TIME_DRIFT_SECONDS = 60
 
 def scratch_for(resources: Resources, beside: Location | None, on_cluster: bool) -> Location:
     """Return the folder that holds a run's scratch, given the place of its output, if any."""
-    if resources.scratch or beside is None or not (beside.is_local or on_cluster):
-        return scratch_root(resources)
-    return beside.parent
+    if resources.scratch:
+        if (root := Location.of(resources.scratch)).is_http:
+            raise SplatflowError(f"Scratch cannot be {root}: HTTP is for inputs only.")
+        return root
+    if beside and (beside.is_local or on_cluster):
+        return beside.parent
+    return Location.of(temporary_folder())
 
 
 _SCRATCH_IS_GONE = (
@@ -239,9 +241,7 @@ class Workspace(Runner):
             advice = f"Give {places} that every worker reaches by the same name."
             self.cluster.check_shared(signs, advice, [claim.folder.parent for claim in claims])
 
-    def _release(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
+    def _release(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         output, lost = self.output, isinstance(error, ResumableError)
         spare(self.inputs, lost)
         if self._identity and not output and error is None:

@@ -3,20 +3,11 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import require
-from splatflow.formats.damage import (
-    Bytes,
-    DamagedError,
-    ReadContext,
-    check_decompressed_size,
-    entry,
-    natural,
-    span,
-)
-
-Array = NDArray[Any]
+from splatflow.formats import damage
+from splatflow.formats.damage import Bytes, DamagedError, ReadContext, entry, natural, span
 
 COMPONENT_TYPES = {
     code: np.dtype(name)
@@ -49,7 +40,7 @@ class Buffers:
         if "bufferView" in accessor:
             values = self._rows(accessor, count, width, dtype, index)
         else:
-            check_decompressed_size(count * width * dtype.itemsize, "sparse")
+            damage.check_decompressed_size(count * width * dtype.itemsize, "sparse")
             self.around.claim(count * width * dtype.itemsize)
             values = np.zeros((count, width), dtype)
         if "sparse" in accessor:
@@ -127,7 +118,7 @@ class Buffers:
             natural(packing["count"], "a count"),
             natural(packing["byteStride"], "a stride"),
         )
-        check_decompressed_size(count * stride, "meshopt")
+        damage.check_decompressed_size(count * stride, "meshopt")
         self.around.claim(count * stride, kept=True)
         mode, rounding = packing["mode"], packing.get("filter")
         try:
@@ -142,7 +133,7 @@ def decode_draco(
 ) -> tuple[Array, Array | None]:
     """Return positions, and the corners of the triangles unless it is a point cloud."""
     draco = require("DracoPy", "meshes", "reading Draco compression")
-    check_decompressed_size(promised_rows * 12, "Draco")
+    damage.check_decompressed_size(promised_rows * 12, "Draco")
     # The decoder holds its connectivity tables and every attribute, not only positions.
     around.claim(promised_rows * 100)
     try:

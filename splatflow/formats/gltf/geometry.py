@@ -6,17 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.damage import (
-    Bytes,
-    DamagedError,
-    ReadContext,
-    entry,
-    json_chunk,
-    natural,
-    span,
-)
-from splatflow.formats.gltf.buffers import Array, Buffers, decode_draco
+from splatflow.formats import damage
+from splatflow.formats.damage import Bytes, DamagedError, ReadContext, entry, natural
+from splatflow.formats.gltf.buffers import Buffers, decode_draco
 from splatflow.formats.gltf.primitives import (
     FAN,
     LINE_LOOP,
@@ -224,17 +218,14 @@ def _split_glb(data: Bytes) -> tuple[Bytes, Bytes | None]:
     version, length, json_length = struct.unpack_from("<III", data, 4)
     if version not in (1, 2):
         raise DamagedError(f"is GLB version {version}, and only versions 1 and 2 are known")
-    if length > len(data):
-        raise DamagedError(
-            f"is cut short: its GLB header promises {length:,} bytes but it holds {len(data):,}"
-        )
-    text, offset = json_chunk(data, 20, json_length), 20 + json_length
+    damage.require_bytes(length, len(data), "GLB header")
+    text, offset = damage.json_chunk(data, 20, json_length), 20 + json_length
     if version == 1:
         return text, memoryview(data)[offset:length]
     while offset + 8 <= length:
         size, kind = struct.unpack_from("<I4s", data, offset)
         if kind == b"BIN\0":
-            return text, span(data, offset + 8, size, "the binary chunk")
+            return text, damage.span(data, offset + 8, size, "the binary chunk")
         offset += 8 + size if size else length
     return text, None
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array, Floats
 from splatflow.core.errors import require
 from splatflow.formats.gltf.container import glb_frame
 
@@ -22,9 +23,9 @@ def index_type(vertices: int) -> np.dtype[Any]:
 
 
 def encode_glb(
-    positions: NDArray[np.float32],
-    normals: NDArray[np.float32],
-    triangles: NDArray[Any],
+    positions: Floats,
+    normals: Floats,
+    triangles: Array,
     *,
     translation: Sequence[float],
     colour: Sequence[float],
@@ -62,9 +63,9 @@ def encode_glb(
 
 
 def encode_draco_glb(
-    positions: NDArray[np.float32],
+    positions: Floats,
     colours: NDArray[np.uint8],
-    triangles: NDArray[Any],
+    triangles: Array,
     *,
     translation: Sequence[float],
     step: float,
@@ -106,7 +107,7 @@ def encode_draco_glb(
     return _glb(primitive, translation, document, [np.frombuffer(data, np.uint8)])
 
 
-def _bounds(positions: NDArray[Any]) -> dict[str, Any]:
+def _bounds(positions: Array) -> dict[str, Any]:
     # Column by column: numpy reduces along the long axis of a narrow array slowly.
     return {
         "min": [float(column.min()) for column in positions.T],

@@ -2,15 +2,13 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from splatflow.core.errors import SplatflowError
+from splatflow.core.arrays import Array
 from splatflow.core.sizes import ceil_div
-from splatflow.formats.damage import Bytes, DamagedError, ReadContext, natural
-from splatflow.formats.gltf.buffers import Array
+from splatflow.formats.damage import Bytes, DamagedError, ReadContext, as_damage, natural
 from splatflow.formats.spz.attributes import decode_positions
 from splatflow.formats.spz.container import read_header, unpack
 
@@ -89,23 +87,19 @@ def spz_points(data: Bytes, placements: Array, around: ReadContext) -> Iterator[
     """Decode the positions, since some tilers declare -1 to 1 as the bounds of any SPZ."""
     around.claim(len(data), kept=True)
     file, name = io.BytesIO(data), "has an SPZ that"
-    with _as_damage():
+    with as_damage(_first_sentence):
         header = read_header(file, name)
     around.claim(header.window, kept=True)
     tables = unpack(file, header, name, ELEMENTS_PER_PIECE)
     for _ in range(ceil_div(header.count, ELEMENTS_PER_PIECE)):
-        with _as_damage():
+        with as_damage(_first_sentence):
             table = np.frombuffer(next(tables), np.uint8)
         positions = decode_positions(table, header.fractional_bits)
         yield from assemble(positions, None, POINTS, placements, around)
 
 
-@contextmanager
-def _as_damage() -> Iterator[None]:
-    try:
-        yield
-    except SplatflowError as error:
-        raise DamagedError(str(error).partition(". ")[0].rstrip(".")) from None
+def _first_sentence(message: str) -> str:
+    return message.partition(". ")[0]
 
 
 def undecoded(accessor: dict[str, Any], mode: int, names: Any, placements: Array) -> Primitive:

@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import slices
 from splatflow.place.axes import AXES, nearest_axis
 from splatflow.place.crs import crs_text, epsg_code
 
@@ -71,8 +72,7 @@ def format_comments(origin: Origin | None, attrs: Mapping[Any, Any]) -> list[str
         comments.append(f"epsg {code}")
     elif attrs.get("crs"):
         text = quote(str(attrs["crs"]), _PLAIN, errors="replace").replace("d_h", "d%5Fh")
-        starts = range(0, len(text), _PIECE_CHARACTERS)
-        comments += [f"crs_text {text[at : at + _PIECE_CHARACTERS]}" for at in starts]
+        comments += [f"crs_text {piece}" for piece in slices(text, _PIECE_CHARACTERS)]
     if str(attrs.get("up")) in AXES:
         comments.append(f"Vertical Axis: {attrs['up']}")
     if attrs.get("heading") and attrs.get("crs"):

@@ -8,8 +8,7 @@ import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.wording import listed
-from splatflow.formats.ply.header import Element, Header
-from splatflow.formats.ply.standard import properties_by_variable
+from splatflow.formats.ply.header import Element, Header, properties_by_variable
 from splatflow.formats.splat_values import (
     COEFFS_BY_DEGREE,
     EXCESS,

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from splatflow.core.errors import SplatflowError
 from splatflow.core.jit import inline, kernel
+from splatflow.formats.damage import cut_short
 from splatflow.formats.ply.header import Property
 from splatflow.formats.splat_values import Array
 
@@ -56,10 +56,7 @@ def parse_rows(
         try:
             table[done] = _values(_WORD.findall(text, at, end), properties)
         except ValueError as error:
-            raise SplatflowError(
-                f"{name} is cut short or damaged: the line of splat {first + done + 1:,} {error}. "
-                "Export or copy it again."
-            ) from None
+            raise cut_short(name, f"the line of splat {first + done + 1:,} {error}") from None
         done, at = done + 1, end
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
+from splatflow.formats.image_headers import webp_size
 from splatflow.formats.sog.json_fields import Fields, is_number
-from splatflow.formats.sog.webp import MAX_SIDE, decode_webp, webp_size
+from splatflow.formats.sog.webp import MAX_SIDE, decode_webp
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, EXCESS, Array, Block, split_opacity
 
 META_NAME = "meta.json"

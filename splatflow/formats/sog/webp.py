@@ -15,20 +15,6 @@ DECODE_BYTES_PER_PIXEL = 28
 HEADER_BYTES = 30
 
 
-def webp_size(start: bytes) -> tuple[int, int]:
-    """Return the width and height of a lossless image from its first bytes, or zeros.
-
-    Pillow wants the whole file for this.
-    """
-    if start[12:16] == b"VP8L":
-        bits = int.from_bytes(start[21:25], "little")
-        return (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
-    if start[12:16] == b"VP8X":
-        bits = int.from_bytes(start[24:30], "little")
-        return (bits & 0xFFFFFF) + 1, (bits >> 24) + 1
-    return 0, 0
-
-
 def decode_webp(data: bytes, name: str, *, max_pixels: int) -> Array:
     """Return (height, width, 4) RGBA bytes, refusing a larger image before it is unpacked."""
     try:

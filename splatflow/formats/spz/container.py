@@ -16,6 +16,7 @@ import zstandard
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import most_unpacked
+from splatflow.formats.damage import cut_short
 from splatflow.formats.sniff import GZIP_MAGIC, SPZ_MAGIC
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE
 from splatflow.formats.spz.attributes import row_widths
@@ -81,7 +82,7 @@ def read_header(file: IO[bytes], name: str) -> SpzHeader:
         cause = "is a gzip archive of something other than" if zipped else "is not"
         raise SplatflowError(f"{name} {cause} SPZ. Unpack it, or export the scene again.")
     if len(head) < _HEADER.size + _TABLE_OFFSET.size * (head[4:5] == b"\x04" and not zipped):
-        raise _damaged(name, "it ends inside its header")
+        raise cut_short(name, "it ends inside its header")
     _, version, count, degree, bits, flags, streams = _HEADER.unpack_from(head)
     if version not in (2, 3, 4):
         raise SplatflowError(
@@ -91,7 +92,7 @@ def read_header(file: IO[bytes], name: str) -> SpzHeader:
     if zipped and version == 4:
         raise SplatflowError(f"{name} is gzipped, unlike SPZ version 4. Run gunzip on it.")
     if degree > 4 or bits > 30:
-        raise _damaged(name, f"it claims harmonics of degree {degree} and {bits} fractional bits")
+        raise cut_short(name, f"it claims harmonics of degree {degree} and {bits} fractional bits")
     coeffs = COEFFS_BY_DEGREE[degree]
     header = SpzHeader(version, count, coeffs, bits, bool(flags & _ANTIALIASED), zipped=zipped)
     if header.raw_bytes > (limit := most_unpacked(size)):
@@ -118,7 +119,7 @@ def extensions_of(header: SpzHeader, name: str) -> Extensions:
     try:
         return parse_extensions(header.extensions)
     except ValueError as error:
-        raise _damaged(name, str(error)) from None
+        raise cut_short(name, str(error)) from None
 
 
 def unpack(file: IO[bytes], header: SpzHeader, name: str, rows: int) -> Iterator[bytes]:
@@ -217,10 +218,10 @@ def _with_streams(
     header: SpzHeader, file: IO[bytes], name: str, size: int, offset: int, count: int
 ) -> SpzHeader:
     if count != len(header.widths):
-        raise _damaged(name, f"it lists {count} streams, where {len(header.widths)} are needed")
+        raise cut_short(name, f"it lists {count} streams, where {len(header.widths)} are needed")
     end = offset + count * _TABLE_ROW.size
     if offset < _HEADER.size + _TABLE_OFFSET.size or end > size:
-        raise _damaged(name, f"its table of streams is at byte {offset:,} of {size:,}")
+        raise cut_short(name, f"its table of streams is at byte {offset:,} of {size:,}")
     file.seek(offset)
     rows = list(_TABLE_ROW.iter_unpack(file.read(end - offset)))
     if (promised := end + sum(packed for packed, _ in rows)) > size:
@@ -231,14 +232,16 @@ def _with_streams(
     streams, window = [], USUAL_WINDOW
     for (packed, raw), width in zip(rows, header.widths, strict=True):
         if raw != header.count * width:
-            raise _damaged(name, f"a stream holds {raw:,} bytes, not {header.count * width:,}")
+            raise cut_short(name, f"a stream holds {raw:,} bytes, not {header.count * width:,}")
         file.seek(end)
         with _explained(name):
             window = max(window, zstandard.get_frame_parameters(file.read(18)).window_size)
         streams.append((end, packed))
         end += packed
     if window > _MAX_WINDOW:
-        raise _damaged(name, f"zstd would need {window:,} bytes, past the limit of {_MAX_WINDOW:,}")
+        raise cut_short(
+            name, f"zstd would need {window:,} bytes, past the limit of {_MAX_WINDOW:,}"
+        )
     return replace(header, streams=tuple(streams), window=window)
 
 
@@ -251,14 +254,16 @@ def _table(stream: _Stream, size: int, step: int, name: str) -> Iterator[bytes]:
     for start in range(0, size, step):
         wanted = min(step, size - start)
         if len(piece := stream.read(wanted)) < wanted:
-            raise _damaged(name, f"a table ends after {start + len(piece):,} of its {size:,} bytes")
+            raise cut_short(
+                name, f"a table ends after {start + len(piece):,} of its {size:,} bytes"
+            )
         yield piece
 
 
 def _check_end(stream: _Stream, size: int, spare: int, name: str) -> None:
     # Reading on to the end also has the checksum verified.
     if len(stream.read(spare + 1)) > spare:
-        raise _damaged(name, f"it unpacks past the limit of {size + spare:,} bytes in its header")
+        raise cut_short(name, f"it unpacks past the limit of {size + spare:,} bytes in its header")
 
 
 class _Section:
@@ -272,15 +277,11 @@ class _Section:
         return data
 
 
-def _damaged(name: str, cause: str) -> SplatflowError:
-    return SplatflowError(f"{name} is cut short or damaged: {cause}. Export or copy it again.")
-
-
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except EOFError:
-        raise _damaged(name, "its gzip stream ends early") from None
+        raise cut_short(name, "its gzip stream ends early") from None
     except (gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
-        raise _damaged(name, str(error)) from None
+        raise cut_short(name, str(error)) from None

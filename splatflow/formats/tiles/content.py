@@ -2,24 +2,15 @@
 
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.damage import (
-    MALFORMED,
-    Bytes,
-    DamagedError,
-    ReadContext,
-    describe_unknown,
-    explained,
-    json_chunk,
-    natural,
-    span,
-)
-from splatflow.formats.gltf.buffers import Array, decode_draco
+from splatflow.formats import damage
+from splatflow.formats.damage import Bytes, DamagedError, ReadContext, natural, span
+from splatflow.formats.gltf.buffers import decode_draco
 from splatflow.formats.gltf.geometry import IDENTITY, Gltf, compose
 from splatflow.formats.gltf.primitives import POINTS, Primitive, assemble
 from splatflow.formats.lenient_json import parse_object
@@ -45,83 +36,60 @@ _POINT_ATTRIBUTE_BYTES = {
 }  # fmt: skip
 
 
-@dataclass
-class Inventory:
-    """What reading a file has met besides its geometry."""
+class ContentReader:
+    """Reads one file, and keeps what it meets there besides geometry."""
 
-    models: list[Gltf] = field(default_factory=list)
-    point_clouds: list[int] = field(default_factory=list)
-    """The bytes of attributes in each pnts, once decompressed."""
+    def __init__(self, up_axis: str) -> None:
+        self._up = TO_Z_UP[up_axis]
+        self.models: list[Gltf] = []
+        self.point_clouds: list[int] = []
+        """The bytes of attributes in each pnts, once decompressed."""
 
+    def read(
+        self, data: Bytes, around: ReadContext, transform: Array, part: int | None = None
+    ) -> Iterator[Primitive]:
+        """Yield what a file draws under a tile's transform. Only `SplatflowError` comes out."""
+        try:
+            yield from self._content(data, around, transform[None], part, depth=0)
+        except damage.MALFORMED as error:
+            raise damage.explained(error) from None
 
-def read_content(
-    data: Bytes,
-    around: ReadContext,
-    transform: Array,
-    up_axis: str,
-    part: int | None = None,
-    inventory: Inventory | None = None,
-) -> Iterator[Primitive]:
-    """Yield what a file draws under a tile's transform. Only `SplatflowError` comes out."""
-    met = inventory or Inventory()
-    try:
-        yield from _content(data, around, transform[None], TO_Z_UP[up_axis], met, part, depth=0)
-    except MALFORMED as error:
-        raise explained(error) from None
+    def _content(
+        self, data: Bytes, around: ReadContext, tile: Array, part: int | None, depth: int
+    ) -> Iterator[Primitive]:
+        magic = bytes(data[:4])
+        if magic == b"glTF" or looks_like_object(data):
+            yield from self._model(data, around, tile, part)
+            return
+        if magic not in MAGICS:
+            raise DamagedError(damage.describe_unknown(data))
+        (length,) = struct.unpack_from("<I", data, 8)
+        damage.require_bytes(length, len(data))
+        if magic == b"cmpt":
+            for inner in _composite(data, depth):
+                yield from self._content(inner, around, tile, None, depth + 1)
+        elif magic == b"b3dm":
+            table = _FeatureTable(data, *_b3dm_header(data))
+            yield from self._model(table.rest, around, tile @ table.centring())
+        elif magic == b"i3dm":
+            *lengths, embedded = struct.unpack_from("<5I", data, 12)
+            table = _FeatureTable(data[:length], 32, *lengths)
+            model: Bytes = table.rest
+            if not embedded:
+                model, around = around.follow(bytes(model).decode().strip("\0 \r\n"))
+            yield from self._model(model, around, tile @ _instances(table, around))
+        else:
+            table = _FeatureTable(data, 28, *struct.unpack_from("<4I", data, 12))
+            yield from _points(table, around, tile)
+            sizes = (size for name, size in _POINT_ATTRIBUTE_BYTES.items() if name in table.json)
+            self.point_clouds.append(table.count("POINTS_LENGTH") * sum(sizes))
 
-
-def _content(
-    data: Bytes,
-    around: ReadContext,
-    tile: Array,
-    up: Array,
-    met: Inventory,
-    part: int | None,
-    depth: int,
-) -> Iterator[Primitive]:
-    magic = bytes(data[:4])
-    if magic == b"glTF" or looks_like_object(data):
-        yield from _model(data, around, tile, up, met, part)
-        return
-    if magic not in MAGICS:
-        raise DamagedError(describe_unknown(data))
-    (length,) = struct.unpack_from("<I", data, 8)
-    if length > len(data):
-        raise DamagedError(
-            f"is cut short: its header promises {length:,} bytes but it holds {len(data):,}"
-        )
-    if magic == b"cmpt":
-        for inner in _composite(data, depth):
-            yield from _content(inner, around, tile, up, met, None, depth + 1)
-    elif magic == b"b3dm":
-        table = _FeatureTable(data, *_b3dm_header(data))
-        yield from _model(table.rest, around, tile @ table.centring(), up, met)
-    elif magic == b"i3dm":
-        *lengths, embedded = struct.unpack_from("<5I", data, 12)
-        table = _FeatureTable(data[:length], 32, *lengths)
-        model: Bytes = table.rest
-        if not embedded:
-            model, around = around.follow(bytes(model).decode().strip("\0 \r\n"))
-        yield from _model(model, around, tile @ _instances(table, around), up, met)
-    else:
-        table = _FeatureTable(data, 28, *struct.unpack_from("<4I", data, 12))
-        yield from _points(table, around, tile)
-        sizes = (size for name, size in _POINT_ATTRIBUTE_BYTES.items() if name in table.json)
-        met.point_clouds.append(table.count("POINTS_LENGTH") * sum(sizes))
-
-
-def _model(
-    data: Bytes,
-    around: ReadContext,
-    placements: Array,
-    up: Array,
-    met: Inventory,
-    part: int | None = None,
-) -> Iterator[Primitive]:
-    gltf = Gltf(data, around)
-    met.models.append(gltf)
-    centre = gltf.centre
-    return gltf.primitives(placements @ (up if centre is None else _moved(centre) @ up), part)
+    def _model(
+        self, data: Bytes, around: ReadContext, placements: Array, part: int | None = None
+    ) -> Iterator[Primitive]:
+        self.models.append(gltf := Gltf(data, around))
+        up = self._up if gltf.centre is None else _moved(gltf.centre) @ self._up
+        return gltf.primitives(placements @ up, part)
 
 
 def _composite(data: Bytes, depth: int) -> Iterator[memoryview]:
@@ -150,7 +118,7 @@ def _b3dm_header(data: Bytes) -> tuple[int, int, int, int, int]:
 
 class _FeatureTable:
     def __init__(self, data: Bytes, header: int, *lengths: int) -> None:
-        text = json_chunk(data, header, lengths[0], "the feature table")
+        text = damage.json_chunk(data, header, lengths[0], "the feature table")
         self.json = parse_object(text) if text else {}
         self.binary = span(data, header + lengths[0], lengths[1], "the feature table's body")
         end = header + len(span(data, header, sum(lengths), "the batch table"))

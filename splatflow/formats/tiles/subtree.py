@@ -5,15 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from splatflow.formats.damage import (
-    DamagedError,
-    ReadContext,
-    entry,
-    json_chunk,
-    natural,
-    span,
-)
-from splatflow.formats.gltf.buffers import Array, Buffers
+from splatflow.core.arrays import Array
+from splatflow.formats.damage import DamagedError, ReadContext, entry, json_chunk, natural, span
+from splatflow.formats.gltf.buffers import Buffers
 from splatflow.formats.lenient_json import parse_object
 
 _NUMBERS_IN = {

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.tree import TileTree
 from splatflow.lod.rules import LodRules
 from splatflow.place.globe import east_north_up, is_near_the_ground, to_ecef

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from splatflow.core.arrays import Array
 from splatflow.core.sizes import format_size
-from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.costs import Cost, ViewCost, Viewer
 
 MEASURES = {

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splatflow.formats.gltf.buffers import Array
+from splatflow.core.arrays import Array
 from splatflow.lod.judge.cameras import AssetExtent
 from splatflow.lod.judge.transitions import Transitions, distance_per_error
 from splatflow.lod.judge.traversal import Selection, TilesetTraversal, select_by_distance

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from splatflow.formats.gltf.buffers import Array
+from splatflow.core.arrays import Array
 from splatflow.lod.judge.cost_impact import CostImpact, cost_share, effect
 from splatflow.lod.judge.costs import Viewer
 from splatflow.lod.judge.findings import ROUNDING, RuleCheck, number

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splatflow.formats.gltf.buffers import Array
+from splatflow.core.arrays import Array
 from splatflow.lod.judge.cost_impact import CostImpact
 
 # Scaling by a rotation can part two equal errors by a rounding.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splatflow.formats.gltf.buffers import Array
+from splatflow.core.arrays import Array
 from splatflow.lod.judge.cost_impact import CostImpact, cost_share, effect
 from splatflow.lod.judge.costs import Viewer
 from splatflow.lod.judge.findings import ROUNDING, RuleCheck, number, rounded_up
@@ -112,14 +112,9 @@ class Switching:
 
     def _keep_levels_in_order(self) -> None:
         """Drop factors that would make a tile give way before it has appeared."""
-        level, near, far = (
-            self._viewer.tree.level,
-            *(getattr(self._viewer.transitions, name) for name in ("near", "far")),
-        )
-        rows = np.flatnonzero(
-            self._viewer.tree.is_node & (level > 0) & (near < far * (1 - ROUNDING))
-        )
-        level, share = level[rows], near[rows] / far[rows]
+        tree, at = self._viewer.tree, self._viewer.transitions
+        rows = np.flatnonzero(tree.is_node & (tree.level > 0) & (at.near < at.far * (1 - ROUNDING)))
+        level, share = tree.level[rows], at.near[rows] / at.far[rows]
         while (
             crossed := share * self.factors[level] >= self.factors[level - 1] * (1 - ROUNDING)
         ).any():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from splatflow.formats.gltf.buffers import Array
+from splatflow.core.arrays import Array
 from splatflow.lod.judge.tree import TileTree
 from splatflow.lod.rules import LodRules
 

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from splatflow.formats.gltf.buffers import Array
+from splatflow.core.arrays import Array
 from splatflow.lod.measure.tables import BOX_PARTS, Tables
 from splatflow.lod.sources.boxes import asset_axes
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from splatflow.core.arrays import Array
 from splatflow.core.wording import counted
-from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.costs import Viewer
 from splatflow.lod.judge.faults import faults
 from splatflow.lod.judge.findings import Cause, Finding, Offender, RuleCheck, Tier, levels_in_words

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splatflow.formats.gltf.buffers import Array
+from splatflow.core.arrays import Array
 from splatflow.lod.judge.cameras import Viewpoint
 from splatflow.lod.judge.tree import TileTree
 from splatflow.lod.rules import LodRules

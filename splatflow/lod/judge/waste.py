@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from splatflow.core.arrays import Array
 from splatflow.core.sizes import MB, format_size
-from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.cost_impact import MEASURES, cost_share, effect
 from splatflow.lod.judge.costs import Viewer
 from splatflow.lod.judge.findings import RuleCheck, Tier, number

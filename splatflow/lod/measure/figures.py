@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from splatflow.core.arrays import Array
 from splatflow.core.summary import Summary
-from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.measure.textures import TEXTURE_COUNTS, Figures, shared_textures
 
 COUNTS = (

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from splatflow.core.arrays import Array
 from splatflow.core.intrinsics import gather_cached_columns
 from splatflow.core.jit import inline, kernel
-from splatflow.formats.gltf.buffers import Array
 from splatflow.formats.gltf.primitives import Primitive
 from splatflow.lod.sources.volumes import BOX, FENCE_ANCESTOR, REGION, SPHERE
 from splatflow.place.globe import POLAR_RADIUS, RADIUS

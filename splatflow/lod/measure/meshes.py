@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError, printable
 from splatflow.formats.damage import DamagedError
-from splatflow.formats.gltf.buffers import Array
 from splatflow.formats.gltf.primitives import Primitive
 from splatflow.formats.gltf.resources import vertex_bytes
-from splatflow.formats.tiles.content import Inventory, read_content
+from splatflow.formats.tiles.content import ContentReader
 from splatflow.lod.measure import kernels
 from splatflow.lod.measure.figures import PARTS, blank_rows
 from splatflow.lod.measure.textures import TEXTURE_COUNTS, Probed, TileTextures, causes_in_words
@@ -190,8 +190,8 @@ class _Meter:
     ) -> None:
         data, file = referrer.open(content.uri)
         index, triangles, points, drawn = len(self.labels) - 1, 0, 0, 0
-        met = Inventory()
-        for primitive in read_content(data, file, transform, up_axis, content.part, met):
+        reader = ContentReader(up_axis)
+        for primitive in reader.read(data, file, transform, content.part):
             instances, vertices = len(primitive.placements), len(primitive.positions)
             triangles += primitive.triangles * instances
             points += primitive.points * instances
@@ -204,9 +204,9 @@ class _Meter:
             held = _widened(limits, primitive) if primitive.declared else limits
             self._queue.append(kernels.Work(primitive, held, index))
             self._hold(12 * vertices + 4 * len(primitive.corners) + 128 * instances + 1000)
-        splats, calls, gpu = 0, len(met.point_clouds), sum(met.point_clouds)
+        splats, calls, gpu = 0, len(reader.point_clouds), sum(reader.point_clouds)
         size, files = file.ledger.bytes_read, file.ledger.files_read
-        for gltf in met.models:
+        for gltf in reader.models:
             splats, calls = splats + gltf.splats, calls + gltf.draw_calls
             gpu += vertex_bytes(gltf)
             if "textures" in gltf.json or "images" in gltf.json:

@@ -1,21 +1,19 @@
 """Streamed SOG as tiles: each level of each leaf is one, below the same leaf's next coarser."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from urllib.parse import quote
 
 import numpy as np
 
-from splatflow.core.errors import SplatflowError, printable
-from splatflow.formats.damage import DamagedError
-from splatflow.formats.gltf.buffers import Array
+from splatflow.core.arrays import Array
+from splatflow.core.errors import printable
+from splatflow.formats.damage import DamagedError, as_damage
 from splatflow.formats.sog.decode import decode_sog, parse_meta
 from splatflow.formats.sog.streamed import parse_lod_meta
 from splatflow.lod.measure.figures import PARTS, blank_rows
 from splatflow.lod.sources.files import Access, File, name_of, refusals_naming
 from splatflow.lod.sources.hierarchy import Content, Tile, TileList
 from splatflow.lod.sources.memory import Allowance, Ledger
-from splatflow.lod.sources.volumes import box_between
+from splatflow.lod.sources.volumes import box_volume
 
 # Three images as they are decoded, the two variables, and their temporaries.
 _BYTES_PER_SPLAT = 80
@@ -38,7 +36,7 @@ def walk_streamed(data: bytes, access: Access, tiles: TileList) -> None:
                     level,
                     level,
                     near=lod,
-                    volume=box_between(leaves[index].low, leaves[index].high),
+                    volume=box_volume(leaves[index].low, leaves[index].high),
                     contents=(Content(access.root.url, quote(file), rows=run[1:]),),
                 )
             )
@@ -73,13 +71,13 @@ def measure_splats(tiles: Array, access: Access, allowance: Allowance) -> Array:
 def _decode(referrer: File, content: Content, name: str) -> tuple[Array, Array, int, int]:
     data, file = referrer.open(content.uri)
     own_bytes = file.ledger.bytes_read
-    with _as_damage():
+    with as_damage("cannot be read: {}".format):
         meta = parse_meta(data, name)
     file_bytes = own_bytes + sum(file.size_of(quote(image)) for image in meta.files)
     file.claim(meta.count * _BYTES_PER_SPLAT, kept=True)
     needed = (meta.images[image] for image in ("means_l", "means_u", "scales"))
     images = {image: file.follow(quote(image))[0] for image in needed}
-    with _as_damage():
+    with as_damage("cannot be read: {}".format):
         block = decode_sog(meta, images.__getitem__, ("position", "log_scale"))
     # The cap keeps a damaged codebook from overflowing the sums.
     size = np.exp(np.minimum(block["log_scale"].max(axis=1), 100), dtype=np.float64)
@@ -107,11 +105,3 @@ def _measure_node(row: np.void, tile: np.void, position: Array, size: Array, who
         for part in PARTS:
             row[f"splat_size_{part}"] = getattr(sizes, part)()
             row[f"model_size_{part}"] = (high - low).max()
-
-
-@contextmanager
-def _as_damage() -> Iterator[None]:
-    try:
-        yield
-    except SplatflowError as error:
-        raise DamagedError(f"cannot be read: {str(error).rstrip('.')}") from None

@@ -1,20 +1,19 @@
 """Open an asset, and cut its tiles into batches, whose figures are merged by level."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from splatflow.core.arguments import switch
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError, printable
-from splatflow.core.sizes import MB, batches
+from splatflow.core.sizes import MB, batches, slices
 from splatflow.engine.budget import Budget
 from splatflow.engine.plan import PlanContext
 from splatflow.formats.damage import DamagedError, describe_unknown
-from splatflow.formats.gltf.buffers import Array
 from splatflow.formats.lenient_json import parse_object
 from splatflow.formats.sniff import looks_like_object
 from splatflow.formats.tiles.content import MAGICS
@@ -69,12 +68,6 @@ def find_root(source: PathLike | Location) -> Location:
     )
 
 
-def access_to(root: Location, hosts: Iterable[str] = (), local_files: bool = False) -> Access:
-    allowed = frozenset(host.lower() for host in ([hosts] if isinstance(hosts, str) else hosts))
-    local_files = switch("allow_local_files", local_files)
-    return Access(replace(root, redirects_to=allowed), allowed, local_files)
-
-
 def mesh_batches(tiles: int, per_task: int | None = None) -> list[range]:
     return batches(tiles, per_task or min(MOST_TILES_PER_TASK, tiles // WANTED_TASKS + 1))
 
@@ -114,9 +107,7 @@ def _with_context(hierarchy: Hierarchy, spans: list[range]) -> Iterator[tuple[Ar
 def merged_levels(count: int, tallies: Sequence[Tallies]) -> Array:
     """Return a row for each level. Batches are merged as a tree, which keeps the sums accurate."""
     while len(tallies) > 1:
-        tallies = [
-            _merge(tallies[at.start : at.stop]) for at in batches(len(tallies), MERGED_AT_ONCE)
-        ]
+        tallies = [*map(_merge, slices(tallies, MERGED_AT_ONCE))]
     return level_rows(tallies[0], count)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from splatflow.formats.gltf.buffers import Array
+from splatflow.core.arrays import Array
 from splatflow.lod.measure.figures import LEVEL_ROW, TILE_ROW, blank_rows
 from splatflow.lod.sources.boxes import oriented_boxes
 from splatflow.lod.sources.hierarchy import Hierarchy, Kind, TileList, tile_spans

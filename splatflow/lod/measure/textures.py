@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import printable
 from splatflow.formats.damage import MALFORMED, DamagedError, entry, explained
-from splatflow.formats.gltf.buffers import Array
 from splatflow.formats.gltf.geometry import Gltf
 from splatflow.formats.gltf.resources import ImageUse, image_of, textures_used
 from splatflow.formats.image_headers import ImageHeader, OtherImageError, Read, image_header
@@ -64,10 +64,8 @@ class TileTextures:
 
     @property
     def totals(self) -> list[int]:
-        nothing = (0,) * len(TEXTURE_COUNTS)
-        return list(
-            map(sum, zip(nothing, *self._own.values(), *self._shared.values(), strict=True))
-        )
+        images = [*self._own.values(), *self._shared.values()]
+        return [sum(image[at] for image in images) for at in range(len(TEXTURE_COUNTS))]
 
     @property
     def shared(self) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splatflow.formats.gltf.buffers import Array
+from splatflow.core.arrays import Array
 from splatflow.lod.judge.findings import number
 
 WIDTH, HEIGHT = 380, 220

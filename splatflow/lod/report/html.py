@@ -7,8 +7,8 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
+from splatflow.core.arrays import Array
 from splatflow.core.sizes import MB
-from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.findings import number
 from splatflow.lod.report import charts
 from splatflow.lod.report.charts import Chart, Limit, chart

@@ -7,9 +7,9 @@ from typing import get_args
 
 import numpy as np
 
+from splatflow.core.arrays import Array
 from splatflow.core.sizes import format_size
 from splatflow.core.wording import counted
-from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.cost_impact import MEASURES, amount
 from splatflow.lod.judge.costs import Cost, Viewer
 from splatflow.lod.judge.findings import Finding, number

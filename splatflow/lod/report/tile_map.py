@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from splatflow.core.arrays import Array
 from splatflow.core.wording import counted
-from splatflow.formats.gltf.buffers import Array
 from splatflow.lod.judge.cameras import footprints, volume_corners
 from splatflow.lod.judge.costs import Viewer
 from splatflow.lod.judge.findings import RuleCheck, number

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from splatflow.formats.gltf.buffers import Array
+from splatflow.core.arrays import Array
 from splatflow.lod.sources.volumes import BOX, REGION, SPHERE, longitude_span, region_point
 from splatflow.place.globe import RADIUS, east_north_up, is_near_the_ground
 

@@ -12,7 +12,7 @@ from splatflow.lod.sources.hierarchy import Content, Tile, TileList
 from splatflow.lod.sources.memory import Allowance, Ledger
 from splatflow.lod.sources.placement import IndexFile
 from splatflow.lod.sources.tileset import PARSED_JSON_GROWTH, identity_of
-from splatflow.lod.sources.volumes import NO_VOLUME, Volume, box_between, finite_numbers
+from splatflow.lod.sources.volumes import NO_VOLUME, Volume, box_volume, finite_numbers
 
 
 class _Distances(NamedTuple):
@@ -43,18 +43,10 @@ class AssetWalk:
     def run(self, asset: dict[str, Any], name: str) -> None:
         address = self.access.root.url
         document = IndexFile(address, name, chain=(identity_of(address),))
-        self._lod(asset["entities"], document, _Distances(), _Coarser(), nesting=0)
+        self._lod([*self._flattened(asset["entities"], document, 0)], _Distances(), _Coarser())
 
-    def _lod(
-        self,
-        entities: list[Any],
-        document: IndexFile,
-        span: _Distances,
-        above: _Coarser,
-        nesting: int,
-    ) -> _Coarser:
+    def _lod(self, found: list[_Found], span: _Distances, above: _Coarser) -> _Coarser:
         """Add entities that are drawn together, and return the finest tile among them."""
-        found = list(self._flattened(entities, document, nesting))
         level = above.level + 1
         blank = Tile("", above.row, level, level, span.near, span.far, span.volume)
         added = [above]
@@ -80,17 +72,12 @@ class AssetWalk:
         return max(added, key=lambda tile: tile.level)
 
     def _group(
-        self,
-        group: dict[str, Any],
-        document: IndexFile,
-        span: _Distances,
-        above: _Coarser,
-        nesting: int,
+        self, group: Any, document: IndexFile, span: _Distances, above: _Coarser, nesting: int
     ) -> _Coarser:
         properties, lods, volume = group.get("properties", {}), group["lods"], span.volume
         if "bbox" in properties:
             box = finite_numbers(properties["bbox"], 6, "a bbox")
-            volume = box_between(box[:3], box[3:])
+            volume = box_volume(box[:3], box[3:])
         limits = [0.0, *map(float, properties.get("errors", ())), math.inf]
         if len(limits) <= len(lods) or not all(limit >= 0 for limit in limits):
             raise DamagedError(
@@ -101,7 +88,7 @@ class AssetWalk:
             far = min(limits[index + 1], span.far)
             inner = _Distances(max(limits[index], span.near), far, volume)
             entities = lods[index] if isinstance(lods[index], list) else [lods[index]]
-            above = self._lod(entities, document, inner, above, nesting + 1)
+            above = self._lod([*self._flattened(entities, document, nesting + 1)], inner, above)
         return above
 
     def _flattened(

@@ -12,10 +12,11 @@ import unicodedata
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 from urllib.parse import unquote, unquote_to_bytes, urljoin, urlsplit
 
+from splatflow.core.arguments import switch
 from splatflow.core.errors import UNPRINTABLE, SplatflowError, printable
 from splatflow.core.text import with_slashes
 from splatflow.formats.damage import MALFORMED, DamagedError, explained, inflated
@@ -45,6 +46,12 @@ class Access:
     local_files: bool = False
     visit: uuid.UUID = field(default_factory=uuid.uuid4, repr=False)
     """Keeps one audit from using the redirects that another met."""
+
+    @classmethod
+    def to(cls, root: Location, hosts: Iterable[str] = (), local_files: bool = False) -> "Access":
+        allowed = frozenset(host.lower() for host in ([hosts] if isinstance(hosts, str) else hosts))
+        local_files = switch("allow_local_files", local_files)
+        return cls(replace(root, redirects_to=allowed), allowed, local_files)
 
     def candidates(self, base: str, uri: str) -> Iterator[Location]:
         """Yield what a URI in the file at `base` means, then what its author may have meant."""

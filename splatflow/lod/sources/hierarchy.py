@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import batches
-from splatflow.formats.gltf.buffers import Array
 from splatflow.formats.gltf.geometry import IDENTITY
 from splatflow.lod.sources.volumes import NO_VOLUME, Volume, in_world, longest_sides
 

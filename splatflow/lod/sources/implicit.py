@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.damage import DamagedError, natural
-from splatflow.formats.gltf.buffers import Array
 from splatflow.formats.lenient_json import parse_object
 from splatflow.formats.tiles.subtree import Subtree
 from splatflow.lod.sources.files import Access, File, name_of, refusals_naming

@@ -1,7 +1,7 @@
 """Keep the reading of tiles within the budget, though no tile's size is known beforehand."""
 
 from contextlib import ExitStack
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import format_size
@@ -25,20 +25,13 @@ class Allowance(NamedTuple):
         return cls.within(int((budget.memory - budget.overhead) * DATA_SHARE), budget.sharers)
 
 
-class Ledger:
+class Ledger(ExitStack):
     """Counts the memory and the reads of one file, and of the files that it refers to."""
 
     def __init__(self, allowance: Allowance) -> None:
-        self._allowance = allowance
-        self.kept = 0
-        self._is_large, self._turn = False, ExitStack()
-        self.bytes_read = self.files_read = 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._turn.close()
+        super().__init__()
+        self._allowance, self._is_large = allowance, False
+        self.kept = self.bytes_read = self.files_read = 0
 
     def claim(self, size: int, *, kept: bool = False) -> None:
         needed = self.kept + size
@@ -48,7 +41,7 @@ class Ledger:
                 f"{format_size(self._allowance.most)}. Raise --memory, or split it into tiles."
             )
         if needed > self._allowance.usual and not self._is_large:
-            self._turn.enter_context(memory.one_at_a_time)
+            self.enter_context(memory.one_at_a_time)
             self._is_large = True
         if kept:
             self.kept = needed

@@ -6,7 +6,7 @@ no vertex needs a second test.
 
 import numpy as np
 
-from splatflow.formats.gltf.buffers import Array
+from splatflow.core.arrays import Array
 from splatflow.lod.sources.hierarchy import tile_spans
 from splatflow.lod.sources.volumes import BOX, REGION, SPHERE, UNKNOWN, fences, longitude_span
 

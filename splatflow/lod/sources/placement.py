@@ -3,9 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import printable
 from splatflow.formats.damage import DamagedError
-from splatflow.formats.gltf.buffers import Array
 from splatflow.formats.gltf.geometry import IDENTITY
 from splatflow.lod.sources.files import name_of
 from splatflow.lod.sources.hierarchy import Content, Tile, TileList

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from splatflow.core.arrays import Array
 from splatflow.formats.damage import DamagedError
-from splatflow.formats.gltf.buffers import Array
 from splatflow.place.globe import to_ecef
 
 Volume = tuple[float, ...]
@@ -42,7 +42,7 @@ def parse_volume(field: dict[str, Any] | None) -> Volume:
     return NO_VOLUME
 
 
-def box_between(low: Sequence[float], high: Sequence[float]) -> Volume:
+def box_volume(low: Sequence[float], high: Sequence[float]) -> Volume:
     x, y, z = ((b - a) / 2 for a, b in zip(low, high, strict=True))
     return (BOX, low[0] + x, low[1] + y, low[2] + z, x, 0, 0, 0, y, 0, 0, 0, z)
 

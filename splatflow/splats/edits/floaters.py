@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from splatflow.core.arguments import number
-from splatflow.core.histogram import LogHistogram
 from splatflow.core.resources import Resources
 from splatflow.core.sizes import batches, ceil_div
+from splatflow.core.summary import LogHistogram
 from splatflow.core.tokens import token
 from splatflow.engine.budget import Budget
 from splatflow.engine.calls import Call

@@ -6,7 +6,7 @@ one, and it is not part of something sparse but real: a sheet, a line, or large 
 
 import numpy as np
 
-from splatflow.core.histogram import LogHistogram
+from splatflow.core.summary import LogHistogram
 from splatflow.formats.splat_values import Array
 from splatflow.splats.edits.neighbours import NEIGHBOURS, Neighbours
 

@@ -14,8 +14,7 @@ from splatflow.engine.workspace.joining import filling
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply.comments import format_comments
 from splatflow.formats.ply.dialect import PLAIN_NAME
-from splatflow.formats.ply.header import Element, Property, format_header
-from splatflow.formats.ply.standard import properties_by_variable
+from splatflow.formats.ply.header import Element, Property, format_header, properties_by_variable
 from splatflow.formats.splat_values import EXCESS, Array, Block, whole_opacity
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.excess import by_opacity, limit_opacity

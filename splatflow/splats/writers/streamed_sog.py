@@ -20,8 +20,7 @@ from splatflow.formats.sog.decode import META_NAME
 from splatflow.formats.sog.encode import encode_bytes, position_error
 from splatflow.formats.sog.streamed import MAX_LEVELS, LeafRows, LodMeta, LodNode, dump_lod_meta
 from splatflow.formats.splat_values import Array
-from splatflow.lod.names import AUDIT_FILES
-from splatflow.lod.rules import LodRules, rules_asked_by
+from splatflow.lod.rules import AUDIT_FILES, LodRules, rules_asked_by
 from splatflow.splats.cloud import ENVIRONMENT, WINDOW_ROWS, Cloud
 from splatflow.splats.edits.transforms import with_coeffs
 from splatflow.splats.levels.leaves import (

@@ -19,8 +19,7 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.gltf.splats import EXTENSION, MOST_COEFFS, SPZ_EXTENSION, packed_frame
 from splatflow.formats.splat_values import Array, Block, coeffs_of
 from splatflow.formats.spz import attributes, container
-from splatflow.lod.names import AUDIT_FILES
-from splatflow.lod.rules import LodRules, rules_asked_by
+from splatflow.lod.rules import AUDIT_FILES, LodRules, rules_asked_by
 from splatflow.lod.tileset_json import box_between, tile_pieces, tileset_pieces
 from splatflow.place.axes import Y_UP_TO_Z_UP
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud

@@ -1,12 +1,12 @@
 """The map from heights to the 16-bit or 8-bit values of a PNG or RAW image."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.terrain.heights import Terrain
 from splatflow.terrain.quantize import Domain, claimed_domain
@@ -36,7 +36,7 @@ class Coded(NamedTuple):
     heights: Heights
     coding: Coding
 
-    def read(self, rows: range, columns: range) -> NDArray[Any]:
+    def read(self, rows: range, columns: range) -> Array:
         scaled = self.heights.read(rows, columns).astype(np.float64)
         scaled -= self.coding.offset
         scaled /= self.coding.scale

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -57,7 +58,7 @@ def write(
         budget, fixed = context.budget, GDAL_BYTES + raster.read_bytes * bool(fill_voids or beside)
         spare = (budget.most_bytes - fixed) // THREAD_BYTES
         threads = 1 if context.on_cluster else max(1, min(budget.slots, spare))
-        windows = product(batches(rows, TILE_SIDE), batches(columns, COLUMNS_PER_READ))
+        windows = _windows(rows, columns)
         requests = raster.requests(context, windows) + requests_to_write(destination, size // 2)
         stage = Stage(
             "Encoding",
@@ -93,6 +94,10 @@ def write(
         return Plan([stage], run, output_bytes=size, files=len(widths))
 
     return exporting(raster, destination, plan, layers, companions=names)
+
+
+def _windows(rows: int, columns: int) -> Iterator[tuple[range, range]]:
+    return product(batches(rows, TILE_SIDE), batches(columns, COLUMNS_PER_READ))
 
 
 def _stored_type(raster: Raster, terrain: Terrain) -> tuple[np.dtype[Any], float | None]:
@@ -136,7 +141,7 @@ def _encode(
         plain, optimized = (os.path.join(folder, name) for name in ("plain.tif", "optimized.tif"))
         try:
             # rasterio would hold a whole COG in memory if it were opened for writing.
-            _write_plain(rasterio, plain, heights, profile, placement, tags)
+            _write_plain(plain, heights, profile, placement, tags)
             _check_whole(rasterio, plain, 0)
             copy(
                 plain,
@@ -190,13 +195,9 @@ def _check_whole(rasterio: Any, path: str, trailer: int) -> None:
 
 
 def _write_plain(
-    rasterio: Any,
-    path: str,
-    heights: Heights,
-    profile: dict[str, Any],
-    placement: Placement,
-    tags: dict[str, str],
+    path: str, heights: Heights, profile: dict[str, Any], placement: Placement, tags: dict[str, str]
 ) -> None:
+    rasterio = require("rasterio", "geotiff", "Writing a GeoTIFF")
     x, y = placement.x, placement.y
     # A sample is the middle of its pixel, where a GeoTIFF places the corner.
     transform = rasterio.Affine(x.step, 0, x.start - x.step / 2, 0, y.step, y.start - y.step / 2)
@@ -215,10 +216,7 @@ def _write_plain(
             file.units = (placement.unit,) * len(bands)
         if placement.positive:
             file.update_tags(1, positive=placement.positive)
-        for top in range(0, file.height, TILE_SIDE):
-            for left in range(0, file.width, COLUMNS_PER_READ):
-                rows = range(top, min(top + TILE_SIDE, file.height))
-                columns = range(left, min(left + COLUMNS_PER_READ, file.width))
-                window = ((top, rows.stop), (left, columns.stop))
-                values = np.atleast_3d(heights.read(rows, columns))
-                file.write(np.moveaxis(values, -1, 0), window=window)
+        for rows, columns in _windows(*file.shape):
+            window = (rows.start, rows.stop), (columns.start, columns.stop)
+            values = np.atleast_3d(heights.read(rows, columns))
+            file.write(np.moveaxis(values, -1, 0), window=window)

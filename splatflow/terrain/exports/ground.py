@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from splatflow.core import progress
+from splatflow.core.arrays import Array, Doubles
 from splatflow.core.errors import SplatflowError
 from splatflow.core.jit import kernel
 from splatflow.lod.tileset_json import box_between
 from splatflow.place import globe
 from splatflow.place.crs import EARTH_CENTRED, height_datum
-from splatflow.place.globe import POLAR_RADIUS, Doubles
+from splatflow.place.globe import POLAR_RADIUS
 from splatflow.place.route import Route
 from splatflow.terrain.placement import Placement
 
@@ -41,9 +41,7 @@ class Ground:
         """Return how far a flat cell of a level lies under the ground."""
         return 0
 
-    def points(
-        self, rows: NDArray[Any], columns: NDArray[Any], heights: Any
-    ) -> tuple[Doubles, Doubles]:
+    def points(self, rows: Array, columns: Array, heights: Any) -> tuple[Doubles, Doubles]:
         """Return the places of samples at these heights, and the way up at each."""
         points, (x, y) = np.empty((rows.size, columns.size, 3)), self._coordinates(rows, columns)
         points[..., 0], points[..., 1], points[..., 2] = x, y, heights
@@ -54,7 +52,7 @@ class Ground:
         ends = self.points(np.array(corners[:2]), np.array(corners[2:]), [low, high])[0]
         return box_between(ends.min((0, 1)) - margin, ends.max((0, 1)) + margin)
 
-    def _coordinates(self, rows: NDArray[Any], columns: NDArray[Any]) -> tuple[Doubles, Doubles]:
+    def _coordinates(self, rows: Array, columns: Array) -> tuple[Doubles, Doubles]:
         return self.place.x.at(columns), self.place.y.at(rows[:, None])
 
 
@@ -81,9 +79,7 @@ class Globe(Ground):
         side = 1.5 * self.cell * 2.0**level
         return min(side**2 / (4 * POLAR_RADIUS) + side * self._unevenness, 2 * globe.RADIUS)
 
-    def points(
-        self, rows: NDArray[Any], columns: NDArray[Any], heights: Any
-    ) -> tuple[Doubles, Doubles]:
+    def points(self, rows: Array, columns: Array, heights: Any) -> tuple[Doubles, Doubles]:
         points = self._surface(rows, columns)
         ups, heights = np.empty_like(points), np.zeros(points.shape[:2]) + heights
         _raise(points, ups, heights, self.to_earth)
@@ -105,7 +101,7 @@ class Globe(Ground):
         centre = np.einsum("a,ak->k", (least + most) / 2, axes)
         return [*centre.tolist(), *(half[:, None] * axes).ravel().tolist()]
 
-    def _surface(self, rows: NDArray[Any], columns: NDArray[Any]) -> Doubles:
+    def _surface(self, rows: Array, columns: Array) -> Doubles:
         count = 2 * NODES - 1
         if rows.size * columns.size > count * count:
             down, across = (np.linspace(at[0], at[-1], count) for at in (rows, columns))
@@ -114,7 +110,7 @@ class Globe(Ground):
                 return _fitted(known[::2, ::2], rows, columns)
         return self._projected(rows, columns)
 
-    def _projected(self, rows: NDArray[Any], columns: NDArray[Any]) -> Doubles:
+    def _projected(self, rows: Array, columns: Array) -> Doubles:
         x, y = np.broadcast_arrays(*self._coordinates(rows, columns))
         points = self.route(np.column_stack([x.ravel(), y.ravel(), np.zeros(x.size)]))
         if not np.isfinite(points).all():
@@ -151,14 +147,14 @@ def ground_of(place: Placement, height_offset: float | None) -> Ground:
     return Globe(place, cell, north_up, route, tuple(middle.tolist()))
 
 
-def _fitted(known: Doubles, rows: NDArray[Any], columns: NDArray[Any]) -> Doubles:
+def _fitted(known: Doubles, rows: Array, columns: Array) -> Doubles:
     """Interpolate points that lie evenly from the first row and column to the last."""
     # einsum, unlike a BLAS, sums in the same order on any number of threads.
     narrow = np.einsum("jb,abk->ajk", _lagrange(columns), known)
     return np.asarray(np.einsum("ia,ajk->ijk", _lagrange(rows), narrow, order="C"))
 
 
-def _lagrange(places: NDArray[Any]) -> Doubles:
+def _lagrange(places: Array) -> Doubles:
     nodes, share = np.arange(NODES), (places - places[0]) / (places[-1] - places[0])
     gaps, same = nodes[:, None] - nodes, np.eye(NODES, dtype=bool)
     factors = ((NODES - 1) * share[:, None, None] - nodes) / np.where(same, 1, gaps)

@@ -1,13 +1,13 @@
 """PNG or RAW heightmaps and masks, single or in tiles, with a JSON file that scales them."""
 
 import json
-import math
 from typing import Any
 
 import xarray as xr
 
-from splatflow.core import arguments, progress
-from splatflow.core.errors import SplatflowError, warn
+from splatflow.core import progress
+from splatflow.core.arguments import interval, whole_number
+from splatflow.core.errors import warn
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext
@@ -37,10 +37,11 @@ def write(
 ) -> Job[Written]:
     """With tiles, the JSON file is the job's destination: it lists them, and appears last."""
     folder, is_mask = destination.parent, field.dtype.kind == "b"
-    description, stated = folder / f"{destination.name}.json", _checked_range(height_range)
+    description = folder / f"{destination.name}.json"
+    stated = None if height_range is None else interval("height_range", height_range, 1e-290)
     raster = Raster(field, always_staged=bool(layers.names or stated), fill_voids=fill_voids)
     if tile_size is not None:
-        tile_size = arguments.whole_number("tile_size", tile_size, 2, MAX_TILE_SIZE)
+        tile_size = whole_number("tile_size", tile_size, 2, MAX_TILE_SIZE)
     bits = int(bits or (8 if is_mask and destination.name.lower().endswith(".png") else 16))
     image = Image(destination, field.shape, tile_size, bits)
     beside = {
@@ -85,15 +86,6 @@ def write(
     names = [description.name, *(name for each in (image, *beside.values()) for name in each.files)]
     companions = [name for name in names if name != last.name]
     return exporting(raster, last, plan, layers, companions=companions, named=destination.name)
-
-
-def _checked_range(given: Any) -> tuple[float, float] | None:
-    if given is None:
-        return None
-    low, high = (arguments.number("height_range", n) for n in arguments.pair("height_range", given))
-    if not 1e-290 < high - low < math.inf:
-        raise SplatflowError(f"height_range must go from low to high, not {low:g} to {high:g}.")
-    return low, high
 
 
 def _warn_of_padding(image: Image) -> None:

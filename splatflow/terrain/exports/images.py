@@ -1,16 +1,16 @@
 """Plans that write a raster of 8-bit or 16-bit values as a PNG or RAW file, or in tiles."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import slices
 from splatflow.engine.calls import Call
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.joining import filling, joining
@@ -72,7 +72,7 @@ class Image:
 
     def _single(self, raster: Raster, context: PlanContext) -> Plan[None]:
         (rows, columns), image = self.shape, self.location
-        bands, size = list(_bands(range(rows), columns)), self.sample_bytes * rows * columns
+        bands, size = _bands(range(rows), columns), self.sample_bytes * rows * columns
         requests = raster.requests(context, ((band, range(columns)) for band in bands))
         stage = Stage(
             "Writing",
@@ -124,9 +124,8 @@ class Image:
         return Plan([stage], run, output_bytes=output_bytes, files=len(tiles))
 
 
-def _bands(rows: range, columns: int) -> Iterator[range]:
-    step = max(BAND_SAMPLES // columns, 1)
-    return (rows[start : start + step] for start in range(0, len(rows), step))
+def _bands(rows: range, columns: int) -> list[range]:
+    return slices(rows, max(BAND_SAMPLES // columns, 1))
 
 
 def _write_raw_band(values: Heights, columns: int, file: Assembler, rows: range) -> None:
@@ -144,7 +143,7 @@ def _write_png_band(
 def _write_tile(
     values: Heights, rows: range, columns: range, side: int, png_head: bytes, target: Location
 ) -> None:
-    def padded(band: range) -> NDArray[Any]:
+    def padded(band: range) -> Array:
         inside = range(min(band.start, rows.stop - 1), min(band.stop, rows.stop))
         known = values.read(inside, columns)
         beyond = [(0, len(band) - len(inside)), (0, side - len(columns)), (0, 0)]

@@ -19,6 +19,7 @@ from splatflow.terrain.noise.world import unedited_window
 from splatflow.terrain.scratch_raster import Heights
 
 GREYS_PER_DOUBLING = 10
+_GREYS_PER_UNIT = {"flow": GREYS_PER_DOUBLING, "slope": 255 / 90, "normal": 127.5, "land": 255}
 MEANINGS = {
     "flow": f"the drainage area in samples is 2 ** (value / {GREYS_PER_DOUBLING}), and 0 is sea",
     "slope": "degrees are 90 * value / 255",
@@ -89,7 +90,5 @@ class EightBits:
             np.log2(np.maximum(values, 1, out=values), out=values)
         elif self.name == "normal":
             values += 1
-        values *= {"flow": GREYS_PER_DOUBLING, "slope": 255 / 90, "normal": 127.5}.get(
-            self.name, 255
-        )
+        values *= _GREYS_PER_UNIT[self.name]
         return np.asarray(np.minimum(np.rint(values, out=values), 255, out=values), np.uint8)

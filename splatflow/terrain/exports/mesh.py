@@ -5,16 +5,13 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array, Doubles, Floats, Integers
 from splatflow.core.jit import kernel
 from splatflow.formats.gltf.glb_mesh import encode_draco_glb, encode_glb, index_type
 from splatflow.terrain.exports.ground import Ground
 from splatflow.terrain.exports.simplify import simplified
 from splatflow.terrain.relief import SUN, ColourScale
-
-Doubles = NDArray[np.float64]
-Integers = NDArray[np.int64]
 
 GROUND_COLOUR = (0.42, 0.4, 0.3)
 ROUNDING_SHARE = 0.2  # of a compact mesh's tolerance; simplifying has the rest
@@ -97,7 +94,7 @@ class TileMesh:
 
 
 @lru_cache(maxsize=8)
-def _topology(rows: int, columns: int, north_up: bool) -> tuple[NDArray[Any], Integers]:
+def _topology(rows: int, columns: int, north_up: bool) -> tuple[Array, Integers]:
     """Return the triangles of a grid and its skirt, and the vertices that the skirt hangs from."""
     grid = np.arange(rows * columns).reshape(rows, columns)
     rim = np.concatenate([grid[:-1, 0], grid[-1, :-1], grid[:0:-1, -1], grid[0, :0:-1]])
@@ -116,7 +113,7 @@ def _halves(a: Integers, b: Integers, c: Integers, d: Integers) -> Integers:
     return np.stack([a, b, c, a, c, d], axis=-1).reshape(-1, 3)
 
 
-def _y_up(vectors: Doubles, origin: Doubles) -> NDArray[np.float32]:
+def _y_up(vectors: Doubles, origin: Doubles) -> Floats:
     out = np.empty(vectors.shape, np.float32)
     out[:, 0], out[:, 1] = vectors[:, 0] - origin[0], vectors[:, 2] - origin[2]
     out[:, 2] = origin[1] - vectors[:, 1]

@@ -9,8 +9,8 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Doubles, Integers
 from splatflow.terrain.exports.ground import Ground
 
 # A smooth parent's error, in its own cells. At a viewer's usual 16 pixels, a tile of the default
@@ -27,7 +27,7 @@ def mark_count(cells: int, step: int) -> int:
     return max((2 * cells + step) // (2 * step), 1)
 
 
-def marks(cells: int, step: int, start: int = 0, stop: int | None = None) -> NDArray[np.int64]:
+def marks(cells: int, step: int, start: int = 0, stop: int | None = None) -> Integers:
     """Return the samples at the cuts `start` to `stop`, both included, as far as they exist."""
     last = mark_count(cells, step)
     numbers = np.arange(max(start, 0), (last if stop is None else min(stop, last)) + 1)
@@ -109,12 +109,12 @@ class Measures:
     """The mesh errors and height ranges under a block of tiles of one level, from `first` on."""
 
     first: TileKey
-    deviations: NDArray[np.float64]
+    deviations: Doubles
     """(level, i, j): the furthest that a sample under that tile lies from that level's mesh."""
-    low: NDArray[np.float64]
-    high: NDArray[np.float64]
+    low: Doubles
+    high: Doubles
 
-    def under(self, pyramid: Pyramid, tile: TileKey) -> tuple[NDArray[np.float64], float, float]:
+    def under(self, pyramid: Pyramid, tile: TileKey) -> tuple[Doubles, float, float]:
         """Return the deviations by level, and the lowest and highest sample."""
         down, across = pyramid.covered(tile, pyramid.tile_cells << self.first.level)
         i = slice(down.start - self.first.i, down.stop - self.first.i)

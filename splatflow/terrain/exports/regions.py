@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Doubles, Integers
 from splatflow.core.errors import SplatflowError
 from splatflow.lod.tileset_json import tile_pieces
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import spilled
 from splatflow.terrain.exports import mesh
-from splatflow.terrain.exports.mesh import Doubles, Integers
 from splatflow.terrain.exports.pyramid import Measures, Pyramid, TileKey, bounding_box, marks
 from splatflow.terrain.relief import ColourScale
 from splatflow.terrain.scratch_raster import Heights, ScratchRaster
@@ -126,18 +125,9 @@ def _measure(window: _Window) -> Measures:
     deviations = np.zeros((pyramid.top + 1, len(leaves)))
     for level in range(1, len(deviations)):
         rows, columns, heights = _mesh_over(window, level)
+        coarse = heights, rows - top, columns - left, bool(pyramid.leaf_error)
         for number, (y0, y1, x0, x1) in enumerate(bounds):
-            deviations[level, number] = mesh.deviation(
-                window.values,
-                y0,
-                y1,
-                x0,
-                x1,
-                heights,
-                rows - top,
-                columns - left,
-                bool(pyramid.leaf_error),
-            )
+            deviations[level, number] = mesh.deviation(window.values, y0, y1, x0, x1, *coarse)
     return Measures(
         leaves[0], deviations.reshape(-1, *shape), low.reshape(shape), high.reshape(shape)
     )
@@ -194,6 +184,6 @@ def _write_meshes(window: _Window, measures: Measures) -> None:
 
 def following_edges(cells: int, tile_cells: int, level: int) -> tuple[int, ...]:
     """Share out the vertices of the level above `level` among the tiles of `level`."""
-    vertices: NDArray[np.int64] = marks(cells, 2 << level)
+    vertices: Integers = marks(cells, 2 << level)
     starts = np.searchsorted(vertices, marks(cells, tile_cells << level)[:-1])
     return (*starts.tolist(), vertices.size)

@@ -6,14 +6,12 @@ misses any vertex under it, or if a smaller one there is split.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Doubles, Flags, Integers
 from splatflow.core.jit import inline, kernel
 
-Doubles = NDArray[np.float64]
 
-
-def simplified(values: Doubles, tolerance: float, contrast: float) -> NDArray[np.int64]:
+def simplified(values: Doubles, tolerance: float, contrast: float) -> Integers:
     """Return triangles, by the numbers of their vertices, wound from down to across.
 
     `values` is (rows, columns, 6): a place, which is kept within the distance `tolerance`, and a
@@ -59,7 +57,7 @@ def _misses(
 
 
 @kernel
-def _mark(splits: NDArray[np.bool_], values: Doubles, tolerance: float, contrast: float) -> None:
+def _mark(splits: Flags, values: Doubles, tolerance: float, contrast: float) -> None:
     side, step = splits.shape[0] - 1, 1
     while step < side:
         # The middles of the squares' sides, and then those of their diagonals.
@@ -87,9 +85,7 @@ def _mark(splits: NDArray[np.bool_], values: Doubles, tolerance: float, contrast
 
 
 @kernel
-def _collect(
-    triangles: NDArray[np.int64], splits: NDArray[np.bool_], rows: int, columns: int
-) -> int:
+def _collect(triangles: Integers, splits: Flags, rows: int, columns: int) -> int:
     side, count = splits.shape[0] - 1, 0
     # Each has the ends of its longest side first.
     pending = [(side, side, 0, 0, side, 0), (0, 0, side, side, 0, side)]

@@ -16,8 +16,7 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.joining import joining
 from splatflow.engine.workspace.workspace import Workspace
-from splatflow.lod.names import AUDIT_FILES
-from splatflow.lod.rules import LodRules, rules_asked_by
+from splatflow.lod.rules import AUDIT_FILES, LodRules, rules_asked_by
 from splatflow.lod.tileset_json import tileset_pieces
 from splatflow.place.route import checked_offset
 from splatflow.storage.location import Location
@@ -40,6 +39,8 @@ MOST_LEVELS_PER_GROUP = 4
 JSON_BYTES_PER_TILE = 210
 LEAST_ERROR_IN_EXTENTS = 2.0**-18  # Vertices are float32.
 MOST_COMPACT_BYTES_PER_VERTEX = 10
+
+Listings = dict[TileKey, Span]
 
 
 def write(
@@ -98,8 +99,8 @@ def write(
 
 def _meshing(
     raster: Raster, pyramid: Pyramid, destination: Location, context: PlanContext
-) -> Plan[tuple[Measures, dict[TileKey, Span]]]:
-    """Plan a stage for each group. Its result is the measures, and each region's JSON."""
+) -> Plan[tuple[Measures, Listings]]:
+    """Plan a stage for each group of levels. Its result is the measures, and each region's JSON."""
     levels = min((REGION_CELLS // pyramid.tile_cells).bit_length(), MOST_LEVELS_PER_GROUP)
     groups = [(at.start, at.stop - 1) for at in batches(pyramid.top + 1, levels)]
     metres = pyramid.ground.place.frame.units.up
@@ -111,30 +112,18 @@ def _meshing(
         for base, top in groups
     )
 
-    def group(
-        workspace: Workspace,
-        built: Pyramid,
-        scale: ColourScale,
-        heights: Heights,
-        base: int,
-        top: int,
-    ) -> LevelGroup:
-        following, staging = None, workspace.staged(destination).parent
-        if top < pyramid.top:
-            rows, columns = (following_edges(n, pyramid.tile_cells, top) for n in pyramid.cells)
-            following = ScratchRaster(
-                workspace.folder("vertices"), rows, columns, np.dtype(np.float64)
-            )
-        return LevelGroup(
-            built, base, top, heights, following, staging, scale, 1 if base else metres
-        )
-
-    def run(
-        workspace: Workspace, built: Pyramid, terrain: Terrain
-    ) -> tuple[Measures, dict[TileKey, Span]]:
+    def run(workspace: Workspace, built: Pyramid, terrain: Terrain) -> tuple[Measures, Listings]:
         scale = ColourScale(*sorted(end * metres for end in terrain.survey[:2]))
-        below = group(workspace, built, scale, terrain.heights, *groups[0])
-        folder = workspace.folder("listings")
+        staging = workspace.staged(destination).parent
+
+        def group(heights: Heights, base: int, top: int) -> LevelGroup:
+            following, unit = None, 1 if base else metres
+            if top < pyramid.top:
+                rows, columns = (following_edges(n, pyramid.tile_cells, top) for n in pyramid.cells)
+                following = ScratchRaster(workspace.folder("vertices"), rows, columns)
+            return LevelGroup(built, base, top, heights, following, staging, scale, unit)
+
+        below, folder = group(terrain.heights, *groups[0]), workspace.folder("listings")
         tiles = pyramid.tiles(below.top)
         calls = [Call(regions.write_leaves, below, at, folder / f"{at.i}-{at.j}") for at in tiles]
         spans, deviations, low, high = zip(*workspace.run(replace(first, tasks=calls)), strict=True)
@@ -147,7 +136,7 @@ def _meshing(
         )
         for stage, (base, top) in zip(later, groups[1:], strict=True):
             assert below.following
-            below = group(workspace, built, scale, below.following, base, top)
+            below = group(below.following, base, top)
             calls = [Call(regions.write_parents, below, measures, at) for at in pyramid.tiles(top)]
             workspace.run(replace(stage, tasks=calls))
         return measures, dict(zip(tiles, spans, strict=True))
@@ -160,14 +149,12 @@ def _meshing(
 
 
 def _json(
-    field: xr.DataArray, pyramid: Pyramid, measures: Measures, spans: dict[TileKey, Span]
+    field: xr.DataArray, pyramid: Pyramid, measures: Measures, spans: Listings
 ) -> list[Piece]:
     root, recipe = TileKey(pyramid.top, 0, 0), recipe_of(field.attrs)
-    bounds = measures.bounds(pyramid, root)
+    own, _, low, high = measures.bounds(pyramid, root)
     # What leaving out the whole terrain would cost.
-    error = max(
-        pyramid.ground.cell * max(pyramid.cells), bounds.high - bounds.low, 2 * bounds.error
-    )
+    error = max(pyramid.ground.cell * max(pyramid.cells), high - low, 2 * own)
     tiles = regions.tile_json(pyramid, measures, root, spans.get)
     return tileset_pieces(
         tiles, error, pyramid.ground.to_earth, {"recipe": recipe} if recipe else {}

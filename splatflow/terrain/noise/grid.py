@@ -8,10 +8,10 @@ import xarray as xr
 from dask.base import tokenize
 from numpy.typing import ArrayLike
 
+from splatflow.core.arguments import whole_number
+from splatflow.core.arrays import Doubles
 from splatflow.core.errors import SplatflowError
 from splatflow.terrain.noise import opensimplex
-from splatflow.terrain.noise.opensimplex import Doubles
-from splatflow.terrain.noise.options import block_shape, seed_number
 
 BLOCK_SAMPLES = 2**20
 MAX_COORDINATE = 2.0**50  # beyond it a float64 cannot say where in a cell a point lies
@@ -82,3 +82,15 @@ def _block_shape(sizes: tuple[int, ...]) -> tuple[int, ...]:
     columns = min(sizes[-1], 1024)
     rows = min(sizes[-2], 1024 if len(sizes) == 2 else 256)
     return (BLOCK_SAMPLES // (rows * columns), rows, columns)[-len(sizes) :]
+
+
+def seed_number(seed: object) -> int:
+    """Accept any 64-bit seed, signed or not."""
+    return whole_number("seed", seed, -(2**63), 2**64 - 1)
+
+
+def block_shape(chunks: object, dims: int) -> tuple[int, ...]:
+    sides = tuple(chunks) if isinstance(chunks, tuple | list) else (chunks,) * dims
+    if len(sides) != dims:
+        raise SplatflowError(f"chunks must be one number, or {dims} of them, not {chunks!r}.")
+    return tuple(whole_number("chunks", side, 1, 2**31) for side in sides)

@@ -11,7 +11,7 @@ from xarray.indexes import PandasIndex
 
 from splatflow.core import arguments, progress
 from splatflow.core.errors import SplatflowError
-from splatflow.terrain.noise.options import block_shape, seed_number
+from splatflow.terrain.noise.grid import block_shape, seed_number
 from splatflow.terrain.noise.recipe import KINDS, Recipe
 from splatflow.terrain.noise.world import BLOCK_SIDE, MAX_SIDE, SOUTHWARD, World
 from splatflow.terrain.quantize import Domain, as_domain, levels_up_to_zero

@@ -1,12 +1,11 @@
 """The curve that turns noise into heights which fill a domain and look like land and sea."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from splatflow.terrain.noise.octaves import Doubles, Floats
+from splatflow.core.arrays import Array, Doubles, Floats
 from splatflow.terrain.quantize import Domain, levels_up_to_zero
 
 SPANS = 2048
@@ -66,7 +65,7 @@ def fitted_curve(
 
 
 def sink_edges(
-    raw: Floats, x: NDArray[Any], y: NDArray[Any], size: tuple[int, int], span: tuple[float, float]
+    raw: Floats, x: Array, y: Array, size: tuple[int, int], span: tuple[float, float]
 ) -> Floats:
     """Lay noise that fills `span` on a dome, whose rim is the first and last rows and columns."""
     u, v = (2 * at / max(side - 1, 1) - 1 for at, side in zip((x, y), size, strict=True))

@@ -9,12 +9,11 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from splatflow.core.sizes import MB, batches, ceil_div
+from splatflow.core.arrays import Array, Doubles, Floats
+from splatflow.core.sizes import MB, ceil_div, slices
 from splatflow.terrain.noise import octaves
 from splatflow.terrain.noise.hypsometry import Curve, fitted_curve, sink_edges
-from splatflow.terrain.noise.octaves import Doubles, Floats
 from splatflow.terrain.quantize import Domain, levels_at, levels_up_to_zero
 from splatflow.terrain.water.landscape import Landscape
 
@@ -37,7 +36,7 @@ FLUVIAL_PATCH_BYTES = 24 * MB
 LAND_PARTS = 2.0**24  # The noise that a fluvial world rises by has this many steps.
 
 
-Patch = Callable[[range, range], NDArray[Any]]
+Patch = Callable[[range, range], Array]
 
 
 class Octave(NamedTuple):
@@ -68,7 +67,7 @@ class Recipe:
     def landscape(self) -> Landscape | None:
         return _landscape(self) if self.kind == "fluvial" else None
 
-    def heights(self, top: int, left: int, rows: int, columns: int) -> NDArray[Any]:
+    def heights(self, top: int, left: int, rows: int, columns: int) -> Array:
         """Return the heights of a window."""
         patch = self._fluvial_heights if self.landscape else self._noise_heights
         return self._window(patch, self.domain.dtype, top, left, rows, columns)
@@ -86,12 +85,12 @@ class Recipe:
         return self._as_land(self._sunk(raw, x, y))
 
     def land_in(self, rows: range, columns: range) -> Floats:
-        strips = (rows[at.start : at.stop] for at in batches(len(rows), PATCH_ROWS // 2))
+        strips = slices(rows, PATCH_ROWS // 2)
         return np.concatenate([self._as_land(self._raw(strip, columns)) for strip in strips])
 
     def _window(
         self, patch: Patch, dtype: np.dtype[Any], top: int, left: int, rows: int, columns: int
-    ) -> NDArray[Any]:
+    ) -> Array:
         # Evaluating inside the first period makes every repeat exact to the bit.
         width, height = self.period or (left + columns + 1, top + rows + 1)
         out = np.empty((min(rows, height), min(columns, width)), dtype)
@@ -144,10 +143,23 @@ class Recipe:
         octaves.displace(moved, dx, dy, rows.start, columns.start, self.warp)
         return self._sunk(_at_points(_stack(self, "height"), *moved), x, y)
 
-    def _sunk(self, raw: Floats, x: NDArray[Any], y: NDArray[Any]) -> Floats:
+    def _sunk(self, raw: Floats, x: Array, y: Array) -> Floats:
         if not (self.island and self.size):
             return raw
         return sink_edges(raw, x, y, self.size, _span(self))
+
+
+@dataclass(frozen=True)
+class Generated:
+    """The heights of a recipe, from this row and column on."""
+
+    recipe: Recipe
+    top: int
+    left: int
+
+    def read(self, rows: range, columns: range) -> Array:
+        top, left = self.top + rows.start, self.left + columns.start
+        return self.recipe.heights(top, left, len(rows), len(columns))
 
 
 def _runs(start: int, length: int, period: int, most: int) -> list[tuple[range, int]]:

@@ -6,16 +6,14 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-import dask.array as da
-import numpy as np
 import xarray as xr
 from dask.base import tokenize
-from numpy.typing import NDArray
 
 from splatflow.core.sizes import ceil_div
 from splatflow.storage.store import storable_attrs
-from splatflow.terrain.noise.recipe import Recipe
+from splatflow.terrain.noise.recipe import Generated, Recipe
 from splatflow.terrain.quantize import claimed_domain
+from splatflow.terrain.scratch_raster import Sliced
 
 # A recipe must give the same world in every later release, or else carry a new version.
 RECIPE_VERSION = 1
@@ -38,8 +36,6 @@ class World:
     height: int
     cell_size: float
 
-    ndim = 2
-
     @classmethod
     def of(cls, recipe: Recipe, width: int, height: int, cell_size: float) -> "World":
         if recipe.island or (recipe.kind == "fluvial" and not recipe.period):
@@ -49,14 +45,6 @@ class World:
     @property
     def shape(self) -> tuple[int, int]:
         return self.height, self.width
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.recipe.domain.dtype
-
-    def __getitem__(self, window: tuple[slice, slice]) -> NDArray[Any]:
-        rows, columns = (range(side)[part] for side, part in zip(self.shape, window, strict=True))
-        return self.recipe.heights(rows.start, columns.start, len(rows), len(columns))
 
     def lazy(self, block_shape: tuple[int, ...] = (BLOCK_SIDE, BLOCK_SIDE)) -> Any:
         """Return a dask array whose graph lists no block until that block is asked for."""
@@ -92,18 +80,8 @@ def blocks_for(shape: tuple[int, ...], wanted: tuple[int, ...] = ()) -> tuple[in
 
 @lru_cache(maxsize=1)  # Telling an unedited window makes the same array again.
 def _lazy(world: World, spelled: str, block_shape: tuple[int, ...]) -> Any:
-    return da.from_array(
-        world,
-        chunks=block_shape,
-        name=f"heightfield-{tokenize(spelled, block_shape)}",
-        meta=np.empty((0, 0), world.dtype),
-        getitem=_block,
-        inline_array=True,
-    )
-
-
-def _block(world: World, window: tuple[slice, slice], *_: object, **__: object) -> NDArray[Any]:
-    return world[window]
+    heights = Sliced(Generated(world.recipe, 0, 0), world.shape, world.recipe.domain.dtype)
+    return heights.lazy(block_shape, f"heightfield-{tokenize(spelled, block_shape)}")
 
 
 def unedited_window(field: xr.DataArray) -> tuple[World, int, int] | None:

@@ -10,8 +10,8 @@ from threading import Lock
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Flags
 from splatflow.core.errors import SplatflowError, require
 from splatflow.core.text import decode_text
 from splatflow.formats.damage import describe_unknown
@@ -109,7 +109,7 @@ class RasterFiles:
                         "again."
                     )
 
-    def masked(self, rows: range, columns: range) -> NDArray[np.bool_] | bool:
+    def masked(self, rows: range, columns: range) -> Flags | bool:
         """Return the voids that the .msk file gives, if there is one."""
         if not self.mask:
             return False

@@ -8,23 +8,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import round_up
 from splatflow.core.tokens import token
 from splatflow.formats.damage import describe_unknown
 from splatflow.storage.location import Location
+from splatflow.terrain.field import recipe_attributes
 from splatflow.terrain.marks import HIGH_MARKS, LOW_MARKS, marked, stray_marks
 from splatflow.terrain.placement import Axis
 from splatflow.terrain.sources import gdal
-from splatflow.terrain.sources.model import (
-    Dem,
-    band_shape,
-    check_size,
-    coordinates,
-    recipe_attributes,
-)
+from splatflow.terrain.sources.model import Dem, band_shape, check_size, coordinates
 
 BLOCK_SIDE = 1024
 MOST_BLOCK_SAMPLES = 2**26
@@ -42,7 +37,7 @@ class _Band:
     usual_marks: tuple[int, ...]
     """Those to look for, though the file does not name them."""
 
-    def read(self, rows: range, columns: range) -> NDArray[Any]:
+    def read(self, rows: range, columns: range) -> Array:
         window = (rows.start, rows.stop), (columns.start, columns.stop)
         with self.files.opened() as tiff:
             found = tiff.read(self.number, window=window, masked=True)
@@ -64,7 +59,7 @@ class _Band:
                     "Python). If it is a height, give --no-data nan."
                 )
             voids |= strays
-        values: NDArray[Any] = stored.astype(self.dtype, copy=False)
+        values: Array = stored.astype(self.dtype, copy=False)
         if voids.any():
             values[voids] = np.nan
         if self.packing != (1, 0):

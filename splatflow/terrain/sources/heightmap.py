@@ -8,29 +8,22 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from splatflow.core import arguments, progress
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError
-from splatflow.core.sizes import MB, ceil_div
+from splatflow.core.sizes import MB, ceil_div, slices
 from splatflow.core.tokens import token
 from splatflow.formats.lenient_json import parse_object
 from splatflow.storage.location import Location
 from splatflow.terrain.attributes import UNIT_ATTRIBUTES
+from splatflow.terrain.field import recipe_attributes
 from splatflow.terrain.heights import level_numbers
-from splatflow.terrain.placement import Axis
+from splatflow.terrain.placement import Axis, grid_entries
 from splatflow.terrain.quantize import Domain, claimed_domain, levels_at
 from splatflow.terrain.sources import gdal
 from splatflow.terrain.sources.images import ImageFile, is_big_endian, open_image
-from splatflow.terrain.sources.model import (
-    MAX_SIDE,
-    Dem,
-    Read,
-    band_shape,
-    check_size,
-    coordinates,
-    recipe_attributes,
-)
+from splatflow.terrain.sources.model import MAX_SIDE, Dem, Read, band_shape, check_size, coordinates
 
 MAX_DESCRIPTION_BYTES = 64 * MB
 
@@ -175,10 +168,7 @@ def _stated_to_gdal(files: gdal.RasterFiles, entries: dict[str, Any]) -> dict[st
         files.check_mask(png.shape)
         stated = gdal.stated_attributes(png, 1)
         if axes := gdal.stated_axes(png, files):
-            x, y = axes
-            stated |= {"spacing": [abs(x.step), abs(y.step)], "first_sample": [x.start, y.start]}
-            stated["first_row"] = "north" if y.step < 0 else "south"
-            stated["first_column"] = "west" if x.step > 0 else "east"
+            stated |= grid_entries(*axes)
         if (png.scales[0], png.offsets[0]) != (1, 0) and "min_height" not in entries:
             stated |= {"scale": png.scales[0], "offset": png.offsets[0]}
         if png.nodata is not None and math.isfinite(png.nodata):
@@ -235,7 +225,7 @@ def _tiles(
     # A block lies in one tile, so its rows must divide the tile's.
     most = band_shape(side)[0]
     rows = max(count for count in range(1, min(most, side - 1) + 1) if (side - 1) % count == 0)
-    return [images[at : at + across] for at in range(0, len(images), across)], (rows, side - 1)
+    return slices(images, across), (rows, side - 1)
 
 
 def _reader(
@@ -256,7 +246,7 @@ def _reader(
 
 def _read(
     image: ImageFile, rows: range, columns: slice, decoding: _Decoding, voids: _Voids
-) -> NDArray[Any]:
+) -> Array:
     stored = image.read(rows)[:, columns]
     gaps = np.isin(stored, [*voids.marks, -1 if image.void is None else image.void])
     gaps |= voids.files.masked(rows, range(image.shape[1])[columns])

@@ -4,11 +4,10 @@ import math
 from collections import OrderedDict
 from dataclasses import dataclass
 from threading import Lock
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError
 from splatflow.formats import png_rows
 from splatflow.formats.damage import DamagedError, describe_unknown
@@ -39,7 +38,7 @@ class ImageFile:
     big_endian: bool = False
     """Of a RAW file."""
 
-    def read(self, rows: range) -> NDArray[Any]:
+    def read(self, rows: range) -> Array:
         if not self.png:
             values = np.empty((len(rows), self.shape[1]), ">u2" if self.big_endian else "<u2")
             self.file.read_into(values, rows.start * values[0].nbytes)
@@ -50,7 +49,7 @@ class ImageFile:
         except DamagedError as error:
             raise SplatflowError(f"{self.file} {error}. Export or copy it again.") from None
 
-    def _decoded(self, rows: range) -> NDArray[Any]:
+    def _decoded(self, rows: range) -> Array:
         assert self.file.pin
         self.file.check_unchanged()
         file = as_file(self.file, self.file.pin.stat.size, buffer=READ_AHEAD)
@@ -104,12 +103,11 @@ def is_big_endian(raw: ImageFile) -> bool:
     starts = np.unique(np.linspace(0, max(rows - tall, 0), PROBES).astype(int)).tolist()
     bands = [raw.read(range(rows)[at : at + tall])[:, :PROBED_SAMPLES] for at in starts]
     little = np.array(bands)
-    return rows * columns >= LEAST_PROBED and SMOOTHER * _roughness(little.byteswap()) < _roughness(
-        little
-    )
+    is_smoother = SMOOTHER * _roughness(little.byteswap()) < _roughness(little)
+    return rows * columns >= LEAST_PROBED and is_smoother
 
 
-def _roughness(bands: NDArray[Any]) -> float:
+def _roughness(bands: Array) -> float:
     """Return the squared steps between neighbours, over the variance, so that no scale matters."""
     values = bands.astype(np.float64)
     steps = sum(float(np.square(np.diff(values, axis=axis)).sum()) for axis in (1, 2))

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError
 from splatflow.core.resources import Resources
 from splatflow.core.sizes import MB, ceil_div, cut
@@ -20,11 +20,10 @@ from splatflow.engine.columns import Source
 from splatflow.engine.dask_arrays import lazy_array
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read
-from splatflow.terrain.noise.world import RECIPE_ATTRIBUTES
 from splatflow.terrain.placement import Axis
 
 Window = tuple[range, range]
-Read = Callable[[], NDArray[Any]]
+Read = Callable[[], Array]
 
 BLOCK_SAMPLES = 2**20
 MAX_SIDE, MAX_BLOCKS = 2**21, 2**20
@@ -40,7 +39,7 @@ class HeightFacts:
     voids: int = 0
 
     @classmethod
-    def of(cls, values: NDArray[Any]) -> "HeightFacts":
+    def of(cls, values: Array) -> "HeightFacts":
         known = values
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             known = values[np.isfinite(values)]
@@ -144,10 +143,3 @@ def band_shape(columns: int) -> tuple[int, int]:
 
 def coordinates(shape: tuple[int, ...], x: Axis, y: Axis) -> dict[str, Any]:
     return {"y": y.at(np.arange(shape[0])), "x": x.at(np.arange(shape[1]))}
-
-
-def recipe_attributes(recipe: Any, origin: Any) -> dict[str, Any]:
-    """Return the attributes of an export, given what `provenance` wrote."""
-    given = recipe if isinstance(recipe, dict) else {}
-    found = {name: given[name] for name in RECIPE_ATTRIBUTES if name in given}
-    return found | ({"recipe_origin": origin} if found and origin else {})

@@ -48,20 +48,20 @@ def open_terrain(
     >>> land.shape, land.attrs["seed"]
     ((200, 300), 7)
     """
-    model = open_model(path, no_data)
-    model.check_fits(resources)
+    model = open_model(path, no_data, resources)
     if size is not None:
         (model := resampled(model, size)).check_fits(resources)
     return model.lazy()
 
 
-def open_model(path: PathLike, no_data: float | None = None) -> Dem:
+def open_model(path: PathLike, no_data: float | None, resources: Resources | None) -> Dem:
     location = Location.of(path)
     all_are_heights = isinstance(no_data, float | np.floating) and math.isnan(no_data)
     if no_data is not None and not all_are_heights:
         no_data = arguments.number("no_data", no_data, finite=False)
     format = input_for(location.name)
     model: Dem = (load(format.function) if format else store.open_model)(location, no_data)
+    model.check_fits(resources)
     if all_are_heights:  # The writers look for the usual marks too.
         model = replace(model, attrs={**model.attrs, UNMARKED: 1})
     return model

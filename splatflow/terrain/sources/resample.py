@@ -12,23 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
 from splatflow.core import arguments
+from splatflow.core.arrays import Array, Doubles
 from splatflow.core.jit import kernel
 from splatflow.core.tokens import token
 from splatflow.terrain.noise.world import RECIPE_ATTRIBUTES
 from splatflow.terrain.placement import placement_of
-from splatflow.terrain.sources.model import (
-    MAX_SIDE,
-    Dem,
-    Read,
-    Window,
-    band_shape,
-    check_size,
-)
-
-Doubles = NDArray[np.float64]
+from splatflow.terrain.sources.model import MAX_SIDE, Dem, Read, Window, band_shape, check_size
 
 BLOCK_SIDE = 1024
 LEAST_KNOWN_WEIGHT = 0.5
@@ -90,9 +81,7 @@ def _reader(model: Dem, shape: tuple[int, int], dtype: Any, rows: range, columns
     return partial(_block, list(model.blocks((down.needs, across.needs))), down, across, dtype)
 
 
-def _block(
-    parts: Sequence[tuple[Window, Read]], down: _Span, across: _Span, dtype: Any
-) -> NDArray[Any]:
+def _block(parts: Sequence[tuple[Window, Read]], down: _Span, across: _Span, dtype: Any) -> Array:
     sums = np.zeros((3, down.stop - down.start, across.stop - across.start))
     needed = down.needs
     for (rows, columns), read in parts:

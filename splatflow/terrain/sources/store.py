@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError
 from splatflow.core.tokens import token
 from splatflow.storage.location import Location
@@ -80,6 +80,6 @@ def _reader(reader: Any, mark: float, dtype: np.dtype[Any], rows: range, columns
     return partial(_read, reader(rows, columns), mark, dtype)
 
 
-def _read(read: Read, mark: float, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _read(read: Read, mark: float, dtype: np.dtype[Any]) -> Array:
     stored = read()
     return np.where(marked(stored, mark), np.nan, stored.astype(dtype))

@@ -13,8 +13,8 @@ from typing import Protocol
 
 import numpy as np
 from numpy import float32
-from numpy.typing import NDArray
 
+from splatflow.core.arrays import Doubles, Flags, Floats, Integers
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import ceil_div
 from splatflow.terrain.water import basins, slopes, streams
@@ -27,14 +27,11 @@ from splatflow.terrain.water.network import (
     PLANES,
     SEA,
     UNLINKED,
-    Floats,
     Network,
     X,
     Y,
     sample_at,
 )
-
-Doubles = NDArray[np.float64]
 
 GATHERINGS, EROSIONS, CREEPS, BASE_EROSIONS = 3, 3, 2, 40
 # Streams reach 4 cells, the sea 1, ridges 2, joining 1, and each round of the others 1.
@@ -175,7 +172,7 @@ class Landscape:
     def _places(self, network: Network, purpose: str) -> Floats:
         return (self._random(network, purpose) - float32(0.5)) * SPREAD + float32(0.5)
 
-    def _cells(self, network: Network) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def _cells(self, network: Network) -> tuple[Integers, Integers]:
         """Return the numbers of the rows and the columns, within the first period."""
         (width, height), (down, across) = self.size, network.links.shape
         rows, columns = network.top + np.arange(down), network.left + np.arange(across)
@@ -183,7 +180,7 @@ class Landscape:
             return rows % (height >> network.level), columns % (width >> network.level)
         return rows, columns
 
-    def _inside(self, network: Network) -> NDArray[np.bool_]:
+    def _inside(self, network: Network) -> Flags:
         """Tell which cells have their middle in the world."""
         rows, columns = (
             (cells >= 0) & ((2 * cells + 1) << network.level < 2 * side)
