@@ -36,8 +36,9 @@ def parse_object(data: Bytes) -> dict[str, Any]:
 def _parse_edited(text: str) -> Any:
     import rapidjson
 
-    # rapidjson ends a comment only at LF.
-    source = _ESCAPED.sub(_keep_backslashes, re.sub(r"\r\n?", "\n", text)).encode()
+    # rapidjson ends a comment only at LF. Fixed buffers leave zeros at the end, and DOS a Ctrl-Z.
+    text = re.sub(r"\r\n?", "\n", text).rstrip("\0\x1a")
+    source = _ESCAPED.sub(_keep_backslashes, text).encode()
     try:
         mode = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
         return rapidjson.loads(source, parse_mode=mode)
