@@ -122,7 +122,8 @@ def plan_pipeline(
         _recall(plan, plan.record, steps)
     read = _files_read(steps, estimates, contact)
     for key, call in plan.remaining().items():
-        is_due = plan.estimates[key].known and (dry_run or not call.step.plans_slowly)
+        is_known = all(plan.estimates[source].known for source in call.inputs)
+        is_due = is_known and (dry_run or not call.step.plans_slowly)
         with reporting(pipeline, call):
             if (job := plan.estimates[key].job) and is_due:
                 plan.plans[key] = job.planned(plan.context)

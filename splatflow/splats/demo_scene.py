@@ -21,10 +21,6 @@ Surface = tuple[Array, Array, Array, float]
 
 @cache
 def demo_cloud() -> Cloud:
-    return from_dataset(demo_scene().assign_attrs(title="splatflow demo"))
-
-
-def demo_scene() -> xr.Dataset:
     """Return the scene, in random order as after training, and with -y up as viewers expect."""
     random = np.random.default_rng(1)
     surfaces = [*_island(random), *_lighthouse(random), *_pines(random), *_boat(random)]
@@ -46,9 +42,8 @@ def demo_scene() -> xr.Dataset:
         "opacity_logit": random.normal(3, 0.5, len(point)),
     }
     order = random.permutation(len(point))
-    return xr.Dataset(
-        {name: (DIMS[name], v[order].astype(np.float32)) for name, v in values.items()}
-    )
+    variables = {name: (DIMS[name], v[order].astype(np.float32)) for name, v in values.items()}
+    return from_dataset(xr.Dataset(variables, attrs={"title": "splatflow demo"}))
 
 
 def _height(x: Array | float, y: Array | float) -> Array:

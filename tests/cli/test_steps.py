@@ -52,6 +52,14 @@ def test_a_plan_gives_the_size_of_what_is_drawn(cli):
     assert f"[render] {COUNT} splats" in cli("preview", "a.ply", "a.png", "--dry-run").out
 
 
+def test_a_step_is_planned_even_if_the_size_of_its_result_is_unknown(cli):
+    Path("job.toml").write_text(
+        '[open_cloud.a]\npaths = "a.ply"\n[surface_model.top]\ncloud = "a"\n'
+        '[write_terrain.out]\nfield = "top"\ndestination = "top.zarr"\n'
+    )
+    assert "Projecting" in cli("run", "job.toml", "--dry-run").out
+
+
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_the_next_try_replaces_a_failed_gates_report_unless_it_was_edited(cli, is_edited):
     steps = """

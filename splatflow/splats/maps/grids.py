@@ -66,7 +66,7 @@ def orthophoto(
     >>> splatflow.orthophoto(splatflow.open_cloud("scan.ply"), 0.5, bounds=(0, 0, 30, 20)).shape
     (4, 40, 60)
     """
-    return _job(from_dataset(cloud), pixel_size, bounds, up, False).run(resources)
+    return _job(False, from_dataset(cloud), pixel_size, bounds=bounds, up=up).run(resources)
 
 
 def surface_model(
@@ -85,18 +85,7 @@ def surface_model(
     >>> splatflow.surface_model(splatflow.open_cloud("scan.ply"), 0.5, bounds=(0, 0, 30, 20)).dims
     ('y', 'x')
     """
-    job = surface_job(from_dataset(cloud), pixel_size, bounds=bounds, up=up)
-    return job.run(resources)
-
-
-def surface_job(
-    cloud: Cloud,
-    pixel_size: float | None = None,
-    *,
-    bounds: Sequence[float] | None = None,
-    up: str | None = None,
-) -> Job[xr.DataArray]:
-    return _job(cloud, pixel_size, bounds, up, True)
+    return surface_job(from_dataset(cloud), pixel_size, bounds=bounds, up=up).run(resources)
 
 
 def labelled(values: Any, sheet: MapGrid, cloud: Cloud) -> xr.DataArray:
@@ -108,7 +97,12 @@ def labelled(values: Any, sheet: MapGrid, cloud: Cloud) -> xr.DataArray:
 
 
 def _job(
-    cloud: Cloud, pixel_size: Any, bounds: Any, up: Any, is_surface: bool
+    is_surface: bool,
+    cloud: Cloud,
+    pixel_size: float | None = None,
+    *,
+    bounds: Sequence[float] | None = None,
+    up: str | None = None,
 ) -> Job[xr.DataArray]:
     cloud = in_world_axes(stating_up(cloud, up))
     request = MapRequest.of(cloud, pixel_size, bounds)
@@ -145,6 +139,9 @@ def _job(
         return Plan([projection], run)
 
     return Job(plan, identity=name, inputs=cloud.inputs)
+
+
+surface_job = partial(_job, True)
 
 
 def _source(name: str, footprints: Footprints, develop: Develop, context: PlanContext) -> Source:

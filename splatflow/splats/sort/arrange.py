@@ -307,10 +307,8 @@ class Arrangement:
             home = workspace.folder(f"runs-{token(self.identity)[:8]}")
         else:
             shape = self.count, layout.words
-            home, self._room = (
-                np.empty(shape, np.uint32) if self._room is None else self._room,
-                None,
-            )
+            home = np.empty(shape, np.uint32) if self._room is None else self._room
+            self._room = None
 
         def run_of(blocks: list[int]) -> SpillRun:
             rows, name = self._rows_of(blocks), str(bisect_left(firsts, blocks[0]))
