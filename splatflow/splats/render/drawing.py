@@ -99,7 +99,7 @@ def drawing(
     pixels = cameras[0].width * cameras[0].height
     fixed = MB + STRIP_BYTES * min(pixels, STRIP_PIXELS) // STRIP_PIXELS
     capacity = footprints_held(budget.task_bytes - fixed, expected)
-    strips = len(cameras) * max(ceil_div(cameras[0].height, 64), pixels // STRIP_PIXELS)
+    strips = len(cameras) * strips_of(cameras[0])
     requests = requests_to_write(context.scratch) + requests_to_read(context.scratch) * (
         1 + ceil_div(expected, _MOST_HELD)
     )
@@ -130,6 +130,11 @@ def drawing(
         return pictures
 
     return Plan([projection, stage], run)
+
+
+def strips_of(camera: Camera) -> int:
+    """Return about how many strips, and so patches, a picture has if splats show in all of it."""
+    return max(ceil_div(camera.height, 64), camera.width * camera.height // STRIP_PIXELS)
 
 
 def footprints_held(room: int, expected: int) -> int:

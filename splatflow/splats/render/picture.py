@@ -21,10 +21,11 @@ from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import from_dataset
 from splatflow.splats.render.camera import Camera
-from splatflow.splats.render.drawing import Develop, Patch, assembled, drawing
+from splatflow.splats.render.drawing import Develop, Patch, assembled, drawing, strips_of
 from splatflow.splats.render.framing import View, stand_in_camera, whereabouts
 from splatflow.splats.render.sample import Sample, sampling
 from splatflow.storage.location import Location
+from splatflow.storage.requests import requests_to_read, requests_to_write
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -101,7 +102,7 @@ def write(
         partial(colour_bytes, checked_colour(background)),
     )
 
-    def then(camera: Camera, _: PlanContext) -> Plan[Written]:
+    def then(camera: Camera, context: PlanContext) -> Plan[Written]:
         pixels = camera.width * camera.height
         purpose = f"a preview of {camera.width:,}x{camera.height:,} pixels"
         # The picture as an array, as Pillow's image and as a PNG.
@@ -112,7 +113,8 @@ def write(
             workspace.run(stage, lambda _: Call(_write_png, patches, camera, develop, staged))
             return Written(path="", count=pixels, bytes=0)
 
-        return Plan([stage], run, output_bytes=3 * pixels)
+        requests = strips_of(camera) * requests_to_read(context.scratch) + requests_to_write(target)
+        return Plan([stage], run, output_bytes=3 * pixels, files=1, requests=requests)
 
     plan, name = partial(_plan, cloud, view, develop, then), cloud.kept_blocks(cloud.variables).name
     return Job(plan, identity=name, inputs=cloud.inputs, destination=target)
