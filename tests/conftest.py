@@ -1,7 +1,9 @@
 """Fixtures for what the tests need from outside: real data, the peer, a cluster, an S3 server."""
 
+import ctypes
 import gc
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -12,9 +14,18 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from splatflow.cli.main import main
+from splatflow.core.sizes import MIB
 from tests.support.outside import absent, data_folder, node_tool
 
 pytest_plugins = ["tests.support.s3"]
+
+DASK_SETTINGS = {
+    # On Python 3.11, dask's profiler can deadlock with a thread that is being started.
+    "distributed.worker.profile.enabled": False,
+    # Idle clusters would keep a tenth of a core busy with watching themselves.
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "5s",
+}
 
 settings.register_profile(
     "seeded",
@@ -25,20 +36,27 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 gc.set_threshold(50_000, 10, 10)
-# For every process that is started from here: idle BLAS threads spin on the cores of other tests.
+# For the processes that start from here, xdist's too. Each would parse all that it imports again,
+# and idle BLAS threads would spin on the cores of other tests.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Starting servers and workers takes seconds a test, so these wait for `pytest -m slow`."""
+    # Windows runs only the other tests, and its way of starting workers is worth the wait.
+    costly = {"s3", "chromium"} | ({"scheduler"} if os.name != "nt" else set())
     for item in items:
-        if "s3" in item.fixturenames or item.path.parent.name == "cluster":
+        if costly.intersection(item.fixturenames) or item.path.parent.name == "cluster":
             item.add_marker(pytest.mark.slow)
 
 
 def pytest_sessionstart():
-    """A shell starts a background job deaf to Ctrl-C, which several tests send."""
+    if platform.libc_ver()[0] == "glibc":  # Fresh pages for each array cost a tenth of the time.
+        for trim_or_mmap_threshold, size in ((-1, 256 * MIB), (-3, 32 * MIB)):
+            ctypes.CDLL(None).mallopt(trim_or_mmap_threshold, size)
+    # A shell starts a background job deaf to Ctrl-C, which several tests send.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -60,12 +78,10 @@ def _private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
-        # Or each process that a test starts would parse the whole package again.
-        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        # On Python 3.11, dask's profiler can deadlock with a thread that is being started.
-        patch.setenv("DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED", "False")
-        with dask.config.set({"distributed.worker.profile.enabled": False}):
+        for name, value in DASK_SETTINGS.items():
+            patch.setenv(f"DASK_{name.upper().replace('.', '__').replace('-', '_')}", str(value))
+        with dask.config.set(DASK_SETTINGS):
             yield
 
 
@@ -90,12 +106,17 @@ def peer():
 
 
 @pytest.fixture(scope="session")
-def chromium():
-    return shutil.which("chromium") or absent("chromium is not on PATH")
+def chromium(tmp_path_factory):
+    """Its headless shell, if there is one: the whole browser takes seconds to start."""
+    with pytest.MonkeyPatch.context() as patch:
+        if shell := shutil.which("chromium-headless-shell"):
+            (folder := tmp_path_factory.mktemp("browser")).joinpath("chromium").symlink_to(shell)
+            patch.setenv("PATH", str(folder), prepend=os.pathsep)
+        yield shutil.which("chromium") or absent("chromium is not on PATH")
 
 
 @pytest.fixture(scope="session")
-def engine():
+def engine(chromium):
     """The module that draws pictures with the PlayCanvas engine."""
     from tests.support import engine
 

@@ -26,7 +26,11 @@ const server = http.createServer((request, response) => {
 await new Promise((resolve) => server.listen(0, '127.0.0.1', resolve));
 
 async function settle({ url, fov, eye, target, up }) {
-  const widget = new Cesium.CesiumWidget('view', {
+  // Only the choice of tiles counts, and with no GPU drawing them would take most of the time.
+  for (const call of ['drawArrays', 'drawElements', 'drawArraysInstanced', 'drawElementsInstanced']) {
+    WebGL2RenderingContext.prototype[call] = () => {};
+  }
+  const widget = window.widget ??= new Cesium.CesiumWidget('view', {
     globe: false, baseLayer: false, skyBox: false, skyAtmosphere: false, msaaSamples: 1,
     useDefaultRenderLoop: false, creditContainer: document.createElement('div'),
   });
@@ -55,6 +59,7 @@ async function settle({ url, fov, eye, target, up }) {
     scene.context.readPixels({ width: 1, height: 1 }); // Waits for the frame.
     await new Promise((resolve) => setTimeout(resolve, 20));
   }
+  scene.primitives.remove(tileset);
   return drawn.map((address) => decodeURIComponent(new URL(address, location).pathname.slice('/data/'.length)));
 }
 
@@ -65,13 +70,12 @@ const browser = await chromium.launch({
 });
 try {
   const results = [];
+  const tab = await browser.newPage({ viewport: { width, height } });
+  await tab.goto(`http://127.0.0.1:${server.address().port}`, { timeout: 120000 });
   for (const view of views) {
-    const tab = await browser.newPage({ viewport: { width, height } });
-    await tab.goto(`http://127.0.0.1:${server.address().port}`);
     served = [];
     const drawn = await tab.evaluate(settle, { url: `/data/${path.basename(root)}`, fov, ...view });
     results.push({ drawn, requests: served.length, bytes: served.reduce((a, b) => a + b, 0) });
-    await tab.close();
   }
   console.log(JSON.stringify(results));
 } finally {

@@ -1,5 +1,6 @@
 """A dry run computes nothing and contacts nothing, and its figures are those of the real run."""
 
+import gc
 import re
 import socket
 import subprocess
@@ -168,7 +169,8 @@ def terrain(destination, more="", *, stored=None):
 
 
 CLOUDS = [format.name if format.name[0] != "." else f"a{format.name}" for format in CLOUD_OUTPUTS]
-CLOUDS = [name for name in CLOUDS if ".tif" not in name]  # A map's tasks depend on its splats.
+# The tasks that draw a map or a picture depend on where its splats are.
+CLOUDS = [name for name in CLOUDS if not name.endswith((".tif", ".tiff", ".png"))]
 TERRAINS = ["a.zarr", "a.tif", "a.png", "a.r16", "tileset.json"]
 SMALL = "window = [0, 0, 1300, 700]\n"
 
@@ -187,17 +189,8 @@ def assert_as_planned(text, run, s3, *flags):
     status, _, log = run(text, *flags)
     assert status == 0, log
     assert tasks_planned(plan) == tasks_run(log)
+    gc.collect()  # A step's scratch goes with its result, or else as the command ends.
     seen = len(s3.server.proxy.requests)
-    print(
-        "REQ",
-        __import__("os")
-        .environ["PYTEST_CURRENT_TEST"]
-        .split("::")[1][7:-7]
-        .replace(" ", "")
-        .replace("takes_the_planned_tasks_and_requests", ""),
-        int(figure(plan, r"about (\S+) storage")),
-        seen,
-    )
     assert int(figure(plan, r"about (\S+) storage")) == pytest.approx(seen, rel=0.05)
 
 
@@ -218,8 +211,9 @@ def test_a_cloud_on_s3_takes_the_planned_tasks_and_requests(name, more, run, s3,
     )
 
 
-def test_a_map_on_s3_takes_the_planned_stages_and_no_more_tasks_or_requests(run, s3, large):
-    text = convert(s3.put("scan.ply", large.read_bytes()), s3.url("out/a.tif"))
+@pytest.mark.parametrize("name", ["a.tif", "a.png"])
+def test_a_drawing_on_s3_takes_the_planned_stages_and_no_more_tasks(name, run, s3, large):
+    text = convert(s3.put("scan.ply", large.read_bytes()), s3.url(f"out/{name}"))
     flags = "--scratch", s3.url("temp"), "--workers", "2"
     plan = run(text, "--dry-run", "--connect", *flags).out
     s3.server.proxy.reset()
@@ -228,6 +222,13 @@ def test_a_map_on_s3_takes_the_planned_stages_and_no_more_tasks_or_requests(run,
     assert tasks_planned(plan).keys() == tasks_run(log).keys()
     assert tasks_run(log) <= tasks_planned(plan)
     assert 1 <= int(figure(plan, r"about (\S+) storage")) / len(s3.server.proxy.requests) < 3
+
+
+@pytest.fixture(scope="module")
+def land(tmp_path_factory):
+    path = tmp_path_factory.mktemp("land") / "land.zarr"
+    sf.write_terrain(sf.heightfield(4300, 2100), path)
+    return path
 
 
 @pytest.mark.parametrize(
@@ -240,10 +241,8 @@ def test_a_map_on_s3_takes_the_planned_stages_and_no_more_tasks_or_requests(run,
 )
 @pytest.mark.parametrize("stored", [False, True])
 @pytest.mark.slow
-def test_a_terrain_on_s3_takes_the_planned_tasks_and_requests(name, more, stored, run, s3):
-    if stored:
-        sf.write_terrain(sf.heightfield(4300, 2100), "land.zarr")
-    assert_as_planned(terrain(s3.url(f"out/{name}"), more, stored=stored and "land.zarr"), run, s3)
+def test_a_terrain_on_s3_takes_the_planned_tasks_and_requests(name, more, stored, run, s3, land):
+    assert_as_planned(terrain(s3.url(f"out/{name}"), more, stored=stored and land), run, s3)
 
 
 def test_an_audit_on_s3_takes_the_planned_tasks_and_requests(run, s3):

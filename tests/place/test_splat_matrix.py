@@ -1,5 +1,6 @@
 """An asymmetric scene with a mast, through every splat format, with each fact stated or absent."""
 
+import functools
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -124,10 +125,16 @@ def world_of(seen):
     return points + (0 if seen.origin is None else seen.origin)
 
 
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """Return a case's file in a format, which is written once and only read."""
+    return functools.cache(lambda case, format: case.written(format, tmp_path_factory.mktemp("a")))
+
+
 @every(OUTPUTS)
 @every_case
-def test_what_other_programs_find(case, format, tmp_path):
-    seen, axes = READERS[format.name](case.written(format, tmp_path)), format.conventions.axes
+def test_what_other_programs_find(case, format, written):
+    seen, axes = READERS[format.name](written(case, format)), format.conventions.axes
     if format.name == ".png":
         tip = seen.points[seen.points[:, 2] > 0.5 * seen.points[:, 2].max()]
         assert np.ptp(tip[:, 0]) < 0.2 * np.ptp(seen.points[:, 0])
@@ -161,8 +168,8 @@ def _units_as_y_up(case):
 
 @every([format for format in OUTPUTS if "open_cloud" in format.readers])
 @every_case
-def test_each_output_opens_in_its_place(case, format, tmp_path):
-    cloud, axes = sf.open_cloud(case.written(format, tmp_path)), format.conventions.axes
+def test_each_output_opens_in_its_place(case, format, written, tmp_path):
+    cloud, axes = sf.open_cloud(written(case, format)), format.conventions.axes
     if not case.crs and (axes != "-y up" or not case.is_stated):
         assert cloud.attrs.get("up") == (case.axis if case.is_stated else None)
         assert_same_points(

@@ -146,6 +146,7 @@ CHECKERS |= dict.fromkeys((".png", ".r16", ".raw"), check_image) | {"tileset.jso
 
 READ = [".zarr", *(name for each in INPUTS for name in each.names if not name.endswith(".json"))]
 WRITTEN = [each.name for each in OUTPUTS]
+OTHER_SPELLINGS = (".tiff", ".raw")
 
 
 def made(folder, name, facts):
@@ -179,7 +180,7 @@ def test_every_input_reaches_every_output(source, by_flags, cli, tmp_path):
     if by_flags:
         flags = ["--crs", GEOID, "--origin", "{},{}".format(*FIRST)]
     path = made(tmp_path, source, Facts(None, None, "ft") if by_flags else facts)
-    for name in WRITTEN:
+    for name in [each for each in WRITTEN if each not in OTHER_SPELLINGS or each == source]:
         outcome = cli("terrain", output(tmp_path, name), "--from", path, *flags)
         assert outcome.status == 0, outcome.err
         CHECKERS[name](output(tmp_path, name), facts)

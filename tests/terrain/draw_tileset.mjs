@@ -60,7 +60,7 @@ const browser = await chromium.launch({
 });
 try {
   const page = await browser.newPage();
-  await page.goto(`http://127.0.0.1:${server.address().port}`);
+  await page.goto(`http://127.0.0.1:${server.address().port}`, { timeout: 120000 });
   const { errors, drawn } = await page.evaluate(draw, JSON.parse(views));
   drawn.forEach(({ picture }, number) => {
     writeFileSync(join(folder, `view${number}.png`), Buffer.from(picture.split(",")[1], "base64"));

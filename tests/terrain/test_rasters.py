@@ -208,7 +208,9 @@ def test_a_model_is_exact_in_sixteen_bits_once_it_is_quantized(tmp_path):
 @pytest.mark.parametrize(
     "edit", [lambda land: land * 3, lambda land: land.roll(y=9), lambda land: land * 0]
 )
-def test_an_edit_is_written_and_not_the_recipe_that_its_attributes_name(land, edit, tmp_path):
+def test_an_edit_is_written_and_not_the_recipe_that_its_attributes_name(edit, tmp_path):
+    # To edit a window of a wider world, dask would list all of that world's blocks.
+    land = sf.heightfield(4000, 4000, seed=7, wavelength=300)[700:, 100:]
     edited = edit(land[:300, :300]).assign_attrs(land.attrs)
     warnings.filterwarnings("ignore", ".*will not match")
     sf.write_terrain(edited, tmp_path / "land.r16")

@@ -211,7 +211,7 @@ def finding_ids(node):
 @pytest.mark.parametrize(
     "world",
     [
-        {"width": 4098, "height": 4098},
+        pytest.param({"width": 4098, "height": 4098}, marks=pytest.mark.slow),
         {"width": 700, "height": 450, "domain": sf.Domain(0, 0)},
         {"width": 700, "height": 450, "domain": sf.Domain(-7500, 1000, step=500)},
         {"width": 1500, "height": 2},

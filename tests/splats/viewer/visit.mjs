@@ -30,6 +30,16 @@ try {
       headers: { 'Access-Control-Allow-Origin': '*' },
     });
   });
+  // CesiumJS draws without a pause, and with no GPU a screenshot would wait behind its frames.
+  await tab.addInitScript(() => {
+    const next = requestAnimationFrame;
+    window.requestAnimationFrame = (draw) => {
+      const gl = window.Cesium && document.querySelector('canvas')?.getContext('webgl2');
+      if (!gl) return next(draw);
+      gl.readPixels(0, 0, 1, 1, gl.RGBA, gl.UNSIGNED_BYTE, new Uint8Array(4)); // Waits for the frame.
+      return setTimeout(next, 250, draw);
+    };
+  });
   tab.on('pageerror', (error) => errors.push(error.message));
   tab.on('response', (answer) => answer.ok() || errors.push(`${answer.status()} ${answer.url()}`));
   await tab.goto(url);
