@@ -4,11 +4,13 @@ import os
 import posixpath
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property, lru_cache
 from itertools import compress
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.heap import owns_process
 from splatflow.engine.workspace.references import MANIFEST_ENDINGS, MAX_MANIFEST_BYTES, references
+from splatflow.storage.address import Stat
 from splatflow.storage.location import Location
 from splatflow.storage.requests import map_in_threads
 
@@ -44,7 +46,10 @@ class Inputs:
     def _files_listed_on(self, protocol: str) -> "_Index":
         if protocol not in self._listed:
             roots = [at for at in self._locations if at.protocol == protocol and _is_manifest(at)]
-            self._listed[protocol] = _Index(_with_their_files(roots))
+            if protocol or not owns_process():
+                self._listed[protocol] = _Index(_with_their_files(roots))
+            else:
+                self._listed[protocol] = _remembered(*((root, root.stat()) for root in roots))
         return self._listed[protocol]
 
 
@@ -55,12 +60,14 @@ class _Index:
         self._folders: dict[str, list[Hashable]] = {}
         self._files: dict[Hashable, tuple[Location, Location]] = {}
         self._holders: dict[Hashable, Location] = {}
-        last_folder = ""
+        places: set[str] = set()
         for file, source in files:
             for key in _keys(file):
                 self._files.setdefault(key, (file, source))
-            if file.parent.url != last_folder:
-                last_folder = file.parent.url
+            # A tileset lists thousands of files in a few folders, but each link leads elsewhere.
+            place = file.url if os.path.islink(file.url) else os.path.dirname(file.url)
+            if place not in places:
+                places.add(place)
                 for key in self._above(file):
                     self._holders.setdefault(key, source)
 
@@ -97,6 +104,12 @@ class _Index:
         return self._folders[folder.url]
 
 
+@lru_cache(maxsize=1)
+def _remembered(*roots: tuple[Location, Stat | None]) -> _Index:
+    """A command checks as it plans and again as it runs, and a large tileset is slow to index."""
+    return _Index(_with_their_files([root for root, _ in roots]))
+
+
 def _real(location: Location) -> Location:
     return Location(os.path.realpath(location.url)) if location.is_local else location
 
@@ -112,7 +125,7 @@ def _keys(location: Location) -> list[Hashable]:
 
 
 def _is_manifest(location: Location) -> bool:
-    return location.name.lower().endswith(MANIFEST_ENDINGS)
+    return location.url.lower().endswith(MANIFEST_ENDINGS)
 
 
 def _with_their_files(roots: Sequence[Location]) -> Iterator[tuple[Location, Location]]:
@@ -134,15 +147,18 @@ def _files_of(manifest: Location) -> list[Location]:
     files: list[Location] = []
     # What is wrong with an input is for its reader to say.
     with suppress(SplatflowError):
-        beside = partial(_beside, manifest.parent)
-        for file in map(beside, set(references(manifest.read(0, MAX_MANIFEST_BYTES))) - {""}):
+        folder = manifest.parent
+        for path in set(references(manifest.read(0, MAX_MANIFEST_BYTES))) - {""}:
+            if "*" not in (file := _beside(folder, path)).url:
+                files.append(file)
+                continue
             with suppress(SplatflowError):
-                files += Location(file.url).matches() if "*" in file.url else [file]
+                files += file.matches()
     return files
 
 
 def _beside(folder: Location, path: str) -> Location:
     if folder.is_local:
-        return folder / path
+        return Location(os.path.normpath(os.path.join(folder.url, path)))
     scheme, _, key = folder.url.partition("://")
     return Location(f"{scheme}://{posixpath.normpath(f'{key}/{path}')}")

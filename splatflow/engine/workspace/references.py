@@ -32,7 +32,7 @@ def references(manifest: bytes) -> Iterator[str]:
             yield from _readings(match[1])
         elif key in _URI_KEYS and not _SCHEME.match(match[1]):
             for uri in _readings(match[1]):
-                yield _TEMPLATE_FIELD.sub("*", unquote(re.split("[?#]", uri)[0]))
+                yield _TEMPLATE_FIELD.sub("*", unquote(uri.partition("?")[0].partition("#")[0]))
 
 
 def _text(data: bytes) -> str:
@@ -45,6 +45,7 @@ def _text(data: bytes) -> str:
 def _readings(string: str) -> set[str]:
     """A backslash is an escape, or else an editor's separator of folders."""
     readings = {string}
-    with suppress(ValueError):
-        readings |= {json.loads(f'"{string}"')} if "\\" in string else set()
+    if "\\" in string:
+        with suppress(ValueError):
+            readings.add(json.loads(f'"{string}"'))
     return {path.replace("\\", "/") for path in readings if path.isprintable()}
