@@ -1,5 +1,6 @@
 """The client's side of a run on `dask.distributed`."""
 
+import asyncio
 import queue
 import threading
 import time
@@ -97,12 +98,9 @@ class Cluster:
             for at, name in named.items()
             if at.is_local or at in samples
         }
-        answers = (
-            self._ask_workers(on_worker.path_problem_off_loop, list(paths.values()))
-            if paths
-            else {}
-        )
-        for address, problem in answers.items():
+        # In a thread, since the worker's event loop must keep answering the scheduler.
+        question = asyncio.to_thread, on_worker.path_problem, list(paths.values())
+        for address, problem in self._ask_workers(*question).items() if paths else ():
             if problem:
                 raise SplatflowError(f"The worker at {address} {problem}")
         self._paths += [paths[at] for at in samples]

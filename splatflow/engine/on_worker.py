@@ -4,7 +4,6 @@ Workers join at any time, so the client cannot vouch for them all. And dask fill
 whatever its tasks hold, so a worker with little memory for its threads is held back here.
 """
 
-import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -67,11 +66,6 @@ def path_problem(paths: Sequence[SharedPath]) -> str:
         if size not in (None, found.size):
             return f"sees another {name}, of {found.size:,} bytes and not {size:,}. {advice}"
     return ""
-
-
-async def path_problem_off_loop(paths: Sequence[SharedPath]) -> str:
-    # The worker's event loop must keep answering the scheduler.
-    return await asyncio.to_thread(path_problem, paths)
 
 
 def run_when_ready(needs: StageNeeds, run: Callable[[], Any]) -> Any:

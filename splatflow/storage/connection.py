@@ -128,10 +128,8 @@ def _raise_if_final(error: Exception) -> None:
         raise PermissionError(
             "no keys were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         ) from None
-    if is_refusal(status := status_of(error)) or kind in (
-        "ParamValidationError",
-        "ProfileNotFound",
-    ):
+    status = status_of(error)
+    if is_refusal(status) or kind in ("ParamValidationError", "ProfileNotFound"):
         raise RefusedError(_reason(error), status) from None
 
 

@@ -114,11 +114,8 @@ class Workspace(Runner):
         plan.check(self.budget)
         needs: Counter[int] = Counter()
         for place, figure in ((0, "output_bytes"), (-1, "scratch_bytes")):
-            if (
-                (size := plan.total(figure, provisional=False))
-                and not self.resumed
-                and self.scratch
-            ):
+            size = plan.total(figure, provisional=False)
+            if size and not self.resumed and self.scratch:
                 self._need_space(self.folders.claims[place].folder, size, needs)
         self._planned |= plan.stage_names()
         return plan.run(self)

@@ -114,10 +114,8 @@ class Buffers:
 
     def _meshopt(self, data: memoryview, packing: dict[str, Any]) -> memoryview:
         meshopt = require("meshopt", "meshes", "reading meshopt compression")
-        count, stride = (
-            natural(packing["count"], "a count"),
-            natural(packing["byteStride"], "a stride"),
-        )
+        count = natural(packing["count"], "a count")
+        stride = natural(packing["byteStride"], "a stride")
         damage.check_decompressed_size(count * stride, "meshopt")
         self.around.claim(count * stride, kept=True)
         mode, rounding = packing["mode"], packing.get("filter")

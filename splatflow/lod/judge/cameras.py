@@ -19,7 +19,7 @@ _FLOATER_SHARE, _FLOATER_SPREAD = 0.01, 3
 """So few points at each side are left out of the frame, if they widen it so many times."""
 
 
-class Viewpoint(NamedTuple):
+class LodCamera(NamedTuple):
     """A camera in world space."""
 
     name: str
@@ -87,7 +87,7 @@ class AssetExtent:
         self._spot = spot @ tree.axes
         self._spot_width = float((high[leaf] - low[leaf]).max()) or self.radius
 
-    def cameras(self, rules: LodRules) -> list[Viewpoint]:
+    def cameras(self, rules: LodRules) -> list[LodCamera]:
         given = [np.reshape(numbers, (-1, 3)) for numbers in rules.cameras]
         if rules.geographic_cameras and np.linalg.norm(self.centre) + self.radius < 6e6:
             raise SplatflowError(
@@ -112,18 +112,18 @@ class AssetExtent:
     def _directions_at(self, point: Array) -> Array:
         return east_north_up(point).T if is_near_the_ground(point) else self._directions
 
-    def _looking_north(self, name: str, target: Array, distance: float, pitch: float) -> Viewpoint:
+    def _looking_north(self, name: str, target: Array, distance: float, pitch: float) -> LodCamera:
         back = np.array([0, -math.cos(math.radians(pitch)), math.sin(math.radians(pitch))])
         return self._aimed(name, target + distance * back @ self._directions_at(target), target)
 
-    def _aimed(self, name: str, eye: Array, target: Array | None = None) -> Viewpoint:
+    def _aimed(self, name: str, eye: Array, target: Array | None = None) -> LodCamera:
         target = self.centre if target is None else target
         _, north, up = self._directions_at(target)
         if np.array_equal(eye, target):
             target = eye + north * (self.radius + 1e-6 * np.linalg.norm(eye))
         forward = _unit(target - eye)
         right = _unit(np.cross(forward, north if abs(forward @ up) > 0.9999 else up))
-        return Viewpoint(name, eye, target, np.cross(right, forward))
+        return LodCamera(name, eye, target, np.cross(right, forward))
 
 
 def _least_but_few(corners: Array, points: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.core.arrays import Array
-from splatflow.lod.judge.cameras import Viewpoint
+from splatflow.lod.judge.cameras import LodCamera
 from splatflow.lod.judge.tree import TileTree
 from splatflow.lod.rules import LodRules
 from splatflow.lod.sources.hierarchy import tile_spans
@@ -21,7 +21,7 @@ class Visibility(NamedTuple):
 
 
 def visibility_of(
-    tree: TileTree, camera: Viewpoint, rules: LodRules, fitted: Array | None = None
+    tree: TileTree, camera: LodCamera, rules: LodRules, fitted: Array | None = None
 ) -> Visibility:
     """A box around the content stands in for unknown volumes, and for those that are `fitted`."""
     seen = Visibility(np.zeros(tree.count), *np.ones((3, tree.count), bool))

@@ -77,10 +77,8 @@ def _textures(viewer: Viewer) -> Iterator[RuleCheck]:
     finer = viewer.textures.by_group(np.where(tree.is_node, tree.coarser, -1), tree.count)
     unknown = tree.over_finer(tiles["missing_count"] + tiles["missing_texture_count"]) > 0
     judged, needed = tree.refines & ~tree.adds & ~unknown, rules.per_level_min_triangle_increase
-    stored, textures = (
-        tiles["byte_count"] + tiles["texture_file_bytes"],
-        tiles["texture_byte_count"],
-    )
+    stored = tiles["byte_count"] + tiles["texture_file_bytes"]
+    textures = tiles["texture_byte_count"]
     stored_below = tree.over_finer(tiles["byte_count"]) + finer["file_bytes"]
     by_bytes = judged & (textures > np.maximum(stored / 2, _LEAST_TEXTURE_BYTES))
     by_bytes &= (stored_below < needed * stored) & (finer["byte_count"] < needed * textures)

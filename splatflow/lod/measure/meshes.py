@@ -83,10 +83,8 @@ def measure_meshes(
         meter.flush()
         for file, cause in sorted(meter.problems.items()):
             meter.totals[file], meter.counts[file] = kernels.NO_TOTALS, _UNREAD
-            earlier, problem = (
-                rows["problem"][owners[file]],
-                printable(f"{meter.labels[file]} {cause}"),
-            )
+            earlier = rows["problem"][owners[file]]
+            problem = printable(f"{meter.labels[file]} {cause}")
             rows["problem"][owners[file]] = f"{earlier}; {problem}" if earlier else problem
         if len(owners):
             _fill(rows, owners, meter.totals, np.array(meter.counts))

@@ -129,11 +129,8 @@ class Audit:
         return {name: counts[name] for name in counts if counts[name].any()}
 
     def _costs(self, name: str, cost: Cost) -> dict[str, str]:
-        shown = [
-            key
-            for key in MEASURES
-            if key in self._units or key not in ("triangles", "points", "splats")
-        ]
+        absent = {"triangles", "points", "splats"} - self._units.keys()
+        shown = [key for key in MEASURES if key not in absent]
         cells = {"": name, f"{self.tables.noun}s drawn": f"{cost.drawn_tiles:,}"}
         return cells | {MEASURES[key]: amount(cost, key) for key in shown}
 

@@ -171,9 +171,8 @@ def _contents(tile: dict[str, Any], document: IndexFile) -> tuple[Content, ...]:
         if not isinstance(uri, str | None):
             raise DamagedError(f"has {uri!r:.40} as a content's uri, which must be text")
         if uri:
-            volume = (
-                parse_volume(content["boundingVolume"]) if "boundingVolume" in content else None
-            )
+            has_volume = "boundingVolume" in content
+            volume = parse_volume(content["boundingVolume"]) if has_volume else None
             contents.append(Content(document.address, uri, volume))
     return tuple(contents)
 

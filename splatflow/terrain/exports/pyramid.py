@@ -75,16 +75,13 @@ class Pyramid:
     def covered(self, tile: TileKey, step: int) -> tuple[range, range]:
         """Return the spans of `step` samples that make up a tile, down and across."""
         size = self.tile_cells << tile.level
-        down, across = (
-            range(
-                at * size // step,
-                mark_count(cells, step)
-                if at + 1 == mark_count(cells, size)
-                else (at + 1) * size // step,
-            )
-            for at, cells in zip(tile[1:], self.cells, strict=True)
-        )
-        return down, across
+
+        def spans(at: int, cells: int) -> range:
+            is_last = at + 1 == mark_count(cells, size)
+            stop = mark_count(cells, step) if is_last else (at + 1) * size // step
+            return range(at * size // step, stop)
+
+        return spans(tile.i, self.cells[0]), spans(tile.j, self.cells[1])
 
     def below(self, tile: TileKey, level: int) -> list[TileKey]:
         return [

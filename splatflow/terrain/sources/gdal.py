@@ -46,12 +46,9 @@ class RasterFiles:
 
     def with_world_file(self) -> "RasterFiles":
         stem, _, end = self.raster.name.rpartition(".")
-        found = (
-            side_file(self.raster, stem, f".{n}") for n in (f"{end[0]}{end[-1]}w", f"{end}w", "wld")
-        )
-        if not (world := next(filter(None, found), None)) and (
-            table := side_file(self.raster, stem, ".tab")
-        ):
+        endings = f".{end[0]}{end[-1]}w", f".{end}w", ".wld"
+        world = next(filter(None, (side_file(self.raster, stem, at) for at in endings)), None)
+        if not world and (table := side_file(self.raster, stem, ".tab")):
             raise SplatflowError(
                 f"{self.raster} has its place in {table.name}, which splatflow does not read. Copy "
                 "it to a GeoTIFF with gdal_translate."
@@ -230,3 +227,7 @@ class _Served(io.RawIOBase):
         except SplatflowError as error:
             self._failures.append(error)
             return b""
+
+
+def versions(files: list[Location]) -> list[tuple[str, str | None]]:
+    return [(each.url, each.pin and each.pin.stat.version) for each in files]

@@ -47,10 +47,8 @@ class _Band:
         voids |= self.files.masked(rows, columns)
         for mark in self.no_data:
             voids |= marked(stored, mark)
-        if (
-            self.usual_marks
-            and (strays := stray_marks(stored, voids, self.usual_marks)) is not None
-        ):
+        strays = stray_marks(stored, voids, self.usual_marks) if self.usual_marks else None
+        if strays is not None:
             if self.dtype.kind != "f":
                 mark = stored[strays][0]
                 raise SplatflowError(
@@ -119,9 +117,7 @@ def _model(tiff: Any, files: gdal.RasterFiles, no_data: float | None) -> Dem:
     block = tuple(map(round_up, wanted, native))
     return Dem(
         "GeoTIFF",
-        token(
-            [(each.url, each.pin and each.pin.stat.version) for each in files.all], repr(no_data)
-        ),
+        token(gdal.versions(files.all), repr(no_data)),
         *(tiff.shape, dtype, block),
         partial(partial, band.read),
         files.all,

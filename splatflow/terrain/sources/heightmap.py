@@ -62,23 +62,20 @@ class _Description:
         both = given if isinstance(given, list) else [default if given is None else given] * 2
         return [arguments.number(what, n, positive=positive) for n in arguments.pair(what, both)]
 
-    def runs(self, name: str, usual: str, other: str) -> int:
+    def sign(self, name: str, usual: str, other: str) -> int:
         given = self.entries.get(name) or usual
-        return (
-            1 if arguments.choice(f"{name} in {self.file}", given, (usual, other)) == usual else -1
-        )
+        arguments.choice(f"{name} in {self.file}", given, (usual, other))
+        return 1 if given == usual else -1
 
     def axes(self) -> tuple[Axis, Axis]:
         x, y = self.pair("spacing", 1, positive=True)
         east, north = self.pair("first_sample", 0)
-        x *= self.runs("first_column", "west", "east")
-        return Axis(east, x), Axis(north, -y * self.runs("first_row", "north", "south"))
+        x *= self.sign("first_column", "west", "east")
+        return Axis(east, x), Axis(north, -y * self.sign("first_row", "north", "south"))
 
     def is_big_endian(self, raw: ImageFile) -> bool:
-        if order := self.entries.get("byte_order"):
-            return bool(
-                arguments.choice(f"byte_order in {self.file}", order, ("little", "big")) == "big"
-            )
+        if self.entries.get("byte_order"):
+            return self.sign("byte_order", "little", "big") < 0
         if "little-endian" in str(self.entries.get("format")):
             return False
         stem = raw.file.name.rpartition(".")[0]
@@ -148,9 +145,7 @@ def open_model(location: Location, no_data: float | None) -> Dem:
     }
     return Dem(
         "PNG" if first.png else "RAW",
-        token(
-            [(each.url, each.pin and each.pin.stat.version) for each in files], shape, voids.marks
-        ),
+        token(gdal.versions(files), shape, voids.marks),
         *(shape, decoding.dtype, block),
         partial(_reader, images, decoding, voids),
         files,
@@ -201,11 +196,8 @@ def _description_of_tile(image: Location, name: str, column: int, row: int) -> _
 
 def _tile_names(described: _Description) -> list[str]:
     tiles = described.entries.get("tiles")
-    names = (
-        [tile.get("file") for tile in tiles if isinstance(tile, dict)]
-        if isinstance(tiles, list)
-        else []
-    )
+    listed = tiles if isinstance(tiles, list) else []
+    names = [tile.get("file") for tile in listed if isinstance(tile, dict)]
     return [name for name in names if isinstance(name, str) and re.fullmatch(r"[^/\\]+\.\w+", name)]
 
 
