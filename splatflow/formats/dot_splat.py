@@ -4,17 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from splatflow.formats.splat_values import (
-    SH_C0,
-    Array,
-    Block,
-    Clamped,
-    logit_of,
-    opacity_of,
-    rows_outside,
-    to_bytes,
-    unit_quaternions,
-)
+from splatflow.formats import splat_values
+from splatflow.formats.splat_values import SH_C0, Array, Block, Clamped, rows_outside, to_bytes
 
 RECORD = np.dtype(
     [
@@ -42,7 +33,7 @@ def decode_splat(data: bytes | Array) -> Block:
         "log_scale": log_scale,
         "rotation": rotation,
         "sh_dc": ((levels - 0.5) / SH_C0).astype(np.float32)[records["colour"]],
-        "opacity_logit": logit_of(levels)[records["alpha"]],
+        "opacity_logit": splat_values.logit_of(levels)[records["alpha"]],
     }
 
 
@@ -54,8 +45,8 @@ def encode_splat(block: Block) -> tuple[Array, Clamped]:
     records["position"] = block["position"]
     records["scale"] = np.exp(np.minimum(block["log_scale"], _LARGEST_LOG_SCALE))
     records["colour"] = to_bytes(colour)
-    records["alpha"] = to_bytes(opacity_of(block["opacity_logit"]) * 255)
-    records["rotation"] = to_bytes((unit_quaternions(block["rotation"]) + 1) * 127.5)
+    records["alpha"] = to_bytes(splat_values.opacity_of(block["opacity_logit"]) * 255)
+    records["rotation"] = to_bytes((splat_values.unit_quaternions(block["rotation"]) + 1) * 127.5)
     limit = 128 / (255 * SH_C0)
     clamped = {
         "a colour outside 0 to 1": rows_outside(block["sh_dc"], -limit, limit),

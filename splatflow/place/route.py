@@ -13,17 +13,8 @@ from splatflow.core import progress
 from splatflow.core.arguments import number_between
 from splatflow.core.arrays import Doubles
 from splatflow.core.errors import SplatflowError
-from splatflow.place.crs import (
-    LON_LAT,
-    LON_LAT_HEIGHT,
-    height_datum,
-    is_geocentric,
-    map_of,
-    parsed,
-    pyproj,
-    to_degrees,
-    units_of,
-)
+from splatflow.place import crs
+from splatflow.place.crs import LON_LAT, is_geocentric, map_of, parsed, pyproj, units_of
 
 Area = tuple[float, float, float, float]
 
@@ -65,8 +56,12 @@ class Route:
         It refuses to guess at a shift of datum, or at one of heights without `height_offset`.
         """
         near = np.atleast_2d(near)
-        area, old, new = _area_around(source, near), height_datum(source), height_datum(target)
-        by_way_of = [LON_LAT_HEIGHT] * (is_geocentric(source) or is_geocentric(target))
+        area, old, new = (
+            _area_around(source, near),
+            crs.height_datum(source),
+            crs.height_datum(target),
+        )
+        by_way_of = [crs.LON_LAT_HEIGHT] * (is_geocentric(source) or is_geocentric(target))
         stops = [source, *by_way_of, target]
         legs = [leg for ends in pairwise(stops) for leg in _flat_legs(*ends, area)]
         route = cls(source, target, tuple(legs), height_offset or 0.0)
@@ -110,8 +105,8 @@ class Route:
         return np.column_stack([x, y, z])
 
 
-def _area_around(crs: str, points: Doubles) -> Area | None:
-    lon, lat = to_degrees(crs, *points.T)
+def _area_around(source: str, points: Doubles) -> Area | None:
+    lon, lat = crs.to_degrees(source, *points.T)
     if not (known := ~np.isnan(lon + lat)).any():
         return None
     lon, lat = lon[known], lat[known].clip(-90, 90)

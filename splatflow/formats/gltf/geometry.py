@@ -10,19 +10,9 @@ from splatflow.core.arrays import Array
 from splatflow.core.errors import SplatflowError
 from splatflow.formats import damage
 from splatflow.formats.damage import Bytes, DamagedError, ReadContext, entry, natural
+from splatflow.formats.gltf import primitives
 from splatflow.formats.gltf.buffers import Buffers, decode_draco
-from splatflow.formats.gltf.primitives import (
-    FAN,
-    LINE_LOOP,
-    LINE_STRIP,
-    POINTS,
-    STRIP,
-    TRIANGLES,
-    Primitive,
-    assemble,
-    spz_points,
-    undecoded,
-)
+from splatflow.formats.gltf.primitives import FAN, POINTS, TRIANGLES, Primitive, assemble
 from splatflow.formats.gltf.splats import spz_view
 from splatflow.formats.lenient_json import parse_object
 
@@ -134,7 +124,7 @@ class Gltf:
         accessor, extensions = entry(self.json, "accessors", index), primitive.get("extensions", ())
         corners = restart = None
         if (view := spz_view(primitive)) is not None:
-            return spz_points(self.buffers.view(view), placements, self.around)
+            return primitives.spz_points(self.buffers.view(view), placements, self.around)
         if "KHR_draco_mesh_compression" in extensions:
             draco = extensions["KHR_draco_mesh_compression"]
             positions, corners = decode_draco(
@@ -146,7 +136,7 @@ class Gltf:
             mode = POINTS if corners is None or mode == POINTS else TRIANGLES
             corners = None if mode == POINTS else corners
         elif extensions and "bufferView" not in accessor and "sparse" not in accessor:
-            return [undecoded(accessor, mode, extensions, placements)]
+            return [primitives.undecoded(accessor, mode, extensions, placements)]
         elif "WEB3D_quantized_attributes" in accessor.get("extensions", ()):
             decoding = accessor["extensions"]["WEB3D_quantized_attributes"]["decodeMatrix"]
             positions = self.buffers.accessor(index, 3)
@@ -157,7 +147,7 @@ class Gltf:
             corners = self.buffers.accessor(primitive["indices"], 1)[:, 0]
             if corners.dtype.kind == "f":
                 raise DamagedError("has indices that are not integers")
-            if mode in (LINE_LOOP, LINE_STRIP, STRIP, FAN) and self._uses(_RESTART_EXTENSION):
+            if mode in primitives.RESTARTABLE and self._uses(_RESTART_EXTENSION):
                 restart = np.iinfo(corners.dtype).max
         positions, unit = self.buffers.normalization(index, positions)
         if unit != 1:
@@ -246,13 +236,13 @@ def _number_version_1(gltf: dict[str, Any]) -> None:
             elif field in owner:
                 owner[field] = number[key][names]
 
-    primitives = [primitive for mesh in gltf["meshes"] for primitive in mesh["primitives"]]
+    drawn = [primitive for mesh in gltf["meshes"] for primitive in mesh["primitives"]]
     renumber([gltf], "scene", "scenes")
     renumber(gltf["scenes"], "nodes", "nodes")
     renumber(gltf["nodes"], "children", "nodes")
     renumber(gltf["nodes"], "meshes", "meshes")
-    renumber(primitives, "indices", "accessors")
-    renumber([primitive["attributes"] for primitive in primitives], "POSITION", "accessors")
+    renumber(drawn, "indices", "accessors")
+    renumber([primitive["attributes"] for primitive in drawn], "POSITION", "accessors")
     renumber(gltf["accessors"], "bufferView", "bufferViews")
     renumber(gltf["bufferViews"], "buffer", "buffers")
     for image in gltf.get("images", {}).values():

@@ -13,6 +13,7 @@ from splatflow.formats.spz.attributes import decode_positions
 from splatflow.formats.spz.container import read_header, unpack
 
 POINTS, LINE_LOOP, LINE_STRIP, TRIANGLES, STRIP, FAN = 0, 2, 3, 4, 5, 6
+RESTARTABLE = LINE_LOOP, LINE_STRIP, STRIP, FAN
 ELEMENTS_PER_PIECE = 2**17
 
 # Positions in float32 and float64 with a flag, and the temporaries of building an index list.

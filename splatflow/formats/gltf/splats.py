@@ -5,20 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from splatflow.formats import splat_values
 from splatflow.formats.colour_space import linear_of
 from splatflow.formats.damage import DamagedError
 from splatflow.formats.gltf.container import glb_frame
-from splatflow.formats.splat_values import (
-    COEFFS_BY_DEGREE,
-    SH_C0,
-    Array,
-    Block,
-    coeffs_of,
-    logit_of,
-    opacity_of,
-    to_bytes,
-    unit_quaternions,
-)
+from splatflow.formats.splat_values import SH_C0, Array, Block, coeffs_of, to_bytes
 
 EXTENSION = "KHR_gaussian_splatting"
 SPZ_EXTENSION = "KHR_gaussian_splatting_compression_spz_2"
@@ -55,12 +46,12 @@ def row_widths(coeffs: int) -> list[int]:
 
 def encode_tables(block: Block) -> list[Array]:
     """Return a table for each attribute of valid splats."""
-    opacity = opacity_of(block["opacity_logit"])[:, None]
+    opacity = splat_values.opacity_of(block["opacity_logit"])[:, None]
     with np.errstate(over="ignore"):
         srgb = to_bytes(np.hstack([block["sh_dc"] * SH_C0 + 0.5, opacity]) * 255)
         colour = np.hstack([_LINEAR_BYTES[srgb[:, :3]], srgb[:, 3:]])
         scale = np.exp(block["log_scale"].astype(np.float64)).clip(max=np.finfo(np.float32).max)
-    rotation = unit_quaternions(block["rotation"])[:, [1, 2, 3, 0]]
+    rotation = splat_values.unit_quaternions(block["rotation"])[:, [1, 2, 3, 0]]
     rest = [block["sh_rest"][:, :, index] for index in range(coeffs_of(block))]
     floats = (block["position"], rotation, scale, opacity, block["sh_dc"], *rest)
     position, *others = (np.ascontiguousarray(values, "<f4") for values in floats)
@@ -123,7 +114,9 @@ def splat_accessors(primitive: Mapping[str, Any]) -> dict[str, Any]:
     }
     if not ({"SCALE", "ROTATION"} <= found.keys() or EXTENSION in primitive.get("extensions", ())):
         return {}
-    coeffs = max(n for n in COEFFS_BY_DEGREE if all(name in found for name in _REST[:n]))
+    coeffs = max(
+        n for n in splat_values.COEFFS_BY_DEGREE if all(name in found for name in _REST[:n])
+    )
     has_own_colour = "OPACITY" in found and _DC in found
     optional = {"OPACITY", _DC, *(["COLOR_0"] if has_own_colour else [])}
     for name in _WIDTHS:
@@ -154,7 +147,9 @@ def decode_tables(tables: Mapping[str, Array], drafts: DraftUnits) -> Block:
             "log_scale": scale if drafts.log_scales else np.log(np.abs(scale), dtype=np.float64),
             "rotation": tables["ROTATION"][:, [3, 0, 1, 2]],
             "sh_dc": tables[_DC] if _DC in tables else (colour[:, :3] - 0.5) / SH_C0,
-            "opacity_logit": opacity if drafts.opacity_logits else logit_of(opacity.clip(0, 1)),
+            "opacity_logit": opacity
+            if drafts.opacity_logits
+            else splat_values.logit_of(opacity.clip(0, 1)),
         }
     if rest := [tables[name] for name in _REST if name in tables]:
         block["sh_rest"] = np.stack(rest, axis=2)

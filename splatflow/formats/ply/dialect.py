@@ -8,17 +8,9 @@ import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.wording import listed
+from splatflow.formats import splat_values
 from splatflow.formats.ply.header import Element, Header, properties_by_variable
-from splatflow.formats.splat_values import (
-    COEFFS_BY_DEGREE,
-    EXCESS,
-    SH_C0,
-    Array,
-    Block,
-    logit_of,
-    split_opacity,
-    whole_opacity,
-)
+from splatflow.formats.splat_values import EXCESS, SH_C0, Array, Block, split_opacity
 
 _CLOUDCOMPARE_PREFIX = re.compile(r"\A(?:scalar_)?(?:scal_)?")
 _HARMONIC = re.compile(r"f_rest_[0-9]+")
@@ -84,7 +76,7 @@ class Dialect:
                 block |= split_opacity(block["opacity_logit"].astype(np.float64))
             elif self.linear_opacity:
                 opacity = np.maximum(block["opacity_logit"], 0).astype(np.float64)
-                block["opacity_logit"] = logit_of(opacity)
+                block["opacity_logit"] = splat_values.logit_of(opacity)
             if "filter" in block:
                 _fold_filter(block, block.pop("filter"))
         return block
@@ -100,7 +92,7 @@ def dialect_of(header: Header, vertex: Element, name: str) -> Dialect:
         raise _not_splats(header, vertex, name)
 
     harmonics = sum(bool(_HARMONIC.fullmatch(known)) for known in places)
-    if harmonics / 3 not in COEFFS_BY_DEGREE:
+    if harmonics / 3 not in splat_values.COEFFS_BY_DEGREE:
         raise SplatflowError(
             f"{name} has {harmonics} f_rest properties, but harmonics of degree 1 to 4 have 9, "
             "24, 45 or 72. Export it again."
@@ -187,7 +179,7 @@ def _fold_filter(block: Block, width: Array) -> None:
     variance = np.exp(2 * block["log_scale"].astype(np.float64))
     widened = variance + np.square(width, dtype=np.float64)
     x, y, z = (variance / widened).T
-    thinned = split_opacity(whole_opacity(block) * np.sqrt(x * y * z))
+    thinned = split_opacity(splat_values.whole_opacity(block) * np.sqrt(x * y * z))
     log_scale = (0.5 * np.log(widened)).astype(np.float32)
     block["log_scale"] = np.where(width == 0, block["log_scale"], log_scale)
     for name in thinned.keys() & block.keys():

@@ -10,30 +10,16 @@ import numpy as np
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.version import __version__
+from splatflow.formats import splat_values
+from splatflow.formats.sog import decode
 from splatflow.formats.sog.codebook import fit_codebook
-from splatflow.formats.sog.decode import (
-    MAX_COUNT,
-    META_NAME,
-    PALETTE_COLUMNS,
-    V3_FULL_OPACITY,
-    from_log,
-)
+from splatflow.formats.sog.decode import MAX_COUNT, META_NAME, PALETTE_COLUMNS, from_log
 from splatflow.formats.sog.json_fields import dump_json
 from splatflow.formats.sog.noisy_webp import encode_noisy_webp
 from splatflow.formats.sog.palette import Map, fit_palette
 from splatflow.formats.sog.rotation import encode_rotations
 from splatflow.formats.sog.webp import encode_webp
-from splatflow.formats.splat_values import (
-    COEFFS_BY_DEGREE,
-    EXCESS,
-    MOST_EXCESS,
-    Array,
-    Block,
-    coeffs_of,
-    excess_in,
-    opacity_of,
-    to_bytes,
-)
+from splatflow.formats.splat_values import EXCESS, Array, Block, opacity_of, to_bytes
 
 MAX_COEFFS = {2: 15, 3: 24}
 MAX_PALETTE = 65536
@@ -66,8 +52,8 @@ def encode_sog(
     check_count(count)
     checked = [name for name in block if name != EXCESS]
     list(each(_check_values, checked, map(block.get, checked)))
-    excess = np.minimum(excess_in(block), MOST_EXCESS * (version == 3))
-    coeffs = min(coeffs_of(block), MAX_COEFFS[version])
+    excess = np.minimum(splat_values.excess_in(block), splat_values.MOST_EXCESS * (version == 3))
+    coeffs = min(splat_values.coeffs_of(block), MAX_COEFFS[version])
     weights = _normalized(_by_slices(_visibility, block["log_scale"], block["opacity_logit"]))
     low, high = _log_bounds(block["position"])
     books: dict[str, list[float]] = {}
@@ -99,7 +85,7 @@ def encode_sog(
         images["shN_centroids"], images["shN_labels"] = each(encode_webp, tables)
         harmonics = {
             "count": len(centroids) // coeffs,
-            "bands": COEFFS_BY_DEGREE.index(coeffs),
+            "bands": splat_values.COEFFS_BY_DEGREE.index(coeffs),
             "codebook": _short(book),
             "files": ["shN_centroids.webp", "shN_labels.webp"],
         }
@@ -241,7 +227,7 @@ def _position_steps(position: Array, low: Array, high: Array) -> Array:
 
 def _alpha(version: int, logit: Array, excess: Array) -> Array:
     opacity = opacity_of(logit) + excess
-    return to_bytes(np.sqrt(opacity) * V3_FULL_OPACITY if version == 3 else opacity * 255)
+    return to_bytes(np.sqrt(opacity) * decode.V3_FULL_OPACITY if version == 3 else opacity * 255)
 
 
 def _palette(sh_rest: Array, weights: Array, each: Map) -> tuple[Array, Array, Array]:

@@ -7,17 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.splat_values import (
-    Array,
-    Block,
-    Clamped,
-    coeffs_of,
-    logit_of,
-    opacity_of,
-    rows_outside,
-    to_bytes,
-    unit_quaternions,
-)
+from splatflow.formats import splat_values
+from splatflow.formats.splat_values import Array, Block, Clamped, coeffs_of, rows_outside, to_bytes
 
 USUAL_BITS = 12
 _LARGEST_FIXED = 2**23 - 1
@@ -55,7 +46,7 @@ def decode_spz(tables: Sequence[Array], fractional_bits: int) -> Block:
         "log_scale": scale * np.float32(1 / 16) - np.float32(10),
         "rotation": _rotations_v2(rotation) if rotation.shape[1] == 3 else _rotations(rotation),
         "sh_dc": ((codes / 255 - 0.5) / _COLOUR_SCALE).astype(np.float32)[colour],
-        "opacity_logit": logit_of(codes / 255)[alpha[:, 0]],
+        "opacity_logit": splat_values.logit_of(codes / 255)[alpha[:, 0]],
     }
     for table in harmonics:
         by_channel = table.reshape(len(table), table.shape[1] // 3, 3).transpose(0, 2, 1)
@@ -84,7 +75,7 @@ def encode_attributes(block: Block, version: int = 4) -> tuple[list[Array], Clam
     """Return the tables that follow the positions of valid splats."""
     with np.errstate(over="ignore"):
         tables = [
-            to_bytes(opacity_of(block["opacity_logit"]) * 255)[:, None],
+            to_bytes(splat_values.opacity_of(block["opacity_logit"]) * 255)[:, None],
             to_bytes(block["sh_dc"] * np.float32(255 * _COLOUR_SCALE) + np.float32(127.5)),
             to_bytes((block["log_scale"] + np.float32(10)) * np.float32(16)),
             (_pack_rotations_v2 if version == 2 else _pack_rotations)(block["rotation"]),
@@ -121,20 +112,20 @@ def _rotations(table: Array) -> Array:
 
 def _pack_rotations_v2(rotation: Array) -> Array:
     """Near half a turn the implied w magnifies rounding, so a cell's best corner is kept."""
-    unit = unit_quaternions(rotation)
+    unit = splat_values.unit_quaternions(rotation)
     unit *= np.where(unit[:, :1] < 0, -1, 1)
     low = np.floor(unit[:, 1:] * 127.5 + 127.5).clip(0, 254).astype(np.uint8)
     best, fit = low.copy(), np.zeros(len(unit))
     for corner in np.ndindex(2, 2, 2):
         codes = low + np.array(corner, np.uint8)
-        own = np.abs((unit_quaternions(_rotations_v2(codes)) * unit).sum(axis=1))
+        own = np.abs((splat_values.unit_quaternions(_rotations_v2(codes)) * unit).sum(axis=1))
         best[own > fit] = codes[own > fit]
         fit = np.maximum(fit, own)
     return best
 
 
 def _pack_rotations(rotation: Array) -> Array:
-    unit = unit_quaternions(rotation[:, [1, 2, 3, 0]])
+    unit = splat_values.unit_quaternions(rotation[:, [1, 2, 3, 0]])
     dropped = np.abs(unit).argmax(axis=1)
     scale = np.copysign(_ROTATION_STEPS, unit[np.arange(len(unit)), dropped])
     packed = dropped.astype("<u4")
