@@ -25,6 +25,8 @@ _LIKE_WGS84 = re.compile(
     r"|Unknown based on (WGS ?84|GRS ?(19)?80) ellipsoid$"
 )
 _LIKE_WGS84_METRES = 2.0
+# In degrees. PROJ 9.4 finds no operation for an area that is only a point or a line.
+_MARGIN = 1e-6
 
 
 class _Leg(NamedTuple):
@@ -112,8 +114,10 @@ def _area_around(source: str, points: Doubles) -> Area | None:
     lon, lat = lon[known], lat[known].clip(-90, 90)
     # The short way round: west is then the greater, across the antimeridian.
     aside = (lon - lon[0] + 180) % 360 - 180
-    west, east = ((lon[0] + end + 180) % 360 - 180 for end in (aside.min(), aside.max()))
-    return float(west), float(lat.min()), float(east), float(lat.max())
+    ends = aside.min() - _MARGIN, aside.max() + _MARGIN
+    west, east = ((lon[0] + end + 180) % 360 - 180 for end in ends)
+    south, north = max(lat.min() - _MARGIN, -90), min(lat.max() + _MARGIN, 90)
+    return float(west), float(south), float(east), float(north)
 
 
 def _flat_legs(source: str, target: str, area: Area | None) -> list[_Leg]:
