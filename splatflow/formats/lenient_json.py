@@ -16,21 +16,24 @@ _PARSE_ERROR = re.compile(r"Parse error at offset (\d+): (.*?)\.?")
 
 
 def parse_object(data: Bytes) -> dict[str, Any]:
+    if not isinstance(value := parse_value(data), dict):
+        raise DamagedError("is JSON, but not a JSON object")
+    return value
+
+
+def parse_value(data: Bytes) -> Any:
     try:
         try:
             # Unlike rapidjson, it takes 1e999 and lone surrogates, which are valid JSON.
-            value = json.loads(bytes(data))
+            return json.loads(bytes(data))
         except ValueError:
-            if not looks_like_object(data):
+            if not looks_like_object(data, in_list=True):
                 raise DamagedError(describe_unknown(data, "is not JSON")) from None
-            value = _parse_edited(decode_text(bytes(data)))
+            return _parse_edited(decode_text(bytes(data)))
     except RecursionError:
         raise SplatflowError(
             "its JSON is nested deeper than the parser's limit. Check that it is the right file."
         ) from None
-    if not isinstance(value, dict):
-        raise DamagedError("is JSON, but not a JSON object")
-    return value
 
 
 def _parse_edited(text: str) -> Any:

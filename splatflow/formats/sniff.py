@@ -28,10 +28,10 @@ _SIGNATURES = {
 }
 
 
-def looks_like_object(data: bytes | memoryview) -> bool:
-    """Whether this begins a JSON object, in any encoding."""
+def looks_like_object(data: bytes | memoryview, in_list: bool = False) -> bool:
+    """Whether this begins a JSON object in any encoding, or with `in_list` a list of them."""
     start = bytes(data[:4096]).translate(None, b"\0\xef\xbb\xbf\xff\xfe \t\r\n")
-    return start.startswith((b"{", b"//", b"/*"))
+    return start.removeprefix(b"[" * in_list).startswith((b"{", b"//", b"/*"))
 
 
 def is_ply(name: str, start: bytes) -> bool:
