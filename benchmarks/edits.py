@@ -50,6 +50,7 @@ def compare_commands(scan, outputs, repeats, show=True):
     commands = {
         "convert": convert,
         "edits": [*convert, *EDITS],
+        "grade": [*convert, "--exposure", "0.5", "--white-balance", "4500", "--saturation", "1.1"],
         "preview": [*SPLATFLOW, "preview", scan, outputs / "city.png", "--overwrite", *limits],
         "info": [*SPLATFLOW, "info", scan, *limits],
         "floaters": [*convert, "--drop-floaters"],

@@ -8,10 +8,13 @@ from .lod.check import view_costs as view_costs
 from .lod.rules import LodRules as LodRules
 from .lod.stats import lod_stats as lod_stats
 from .pipeline.each import convert_each as convert_each
+from .splats.edits.compaction import apply_keep as apply_keep
 from .splats.edits.filters import crop as crop
 from .splats.edits.filters import drop_invalid as drop_invalid
 from .splats.edits.filters import keep_where as keep_where
 from .splats.edits.floaters import drop_floaters as drop_floaters
+from .splats.edits.grading import grade as grade
+from .splats.edits.matrix import apply_matrix as apply_matrix
 from .splats.edits.reprojection import reproject as reproject
 from .splats.edits.transforms import limit_sh_degree as limit_sh_degree
 from .splats.edits.transforms import transform as transform

@@ -7,7 +7,7 @@ from typing import Any
 
 from splatflow.cli import options
 from splatflow.core.records import Option, Step, load
-from splatflow.splats.catalog import ANY_OF_ITS_STEPS, EDITS
+from splatflow.splats.catalog import ANY_OF_ITS_STEPS, EDITS, TURNING_FLAGS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,11 @@ def edits_from(arguments: argparse.Namespace) -> list[dict[str, Any]]:
             needed = [other.spelling for other in others if not other.modifies]
         if needed and not any(other.spelling in needed for other in given):
             arguments.parser.error(f"{flag.spelling} needs {' or '.join(needed)}")
-    return [{"step": step.name, **call} for step in EDITS for call in _calls(step, arguments)]
+    edits = [{"step": step.name, **call} for step in EDITS for call in _calls(step, arguments)]
+    up = getattr(arguments, "--up", None)
+    if up is None or any(flag.spelling in TURNING_FLAGS for flag in given):
+        return edits
+    return [{"up": up, **edit} if "polygon" in edit else edit for edit in edits]
 
 
 def _flags() -> list[Option]:

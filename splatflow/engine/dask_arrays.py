@@ -96,6 +96,7 @@ def _converted(column: Column, operands: list[Any]) -> Any:
         (0, *sides),
         *(item for pair in indexed for item in pair),
         new_axes=sides,
+        adjust_chunks=None if column.rows == column.operands[0].rows else {0: column.rows},
         # Not `name`, which under query planning hides a change in the operands.
         token=column.name.partition("-")[0],
         meta=np.empty((0,) * (1 + len(sides)), column.dtype),

@@ -48,7 +48,8 @@ def identities(steps: Steps) -> dict[Key, str]:
         written = {steps[output].destination for output in step.after}
         written |= {destination.parent for destination in written}
         files: list[object] = []
-        for path in filter(None, [*step.reads, step.options.get(step.step.also_reads)]):
+        also = step.options.get(step.step.also_reads)
+        for path in [*step.reads, *([also] if isinstance(also, str) else [])]:
             files.append(redact(Location.of(path).url))
             with suppress(SplatflowError):
                 files += [

@@ -148,11 +148,13 @@ def _edits(value: Any, document: PipelineFile, key: Key) -> list[dict[str, Any]]
     return edits
 
 
-def _resolved(paths: str | list[str], document: PipelineFile, key: Key) -> str | list[str]:
-    def one(text: str) -> str:
-        return resolve(document.file, text, pattern=key[-1] == "paths")
-
-    return one(paths) if isinstance(paths, str) else [one(text) for text in paths]
+def _resolved(value: Any, document: PipelineFile, key: Key) -> Any:
+    """Resolve a path or a list of them. Numbers that are given in place of a file stay."""
+    if isinstance(value, str):
+        return resolve(document.file, value, pattern=key[-1] == "paths")
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return [_resolved(each, document, key) for each in value]
+    return value
 
 
 @cache

@@ -13,6 +13,7 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Conventions, Input, Option, Output, Step, numbers
 from splatflow.core.sizes import parse_sides, parse_size
 from splatflow.formats import sniff
+from splatflow.formats.matrix_text import parse_matrix_or_path
 from splatflow.lod.rules import AUDIT
 
 _TARGET = re.compile(r"([0-9]{1,18}|[0-9]{1,3}(?:[,_][0-9]{3}){1,5})|([0-9]+\.?[0-9]*|\.[0-9]+) ?%")
@@ -257,11 +258,19 @@ _CROP = [
     ),
     Option(
         "polygon",
-        "keep what is in the polygons of a GeoJSON file, in longitude and latitude",
+        "keep what is in the polygons of a GeoJSON file: in longitude and latitude if the cloud "
+        "has a CRS, and else along its two axes that are not up",
         str,
         "FILE",
         flag="--crop-polygon",
         repeats=True,
+    ),
+    replace(
+        VIEW_UP,
+        help="the input's axis that points up, for a polygon (default: --up if no edit turns the "
+        "cloud, else the cloud's own)",
+        flag="--crop-up",
+        modifies=("--crop-polygon",),
     ),
     Option(
         "outside",
@@ -311,6 +320,30 @@ _DEGREE = Option(
     flag="--sh-degree",
     choices=range(5),
 )
+_GRADE = [
+    Option("exposure", "brighten by this many stops; below 0 darkens", float, "STOPS"),
+    Option(
+        "white_balance",
+        "make this light white: its temperature in kelvins, where 6500 changes nothing, or the "
+        "colour of something that should be grey",
+        str,
+        "KELVINS|'#RRGGBB'",
+    ),
+    Option("saturation", "0 gives greys, 1 no change, and more gives stronger colours", float, "S"),
+]
+_KEEP_ORIGIN = Option(
+    "keep_origin",
+    "add even a shift past 8192 to the positions",
+    modifies=("--translate", "--matrix"),
+)
+_MATRIX = Option(
+    "matrix",
+    "move by a 4 x 4 similarity on world coordinates: its 16 numbers row by row, or a text file "
+    "as CloudCompare saves it",
+    parse_matrix_or_path,
+    "NUMBERS|FILE",
+    once=True,
+)
 _TRANSFORM = [
     numbers("scale", "FACTOR", "scale about the cloud's origin", once=True),
     numbers(
@@ -320,7 +353,7 @@ _TRANSFORM = [
         once=True,
     ),
     numbers("translate", "X,Y,Z", "shift; over 8192 it moves the origin instead", once=True),
-    Option("keep_origin", "add even such a shift to the positions", modifies=("--translate",)),
+    _KEEP_ORIGIN,
 ]
 _DECIMATE = Option(
     "decimate",
@@ -346,9 +379,19 @@ EDITS = [
         [_DEGREE],
         keeps_positions=True,
     ),
+    Step("grade", ".splats.edits.grading:grade", _GRADE, keeps_positions=True),
+    Step(
+        "apply_matrix",
+        ".splats.edits.matrix:apply_matrix",
+        [_MATRIX, _KEEP_ORIGIN],
+        also_reads="matrix",
+    ),
     Step("transform", ".splats.edits.transforms:transform", _TRANSFORM),
     Step("decimate", ".splats.levels.decimation:decimation_job", [_DECIMATE]),
 ]
+
+# `--up` is that of the result, so after one of these it says nothing of the input.
+TURNING_FLAGS = "--matrix", "--straighten", "--rotate"
 
 EACH_NAME = "{name}"
 OPEN = Step(

@@ -10,7 +10,7 @@ from splatflow.core.errors import SplatflowError, require
 from splatflow.formats.damage import MALFORMED, explained
 from splatflow.formats.lenient_json import parse_object
 from splatflow.formats.splat_values import Array
-from splatflow.place.crs import LON_LAT, parsed, units_of
+from splatflow.place.crs import parsed, units_of
 from splatflow.storage.location import Location
 
 MOST_BYTES = 32_000_000
@@ -25,7 +25,8 @@ class InvalidRing(NamedTuple):
 
 class Areas(NamedTuple):
     name: str
-    crs: str
+    crs: str | None
+    """None for a cloud's own coordinates."""
     turn: float
     """The span of longitudes, or 0 on a map."""
     outlines: Array
@@ -47,9 +48,12 @@ def shapely() -> Any:
     return require("shapely", "crs", "A polygon")
 
 
-def read_areas(polygon: Any) -> Areas:
+def read_polygons(polygon: Any) -> tuple[str, list[Any], str | None]:
+    """Return a name for messages, the polygons as they are written, and any CRS that they name."""
     geos, name = shapely(), "The polygon"
     document = getattr(polygon, "__geo_interface__", polygon)
+    if isinstance(document, list | tuple | np.ndarray):
+        document = {"type": "Polygon", "coordinates": [document]}
     if not isinstance(document, Mapping):
         name, document = str(file := Location.of(polygon)), file.read(0, MOST_BYTES + 1)
         if len(document) > MOST_BYTES:
@@ -62,11 +66,19 @@ def read_areas(polygon: Any) -> Areas:
         named = (document.get("crs") or {}).get("properties", {}).get("name")
     except (*MALFORMED, geos.errors.ShapelyError) as error:
         raise SplatflowError(f"{name} {explained(error)}. Save it as GeoJSON.") from None
-    crs = str(getattr(polygon, "crs", None) or named or LON_LAT)
-    turn = 360 / units_of(crs).across if parsed(crs, "polygon's CRS").is_geographic else 0
-    if not (np.abs(corners := geos.get_coordinates(parts)) < 1e30).all():
+    if not parts:
+        raise SplatflowError(f"{name} holds no Polygon or MultiPolygon, so it encloses nothing.")
+    if not (np.abs(geos.get_coordinates(parts)) < 1e30).all():
         raise SplatflowError(f"{name} has a coordinate that is no finite number. Export it again.")
-    if turn and (np.abs(corners) > turn).any():
+    crs = getattr(polygon, "crs", None) or named
+    return name, parts, str(crs) if crs else None
+
+
+def read_areas(polygon: Any, default_crs: str | None) -> Areas:
+    geos, (name, parts, named) = shapely(), read_polygons(polygon)
+    crs = named or default_crs
+    turn = 360 / units_of(crs).across if crs and parsed(crs, "polygon's CRS").is_geographic else 0
+    if turn and (np.abs(corners := geos.get_coordinates(parts)) > turn).any():
         x, y = np.abs(corners).max(axis=0)
         raise SplatflowError(
             f"{name} reaches ({x:,.0f}, {y:,.0f}), but GeoJSON holds longitudes and latitudes. "
@@ -81,8 +93,7 @@ def read_areas(polygon: Any) -> Areas:
         else:
             sound += copies
     if not sound:
-        nothing = f"{name} holds no Polygon or MultiPolygon, so it encloses nothing."
-        raise SplatflowError(doubts[0].message if doubts else nothing)
+        raise SplatflowError(doubts[0].message)
     pieces = geos.get_parts(geos.union_all(sound))
     return Areas(name, crs, turn, geos.to_wkb(pieces), geos.bounds(pieces), tuple(doubts))
 

@@ -15,6 +15,7 @@ from splatflow.splats.datasets import column_of, on_datasets
 from splatflow.splats.edits.conditions import parse_condition
 from splatflow.splats.edits.gate import gated
 from splatflow.splats.edits.shapes import Box, CropShape, Sphere
+from splatflow.splats.frames import stating_up
 from splatflow.splats.validity import valid_mask
 from splatflow.storage.address import PathLike
 
@@ -29,6 +30,7 @@ def crop(
     box: Sequence[Sequence[float]] | None = None,
     sphere: tuple[Sequence[float], float] | None = None,
     polygon: PathLike | Any = None,
+    up: str | None = None,
     outside: bool = False,
     min_kept: float | None = None,
     resources: Resources | None = None,
@@ -41,8 +43,10 @@ def crop(
     Args:
         box: The lowest corner and the highest. A side may be at infinity.
         sphere: The centre and the radius.
-        polygon: A GeoJSON file, its dictionary, or an object with `__geo_interface__`, in longitude
-            and latitude. It needs a cloud with a CRS, and the extra `crs`.
+        polygon: A GeoJSON file, its dictionary, an object with `__geo_interface__`, or a list of
+            corners. It is in longitude and latitude if the cloud has a CRS, and else along the two
+            axes that are not up, in the order x, y, z. It needs the extra `crs`.
+        up: For a polygon, the axis that points up, such as "-y". By default the cloud's own.
         outside: Keep the other splats instead.
         min_kept: Fail unless it keeps this share of the splats that it is given. This call then
             counts them, within `resources`.
@@ -50,27 +54,31 @@ def crop(
     >>> cloud = splatflow.open_cloud("scan.ply")
     >>> block = splatflow.crop(cloud, box=((0, 0, -20), (800, 800, 90)))
     >>> holed = splatflow.crop(block, sphere=((5, 5, 0), 2), outside=True)
+    >>> yard = splatflow.crop(cloud, polygon=[(0, 0), (90, 0), (0, 60)], up="z")
     """
     given = {"box": box, "sphere": sphere, "polygon": polygon}
     if len(kinds := [kind for kind, value in given.items() if value is not None]) != 1:
         raise SplatflowError("crop needs either a box, a sphere or a polygon, and only one.")
-    cropped = _cropping(cloud, f"crop-{kinds[0]}", switch("outside", outside), **given)
+    cropped = _cropping(cloud, f"crop-{kinds[0]}", switch("outside", outside), up, **given)
     return gated(cropped, min_kept)
 
 
-def _cropping(cloud: Cloud, name: str, outside: bool, box: Any, sphere: Any, polygon: Any) -> Cloud:
+def _cropping(
+    cloud: Cloud, name: str, outside: bool, up: str | None, box: Any, sphere: Any, polygon: Any
+) -> Cloud:
     shape: CropShape
+    standing = stating_up(cloud, up)
     if polygon is None:
         shape = Sphere.of(sphere) if box is None else Box.of(box)
         shape = shape.relative_to(cloud.origin or (0.0, 0.0, 0.0))
     else:
-        from splatflow.splats.edits.areas import read_areas
+        from splatflow.splats.edits.areas import read_polygons
         from splatflow.splats.edits.polygon import Polygon
 
         if not cloud.has_known_place:
-            read_areas(polygon)
+            read_polygons(polygon)
             return cloud.narrowed(filled(cloud.rows, True, bool), name)
-        shape = Polygon.on(cloud, polygon)
+        shape = Polygon.on(standing, polygon)
     mask = cloud.mapped(partial(_cropped, shape, outside), ["position"], bool)
     # Limits say nothing of positions that are not finite, which count as outside.
     if outside or not (limits := cloud.columns["position"].limits):

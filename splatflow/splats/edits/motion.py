@@ -41,32 +41,36 @@ class Motion:
         stretch = right.T * (sizes / scale) @ right
         return cls(left @ right, scale, shift), stretch if np.ptp(sizes) > _UNSEEN * scale else None
 
-    def of_cloud(self, cloud: Cloud) -> Cloud:
-        """Return the cloud moved about its origin, lazily. Its attributes stay as they are."""
+    def of_cloud(self, cloud: Cloud, centres: Array | None = None) -> Cloud:
+        """Return the cloud moved about its origin, lazily. Its attributes stay as they are.
+
+        `centres` are three rows of four that move the positions, if not the motion's own.
+        """
+        matrix = self.matrix if centres is None else centres
         columns = {
             name: cloud.mapped(edit, [name], np.float32, cloud.columns[name].shape)
-            for name, edit in self._edits(cloud.coeffs).items()
+            for name, edit in self._edits(matrix, cloud.coeffs).items()
         }
         if "position" not in columns:
             return cloud.with_columns(**columns)
-        limits = moved_limits(cloud.columns["position"], partial(_affine_map, self.matrix))
+        limits = moved_limits(cloud.columns["position"], partial(_affine_map, matrix))
         return with_limits(cloud.with_columns(**columns), limits)
 
     def of_block(self, block: Block, stretch: Array | None = None) -> Block:
         """Move whichever variables the block has. A `stretch` changes shapes alone."""
         block = block if stretch is None else block | _stretched(block, stretch)
-        edits = self._edits(coeffs_of(block)).items()
+        edits = self._edits(self.matrix, coeffs_of(block)).items()
         return block | {name: edit(block) for name, edit in edits if name in block}
 
     @property
     def matrix(self) -> Array:
         return np.column_stack([self.scale * self.turn, self.shift])
 
-    def _edits(self, coeffs: int) -> dict[str, Callable[[Block], Array]]:
+    def _edits(self, centres: Array, coeffs: int) -> dict[str, Callable[[Block], Array]]:
         edits: dict[str, Callable[[Block], Array]] = {}
         turns = (self.turn != np.eye(3)).any()
-        if turns or self.scale != 1 or self.shift.any():
-            edits["position"] = partial(_moved, self.matrix)
+        if (centres != np.eye(3, 4)).any():
+            edits["position"] = partial(_moved, centres)
         if self.scale != 1:
             edits["log_scale"] = partial(_resized, math.log(self.scale))
         if turns:

@@ -1,4 +1,4 @@
-"""The polygon that `crop` cuts with. Each splat is judged by its place in the polygon's own CRS."""
+"""The polygon that `crop` cuts with. Each splat is judged in the polygon's own coordinates."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -20,6 +20,8 @@ from splatflow.splats.frames import frame_of
 _FARTHEST_DEGREES, _NEAR_DEGREES, _METRES_PER_DEGREE = 30.0, 2.0, 111_000
 # A few points of a box tell where all of it lands, if it is no wider than this in its own units.
 _LATTICE, _WIDEST = np.array([*product((0, 0.5, 1), repeat=3)]), 500_000
+# Degrees mistaken for lengths give an area this small for its distance from zero, or this far off.
+_SPECK, _ELSEWHERE = 0.001, 100_000
 _CELLS, _SAMPLED = 48, 1024
 _OUTSIDE, _INSIDE, _UNSURE = range(3)
 
@@ -29,15 +31,22 @@ class Polygon:
     """Point-in-polygon tests: by a coarse grid, and by PROJ and GEOS near an edge."""
 
     areas: Areas
-    route: Route
+    route: Route | None
+    """None for areas in the cloud's own coordinates. The two below then leave out the up axis."""
     origin: Array
     to_world: Array
 
     @classmethod
     def on(cls, cloud: Cloud, polygon: Any) -> "Polygon":
-        areas, crs, origin = read_areas(polygon), crs_of(cloud), np.array(cloud.origin or [0.0] * 3)
+        frame, origin = frame_of(cloud), np.array(cloud.origin or [0.0] * 3)
+        if not frame.crs:
+            areas = read_areas(polygon, None)
+            axes = _level_axes(cloud, areas, origin)
+            return cls(areas, None, origin[axes], np.eye(3)[axes])
+        areas, crs = read_areas(polygon, LON_LAT), crs_of(cloud)
         lon, lat = degrees_of(crs, origin)
-        shape = cls(areas, Route.of(crs, areas.crs, 0.0, origin), origin, frame_of(cloud).to_world)
+        route = Route.of(crs, areas.crs or LON_LAT, 0.0, origin)
+        shape = cls(areas, route, origin, frame.to_world)
         shape._check_reach(lon, lat)
         return shape
 
@@ -65,10 +74,11 @@ class Polygon:
         """Return (n, 2) coordinates in the polygon's CRS, which are NaN where it has none."""
         with np.errstate(all="ignore"):
             world = np.einsum("ij,nj->ni", self.to_world, position) + self.origin
-            places = self.route(world)[:, :2]
+            places = self.route(world)[:, :2] if self.route else world
         lost = ~np.isfinite(places).all(axis=1)
         places[lost] = np.nan
-        if lost.any() and same_crs(self.areas.crs, LON_LAT):  # As past the edge of a datum's grid.
+        # As past the edge of a datum's grid.
+        if self.route and lost.any() and same_crs(self.areas.crs, LON_LAT):
             places[lost] = np.column_stack(to_degrees(self.route.source, *world[lost].T))
         return places
 
@@ -120,7 +130,7 @@ class Polygon:
     def _check_reach(self, lon: float, lat: float) -> None:
         """Refuse areas that cannot be meant for a cloud whose origin is at this rough place."""
         areas, (place,) = self.areas, self._places(np.zeros((1, 3)))
-        degree = areas.turn / 360 or _METRES_PER_DEGREE / units_of(areas.crs).across
+        degree = areas.turn / 360 or _METRES_PER_DEGREE / units_of(areas.crs or LON_LAT).across
 
         def degrees_from(point: Array) -> float:
             copies = point + np.array([[-areas.turn, 0], [0, 0], [areas.turn, 0]])[:, None]
@@ -144,3 +154,26 @@ class Polygon:
             f"{areas.name}, around ({x:.4f}, {y:.4f}), is nowhere near the cloud, at longitude "
             f"{lon:.4f} and latitude {lat:.4f}. {advice or 'Check both CRSs.'}"
         )
+
+
+def _level_axes(cloud: Cloud, areas: Areas, origin: Array) -> list[int]:
+    """Return the two axes of a cloud with no CRS that the areas are along. It never guesses."""
+    which, up = cloud.inputs[0] if cloud.inputs else "the cloud", frame_of(cloud).up
+    placing = f"{which} has no CRS. Name the one that it is in with --crs"
+    if areas.crs:
+        raise SplatflowError(
+            f"{areas.name} is in {areas.crs:.60}, but {placing}. If the polygon is in the cloud's "
+            "own coordinates, remove its crs."
+        )
+    if up is None:
+        raise SplatflowError(
+            f"{areas.name} needs to know which axis of {which} points up, to lie along the other "
+            "two. Give --crop-up (up= of crop), or --up if no edit turns the cloud. For a polygon "
+            "in longitude and latitude, give the cloud's CRS with --crs."
+        )
+    axes = [axis for axis, name in enumerate("xyz") if name != up[-1]]
+    corners = areas.bounds.reshape(-1, 2)
+    is_speck = np.ptp(corners, axis=0).max() < _SPECK * abs(corners).max()
+    if (abs(corners) <= (180, 90)).all() and (is_speck or abs(origin[axes]).max() > _ELSEWHERE):
+        raise SplatflowError(f"{areas.name} looks like longitudes and latitudes, but {placing}.")
+    return axes

@@ -20,7 +20,7 @@ from splatflow.splats.frames import frame_of, labelled
 # Past this, float32 rounds a position by half a millimetre or more.
 LONGEST_SHIFT = 8192.0
 # It leaves room in float32 for any coordinate on Earth.
-_LARGEST = 1e30
+LARGEST = 1e30
 
 
 @on_datasets
@@ -50,10 +50,10 @@ def transform(
     scale, angles = number("scale", scale, positive=True), triple("rotate", rotate)
     keep_origin = switch("keep_origin", keep_origin)
     matrix, shift = _matrix(angles), np.array(triple("translate", translate))
-    if not 1 / _LARGEST <= scale <= _LARGEST or abs(shift).max() > _LARGEST:
+    if not 1 / LARGEST <= scale <= LARGEST or abs(shift).max() > LARGEST:
         raise SplatflowError(
             f"float32 positions cannot take a scale of {scale:g} and a shift of "
-            f"{abs(shift).max():g}. Keep both within {_LARGEST:g}, and the scale above its inverse."
+            f"{abs(shift).max():g}. Keep both within {LARGEST:g}, and the scale above its inverse."
         )
     origin = np.array(cloud.origin or (0.0, 0.0, 0.0))
     far = shift * (abs(shift) > LONGEST_SHIFT)
@@ -61,11 +61,7 @@ def transform(
         # A shift that brings a georeferenced cloud to zero uses up its origin.
         far = -origin * ((far != 0) & (abs(origin + shift) <= LONGEST_SHIFT))
     elif far.any() and cloud.origin is None:
-        warn(
-            f"A shift of {abs(far).max():,.0f} would cost float32 positions their detail, so it "
-            "became the cloud's origin, which most viewers ignore. --keep-origin moves the "
-            "positions instead."
-        )
+        warn_of_new_origin(abs(far).max())
     frame, near = frame_of(cloud), shift - far
     if frame.crs and not frame.is_earth_centred:
         near = near @ frame.to_world
@@ -81,6 +77,13 @@ def transform(
     x, y, z = origin = origin + far
     has_origin = origin.any() or not keep_origin
     return replace(moved, origin=(float(x), float(y), float(z)) if has_origin else None)
+
+
+def warn_of_new_origin(shift: float) -> None:
+    warn(
+        f"A shift of {shift:,.0f} would cost float32 positions their detail, so it became the "
+        "cloud's origin, which most viewers ignore. --keep-origin moves the positions instead."
+    )
 
 
 @on_datasets
