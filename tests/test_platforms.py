@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,8 @@ def meaning(file):
     """Return what the manual says is the same in the files whose bytes may differ."""
     if file.name == "stats.json":
         return json.loads(file.read_text(), parse_float=lambda text: f"{float(text):.9g}")
+    if file.name == ".stats.json.splatflow-files":  # It has the checksum of that file.
+        return re.sub(r'"stats.json": ".*"', "", file.read_text())
     assert file.name in ("scan.png", "land.tif"), "its bytes differ"
     with rasterio.open(file) as image:
         return image.read().tobytes(), image.tags(), image.transform

@@ -1,6 +1,5 @@
 """An asymmetric scene with a mast, through every splat format, with each fact stated or absent."""
 
-import functools
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -128,7 +127,14 @@ def world_of(seen):
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     """Return a case's file in a format, which is written once and only read."""
-    return functools.cache(lambda case, format: case.written(format, tmp_path_factory.mktemp("a")))
+    paths = {}
+
+    def path(case, format):
+        if (key := (case, format.name)) not in paths:
+            paths[key] = case.written(format, tmp_path_factory.mktemp("written"))
+        return paths[key]
+
+    return path
 
 
 @every(OUTPUTS)

@@ -23,6 +23,14 @@ await new Promise((ready) => server.listen(0, "127.0.0.1", ready));
 
 async function draw(views) {
   const { Cartesian3, Matrix4, Math: Angles } = Cesium;
+  // With no GPU a frame takes seconds, so those in which tiles still load are not drawn.
+  let isSettled = false;
+  for (const name of ["drawArrays", "drawElements"]) {
+    const call = WebGL2RenderingContext.prototype[name];
+    WebGL2RenderingContext.prototype[name] = function (...given) {
+      if (isSettled) call.apply(this, given);
+    };
+  }
   const widget = new Cesium.CesiumWidget("view", {
     globe: false, baseLayer: false, skyBox: false, skyAtmosphere: false, msaaSamples: 1,
     useDefaultRenderLoop: false, contextOptions: { webgl: { preserveDrawingBuffer: true } },
@@ -41,7 +49,8 @@ async function draw(views) {
       orientation: { heading: Angles.toRadians(heading), pitch: Angles.toRadians(pitch) },
     });
     for (let settled = 0; settled < 3 && !errors.length; settled = tileset.tilesLoaded ? settled + 1 : 0) {
-      await new Promise((later) => setTimeout(later, 300));
+      await new Promise((later) => setTimeout(later, 100));
+      isSettled = settled === 2;
       levels.clear();
       widget.render();
       widget.canvas.getContext("webgl2").readPixels(0, 0, 1, 1, 6408, 5121, new Uint8Array(4));
