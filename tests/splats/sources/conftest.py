@@ -34,7 +34,7 @@ def reads(monkeypatch):
 
     def counted_read_into(self, buffer, offset=0):
         sizes.append(memoryview(buffer).nbytes)
-        read_into(self, buffer, offset)
+        return read_into(self, buffer, offset)
 
     monkeypatch.setattr(Location, "read", counted_read)
     monkeypatch.setattr(Location, "read_into", counted_read_into)
