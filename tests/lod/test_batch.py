@@ -77,8 +77,11 @@ def test_urls_keep_their_slashes_and_exit_ends_the_batch(tmp_path, cli):
         (batch(batch=[audit()]), "Move it to 'post'"),
         (batch(audit(referenceScreenSise=1)), "'referenceScreenSise'. Did you mean 'referenceScr"),
         (batch(audit(referenceFieldOfView=45)), "referenceFieldOfView is 45, but it is in radians"),
-        (batch(audit(splitPointScreenCoverFurthesSplitMax="1")), "FurthesSplitMax is '1'"),
-        (batch(audit(failOn="fault")), "failOn is 'fault'. Did you mean 'faults'"),
+        (
+            batch(audit(splitPointScreenCoverFurthesSplitMax="1")),
+            "FurthesSplitMax must be a finite number, not '1'",
+        ),
+        (batch(audit(failOn="fault")), "Unknown failOn 'fault'. Did you mean 'faults'"),
         (batch(audit(), audit()), "2 AssetStats commands"),
         (batch(audit(), sauce="x"), "unknown key 'sauce'. Did you mean 'source'"),
         (batch(audit(), destination=3), "'destination' is 3"),
