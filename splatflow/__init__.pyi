@@ -9,6 +9,7 @@ from .lod.rules import LodRules as LodRules
 from .lod.stats import lod_stats as lod_stats
 from .pipeline.each import convert_each as convert_each
 from .splats.edits.compaction import apply_keep as apply_keep
+from .splats.edits.connected.keeping import keep_connected as keep_connected
 from .splats.edits.filters import crop as crop
 from .splats.edits.filters import drop_invalid as drop_invalid
 from .splats.edits.filters import keep_where as keep_where

@@ -303,6 +303,21 @@ _FLOATERS = [
         modifies=("--drop-floaters",),
     ),
 ]
+_CLUMPS = [
+    Option("keep_connected", "drop clumps that are detached from the subject"),
+    Option(
+        "largest_clump",
+        "a detached part with more splats stays (default: by the size of the cloud)",
+        int,
+        "N",
+        modifies=("--keep-connected",),
+    ),
+    Option(
+        "drop_background",
+        "drop the environment, and all that lies far around the subject",
+        modifies=("--keep-connected",),
+    ),
+]
 ANY_OF_ITS_STEPS = ("*",)
 """For `modifies`: any flag that asks for a step which lists this one."""
 MIN_KEPT = Option(
@@ -373,6 +388,7 @@ EDITS = [
     Step("keep_where", ".splats.edits.filters:keep_where", [_WHERE, MIN_KEPT]),
     Step("drop_invalid", ".splats.edits.filters:drop_invalid", [_INVALID, MIN_KEPT]),
     Step("drop_floaters", ".splats.edits.floaters:drop_floaters", [*_FLOATERS, MIN_KEPT]),
+    Step("keep_connected", ".splats.edits.connected.keeping:keep_connected", [*_CLUMPS, MIN_KEPT]),
     Step(
         "limit_sh_degree",
         ".splats.edits.transforms:limit_sh_degree",

@@ -252,7 +252,9 @@ def test_an_audit_on_s3_takes_the_planned_tasks_and_requests(run, s3):
     )
 
 
-@pytest.mark.parametrize("step", ["[drop_floaters.it]", "[decimate.it]\nfraction = 0.5"])
+@pytest.mark.parametrize(
+    "step", ["[drop_floaters.it]", "[keep_connected.it]", "[decimate.it]\nfraction = 0.5"]
+)
 def test_a_staging_step_takes_the_planned_tasks_and_requests(step, run, s3, large):
     text = convert(s3.put("scan.ply", large.read_bytes()), s3.url("a.zarr")).replace(
         '"scan"', '"it"'

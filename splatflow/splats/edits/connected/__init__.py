@@ -1,0 +1,1 @@
+"""`keep_connected`: what hangs together with the subject stays, and detached clumps go."""
