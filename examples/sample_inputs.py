@@ -80,6 +80,10 @@ def tileset():
     tree = json.loads(path.read_text())
     overstate(tree["root"])
     path.write_text(json.dumps(tree))
+    first, second, *_ = tree["root"]["children"]
+    first["geometricError"] = 0
+    second["children"][0]["boundingVolume"] = second["children"][3]["boundingVolume"]
+    Path("slow/broken.json").write_text(json.dumps(tree))
 
 
 makers = {maker.__name__: maker for maker in (scan, blocks, tileset)}

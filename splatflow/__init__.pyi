@@ -5,6 +5,7 @@ from .core.version import __version__ as __version__
 from .core.written import Written as Written
 from .lod.check import check_lod as check_lod
 from .lod.check import view_costs as view_costs
+from .lod.repair.job import repair_tileset as repair_tileset
 from .lod.rules import LodRules as LodRules
 from .lod.stats import lod_stats as lod_stats
 from .pipeline.each import convert_each as convert_each

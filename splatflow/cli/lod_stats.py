@@ -2,13 +2,14 @@
 
 import argparse
 import re
-from typing import get_args
+from dataclasses import replace
+from typing import Any, get_args
 
 from splatflow.cli import options
-from splatflow.cli.execution import run_steps
+from splatflow.cli.execution import report_result, run_steps
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Option
-from splatflow.lod.rules import LOD_STATS, FailOn, LodRules, limit_fields
+from splatflow.lod.rules import LOD_STATS, REPAIR_TILESET, FailOn, LodRules, limit_fields
 
 
 def _numbers(text: str) -> list[float]:
@@ -57,6 +58,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="path or URL of a tileset.json, a glTF or GLB file, a Cogs .asset or a lod-meta.json",
     )
     parser.add_argument("folder", metavar="DIR", help="where stats.json and report.html go")
+    parser.add_argument(
+        "--repair",
+        metavar="OUT.json",
+        help="also write a tileset of the same content, with its volumes and errors mended",
+    )
     add_failure_flags(parser)
     options.add_options(parser, [_IGNORE, *_ACCESS])
     options.add_options(parser.add_argument_group("view and limits"), _LIMITS)
@@ -93,7 +99,15 @@ def run(arguments: argparse.Namespace) -> int:
 
     from splatflow.pipeline.commands import Command
 
-    access = options.options_from(arguments, _ACCESS)
-    command, folder = Command(), arguments.folder
-    command.add(LOD_STATS, source=arguments.source, destination=folder, rules=rules, **access)
-    return run_steps(arguments, command)
+    asset = {"source": arguments.source, "rules": rules, **options.options_from(arguments, _ACCESS)}
+    command, results = Command(), list[Any]()
+    command.add(LOD_STATS, destination=arguments.folder, **asset)
+    if arguments.repair is not None:
+        step = replace(REPAIR_TILESET, function=".lod.repair.job:repair_after_audit")
+        command.add(step, audits=results, destination=arguments.repair, **asset)
+
+    def report(call: Any, result: Any) -> None:
+        results.append(result)
+        report_result(call, result)
+
+    return run_steps(arguments, command, report)

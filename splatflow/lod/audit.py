@@ -13,14 +13,20 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.lod.judge.verdict import judge, viewer_of
-from splatflow.lod.measure.survey import LEAST_ROOM, find_root, merged_levels, mesh_batches, survey
+from splatflow.lod.measure.survey import (
+    LEAST_ROOM,
+    AssetSurvey,
+    find_root,
+    merged_levels,
+    mesh_batches,
+    survey,
+)
 from splatflow.lod.measure.tables import Tables, declared_columns, level_columns, measured_columns
 from splatflow.lod.report.html import report_html
 from splatflow.lod.report.result import Audit
 from splatflow.lod.report.stats_json import stats_json
 from splatflow.lod.rules import REPORT_NAME, STATS_NAME, LodRules, rules_or_default
 from splatflow.lod.sources.files import Access
-from splatflow.lod.sources.hierarchy import BYTES_PER_TILE
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
@@ -65,9 +71,8 @@ def audit_plan(
     return Plan([stage], run, files=2, requests=3 * requests_to_write(root))
 
 
-def _measuring(tasks: Sequence[Any], tiles: int, requests: int) -> Stage:
+def _measuring(tasks: Sequence[Any], held: int, requests: int) -> Stage:
     """A task takes more room, and its turn, only for a tile that needs it."""
-    held = tiles * BYTES_PER_TILE
     return Stage(
         "Measuring",
         tasks,
@@ -85,14 +90,12 @@ def _title(root: Location) -> str:
     return printable(f"{root.parent.name or root.parent}/{root.name}" if is_common else root.name)
 
 
-def _plan(
-    access: Access, title: str, folder: Location, rules: LodRules, context: PlanContext
-) -> Plan[Audit]:
-    found = survey(access, context)
+def judging(found: AssetSurvey, access: Access, rules: LodRules, title: str = "") -> Plan[Audit]:
+    """Plan to measure and judge an asset, and to write nothing."""
     hierarchy, kind = found.hierarchy, found.hierarchy.kind
     reads = int(hierarchy.tiles["content_count"].sum())
     reads = len(found.batches) * _READS_PER_SOG if kind == "streamed SOG" else reads
-    stage = _measuring(found.batches, len(hierarchy.tiles), reads * requests_to_read(access.root))
+    stage = _measuring(found.batches, hierarchy.held_bytes, reads * requests_to_read(access.root))
     if access.root.is_local and not access.hosts and reads >= _READS_WORTH_FORKS:
         stage = replace(stage, gil_bound=kind != "streamed SOG")
 
@@ -103,10 +106,23 @@ def _plan(
         tiles = declared_columns(hierarchy) | measured
         levels = level_columns(kind, merged_levels(hierarchy.levels, tallies))
         viewer = viewer_of(Tables(kind, hierarchy.name, levels, tiles), rules)
-        audit = Audit(title, viewer, judge(viewer))
+        return Audit(title, viewer, judge(viewer))
+
+    return Plan([stage], run)
+
+
+def _plan(
+    access: Access, title: str, folder: Location, rules: LodRules, context: PlanContext
+) -> Plan[Audit]:
+    found = survey(access, context)
+    measuring = judging(found, access, rules, title)
+
+    def run(workspace: Workspace) -> Audit:
+        audit = measuring.run(workspace)
         workspace.staged(folder / REPORT_NAME).write(report_html(audit))
         workspace.staged(folder / STATS_NAME).write(stats_json(audit))
         return audit
 
     requests = requests_to_read(access.root) + 2 * requests_to_write(folder)
-    return Plan([stage], run, files=2, requests=requests, subject=f"{len(hierarchy.tiles):,} tiles")
+    subject = f"{len(found.hierarchy.tiles):,} tiles"
+    return Plan([measuring], run, files=2, requests=requests, subject=subject)

@@ -208,6 +208,18 @@ LOD_STATS = Step(
     contacts="allow_hosts",
 )
 
+REPAIR_TILESET = Step(
+    "repair_tileset",
+    ".lod.repair.job:repair_job",
+    takes=None,
+    gives=None,
+    text=".lod.repair.changes:repair_text",
+    reads_as=LOD_STATS.name,
+    plans_slowly=True,
+    reads="source",
+    contacts="allow_hosts",
+)
+
 
 def property_name(field_name: str) -> str:
     """Return a field's name as batch files and `stats.json` spell it."""

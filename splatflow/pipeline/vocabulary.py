@@ -16,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from splatflow.core.errors import SplatflowError, suggest
 from splatflow.core.records import Step, load, signature_with
-from splatflow.lod.rules import LOD_STATS
+from splatflow.lod.rules import LOD_STATS, REPAIR_TILESET
 from splatflow.pipeline.document import PipelineFile
 from splatflow.pipeline.estimates import key_of
 from splatflow.pipeline.paths import resolve
@@ -51,7 +51,8 @@ class Linspace:
 
 
 def functions() -> dict[str, Step]:
-    return {step.name: step for step in (*splats.EDITS, *splats.STEPS, *terrain.STEPS, LOD_STATS)}
+    steps = *splats.EDITS, *splats.STEPS, *terrain.STEPS, LOD_STATS, REPAIR_TILESET
+    return {step.name: step for step in steps}
 
 
 def parameters_of(step: Step) -> dict[str, inspect.Parameter]:

@@ -80,14 +80,21 @@ def _volumes(viewer: Viewer) -> Iterator[RuleCheck]:
     )  # fmt: skip
 
 
-def _blanks(viewer: Viewer) -> Iterator[RuleCheck]:
+def least_errors_to_show(viewer: Viewer) -> tuple[Array, Array]:
+    """Return the errors that show content in time: for a tileset, and for a tile if it is empty."""
     tree, tiles, rules = viewer.tree, viewer.tree.tiles, viewer.rules
-    per_error = distance_per_error(rules)
     # The side of a square as large as the first content, which may be a few specks far apart.
     own = np.nan_to_num((tiles["aligned_high"] - tiles["aligned_low"]).max(axis=1))
     first = np.fmin(np.sqrt(tree.over_finer(own**2)), tree.width)
     size = np.where(tree.is_node, np.fmax(own, first), first)
     at_unit_error = size * rules.max_screen_space_error / rules.reference_screen_size
+    allowed = np.where(tree.below(tree.is_node & tree.adds), BLANK_COVER_UNDER_ADD, BLANK_COVER)
+    return at_unit_error / BLANK_COVER, at_unit_error / allowed
+
+
+def _blanks(viewer: Viewer) -> Iterator[RuleCheck]:
+    tree, tiles, per_error = viewer.tree, viewer.tree.tiles, distance_per_error(viewer.rules)
+    least_top, least = least_errors_to_show(viewer)
 
     def blank_beyond(errors: Array, row: int) -> str:
         return (
@@ -97,7 +104,7 @@ def _blanks(viewer: Viewer) -> Iterator[RuleCheck]:
 
     top, is_root = tiles["tileset_error"], tree.parent < 0
     yield RuleCheck(
-        "TilesetErrorTooSmall", is_root & (at_unit_error > BLANK_COVER * top), top, size,
+        "TilesetErrorTooSmall", is_root & (top < least_top), top, least_top,
         "the tileset's top-level geometricError is so small that it vanishes while it would fill "
         "much of the screen",
         lambda row: f"the tileset has {blank_beyond(top, row)}",
@@ -106,12 +113,11 @@ def _blanks(viewer: Viewer) -> Iterator[RuleCheck]:
         faulty=True, impact=lambda: effect(viewer, viewer.with_errors(top=tree.width[0])),
     )  # fmt: skip
     error, above = tiles["geometric_error"], tiles["parent_error"]
-    allowed = np.where(tree.below(tree.is_node & tree.adds), BLANK_COVER_UNDER_ADD, BLANK_COVER)
     decides = (error > 0) & (error < above * (1 - ROUNDING)) & ~tiles["error_absent"]
-    blank = ~tree.is_node & ~tree.is_reference & decides & (at_unit_error > allowed * error)
+    blank = ~tree.is_node & ~tree.is_reference & decides & (error < least)
     mended = np.where(blank, np.fmin(above, tree.width), error)
     yield RuleCheck(
-        "EmptyTileErrorTooSmall", blank, error, at_unit_error / error,
+        "EmptyTileErrorTooSmall", blank, error, least_top / error,
         "the tile is empty, and its geometric error is so small that the content below it stays "
         "blank until the camera is close",
         lambda row: blank_beyond(error, row),

@@ -23,7 +23,7 @@ from splatflow.lod.measure.meshes import BatchContext, measure_meshes
 from splatflow.lod.sources.boxes import asset_axes, oriented_boxes
 from splatflow.lod.sources.cogs import AssetWalk, cogsbin_refusal
 from splatflow.lod.sources.files import Access, File, refusals_naming
-from splatflow.lod.sources.hierarchy import BYTES_PER_TILE, Content, Hierarchy, Kind, Tile, TileList
+from splatflow.lod.sources.hierarchy import Content, Hierarchy, Kind, Tile, TileList
 from splatflow.lod.sources.memory import Allowance, Ledger
 from splatflow.lod.sources.nesting import doubtful_ancestors
 from splatflow.lod.sources.tileset import PARSED_JSON_GROWTH, TilesetWalk
@@ -72,16 +72,21 @@ def mesh_batches(tiles: int, per_task: int | None = None) -> list[range]:
     return batches(tiles, per_task or min(MOST_TILES_PER_TASK, tiles // WANTED_TASKS + 1))
 
 
-def survey(access: Access, context: PlanContext, tiles_per_task: int | None = None) -> AssetSurvey:
+def survey(
+    access: Access,
+    context: PlanContext,
+    tiles_per_task: int | None = None,
+    keeps_json: bool = False,
+) -> AssetSurvey:
     """Read the hierarchy now, and leave the geometry to the tasks."""
     here = Budget.local(context.resources) if context.on_cluster else context.budget
     here.require(LEAST_ROOM, "an audit")
-    hierarchy = _walk(access, here.most_bytes)
+    hierarchy = _walk(access, here.most_bytes, keeps_json)
     tiles = hierarchy.tiles
     if context.on_cluster:
         allowance = Allowance.on_cluster(context.budget)
     else:
-        room = here.most_bytes - len(tiles) * BYTES_PER_TILE
+        room = here.most_bytes - hierarchy.held_bytes
         allowance = Allowance.within(max(room, LEAST_ROOM), here.slots)
     if hierarchy.kind == "streamed SOG":
         spans = [range(*at) for at in pairwise([*streamed.file_starts(tiles), len(tiles)])]
@@ -111,9 +116,9 @@ def merged_levels(count: int, tallies: Sequence[Tallies]) -> Array:
     return level_rows(tallies[0], count)
 
 
-def _walk(access: Access, room: int) -> Hierarchy:
+def _walk(access: Access, room: int, keeps_json: bool) -> Hierarchy:
     root, allowance = access.root, Allowance.within(room, 1)
-    name, tiles = printable(root.name), TileList(str(root), room)
+    name, tiles = printable(root.name), TileList(str(root), room, keeps_json)
     try:
         with refusals_naming(str(root)), np.errstate(all="ignore"):
             with Ledger(allowance) as ledger:

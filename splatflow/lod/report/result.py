@@ -56,6 +56,11 @@ class Audit:
     def would_fail_on(self) -> list[FailOn]:
         return [at for at in get_args(FailOn) if any(fails(f.fault, at) for f in self.findings)]
 
+    def breaks(self, rule: str) -> Array:
+        """Return a flag for each tile that a rule singles out."""
+        flags = (check.breaks for check in self.verdict.marked if check.id == rule)
+        return next(flags, np.zeros(self.viewer.tree.count, bool))
+
     def at_level(self, values: Array, level: int) -> Array:
         """Return the values of a level's tiles, without those that do not apply."""
         chosen = values[self.viewer.tree.is_node & (self.viewer.tree.level == level)]
@@ -105,11 +110,11 @@ class Audit:
     def text(self) -> str:
         lines, causes = [f"{self.title}: {self.summary()}"], self.verdict.causes
         for rank, cause in enumerate(causes[:CAUSES_FIRST], 1):
-            lines += ["", _wrapped(f"{rank}. {cause.heading}", ""), _wrapped(cause.summary)]
+            lines += ["", wrapped(f"{rank}. {cause.heading}", ""), wrapped(cause.summary)]
             lines += [f"     {offender.detail}" for offender in cause.worst[:_WORST_PRINTED]]
-            lines.append(_wrapped(cause.advice))
+            lines.append(wrapped(cause.advice))
         if others := causes[CAUSES_FIRST:]:
-            lines += ["", "The report also has:", *(_wrapped(cause.heading) for cause in others)]
+            lines += ["", "The report also has:", *(wrapped(cause.heading) for cause in others)]
         tables = self.view_table(), self.first_picture_table(), self.weight_table()
         for table in (*tables, self.transition_table()):
             widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -182,7 +187,7 @@ def _bounded_mean(distances: Array) -> float:
     return float(bounded.mean()) if len(bounded) else np.inf
 
 
-def _wrapped(text: str, indent: str = "   ") -> str:
+def wrapped(text: str, indent: str = "   ") -> str:
     return textwrap.fill(text, _LINE_WIDTH, initial_indent=indent, subsequent_indent="   ")
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,8 @@ MAX_DEPTH = 200
 MAX_REPEATED_TILES = 100_000
 BYTES_PER_TILE = 2500
 """What a tile costs the client in all, if it has textures and a content volume of its own."""
+_BYTES_PER_KEPT_TILE = 3500
+"""What its JSON adds, with the record of a change to it."""
 
 _TILES_AT_ONCE = 2**12
 
@@ -33,6 +35,23 @@ class Content(NamedTuple):
     part: int | None = None
     rows: tuple[int, int] = (0, 0)
     """The offset and count of a node's splats."""
+
+
+@dataclass(frozen=True, eq=False)
+class TilesetFile:
+    """A tileset as parsed, once for each reference to it."""
+
+    json: dict[str, Any]
+    address: str
+    name: str
+    referrer: "TilesetFile | None" = None
+    content: dict[str, Any] | None = None
+    """The object in the referrer that names it."""
+
+
+class JsonEntry(NamedTuple):
+    tile: dict[str, Any]
+    file: TilesetFile
 
 
 class Tile(NamedTuple):
@@ -85,13 +104,20 @@ class Hierarchy:
     name: str
     tiles: Array
     levels: int
+    root_file: TilesetFile | None
+    entries: dict[int, JsonEntry]
+    """By row. These two are only kept for a repair."""
+    held_bytes: int
 
 
 class TileList:
     """Collects tiles within the stated limits and the memory budget."""
 
-    def __init__(self, name: str, spare_bytes: int) -> None:
-        self.name, self._spare_bytes = name, spare_bytes
+    def __init__(self, name: str, spare_bytes: int, keeps_json: bool = False) -> None:
+        self.name, self._spare_bytes, self.keeps_json = name, spare_bytes, keeps_json
+        self.bytes_per_tile = BYTES_PER_TILE + _BYTES_PER_KEPT_TILE * keeps_json
+        self.root_file: TilesetFile | None = None
+        self.entries: dict[int, JsonEntry] = {}
         self.count = 0
         self._loose: list[Tile] = []
         self._packed: list[Array] = []
@@ -143,10 +169,10 @@ class TileList:
                 f"{self.name} has at least {total:,} tiles, past the limit of {MAX_TILES:,}. "
                 "Audit its parts one at a time."
             )
-        if total * BYTES_PER_TILE > self._spare_bytes:
+        if total * self.bytes_per_tile > self._spare_bytes:
             raise SplatflowError(
                 f"{self.name} has at least {total:,} tiles, and the memory budget holds the table "
-                f"of {self._spare_bytes // BYTES_PER_TILE:,}. Raise it (--memory)."
+                f"of {self._spare_bytes // self.bytes_per_tile:,}. Raise it (--memory)."
             )
 
     def finish(self, kind: Kind, name: str) -> Hierarchy:
@@ -154,7 +180,8 @@ class TileList:
         tiles = np.concatenate(self._packed)
         self._packed.clear()
         levels = int(tiles["level"][tiles["content_count"] > 0].max(initial=0)) + 1
-        return Hierarchy(kind, name, tiles, levels)
+        held = len(tiles) * self.bytes_per_tile
+        return Hierarchy(kind, name, tiles, levels, self.root_file, self.entries, held)
 
     def _pack(self) -> None:
         rows = np.empty(len(self._loose), _ROW)

@@ -8,7 +8,7 @@ from splatflow.core.errors import printable
 from splatflow.formats.damage import DamagedError
 from splatflow.formats.gltf.geometry import IDENTITY
 from splatflow.lod.sources.files import name_of
-from splatflow.lod.sources.hierarchy import Content, Tile, TileList
+from splatflow.lod.sources.hierarchy import Content, JsonEntry, Tile, TileList, TilesetFile
 from splatflow.lod.sources.volumes import Volume
 
 ALWAYS_REFINE = 2**53 - 1
@@ -25,10 +25,11 @@ class IndexFile(NamedTuple):
     chain: tuple[str, ...] = ()
     """The files from the root down to this one."""
     repeated: bool = False
+    kept: TilesetFile | None = None
 
 
 class OwnFields(NamedTuple):
-    """The last fields of a `Tile`, which its children do not inherit."""
+    """What children do not inherit: the last fields of a `Tile`, and its JSON if that is kept."""
 
     tileset_error: float = math.nan
     index_count: int = 0
@@ -36,6 +37,7 @@ class OwnFields(NamedTuple):
     error_absent: bool = False
     implicit: bool = False
     request_volume: Volume | None = None
+    entry: JsonEntry | None = None
 
 
 class Inherited(NamedTuple):
@@ -73,9 +75,11 @@ def place(
     name = name_of(document.name, contents[0].uri) if contents else f"{document.name}#{path}"
     tile = Tile(
         name, parent, depth, level, near, far, volume, contents, transform, document.up_axis, adds,
-        externals, "", own.tileset_error * (scale or 1), *own[1:],
+        externals, "", own.tileset_error * (scale or 1), *own[1:-1],
     )  # fmt: skip
     row = tiles.add(tile, document.repeated)
+    if own.entry:
+        tiles.entries[row] = own.entry
     if contents and near < math.inf:
         far = near
     elif not externals:

@@ -15,7 +15,7 @@ from splatflow.formats.lenient_json import parse_object
 from splatflow.formats.sniff import looks_like_object
 from splatflow.formats.tiles.content import TO_Z_UP
 from splatflow.lod.sources.files import Access, File, name_of, refusals_naming, suffix_of
-from splatflow.lod.sources.hierarchy import Content, TileList
+from splatflow.lod.sources.hierarchy import Content, JsonEntry, TileList, TilesetFile
 from splatflow.lod.sources.implicit import Branch, Implicit
 from splatflow.lod.sources.memory import Allowance, Ledger
 from splatflow.lod.sources.placement import IndexFile, Inherited, OwnFields, place
@@ -46,7 +46,10 @@ class TilesetWalk:
         self._waiting: deque[_Reference | Branch] = deque()
 
     def run(self, tileset: dict[str, Any], name: str, size: int = 0) -> None:
-        self._tileset(tileset, size, Inherited(), IndexFile(self.access.root.url, name))
+        address = self.access.root.url
+        kept = TilesetFile(tileset, address, name) if self.tiles.keeps_json else None
+        self.tiles.root_file = kept
+        self._tileset(tileset, size, Inherited(), IndexFile(address, name, kept=kept))
         at_once = 1 if self.access.root.is_local else REQUESTS_AT_ONCE
         while self._waiting:
             self.tiles.expect(len(self._waiting))
@@ -98,6 +101,8 @@ class TilesetWalk:
     def _descend(self, stack: list[tuple[Any, Inherited, str]], document: IndexFile) -> None:
         while stack:
             tile, above, path = stack.pop()
+            if document.kept:
+                above = above._replace(own=above.own._replace(entry=JsonEntry(tile, document.kept)))
             try:
                 stack += self._tile(tile, _entered(tile, above), document, path)
             except MALFORMED as error:
@@ -129,7 +134,7 @@ class TilesetWalk:
         volume = parse_volume(tile.get("boundingVolume"))
         count = len(pairs) - len(geometry)
         below = place(self.tiles, document, path, above, volume, geometry, externals=count)
-        for content, external in pairs:
+        for (content, external), written in zip(pairs, content_objects(tile), strict=True):
             if external is not None:
                 tileset, size, address = external
                 name = name_of(document.name, content.uri)
@@ -137,7 +142,8 @@ class TilesetWalk:
                 if identity_of(address) in document.chain and not embedded:
                     raise self.tiles.cycle(document.name, name)
                 repeated = self.tiles.seen_before(identity_of(address))
-                inner = document._replace(address=address, name=name, repeated=repeated)
+                kept = document.kept and TilesetFile(tileset, address, name, document.kept, written)
+                inner = document._replace(address=address, name=name, repeated=repeated, kept=kept)
                 self._guarded(partial(self._tileset, tileset, size, below, inner), inner, below)
         self._guarded(
             lambda: self._descend(list(_children(tile, below, path)), document), document, below
@@ -161,19 +167,24 @@ def _field(tile: dict[str, Any], key: str, extension: str) -> Any:
     return tile[key] if key in tile else tile.get("extensions", {}).get(extension)
 
 
-def _contents(tile: dict[str, Any], document: IndexFile) -> tuple[Content, ...]:
+def content_objects(tile: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield those of a tile's contents that name a file."""
     listed = _field(tile, "contents", "3DTILES_multiple_contents")
     if isinstance(listed, dict):
         listed = listed.get("contents") or listed["content"]
-    contents = []
     for content in listed or ([tile["content"]] if tile.get("content") else ()):
         uri = content.get("uri", content.get("url"))
         if not isinstance(uri, str | None):
             raise DamagedError(f"has {uri!r:.40} as a content's uri, which must be text")
         if uri:
-            has_volume = "boundingVolume" in content
-            volume = parse_volume(content["boundingVolume"]) if has_volume else None
-            contents.append(Content(document.address, uri, volume))
+            yield content
+
+
+def _contents(tile: dict[str, Any], document: IndexFile) -> tuple[Content, ...]:
+    contents = []
+    for content in content_objects(tile):
+        volume = parse_volume(content["boundingVolume"]) if "boundingVolume" in content else None
+        contents.append(Content(document.address, content.get("uri") or content["url"], volume))
     return tuple(contents)
 
 
