@@ -304,12 +304,7 @@ def test_keys_that_a_bulk_delete_leaves_are_retried_then_reported(refusals, s3, 
     s3.server.proxy.fault = lambda at: "?delete" in at.path and next(left, 0) and "keep keys"
     outcome = cli(*command, 17)
     if refusals == 2:
-        assert s3.names() == [
-            ".tileset.json.splatflow-files",
-            "tiles/.splatflow",
-            "tiles/0/0/0.glb",
-            "tileset.json",
-        ]
+        assert s3.names() == [".tileset.json.splatflow-files", "tiles/0/0/0.glb", "tileset.json"]
     else:
         assert outcome.status == 1
         assert "the server kept" in outcome.err
