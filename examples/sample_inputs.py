@@ -2,8 +2,8 @@
 
 Usage: python examples/sample_inputs.py scan|blocks|tileset
 
-scan     raw.ply: a farm with a tower, and the haze and floaters that training leaves
-blocks   blocks/*.ply: that farm in four overlapping blocks in UTM zone 32, and parcel.geojson
+scan     raw.ply: a tilted room, with the haze, floaters and clumps that training leaves
+blocks   blocks/*.ply: a farm in four overlapping blocks in UTM zone 32, and parcel.geojson
 tileset  slow/tileset.json: terrain whose geometric errors are eight times too large
 """
 
@@ -50,10 +50,42 @@ def farm():
     )
 
 
+def box(low, high, colour):
+    """Splats 5 cm apart on the faces of a box, each face in another shade."""
+    faces = []
+    for axis, shade in enumerate((0.88, 0.76, 1)):
+        steps = [
+            np.linspace(a, b, round((b - a) / 0.05) + 1) for a, b in zip(low, high, strict=True)
+        ]
+        steps[axis] = steps[axis][[0, -1]]
+        points = np.stack(np.meshgrid(*steps), axis=-1).reshape(-1, 3)
+        points += random.normal(0, 0.003, points.shape)
+        faces.append(splats(points, shade * np.array(colour), 0.03))
+    return sf.merge_clouds(faces)
+
+
+def room():
+    """A living room of 6 by 4.5 m, with z up."""
+    shell = box((0, 0, 0), (6, 4.5, 2.6), (0.95, 0.92, 0.86)).compute()
+    _, y, z = shell.position.values.T
+    shell.sh_dc.values[z < 0.02] = np.outer(1 + 0.15 * (y[z < 0.02] // 0.25 % 2), [0.5, -0.1, -0.7])
+    furniture = [
+        box((0.5, 3.5, 0), (2.9, 4.4, 0.45), (0.2, 0.4, 0.65)),
+        box((0.5, 4.2, 0.45), (2.9, 4.4, 0.9), (0.2, 0.4, 0.65)),
+        box((1.1, 2.2, 0), (2.3, 2.9, 0.4), (0.85, 0.7, 0.4)),
+        box((3.6, 1.2, 0), (5, 2.2, 0.75), (0.7, 0.25, 0.2)),
+        box((0.05, 0.4, 0), (0.5, 2, 0.9), (0.3, 0.5, 0.35)),
+        box((1.2, 4.4, 1.3), (2.2, 4.45, 1.9), (0.9, 0.55, 0.15)),
+    ]
+    return sf.merge_clouds([shell, *furniture])
+
+
 def scan():
-    haze = splats(random.uniform([-40, -40, 2], [40, 40, 12], (1500, 3)), 0.8, 1.5, opacity=0.03)
-    floaters = splats(random.uniform([-60, -60, 15], [60, 60, 60], (60, 3)), 0.9, 0.4)
-    as_trained = sf.transform(sf.merge_clouds([farm(), haze, floaters]), rotate=(90, 0, 0))
+    low, high = (0.5, 0.5, 1.2), (5.5, 4, 2.1)
+    haze = splats(random.uniform(low, high, (600, 3)), 0.8, 0.1, opacity=0.03)
+    floaters = splats(random.uniform((-3, -3, 4), (9, 8, 6), (60, 3)), 0.9, 0.03)
+    clump = splats(random.normal((2.2, 2.9, 1.6), 0.06, (300, 3)), 0.25, 0.02)
+    as_trained = sf.transform(sf.merge_clouds([room(), haze, floaters, clump]), rotate=(102, 25, 6))
     sf.write_cloud(as_trained, "raw.ply")
 
 

@@ -18,8 +18,10 @@ from .splats.edits.floaters import drop_floaters as drop_floaters
 from .splats.edits.grading import grade as grade
 from .splats.edits.matrix import apply_matrix as apply_matrix
 from .splats.edits.reprojection import reproject as reproject
+from .splats.edits.straighten import straighten as straighten
 from .splats.edits.transforms import limit_sh_degree as limit_sh_degree
 from .splats.edits.transforms import transform as transform
+from .splats.info import info as info
 from .splats.levels.decimation import decimate as decimate
 from .splats.maps.grids import orthophoto as orthophoto
 from .splats.maps.grids import surface_model as surface_model

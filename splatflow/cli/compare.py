@@ -7,7 +7,7 @@ from splatflow.cli import edits, options
 from splatflow.cli.execution import run_steps
 from splatflow.core.arguments import number
 from splatflow.core.records import Option
-from splatflow.splats.catalog import COMPARE, LEVEL, SIZE, VIEW_UP
+from splatflow.splats.catalog import CAMERAS, COMPARE, LEVEL, SIZE, VIEW_UP
 
 _LEVEL = replace(LEVEL, help="level to read from B, if it is streamed (default: 0)")
 _OPTIONS = [
@@ -17,6 +17,7 @@ _OPTIONS = [
     ),
     replace(SIZE, help="each picture's side, or its width and height (default: 512)"),
     VIEW_UP,
+    CAMERAS,
 ]
 
 

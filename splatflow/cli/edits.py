@@ -7,7 +7,7 @@ from typing import Any
 
 from splatflow.cli import options
 from splatflow.core.records import Option, Step, load
-from splatflow.splats.catalog import ANY_OF_ITS_STEPS, EDITS, TURNING_FLAGS
+from splatflow.splats.catalog import ANY_OF_ITS_STEPS, EDITS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,10 +28,17 @@ def edits_from(arguments: argparse.Namespace) -> list[dict[str, Any]]:
         if needed and not any(other.spelling in needed for other in given):
             arguments.parser.error(f"{flag.spelling} needs {' or '.join(needed)}")
     edits = [{"step": step.name, **call} for step in EDITS for call in _calls(step, arguments)]
-    up = getattr(arguments, "--up", None)
-    if up is None or any(flag.spelling in TURNING_FLAGS for flag in given):
+    if (up := getattr(arguments, "--up", None)) is None:
         return edits
-    return [{"up": up, **edit} if "polygon" in edit else edit for edit in edits]
+    # `--up` is that of the cloud as it reaches `--straighten`, and without that of the result.
+    asked = {flag.spelling for flag in given}
+    is_turned = "--matrix" in asked or ("--rotate" in asked and "--straighten" not in asked)
+    return [
+        {"up": up, **edit}
+        if edit["step"] == "straighten" or ("polygon" in edit and not is_turned)
+        else edit
+        for edit in edits
+    ]
 
 
 def _flags() -> list[Option]:

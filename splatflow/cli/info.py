@@ -4,13 +4,14 @@ import argparse
 
 from splatflow.cli import inputs, options
 from splatflow.cli.execution import run_steps
-from splatflow.splats.catalog import INFO
+from splatflow.splats.catalog import INFO, VIEW_UP
 from splatflow.terrain import catalog as terrain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_terrain_or_cloud(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options.add_options(parser, [VIEW_UP])
     options.add_resource_flags(parser, writes=False)
 
 
@@ -21,5 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     if inputs.is_terrain(arguments):
         command.add(terrain.INFO, **inputs.terrain_options(arguments))
     else:
-        command.add(INFO, inputs.opened(command, arguments))
+        command.add(
+            INFO, inputs.opened(command, arguments), **options.options_from(arguments, [VIEW_UP])
+        )
     return run_steps(arguments, command)

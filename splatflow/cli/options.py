@@ -70,6 +70,8 @@ def add_options(group: Any, options: Sequence[Option]) -> None:
 
 def options_from(arguments: argparse.Namespace, options: Sequence[Option]) -> dict[str, Any]:
     values = {option.name: getattr(arguments, option.spelling) for option in options}
+    if getattr(arguments, "--straighten", None):
+        values.pop("up", None)  # It went to that edit, whose result has another.
     return {name: value for name, value in values.items() if value is not None}
 
 

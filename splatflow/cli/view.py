@@ -10,7 +10,7 @@ from splatflow.core import progress
 from splatflow.core.arguments import whole_number
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Step, options_of
-from splatflow.splats.catalog import INPUTS, VIEW_UP, VIEWER
+from splatflow.splats.catalog import CAMERAS, INPUTS, VIEW_UP, VIEWER
 
 if TYPE_CHECKING:
     from splatflow.pipeline.steps import Pipeline
@@ -21,7 +21,7 @@ _TILESET = Step("view", ".splats.viewer.sites:tileset_site", takes=None, gives=N
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_arguments(parser, "PATH", "splat files, stores, URLs or globs, or one tileset")
-    options.add_options(parser, [VIEW_UP, VIEWER])
+    options.add_options(parser, [VIEW_UP, CAMERAS, VIEWER])
     parser.add_argument(
         "--port", type=int, default=0, metavar="N", help="on 127.0.0.1 (default: any free one)"
     )
@@ -64,7 +64,7 @@ def _steps(arguments: argparse.Namespace) -> "Pipeline":
     from splatflow.storage.location import Location
 
     command, manifest = Command(), sites.streamed_output(arguments.inputs)
-    given = options.options_from(arguments, [VIEW_UP, VIEWER])
+    given = options.options_from(arguments, [VIEW_UP, CAMERAS, VIEWER])
     given["title"] = str(Location.of(arguments.inputs[0]))
     is_changed = edits.edits_from(arguments) or options.options_from(arguments, options_of(INPUTS))
     if not manifest or is_changed:
@@ -73,8 +73,8 @@ def _steps(arguments: argparse.Namespace) -> "Pipeline":
         counts = sites.streamed_scene(manifest).counts
         coarsest = max((level for level, count in enumerate(counts) if count), default=0)
         command.add(_CLOUD, command.open(manifest, level=coarsest), manifest=manifest, **given)
-    elif "up" in given:
-        raise SplatflowError(f"{manifest} is a tileset, which takes no --up.")
+    elif unusable := given.keys() & {"up", "cameras"}:
+        raise SplatflowError(f"{manifest} is a tileset, which takes no --{min(unusable)}.")
     else:
         command.add(_TILESET, manifest=manifest, **given)
     return command

@@ -2,8 +2,12 @@
 
 import numpy as np
 
+from splatflow.core.arguments import Triple
 from splatflow.core.arrays import Doubles
 from splatflow.core.errors import SplatflowError
+
+Up = str | Triple
+"""An axis, or the unit vector of a cloud that lies on the globe."""
 
 AXES = ("x", "y", "z", "-x", "-y", "-z")
 Y_UP_TO_Z_UP = np.array([[1.0, 0, 0], [0, 0, -1], [0, 1, 0]])
@@ -16,8 +20,10 @@ def checked_axis(up: object) -> str:
     return axis
 
 
-def direction_of(axis: str) -> Doubles:
-    return np.asarray(np.vstack([np.eye(3), -np.eye(3)])[AXES.index(axis)] + 0.0)
+def direction_of(up: Up) -> Doubles:
+    if not isinstance(up, str):
+        return np.array(up)
+    return np.asarray(np.vstack([np.eye(3), -np.eye(3)])[AXES.index(up)] + 0.0)
 
 
 def nearest_axis(direction: Doubles) -> str:
@@ -31,3 +37,9 @@ def upright(up: str) -> Doubles:
     """
     upward, east = direction_of(up), direction_of({"-y": "-x", "x": "-y", "-x": "y"}.get(up, "x"))
     return np.asarray(np.array([east, upward, np.cross(east, upward)]) + 0.0)
+
+
+def turned(axes: Doubles, points: Doubles) -> Doubles:
+    """Return the points' coordinates along the rows of `axes`."""
+    # Not a matrix product, whose rounding depends on the processor.
+    return np.asarray(sum(points[:, k : k + 1] * axes[:, k] for k in range(3)))

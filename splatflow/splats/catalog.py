@@ -183,6 +183,14 @@ SIZE = Option(
     "N|WxH",
     type=int | tuple[int, int],
 )
+CAMERAS = Option(
+    "cameras",
+    "take the views of pictures, pages and scores from a COLMAP model, a transforms.json or a "
+    "cameras.json",
+    str,
+    "FILE",
+    type=str | os.PathLike[str],
+)
 _POINT = tuple[float, float, float]
 CAMERA = [
     Option("azimuth", "orbit the camera to the right (default: 30)", float, "DEGREES"),
@@ -192,13 +200,16 @@ CAMERA = [
         "target", "X,Y,Z", "look at this point (default: the middle of the scene)", type=_POINT
     ),
     Option("fov", "vertical field of view, for perspective (with --eye: 45)", float, "DEGREES"),
+    Option("inside", "look from the best place to stand in an interior or on a site"),
+    Option("grid", "draw a sheet of six views: those of --inside, of --cameras or of compare"),
+    CAMERAS,
     Option("background", "colour behind the splats (default: '#181a20')", str, "'#RRGGBB'"),
 ]
 
 
 def _splats(name: str, module: str, conventions: Conventions, *own: Option, **more: Any) -> Output:
     """Return the record of a format that holds splats, and whose module has a function `write`."""
-    options = [*own, MAX_SIZE, UP]
+    options = [*own, MAX_SIZE, CAMERAS, UP]
     return Output(name, f".splats.{module}:write", options, conventions=conventions, **more)
 
 
@@ -359,6 +370,11 @@ _MATRIX = Option(
     "NUMBERS|FILE",
     once=True,
 )
+_STRAIGHTEN = Option(
+    "straighten",
+    "level the floor, with -y up and any walls along the axes; --up then only tells roughly which "
+    "way is up before",
+)
 _TRANSFORM = [
     numbers("scale", "FACTOR", "scale about the cloud's origin", once=True),
     numbers(
@@ -402,12 +418,10 @@ EDITS = [
         [_MATRIX, _KEEP_ORIGIN],
         also_reads="matrix",
     ),
+    Step("straighten", ".splats.edits.straighten:straighten", [_STRAIGHTEN]),
     Step("transform", ".splats.edits.transforms:transform", _TRANSFORM),
     Step("decimate", ".splats.levels.decimation:decimation_job", [_DECIMATE]),
 ]
-
-# `--up` is that of the result, so after one of these it says nothing of the input.
-TURNING_FLAGS = "--matrix", "--straighten", "--rotate"
 
 EACH_NAME = "{name}"
 OPEN = Step(

@@ -1,41 +1,80 @@
-"""What a cloud holds, by one streaming pass."""
+"""`info`: what a cloud holds and what its scene is, by one streaming pass."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from splatflow.core.jit import kernel
+from splatflow.core.resources import Resources
 from splatflow.core.summary import LogHistogram
 from splatflow.core.wording import Line, as_text, coordinates
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext
+from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block
 from splatflow.formats.strided import flat_rows
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.quantities import opacity_in, scale_in
+from splatflow.splats.render.framing import origin_of
 from splatflow.splats.scan import Scan
+from splatflow.splats.scene.facts import scene_facts, scene_lines
+from splatflow.splats.scene.sample import SamplePart, Sampler, sampled_names
+from splatflow.splats.scene.survey import Scene, known_up
 from splatflow.splats.sort.morton import PositionSample
 from splatflow.splats.sort.records import kept_rows
+from splatflow.splats.sources.open import cloud_of
 from splatflow.splats.validity import valid_rows
+from splatflow.storage.address import PathLike
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 QUANTILES = {"p1": 0.01, "p10": 0.1, "median": 0.5, "p90": 0.9, "p99": 0.99}
 
-_TASKS_PER_SLOT = 8
+_TASKS_PER_SLOT = 3
 
 
-def info_job(cloud: Cloud) -> Job[dict[str, Any]]:
-    """Describe the kept splats in values that JSON can hold. Bounds are in world coordinates.
+def info(
+    cloud: "xr.Dataset | PathLike", *, up: str | None = None, resources: Resources | None = None
+) -> dict[str, Any]:
+    """Describe a cloud's kept splats and survey its scene, in one pass. This computes when called.
 
-    The bounds cover every finite position, and the spreads every valid splat.
+    Args:
+        cloud: A cloud, or a path or URL that `open_cloud` reads.
+        up: "x", "y", "z", or one of them after a "-". By default the cloud's own, or a guess.
+
+    Returns:
+        What `splatflow info --json` prints. Points and bounds are in world coordinates.
+
+    >>> facts = splatflow.info("scan.ply")
+    >>> facts["scene"]["kind"] in ("object", "interior", "site")
+    True
     """
+    return info_job(cloud_of(cloud, resources), up=up).run(resources)
+
+
+def info_job(cloud: Cloud, *, up: str | None = None) -> Job[dict[str, Any]]:
+    """The bounds cover every finite position, and the spreads every valid splat."""
+    stated, total = known_up(cloud, up), cloud.count * cloud.is_counted
+    names = list(dict.fromkeys([*cloud.variables, *sampled_names(cloud)]))
 
     def plan(context: PlanContext) -> Plan[dict[str, Any]]:
         tasks = _TASKS_PER_SLOT * context.budget.slots
-        reading = Scan(cloud, cloud.variables).plan("Reading", tasks, context)
-        return Plan([reading], lambda at: _facts(cloud, sum(reading.run(at, _tally), _Tally())))
+        reading = Scan(cloud, names).plan("Reading", tasks, context)
+
+        def run(workspace: Workspace) -> dict[str, Any]:
+            tally, sampler = _Tally(), Sampler(True, total)
+            for own, part in reading.run(workspace, _tally, total):
+                tally += own
+                sampler.add(part)
+            sample = sampler.sample()
+            scene = sample and scene_facts(Scene(sample, stated), origin_of(cloud))
+            return _facts(cloud, tally) | {"scene": scene}
+
+        return Plan([reading], run)
 
     return Job(plan, inputs=cloud.inputs)
 
@@ -63,6 +102,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[Line]:
             )
     if facts["extra_variables"]:
         yield "Extras", ", ".join(facts["extra_variables"])
+    if facts["scene"]:
+        yield from scene_lines(facts["scene"])
     if facts["opacity"]:
         yield "", "".join(f"{name:>10}" for name in facts["opacity"])
         for name in ("opacity", "scale"):
@@ -121,12 +162,13 @@ class _Tally:
         )
 
 
-def _tally(blocks: Iterator[Block], starts: list[int]) -> _Tally:
-    tally = _Tally()
+def _tally(blocks: Iterator[Block], starts: list[int], total: int) -> tuple[_Tally, SamplePart]:
+    tally, sampler = _Tally(), Sampler(True, total)
     for block in blocks:
         tally = tally.including(block)
+        sampler.read(block)
         del block  # Or it is held while the next is read.
-    return tally
+    return tally, sampler.part()
 
 
 def _box(corners: Array, origin: Any) -> dict[str, list[float]]:

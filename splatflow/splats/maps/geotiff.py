@@ -20,7 +20,7 @@ from splatflow.splats.maps.grids import labelled
 from splatflow.splats.maps.sheet import MapGrid, MapRequest
 from splatflow.splats.render.drawing import Mosaic, drawing
 from splatflow.splats.render.framing import whereabouts
-from splatflow.splats.render.sample import Sample
+from splatflow.splats.scene.sample import Sample
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write
 from splatflow.terrain.exports.geotiff import GDAL_BYTES, LEAST_BYTES, THREAD_BYTES, _encode

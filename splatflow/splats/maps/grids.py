@@ -34,7 +34,7 @@ from splatflow.splats.render.drawing import (
     projecting,
 )
 from splatflow.splats.render.framing import whereabouts
-from splatflow.splats.render.sample import Sample
+from splatflow.splats.scene.sample import Sample
 
 _CHUNK_SIDE = 1024
 

@@ -12,24 +12,18 @@ from splatflow.core.errors import SplatflowError
 from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block
+from splatflow.place.axes import turned
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.render.camera import Camera, orbit_axes, turned
-from splatflow.splats.render.framing import (
-    body_of,
-    enormous_for,
-    known_up,
-    likely_up,
-    origin_of,
-)
-from splatflow.splats.render.sample import Sample, sampling
+from splatflow.splats.render.camera import Camera, orbit_axes
+from splatflow.splats.render.framing import enormous_for, origin_of
 from splatflow.splats.scan import Scan
+from splatflow.splats.scene.sample import Sample
+from splatflow.splats.scene.survey import known_up, surveying
 
 LARGEST_SIDE = 2**17
 """A footprint's centre is a float32, which here still has 1/128 of a pixel."""
 
 _USUAL_SIDE = 2**14
-# From its body outwards, the bulk takes in what is this dense against the body, and a margin.
-_BODY_TAIL, _SPARSEST, _MARGIN = 0.02, 0.03, 0.02
 _TASKS_PER_SLOT = 3
 
 
@@ -87,18 +81,18 @@ class MapRequest:
         return MapGrid(Camera(width, height, np.eye(3), np.zeros(3), 1.0), 0, 0, 1, 0)
 
     def plan(self, cloud: Cloud, context: PlanContext) -> Plan[tuple[MapGrid, Sample]]:
-        surveying, tasks = sampling(cloud, context), _TASKS_PER_SLOT * context.budget.slots
+        survey, tasks = surveying(cloud, context, self.up), _TASKS_PER_SLOT * context.budget.slots
         measuring = Scan(cloud, ["position"]).plan("Measuring", tasks, context)
 
         def run(workspace: Workspace) -> tuple[MapGrid, Sample]:
-            sample = surveying.run(workspace)
+            sample = (scene := survey.run(workspace)).sample
             # Rows that point east, north and up.
-            axes = orbit_axes(self.up or likely_up(sample), 0, 90) * [[1], [-1], [-1]]
+            axes = orbit_axes(scene.up, 0, 90) * [[1], [-1], [-1]]
             origin = turned(axes, origin_of(cloud)[None])[0]
             if self.bounds:
                 area = np.reshape(self.bounds, (2, 2))
             else:
-                boxes = np.array(measuring.run(workspace, _boxes, _bulk(sample)))
+                boxes = np.array(measuring.run(workspace, _boxes, sample.bulk))
                 area = np.sort(turned(axes, _extent(cloud, sample, boxes)), axis=0)[:, :2]
                 area += origin[:2]
             size = self.pixel_size or _usual_pixel(sample, area)
@@ -115,7 +109,7 @@ class MapRequest:
             camera = replace(camera, fence=fence, enormous=enormous_for(sample))
             return MapGrid(camera, float(west), float(north), size, float(origin[2])), sample
 
-        return Plan([surveying] if self.bounds else [surveying, measuring], run)
+        return Plan([survey] if self.bounds else [survey, measuring], run)
 
 
 def _sides(extent: Array, size: float) -> tuple[int, int]:
@@ -134,23 +128,10 @@ def _sides(extent: Array, size: float) -> tuple[int, int]:
 def _usual_pixel(sample: Sample, area: Array) -> float:
     """Return 1, 2 or 5 times a power of ten, no finer than the splats' size or their spacing."""
     subject = sample.subject
-    spacing = math.sqrt(np.sort(np.ptp(body_of(sample), axis=0))[1:].prod() / subject.kept)
+    spacing = math.sqrt(np.sort(np.ptp(sample.body, axis=0))[1:].prod() / subject.kept)
     wanted = max(np.median(subject.radius), spacing, np.ptp(area, axis=0).max() / _USUAL_SIDE)
     power = math.floor(math.log10(wanted or 1))
     return next(size for step in (1, 2, 5, 10) if (size := float(f"{step}e{power}")) >= wanted)
-
-
-def _bulk(sample: Sample) -> Array:
-    """Return the corners of a box that ends where the splats thin out to floaters."""
-    ranked = np.sort(sample.subject.position, axis=0)
-    tail = int(_BODY_TAIL * len(ranked))
-    side = ranked[-1 - tail] - ranked[tail]
-    corners = []
-    for outwards in (ranked[tail::-1], ranked[-1 - tail :]):
-        shares = np.arange(len(outwards))[:, None] / len(ranked)
-        gain = shares * side - _SPARSEST * abs(outwards - outwards[0])
-        corners.append(outwards[gain.argmax(axis=0), range(3)])
-    return np.asarray(corners + (_MARGIN * side + sample.usual_reach) * np.array([[-1], [1]]))
 
 
 def _boxes(blocks: Iterator[Block], _: Sequence[int], bulk: Array) -> Array:

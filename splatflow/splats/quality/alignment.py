@@ -8,15 +8,14 @@ import numpy as np
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.records import load
 from splatflow.formats.splat_values import Array
-from splatflow.place.axes import upright
+from splatflow.place.axes import turned, upright
 from splatflow.place.crs import same_crs
 from splatflow.splats.catalog import REPROJECT
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.turning import in_world_axes, turned_up
 from splatflow.splats.frames import frame_of, labelled
-from splatflow.splats.render.camera import turned
 from splatflow.splats.render.framing import origin_of, point_text
-from splatflow.splats.render.sample import Sample, trimmed
+from splatflow.splats.scene.sample import Sample, trimmed
 
 _STRAYS = 0.001
 _QUANTILES = np.linspace(0.05, 0.95, 19)

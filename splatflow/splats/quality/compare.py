@@ -13,20 +13,21 @@ from splatflow.core.errors import SplatflowError, printable
 from splatflow.core.resources import Resources
 from splatflow.core.sizes import format_size
 from splatflow.engine.calls import Call
-from splatflow.engine.job import Job, finished
+from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, Stage, surveyed
 from splatflow.engine.workspace.folders import OUR_FOLDER
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.datasets import from_dataset
 from splatflow.splats.quality.alignment import aligned, shift_between, stood_like
 from splatflow.splats.quality.metrics import Score
 from splatflow.splats.quality.report import WORST_VIEWS, write_report
 from splatflow.splats.quality.scoring import PIXEL_BYTES, SIZE, Views
-from splatflow.splats.render.framing import FOV, checked_size, known_up, origin_of
-from splatflow.splats.render.sample import Sample, sampling
-from splatflow.splats.sources.open import opened
+from splatflow.splats.render.framing import checked_size, origin_of
+from splatflow.splats.render.views import OwnCameras
+from splatflow.splats.scene.sample import Sample, sampling
+from splatflow.splats.scene.survey import Scene, known_up, surveying
+from splatflow.splats.sources.open import cloud_of
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 
@@ -47,6 +48,7 @@ def compare(
     *,
     size: int | tuple[int, int] = SIZE,
     up: str | None = None,
+    cameras: PathLike | None = None,
     report: PathLike | None = None,
     min_psnr: float | None = None,
     resources: Resources | None = None,
@@ -54,22 +56,23 @@ def compare(
 ) -> "xr.Dataset":
     """Draw two clouds from the same views, and score `b` against `a`. This computes when called.
 
-    The views suit `a`: around an object, or from far and near over a site. Only pixels in which
-    either cloud shows are scored.
+    The views suit `a`: around an object, from far and near over a site, or from where people
+    would stand in a place. Only pixels in which either cloud shows are scored.
 
     Args:
         a: The original: a cloud, or a path or URL that `open_cloud` reads.
         b: The cloud to judge.
         size: Each picture's (width, height) in pixels, or the side of a square.
         up: "x", "y", "z", or one of them after a "-". By default that of `a`, or a guess.
+        cameras: Use the views of a COLMAP model, a transforms.json or a cameras.json instead.
         report: Where to write a page that shows the worst views and their differences.
         min_psnr: Raise an error if the PSNR is lower than this, once any report is written.
         overwrite: Replace an earlier report.
 
     Returns:
         `psnr` in dB, at most 100, and `ssim`. Over `cloud`: `count`, `sh_degree` and `bytes`, which
-        is NaN unless a path was given. Over `view`: `view_psnr`, `view_ssim`, `view_pixels`, `eye`
-        and `target`.
+        is NaN unless a path was given. Over `view`: `view_psnr`, `view_ssim`, `view_pixels`,
+        `view_fov`, `eye` and `target`.
 
     >>> cloud = splatflow.open_cloud("scan.ply")
     >>> float(splatflow.compare(cloud, cloud, size=64).psnr)
@@ -77,12 +80,11 @@ def compare(
     """
     import xarray as xr
 
-    def cloud_of(given: Any) -> Cloud:
-        return finished(opened(given), resources) if _is_path(given) else from_dataset(given)
-
-    names = [given if _is_path(given) else None for given in (a, b)]
+    names = [given if isinstance(given, str | os.PathLike) else None for given in (a, b)]
     options: dict[str, Any] = {"size": size, "up": up, "report": report, "min_psnr": min_psnr}
-    job = comparison_job(cloud_of(a), cloud_of(b), names=names, **options)
+    job = comparison_job(
+        cloud_of(a, resources), cloud_of(b, resources), names=names, cameras=cameras, **options
+    )
     if (found := job.run(resources, overwrite)).failure:
         raise SplatflowError(found.failure)
 
@@ -96,7 +98,7 @@ def compare(
         **{key: found[key] for key in ("psnr", "ssim")},
         **{key: per_cloud(key, int) for key in ("count", "sh_degree")},
         "bytes": per_cloud("bytes", float),
-        **{f"view_{key}": per_view(key) for key in ("psnr", "ssim", "pixels")},
+        **{f"view_{key}": per_view(key) for key in ("psnr", "ssim", "pixels", "fov")},
         **{key: per_view(key, "axis") for key in ("eye", "target")},
     }
     return xr.Dataset(variables, {"cloud": ["a", "b"]}, {key: found[key] for key in ("up", "fov")})
@@ -108,6 +110,7 @@ def comparison_job(
     *,
     size: int | tuple[int, int] = SIZE,
     up: str | None = None,
+    cameras: PathLike | None = None,
     report: PathLike | None = None,
     min_psnr: float | None = None,
     names: Sequence[Any] = (None, None),
@@ -119,16 +122,17 @@ def comparison_job(
         raise SplatflowError(f"A report is a web page, so {target} must end in .html.")
     paths, clouds = [name and str(Location.of(name)) for name in names], (a, b)
     a, b = clouds if a.is_made_up or b.is_made_up else aligned(a, b)
-    upward = known_up(a, up)
+    upward, own = known_up(a, up), OwnCameras.of(a, cameras)
 
     def plan(context: PlanContext) -> Plan[Comparison]:
-        surveys = [sampling(cloud, context) for cloud in (a, b)]
-        both = Plan(surveys, lambda workspace: [survey.run(workspace) for survey in surveys])
+        one, other = surveying(a, context, upward), sampling(b, context)
+        both = Plan([one, other], lambda workspace: (one.run(workspace), other.run(workspace)))
         return surveyed(both, partial(comparing, context))
 
-    def comparing(context: PlanContext, samples: list[Sample] | None) -> Plan[Comparison]:
-        first, second = samples or (None, None)
-        views, judged, shift = Views.of(first, size, upward), b, np.zeros(3)
+    def comparing(context: PlanContext, surveys: tuple[Scene, Sample] | None) -> Plan[Comparison]:
+        scene, second = surveys or (None, None)
+        first = scene.sample if scene else None
+        views, judged, shift = Views.of(scene, size, own), b, np.zeros(3)
         if first and second:
             judged, second = stood_like(a, b, first, second)
             shift = shift_between(a, judged, first, second, paths)
@@ -142,16 +146,18 @@ def comparison_job(
             scores = scoring.run(workspace, *patches)
             total, origin = Score.pooled(scores), origin_of(a)
             found = Comparison(psnr=total.psnr, ssim=total.ssim)
-            found |= zip("ab", map(_described, clouds, paths, samples or ()), strict=True)
-            found |= {"size": [camera.width, camera.height], "up": views.up, "fov": FOV}
+            found |= zip(
+                "ab", map(_described, clouds, paths, filter(None, (first, second))), strict=True
+            )
+            found |= {"size": [camera.width, camera.height], "up": views.up, "fov": camera.fov}
             found["views"] = [
                 {"psnr": score.psnr, "ssim": score.ssim, "pixels": score.pixels}
                 | {"eye": (at.camera.eye + origin).tolist()}
-                | {"target": (at.target + origin).tolist()}
+                | {"target": (at.target + origin).tolist(), "fov": at.camera.fov}
                 for at, score in zip(views.points, scores, strict=True)
             ]
             worst = sorted(range(len(scores)), key=lambda at: scores[at].psnr)[:WORST_VIEWS]
-            pairs = {at: tuple(views.picture(own, at) for own in patches) for at in worst}
+            pairs = {at: tuple(views.picture(side, at) for side in patches) for at in worst}
             workspace.run(
                 reporting, lambda page: Call(write_report, found, pairs, workspace.staged(page))
             )
@@ -161,7 +167,7 @@ def comparison_job(
 
         return Plan([*drawings, scoring, reporting], run)
 
-    return Job(plan, inputs=[*a.inputs, *b.inputs], destination=target)
+    return Job(plan, inputs=[*a.inputs, *b.inputs, *own.files], destination=target)
 
 
 def comparison_text(found: Comparison) -> str:
@@ -176,10 +182,6 @@ def comparison_text(found: Comparison) -> str:
     return "\n".join(
         [line("A", found["a"]), line("B", found["b"]), psnr, f"SSIM  {found['ssim']:.4f}"]
     )
-
-
-def _is_path(given: object) -> bool:
-    return isinstance(given, str | os.PathLike)
 
 
 def _described(cloud: Cloud, path: str | None, sample: Sample) -> dict[str, Any]:

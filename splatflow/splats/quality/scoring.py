@@ -10,14 +10,16 @@ from splatflow.engine.calls import Call
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
+from splatflow.place.axes import Up
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.quality.metrics import Score
-from splatflow.splats.quality.views import Viewpoint, viewpoints
-from splatflow.splats.render.camera import Camera, Up
+from splatflow.splats.render.camera import Camera
 from splatflow.splats.render.drawing import Patch, assembled, drawing
-from splatflow.splats.render.framing import likely_up, stand_in_camera
+from splatflow.splats.render.framing import stand_in_camera
 from splatflow.splats.render.picture import over
-from splatflow.splats.render.sample import Sample
+from splatflow.splats.render.views import OwnCameras, Viewpoint, viewpoints
+from splatflow.splats.scene.sample import Sample
+from splatflow.splats.scene.survey import Scene
 
 SIZE = 512
 # In turn. On any one background, splats of that colour could vanish unnoticed.
@@ -38,11 +40,10 @@ class Views:
     up: Up
 
     @classmethod
-    def of(cls, sample: Sample | None, size: int | tuple[int, int], up: Up | None) -> "Views":
-        if sample is None:
+    def of(cls, scene: Scene | None, size: int | tuple[int, int], own: OwnCameras) -> "Views":
+        if scene is None:
             return cls([Viewpoint(stand_in_camera(size), np.zeros(3))] * _USUAL_VIEWS, "-y")
-        up = up or likely_up(sample)
-        return cls(viewpoints(sample, size, up), up)
+        return cls(viewpoints(scene, size, own.photos), scene.likely_up)
 
     def picture(self, patches: Patches, view: int) -> "Picture":
         return Picture(patches[view], self.points[view].camera, _BACKGROUNDS[view % 2])

@@ -32,10 +32,13 @@ from splatflow.splats.frames import frame_of
 from splatflow.splats.levels.decimation import decimation_job
 from splatflow.splats.quality.metrics import Score
 from splatflow.splats.quality.scoring import SIZE, Patches, Views
-from splatflow.splats.render.framing import known_up, origin_of
-from splatflow.splats.render.sample import Sample, sampling
+from splatflow.splats.render.framing import origin_of
+from splatflow.splats.render.views import OwnCameras
+from splatflow.splats.scene.sample import Sample, sampling
+from splatflow.splats.scene.survey import Scene, known_up, surveying
 from splatflow.splats.sources.open import opened
 from splatflow.splats.validity import valid_mask
+from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 
 Writer = Callable[[Cloud, Location], Job[Written]]
@@ -60,21 +63,25 @@ class Choice(NamedTuple):
 
 
 def limited_job(
-    cloud: Cloud, destination: Location, write: Writer, max_size: int | str, reopens: bool
+    cloud: Cloud,
+    destination: Location,
+    write: Writer,
+    max_size: int | str,
+    reopens: bool,
+    cameras: PathLike | None,
 ) -> Job[Written]:
     """Return the job of `write`, on the best cloud that fits. `reopens`: the format can be read."""
     limit = parse_size(max_size) if isinstance(max_size, str) else max_size
     limit, whole = whole_number("max_size", limit, 1), write(cloud, destination)
+    own = OwnCameras.of(cloud, cameras)
 
     def plan(context: PlanContext) -> Plan[Written]:
         valid = cloud.narrowed(valid_mask(cloud), "invalid")
-        return surveyed(sampling(valid, context), partial(searching, context))
+        return surveyed(surveying(valid, context, known_up(cloud)), partial(searching, context))
 
-    def searching(context: PlanContext, sample: Sample | None) -> Plan[Written]:
-        views, form = (
-            Views.of(sample, SIZE, known_up(cloud)),
-            _Format(write, destination.name, reopens),
-        )
+    def searching(context: PlanContext, scene: Scene | None) -> Plan[Written]:
+        sample, views = scene.sample if scene else None, Views.of(scene, SIZE, own)
+        form = _Format(write, destination.name, reopens)
         picturing = views.drawing(cloud, sample, context)
 
         def finish(workspace: Workspace, reference: Patches) -> Written:
@@ -98,8 +105,8 @@ def limited_job(
         written: Cloud = whole.expected(scratch)
         return replace(written, exact=False)
 
-    identity = whole.identity, limit
-    return replace(whole, plan=plan, identity=identity, expected=expected, sorts=False)
+    job = replace(whole, identity=(whole.identity, limit, own.identity), sorts=False)
+    return replace(job, plan=plan, expected=expected, inputs=[*whole.inputs, *own.files])
 
 
 class _Format(NamedTuple):

@@ -5,12 +5,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 
 import numpy as np
 
-from splatflow.core.arguments import Triple
 from splatflow.formats.splat_values import Array
-from splatflow.place.axes import direction_of
-
-Up = str | Triple
-"""An axis, or the unit vector of a cloud that lies on the globe."""
+from splatflow.place.axes import Up, direction_of, turned
 
 
 def _everywhere() -> Array:
@@ -37,6 +33,11 @@ class Camera:
     skips_specks: bool = False
     """Whether to leave out splats far smaller than a pixel, as viewers do."""
 
+    @property
+    def fov(self) -> float:
+        """In perspective, the degrees from top to bottom."""
+        return round(2 * math.degrees(math.atan(self.height / 2 / self.zoom)), 9)
+
     def moved(self, shift: Array) -> "Camera":
         return replace(self, eye=self.eye + shift, fence=self.fence + shift)
 
@@ -48,11 +49,6 @@ class Camera:
             zoom = np.where(local[:, 2] > 0, zoom / np.maximum(local[:, 2], 1e-30), 0)
         zoom *= ((points >= self.fence[0]) & (points <= self.fence[1])).all(axis=1)
         return local[:, :2] * zoom[:, None] + (self.width / 2, self.height / 2), zoom
-
-
-def turned(axes: Array, points: Array) -> Array:
-    # Not a matrix product, whose rounding depends on the processor.
-    return np.asarray(sum(points[:, k : k + 1] * axes[:, k] for k in range(3)))
 
 
 def orbit_axes(up: Up, azimuth: float, elevation: float) -> Array:

@@ -18,8 +18,8 @@ from splatflow.splats.render.bins import Run, Strip, Tiling
 from splatflow.splats.render.blend import LARGEST_SIDE, PLANES
 from splatflow.splats.render.camera import Camera
 from splatflow.splats.render.project import REACH
-from splatflow.splats.render.sample import Sample
 from splatflow.splats.scan import Scan
+from splatflow.splats.scene.sample import Sample
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
 

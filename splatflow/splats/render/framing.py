@@ -6,30 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from splatflow.core import progress
 from splatflow.core.arguments import Triple, number, number_between, pair, triple, whole_number
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.splat_values import Array
-from splatflow.place.axes import checked_axis, nearest_axis
+from splatflow.place.axes import Up, turned
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.frames import up_direction
-from splatflow.splats.render.camera import Camera, Up, axes_towards, orbit_axes, turned
+from splatflow.splats.render.camera import Camera, axes_towards, orbit_axes
 from splatflow.splats.render.project import SPECK_VARIANCE
-from splatflow.splats.render.sample import Sample, trimmed
+from splatflow.splats.scene.sample import BODY_TAIL, Sample, trimmed
 
 SMALLEST_SIZE, LARGEST_SIZE = 16, 8192
 AZIMUTH, ELEVATION, FOV = 30.0, 25.0, 45.0
 
 # The frame takes in all but the strays, unless that puts it far from the body, as a haze would.
-_STRAYS, _BODY_TAIL, _BODY_REACH, _MARGIN = 0.001, 0.01, 0.25, 0.03
+_STRAYS, _BODY_REACH, _MARGIN = 0.001, 0.25, 0.03
 # A corner holds as few splats as the strays are, over this share of a side.
 _TIP = 0.05
-# Lower than this against its narrower side, a cloud is taken for ground.
-_FLAT = 0.35
-# The same for the middle half of a cloud that also has tall parts.
-_LAYER = 0.7
-# An end of a cloud, as a share of its height, and how much broader it must be to be its base.
-_END, _BROADER = 0.15, 4
 
 
 @dataclass(frozen=True)
@@ -37,7 +29,6 @@ class View:
     """What is asked for. Points are relative to the cloud's origin."""
 
     size: int | tuple[int, int]
-    up: Up | None = None
     azimuth: float = AZIMUTH
     elevation: float = ELEVATION
     eye: Triple | None = None
@@ -45,7 +36,7 @@ class View:
     fov: float | None = None
 
     @classmethod
-    def of(cls, cloud: Cloud, size: Any, up: Any = None, **given: Any) -> "View":
+    def of(cls, cloud: Cloud, size: Any, **given: Any) -> "View":
         """Check a user's options, whose points are the world's."""
         given = {name: value for name, value in given.items() if value is not None}
         for name in given.keys() & {"azimuth", "elevation"}:
@@ -60,10 +51,9 @@ class View:
         for name, point in points.items():
             given[name] = tuple(np.subtract(point, origin_of(cloud)).tolist())
             number_between(f"The {name}'s distance", math.hypot(*given[name]), 0, 1e30)
-        return cls(checked_size(size), known_up(cloud, up), **given)
+        return cls(checked_size(size), **given)
 
-    def camera(self, sample: Sample) -> Camera:
-        up = self.up or likely_up(sample)
+    def camera(self, sample: Sample, up: Up) -> Camera:
         if self.eye is not None:
             return looking(sample, self.size, up, self.eye, self.target, self.fov or FOV)
         axes, subject = orbit_axes(up, self.azimuth, self.elevation), sample.subject
@@ -93,12 +83,17 @@ def looking(
     sample: Sample, size: int | tuple[int, int], up: Up, eye: Any, target: Any, fov: float
 ) -> Camera:
     """Return a view in perspective of all the splats, by default towards the subject's middle."""
-    direction = np.subtract(np.mean(body_of(sample), axis=0) if target is None else target, eye)
+    direction = np.subtract(np.mean(sample.body, axis=0) if target is None else target, eye)
     if not direction.any():
         raise _no_direction(eye)
+    return posed(sample, size, axes_towards(up, direction), eye, fov)
+
+
+def posed(sample: Sample, size: int | tuple[int, int], axes: Array, eye: Any, fov: float) -> Camera:
     width, height = _sides(size)
-    axes, zoom = axes_towards(up, direction), _focal_length(height, fov)
-    camera = Camera(width, height, axes, np.array(eye), zoom, perspective=True)
+    camera = Camera(
+        width, height, axes, np.array(eye), _focal_length(height, fov), perspective=True
+    )
     return as_in_a_viewer(replace(camera, enormous=enormous_for(sample)), sample)
 
 
@@ -110,7 +105,7 @@ def stand_in_camera(size: int | tuple[int, int]) -> Camera:
 def middle_of_view(camera: Camera, sample: Sample) -> Array:
     """Return the point ahead of the eye that is as deep as the subject's middle."""
     forward = camera.axes[2]
-    depth = ((body_of(sample).mean(axis=0) - camera.eye) * forward).sum()
+    depth = ((sample.body.mean(axis=0) - camera.eye) * forward).sum()
     return np.asarray(camera.eye + depth * forward)
 
 
@@ -129,7 +124,7 @@ def origin_of(cloud: Cloud) -> Array:
 
 
 def whereabouts(cloud: Cloud, sample: Sample) -> str:
-    low, high = map(point_text, body_of(sample) + origin_of(cloud))
+    low, high = map(point_text, sample.body + origin_of(cloud))
     return f"Most lie between {low} and {high}."
 
 
@@ -137,54 +132,9 @@ def point_text(point: Any) -> str:
     return f"({', '.join(f'{value:.9g}' for value in point)})"
 
 
-def known_up(cloud: Cloud, up: object = None) -> Up | None:
-    """Return the axis that the user or else the cloud says points up, if either does."""
-    if up is not None:
-        return checked_axis(up)
-    if (direction := up_direction(cloud)) is None:
-        return None
-    x, y, z = direction.tolist()
-    return nearest_axis(direction) if abs(direction).max() == 1 else (x, y, z)
-
-
-def likely_up(sample: Sample) -> str:
-    """Return the one guess that every output shares, and say that it is one."""
-    up = "z" if is_flat(sample, "z") or _has_ground_at_low_z(sample) else _likely_y(sample)
-    progress.note_once(f"Guessed that {up} is up. If it is not, give --up.")
-    return up
-
-
-def _has_ground_at_low_z(sample: Sample) -> bool:
-    """Whether most splats lie in a layer at the bottom, as on a walk among tall things."""
-    points, (low, high) = sample.subject.position, body_of(sample)
-    core = np.ptp(trimmed(points, 0.25), axis=0)
-    is_low = np.median(points[:, 2]) < low[2] + _END * (high - low)[2]
-    return bool(is_low and core[2] < _LAYER * core[:2].min())
-
-
-def _likely_y(sample: Sample) -> str:
-    """Trainers take their axes from a camera, whose y points down. A broad base outweighs that."""
-    points, (low, high) = sample.subject.position, body_of(sample)
-    end = _END * (high - low)[1]
-    ends = points[:, 1] <= low[1] + end, points[:, 1] >= high[1] - end
-    at_low, at_high = (points[end, ::2].std(axis=0).prod() for end in ends)
-    return "y" if at_low > _BROADER * at_high else "-y"
-
-
-def is_flat(sample: Sample, up: Up) -> bool:
-    from_above = turned(orbit_axes(up, 0, 90), sample.subject.position)
-    sides = np.ptp(trimmed(from_above, _BODY_TAIL), axis=0)
-    return bool(sides[2] < _FLAT * sides[:2].min())
-
-
-def body_of(sample: Sample) -> Array:
-    """Return the lowest and highest corner of the subject."""
-    return np.array(trimmed(sample.subject.position, _BODY_TAIL))
-
-
 def enormous_for(sample: Sample) -> float:
     """Return the standard deviation of a splat that would swallow the whole subject."""
-    return math.hypot(*np.ptp(body_of(sample), axis=0)) + 4 * sample.usual_reach
+    return math.hypot(*np.ptp(sample.body, axis=0)) + 4 * sample.usual_reach
 
 
 def as_in_a_viewer(camera: Camera, sample: Sample) -> Camera:
@@ -201,7 +151,7 @@ def _frame(subject: Sample, axes: Array) -> tuple[Array, Array]:
     """Return the corners of what the picture must hold, along its axes."""
     seen = turned(axes, subject.position)
     reach = (subject.reach * (subject.longest <= enormous_for(subject)))[:, None]
-    low, high = trimmed(seen, _BODY_TAIL)
+    low, high = trimmed(seen, BODY_TAIL)
     side = (high - low)[:2].max()
     room, tip = _BODY_REACH * side + subject.usual_reach, _TIP * side
     start = np.maximum(trimmed(seen - reach, _STRAYS)[0] - tip, (seen - reach).min(axis=0))

@@ -22,8 +22,10 @@ from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import from_dataset
 from splatflow.splats.render.camera import Camera
 from splatflow.splats.render.drawing import Develop, Patch, assembled, drawing, strips_of
-from splatflow.splats.render.framing import View, stand_in_camera, whereabouts
-from splatflow.splats.render.sample import Sample, sampling
+from splatflow.splats.render.framing import whereabouts
+from splatflow.splats.render.shot import Shot
+from splatflow.splats.scene.survey import Scene, surveying
+from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
 
@@ -43,6 +45,9 @@ def render(
     up: str | None = None,
     azimuth: float | None = None,
     elevation: float | None = None,
+    inside: bool = False,
+    grid: bool = False,
+    cameras: PathLike | None = None,
     background: str = BACKGROUND,
     resources: Resources | None = None,
 ) -> "xr.Dataset":
@@ -58,6 +63,9 @@ def render(
         up: "x", "y", "z", or one of them after a "-". By default the cloud's own, or a guess.
         azimuth: Without `eye`, degrees that the camera is moved to the right; by default 30.
         elevation: Without `eye`, degrees that it is raised; by default 25. 90 looks straight down.
+        inside: Look from the best place to stand in an interior or on a site.
+        grid: Draw a sheet of six views: those of `inside`, of `cameras`, or else of `compare`.
+        cameras: Look through the first camera of a COLMAP model, transforms.json or cameras.json.
         background: The colour behind the splats, as "#RRGGBB".
         resources: The memory, workers and scratch to use. The picture comes on top of the memory.
 
@@ -77,8 +85,9 @@ def render(
     def then(camera: Camera, _: PlanContext) -> Plan[Array]:
         return Plan([], lambda _, patches: assembled(patches, camera, develop))
 
-    plan = partial(_plan, splats, View.of(splats, size, up, **placing), develop, then)
-    layers = Job(plan, inputs=splats.inputs).run(resources)
+    shot = Shot.of(splats, size, up, inside, grid, cameras, **placing)
+    plan = partial(_plan, splats, shot, develop, then)
+    layers = Job(plan, inputs=[*splats.inputs, *shot.own.files]).run(resources)
     return xr.Dataset(
         {
             "colour": (("y", "x", "channel"), layers[..., :3]),
@@ -97,10 +106,8 @@ def write(
     **placing: Any,
 ) -> Job[Written]:
     """Write what `render` draws as a PNG."""
-    view, develop = (
-        View.of(cloud, size, **placing),
-        partial(colour_bytes, checked_colour(background)),
-    )
+    shot = Shot.of(cloud, size, **placing)
+    develop = partial(colour_bytes, checked_colour(background))
 
     def then(camera: Camera, context: PlanContext) -> Plan[Written]:
         pixels = camera.width * camera.height
@@ -116,8 +123,9 @@ def write(
         requests = strips_of(camera) * requests_to_read(context.scratch) + requests_to_write(target)
         return Plan([stage], run, output_bytes=3 * pixels, files=1, requests=requests)
 
-    plan, name = partial(_plan, cloud, view, develop, then), cloud.kept_blocks(cloud.variables).name
-    return Job(plan, identity=name, inputs=cloud.inputs, destination=target)
+    plan, name = partial(_plan, cloud, shot, develop, then), cloud.kept_blocks(cloud.variables).name
+    inputs = [*cloud.inputs, *shot.own.files]
+    return Job(plan, identity=(name, shot.own.identity), inputs=inputs, destination=target)
 
 
 def checked_colour(colour: object) -> Triple:
@@ -150,19 +158,19 @@ def png_of(pixels: Array) -> memoryview:
 
 def _plan(
     cloud: Cloud,
-    view: View,
+    shot: Shot,
     develop: Develop,
     then: Callable[[Camera, PlanContext], Plan[Result]],
     context: PlanContext,
 ) -> Plan[Result]:
     """Plan a survey, and the picture that follows from it. `then` plans the use of its patches."""
 
-    def rest(sample: Sample | None) -> Plan[Result]:
-        camera = view.camera(sample) if sample else stand_in_camera(view.size)
-        picturing, using = drawing(cloud, [camera], sample, develop, context), then(camera, context)
+    def rest(scene: Scene | None) -> Plan[Result]:
+        (cameras, whole), sample = shot.cameras(scene), scene.sample if scene else None
+        picturing, using = drawing(cloud, cameras, sample, develop, context), then(whole, context)
 
         def run(workspace: Workspace) -> Result:
-            (patches,) = picturing.run(workspace)
+            patches = shot.laid_out(picturing.run(workspace))
             if sample and not patches:
                 warn(f"No splat shows in this view. {whereabouts(cloud, sample)}")
             result: Result = using.run(workspace, patches)
@@ -170,7 +178,7 @@ def _plan(
 
         return Plan([picturing, using], run)
 
-    return surveyed(sampling(cloud, context), rest)
+    return surveyed(surveying(cloud, context, shot.up), rest)
 
 
 def _layers(background: Triple, planes: Array) -> Array:

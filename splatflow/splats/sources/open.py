@@ -15,7 +15,7 @@ from splatflow.formats.sniff import describe_impostor, describe_unknown_splats, 
 from splatflow.place.crs import checked_crs, refined, same_crs
 from splatflow.splats.catalog import INPUTS, REPROJECT, manifest_names
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.datasets import to_dataset
+from splatflow.splats.datasets import from_dataset, to_dataset
 from splatflow.splats.frames import labelled
 from splatflow.splats.merge import merged, trimmed
 from splatflow.splats.sources.probed import EmptyError, InputWarnings, ProbedFile
@@ -263,3 +263,10 @@ def _open(found: ProbedFile | Location, options: dict[str, Any]) -> Cloud | Job[
         found, **{n: options[n] for n in takes if n in options}
     )
     return cloud
+
+
+def cloud_of(given: "xr.Dataset | PathLike", resources: Resources | None) -> Cloud:
+    """Take a public function's argument, which is a cloud or its path."""
+    if isinstance(given, str | os.PathLike):
+        return finished(opened(given), resources)
+    return from_dataset(given)

@@ -16,8 +16,8 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.transforms import with_coeffs
-from splatflow.splats.render.framing import known_up
-from splatflow.splats.render.sample import Sample, sampling
+from splatflow.splats.render.views import OwnCameras
+from splatflow.splats.scene.survey import Scene, known_up, surveying
 from splatflow.splats.validity import valid_mask
 from splatflow.splats.viewer.packages import SUPERSPLAT
 from splatflow.splats.viewer.pages import first_view, page
@@ -35,8 +35,13 @@ _PART_BYTES = 3 * 2**20
 _OPENING, _CLOSING = b'<script type="text/plain" class="scene">', b"</script>\n"
 
 
-def write(cloud: Cloud, destination: Location, viewer: PathLike | None = None) -> Job[Written]:
-    upward, cloud = known_up(cloud), viewable(cloud)
+def write(
+    cloud: Cloud,
+    destination: Location,
+    viewer: PathLike | None = None,
+    cameras: PathLike | None = None,
+) -> Job[Written]:
+    upward, own, cloud = known_up(cloud), OwnCameras.of(cloud, cameras), viewable(cloud)
     links = SUPERSPLAT.cdn_links()
     if viewer is not None:
         local = SUPERSPLAT.copy_in(viewer)
@@ -64,7 +69,8 @@ def write(cloud: Cloud, destination: Location, viewer: PathLike | None = None) -
 
         return Plan([stage, file], run)
 
-    def paging(context: PlanContext, sample: Sample | None) -> Plan[Written]:
+    def paging(context: PlanContext, scene: Scene | None) -> Plan[Written]:
+        sample = scene.dense if scene else None
         packing = nested(scene_job, context)
         size = scene_job(context.scratch).plan(context).total("output_bytes")
         if sample and (expected := _length(size * sample.kept // cloud.count)) > LARGEST_PAGE:
@@ -73,7 +79,7 @@ def write(cloud: Cloud, destination: Location, viewer: PathLike | None = None) -
                 f"and the limit is {format_size(LARGEST_PAGE)}. Give --max-size, or write "
                 "lod-meta.json and open that with `splatflow view`."
             )
-        head = text(sample and first_view(sample, upward))
+        head = text(scene and first_view(scene, own.photos))
 
         def run(workspace: Workspace) -> Written:
             written = packing.run(workspace, folder := workspace.folder("scene"))
@@ -83,9 +89,9 @@ def write(cloud: Cloud, destination: Location, viewer: PathLike | None = None) -
         return Plan([packing, embedding(head, size, context)], run, provisional=True)
 
     return Job(
-        lambda context: surveyed(sampling(cloud, context), partial(paging, context)),
-        identity=cloud.kept_blocks(cloud.variables).name,
-        inputs=cloud.inputs,
+        lambda context: surveyed(surveying(cloud, context, upward), partial(paging, context)),
+        identity=(cloud.kept_blocks(cloud.variables).name, own.identity),
+        inputs=[*cloud.inputs, *own.files],
         destination=destination,
         expected=lambda _: cloud,
     )

@@ -19,8 +19,9 @@ from splatflow.formats.sog.json_fields import check_json_size
 from splatflow.formats.sog.streamed import LodMeta, parse_lod_meta
 from splatflow.splats.catalog import OUTPUTS
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.render.framing import known_up, origin_of
-from splatflow.splats.render.sample import Sample, sampling
+from splatflow.splats.render.framing import origin_of
+from splatflow.splats.render.views import OwnCameras
+from splatflow.splats.scene.survey import Scene, known_up, surveying
 from splatflow.splats.sources.open import FIRST_BYTES, expand
 from splatflow.splats.viewer.embedded import SCENE, viewable
 from splatflow.splats.viewer.files import Files
@@ -60,6 +61,7 @@ def site_job(
     title: str,
     manifest: Location | None = None,
     up: str | None = None,
+    cameras: PathLike | None = None,
     viewer: PathLike | None = None,
 ) -> Job[Site]:
     """Convert the cloud into scratch, unless it is a level of the streamed scene at `manifest`."""
@@ -68,19 +70,19 @@ def site_job(
         # Opening gives an origin to positions that lie far out. The viewer takes them as they are.
         stated = parse_comments(streamed_scene(manifest).comments, manifest)[0]
         shift = origin_of(cloud) - (stated or 0)
-    cloud = cloud if manifest else viewable(cloud)
+    own, cloud = OwnCameras.of(cloud, cameras), cloud if manifest else viewable(cloud)
 
-    def converting(context: PlanContext, sample: Sample | None) -> Plan[Site]:
-        name = SCENE if (sample.kept if sample else cloud.count) <= MOST_UNSTREAMED else _STREAMED
+    def converting(context: PlanContext, found: Scene | None) -> Plan[Site]:
+        name = (
+            SCENE if (found.dense.kept if found else cloud.count) <= MOST_UNSTREAMED else _STREAMED
+        )
         write = load(output_for(OUTPUTS, name, name, {})[0].function)
         writing = [] if manifest else [nested(lambda folder: write(cloud, folder / name), context)]
 
         def run(workspace: Workspace) -> Site:
-            assert sample
-            scene, view = (
-                manifest or workspace.folder("scene") / name,
-                first_view(sample, upward, shift),
-            )
+            assert found
+            scene = manifest or workspace.folder("scene") / name
+            view = first_view(found, own.photos, shift)
             for plan in writing:
                 plan.run(workspace, scene.parent)
             site = _site("cloud", title, scene, SUPERSPLAT, local, view=view, name=scene.name)
@@ -89,7 +91,7 @@ def site_job(
         return Plan(writing, run, provisional=True)
 
     return Job(
-        lambda context: surveyed(sampling(cloud, context), partial(converting, context)),
+        lambda context: surveyed(surveying(cloud, context, upward), partial(converting, context)),
         identity=("view", cloud.kept_blocks(cloud.variables).name),
         inputs=cloud.inputs,
     )

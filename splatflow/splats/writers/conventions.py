@@ -58,16 +58,15 @@ def with_known_up(
     """Return the job of `write`, after a guess at up if the format must have one."""
     if conventions.axes not in ("named", "y up") or frame_of(cloud).to_y_up is not None:
         return write(cloud)
-    from splatflow.splats.render.framing import likely_up
-    from splatflow.splats.render.sample import Sample, sampling
+    from splatflow.splats.scene.survey import Scene, surveying
 
     usual = write(with_guessed_up(cloud, "-y"))
 
     def plan(context: PlanContext) -> Plan[Written]:
-        def writing(sample: Sample | None) -> Plan[Written]:
-            job = write(with_guessed_up(cloud, likely_up(sample))) if sample else usual
+        def writing(scene: Scene | None) -> Plan[Written]:
+            job = write(with_guessed_up(cloud, str(scene.up))) if scene else usual
             return job.plan(context)
 
-        return surveyed(sampling(cloud, context), writing)
+        return surveyed(surveying(cloud, context, None), writing)
 
     return replace(usual, plan=plan)

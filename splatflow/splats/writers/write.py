@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Output, load, output_for, taking_options_of
 from splatflow.core.resources import Resources
 from splatflow.core.written import Written
@@ -59,9 +60,19 @@ def _job(format: Output, options: dict[str, Any], cloud: Cloud, location: Locati
     if "max_size" in options:
         from splatflow.splats.quality.size_limit import limited_job
 
-        others = {name: value for name, value in options.items() if name != "max_size"}
+        ours = {"max_size"} if _draws(format) else {"max_size", "cameras"}
+        others = {name: value for name, value in options.items() if name not in ours}
         write, reopens = partial(_job, format, others), "open_cloud" in format.readers
-        return limited_job(cloud, location, write, options["max_size"], reopens)
+        return limited_job(
+            cloud, location, write, options["max_size"], reopens, options.get("cameras")
+        )
+    if "cameras" in options and not _draws(format):
+        raise SplatflowError(f"For {location}, cameras only give the views of a max_size. Add one.")
     job: Job[Written] = load(format.function)(cloud, location, **options)
     settings = repr((sorted(options.items()), cloud.origin, cloud.attrs))
     return replace(job, identity=(job.identity, settings))
+
+
+def _draws(format: Output) -> bool:
+    """Whether it is a picture or a page, which has a camera of its own."""
+    return not format.readers

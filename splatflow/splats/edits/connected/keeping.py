@@ -32,8 +32,8 @@ from splatflow.splats.edits.connected.thinning import (
 )
 from splatflow.splats.edits.gate import gated
 from splatflow.splats.edits.overlap.voxels import among
-from splatflow.splats.render.sample import Sample, sampling
 from splatflow.splats.scan import Scan
+from splatflow.splats.scene.sample import Sample, sampling
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
 
