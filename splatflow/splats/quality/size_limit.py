@@ -99,6 +99,7 @@ def limited_job(
         # One trial stands for all, since each follows from the last.
         merging, writing = decimation_job(cloud, fraction=1).plan(context), whole.plan(context)
         search = Plan([merging, picturing, views.scoring(), writing], finish, provisional=True)
+        search = replace(search, output_bytes=min(0, limit - writing.total("output_bytes")))
         return Plan([picturing, search], lambda at: search.run(at, picturing.run(at)))
 
     def expected(scratch: Location) -> Cloud:

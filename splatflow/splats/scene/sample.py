@@ -112,7 +112,7 @@ def sampling(cloud: Cloud, context: PlanContext, dense: bool = False) -> Plan[Sa
             raise nothing_kept(cloud)
         if (sample := sampler.sample()) is None:
             raise SplatflowError(
-                f"There is nothing to draw: none of the {kept:,} splats has a finite position, "
+                f"There is nothing to survey: none of the {kept:,} splats has a finite position, "
                 "size and opacity."
             )
         return sample

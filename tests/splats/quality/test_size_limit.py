@@ -109,3 +109,9 @@ def test_a_search_that_was_cut_off_carries_on(monkeypatch, tmp_path):
     assert found == expected
     assert repeated[0] == whole[-1]
     assert len(repeated) <= 2 < len(whole)
+
+
+def test_a_dry_run_expects_no_more_than_the_limit(cli, tmp_path):
+    source = save_ply(globe(), tmp_path / "in.ply")
+    planned = cli("convert", source, tmp_path / "out.ply", "--max-size", "30kB", "--dry-run")
+    assert planned.out.rstrip().endswith("output 30 kB")
