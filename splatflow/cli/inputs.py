@@ -11,7 +11,7 @@ from splatflow.cli import edits, options
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import options_of
 from splatflow.splats.catalog import INPUTS
-from splatflow.terrain.catalog import NO_DATA, input_for
+from splatflow.terrain.catalog import READING, input_for
 
 if TYPE_CHECKING:
     from splatflow.pipeline.commands import Command
@@ -26,14 +26,15 @@ def add_arguments(parser: argparse.ArgumentParser, metavar: str, description: st
 
 def add_terrain_or_cloud(parser: argparse.ArgumentParser) -> None:
     add_arguments(parser, "PATH", "splat files, stores, URLs or globs, or one terrain")
-    options.add_options(parser, [NO_DATA])
+    options.add_options(parser, READING)
     edits.add_arguments(parser)
 
 
 def opened(command: "Command", arguments: argparse.Namespace) -> "Key":
     """Append the steps that open and edit the inputs."""
-    if getattr(arguments, NO_DATA.spelling, None) is not None:
-        arguments.parser.error("--no-data is for terrain")
+    for option in READING:
+        if getattr(arguments, option.spelling, None) is not None:
+            arguments.parser.error(f"{option.spelling} is for terrain")
     opening = options.options_from(arguments, options_of(INPUTS))
     return command.open(arguments.inputs, edits.edits_from(arguments), **opening)
 
@@ -42,7 +43,7 @@ def terrain_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the arguments by which a step opens the one terrain."""
     if edits.edits_from(arguments):
         arguments.parser.error(f"{arguments.inputs[0]} is a terrain, and edits are for clouds")
-    return {"path": arguments.inputs[0], **options.options_from(arguments, [NO_DATA])}
+    return {"path": arguments.inputs[0], **options.options_from(arguments, READING)}
 
 
 def check_last_name(paths: Sequence[str], output: "Location", overwrite: bool) -> None:

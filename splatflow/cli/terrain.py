@@ -7,7 +7,7 @@ from splatflow.cli import options
 from splatflow.cli.execution import run_steps
 from splatflow.core.records import Option, Step, options_of
 from splatflow.core.sizes import parse_sides
-from splatflow.terrain.catalog import GENERATE, NO_DATA, OPEN, OUTPUTS, PLACE, RECIPE, WRITE
+from splatflow.terrain.catalog import GENERATE, OPEN, OUTPUTS, PLACE, READING, RECIPE, WRITE
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -15,7 +15,9 @@ def _size(text: str) -> tuple[int, int]:
 
 
 SOURCE = [
-    Option("from", "read this store, GeoTIFF, PNG or RAW file, and generate nothing", str, "FILE"),
+    Option(
+        "from", "read this store, elevation model or heightmap, and generate nothing", str, "FILE"
+    ),
     Option("size", "in samples, such as 4097x4097; with --from, resamples to this", _size, "WxH"),
 ]
 LEVELS = [
@@ -33,7 +35,7 @@ _UNPLACED = Step("origin", ".terrain.placement:check_unplaced", takes="terrain",
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_output(parser, OUTPUTS)
-    options.add_options(parser, [*SOURCE, NO_DATA])
+    options.add_options(parser, [*SOURCE, *READING])
     world = parser.add_argument_group("generated world")
     options.add_options(world, [*LEVELS, *RECIPE])
     options.add_options(world.add_mutually_exclusive_group(), REPEAT)
@@ -50,16 +52,17 @@ def run(arguments: argparse.Namespace) -> int:
     if source is not None and (given := options.options_from(arguments, generator)):
         flags = ", ".join(option.spelling for option in generator if option.name in given)
         arguments.parser.error(f"--from takes heights and spacing from the file: leave out {flags}")
-    if source is None and options.options_from(arguments, [NO_DATA]):
-        arguments.parser.error("--no-data is for a file that is read with --from")
+    for option in READING if source is None else ():
+        if options.options_from(arguments, [option]):
+            arguments.parser.error(f"{option.spelling} is for a file that is read with --from")
 
     from splatflow.pipeline.commands import Command
     from splatflow.terrain.noise.heightfield import DEFAULT_DOMAIN
 
     command, written = Command(), options.options_from(arguments, WRITTEN)
     if source is not None:
-        voids = options.options_from(arguments, [NO_DATA])
-        world = command.add(OPEN, path=source, size=size, **voids)
+        reading = options.options_from(arguments, READING)
+        world = command.add(OPEN, path=source, size=size, **reading)
         if "origin" in written:
             world = command.add(_UNPLACED, world, name=source)
     else:

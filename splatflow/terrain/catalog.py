@@ -43,6 +43,15 @@ NO_DATA = Option(
     float,
     "VALUE",
 )
+ALLOW_HOSTS = Option(
+    "allow_hosts",
+    "let a VRT refer to HOST, HOST:PORT or SCHEME://HOST, or with '*' to any; may be repeated",
+    str,
+    "HOST",
+    flag="--allow-host",
+    repeats=True,
+)
+READING = [NO_DATA, ALLOW_HOSTS]
 
 _GRID = [LAYERS, FILL_VOIDS]
 _IMAGE = [TILE_SIZE, *_GRID, HEIGHT_RANGE]
@@ -59,17 +68,19 @@ OUTPUTS = [
 ]
 
 _HEIGHTMAP_NAMES = tuple(f".{n}{end}" for n in ("png", "r16", "raw") for end in ("", ".json"))
+GEOTIFF, SRTM, ASCII_GRID, BINARY_GRID, VRT = "GeoTIFF", "SRTM", "ASCII grid", "binary grid", "VRT"
+_RASTER = ".terrain.sources.raster:open_model"
 INPUTS = [
-    Input("GeoTIFF", ".terrain.sources.geotiff:open_model", (".tif", ".tiff")),
+    Input(GEOTIFF, _RASTER, (".tif", ".tiff")),
+    Input(SRTM, _RASTER, (".hgt", ".hgt.zip", ".hgt.gz")),
+    Input(ASCII_GRID, _RASTER, (".asc",)),
+    Input(BINARY_GRID, _RASTER, (".bil", ".bip", ".bsq", ".flt")),
+    Input(VRT, _RASTER, (".vrt",)),
     Input("heightmap", ".terrain.sources.heightmap:open_model", _HEIGHTMAP_NAMES),
 ]
 """The files that hold terrain. Any other path is taken for a store."""
 
 _UNREAD_NAMES = {
-    "an SRTM tile": (".hgt", ".hgt.zip", ".hgt.gz"),
-    "an Esri ASCII grid": (".asc",),
-    "an Esri binary grid": (".bil", ".bip", ".bsq", ".flt"),
-    "a GDAL virtual raster (VRT)": (".vrt",),
     "a DTED tile": (".dt0", ".dt1", ".dt2"),
     "a USGS DEM": (".dem",),
 }
@@ -116,7 +127,12 @@ PLACE = [
 GENERATE = Step(
     "heightfield", ".terrain.noise.heightfield:heightfield", takes=None, gives="terrain"
 )
-_READING: dict[str, Any] = {"takes": None, "reads": "path", "reads_as": "open_terrain"}
+_READING: dict[str, Any] = {
+    "takes": None,
+    "reads": "path",
+    "reads_as": "open_terrain",
+    "contacts": ALLOW_HOSTS.name,
+}
 OPEN = Step(
     "open_terrain",
     ".terrain.sources.open:open_terrain",

@@ -1,6 +1,6 @@
 """Describe a terrain: its size, heights, spacing and CRS."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -23,10 +23,14 @@ BLOCKS_PER_TASK = 4
 
 
 def info_job(
-    path: PathLike, *, no_data: float | None = None, resources: Resources | None = None
+    path: PathLike,
+    *,
+    no_data: float | None = None,
+    allow_hosts: Iterable[str] = (),
+    resources: Resources | None = None,
 ) -> Job[dict[str, Any]]:
     """A store is described from its manifest. Any other file is read once."""
-    model = open_model(path, no_data, resources)
+    model = open_model(path, no_data, resources, allow_hosts)
     reads = [] if model.details else [read for _, read in model.blocks()]
     tasks = [Call(_facts, some) for some in slices(reads, BLOCKS_PER_TASK)]
     stage = Stage("Reading", tasks, model.block_bytes * bool(tasks))

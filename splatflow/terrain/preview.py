@@ -1,7 +1,7 @@
 """A picture of a terrain of any size."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 
 import numpy as np
@@ -39,13 +39,14 @@ def preview_job(
     *,
     size: int = 1024,
     no_data: float | None = None,
+    allow_hosts: Iterable[str] = (),
     resources: Resources | None = None,
 ) -> Job[Written]:
     """Draw a shaded map, `size` pixels along its longer side, with a legend to its right."""
     size = arguments.whole_number("size", size, 16, 8192)
     if not (target := Location.of(destination)).name.lower().endswith(".png"):
         raise SplatflowError(f"A preview is a PNG, so {target} must end in .png.")
-    model = open_model(path, no_data, resources)
+    model = open_model(path, no_data, resources, allow_hosts)
     field = model.lazy()
     place = placement_of(field)
     step_x, step_y = place.middle_steps()

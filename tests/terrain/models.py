@@ -28,3 +28,18 @@ def raster(path, values, crs=UTM, corner=CORNER, step=10, *, driver="GTiff", the
             setattr(file, name, value)
         file.write(bands)
     return path
+
+
+def rough(shape, dtype="float32", seed=0):
+    """No sample can be told from its neighbours."""
+    return np.random.default_rng(seed).uniform(100, 900, shape).astype(dtype)
+
+
+def assert_as_gdal(field, path, tolerance=0):
+    """Compare heights, voids and the place of every sample with GDAL's reading of a file."""
+    with rasterio.open(path) as file:
+        values, grid = file.read(1, masked=True).astype("f8").filled(np.nan), file.transform
+        values = values * file.scales[0] + file.offsets[0]
+    np.testing.assert_allclose(field.values, values, rtol=0, atol=tolerance)
+    for found, start, step in ((field.x, grid.c, grid.a), (field.y, grid.f, grid.e)):
+        np.testing.assert_allclose((found - start) / step, np.arange(found.size) + 0.5, atol=1e-6)

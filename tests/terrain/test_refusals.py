@@ -62,12 +62,9 @@ def test_a_window_of_the_widest_world_takes_little_memory():
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize(
-    ("name", "title"),
-    [("N46E008.hgt", "SRTM"), ("a.ASC", "ASCII grid"), ("a.bil", "binary grid"), ("a.vrt", "VRT")],
-)
+@pytest.mark.parametrize(("name", "title"), [("n46.DT1", "DTED"), ("a.dem", "USGS DEM")])
 def test_other_formats_are_named(name, title, cli, tmp_path):
-    (path := tmp_path / name).write_text("<VRTDataset></VRTDataset>" if title == "VRT" else "1 2")
+    (path := tmp_path / name).write_text("1 2")
     for command in commands(path):
         refused(cli(*command), title)
     with pytest.raises(sf.SplatflowError, match=f"{title}.*gdal_translate"):

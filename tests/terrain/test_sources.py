@@ -11,7 +11,7 @@ import xarray as xr
 from PIL import Image
 
 import splatflow as sf
-from splatflow.terrain.sources import geotiff, model, resample
+from splatflow.terrain.sources import model, raster, resample
 from tests.support.outputs import contents
 
 pytestmark = pytest.mark.filterwarnings(
@@ -25,7 +25,7 @@ VOID = np.s_[60:85, 100:140]
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
     monkeypatch.setattr(model, "BLOCK_SAMPLES", 9000)
-    monkeypatch.setattr(geotiff, "BLOCK_SIDE", 64)
+    monkeypatch.setattr(raster, "BLOCK_SIDE", 64)
     monkeypatch.setattr(resample, "BLOCK_SIDE", 400)
 
 

@@ -3,11 +3,12 @@
 import io
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from threading import Lock
-from typing import Any
+from typing import IO, Any, Self
 
 import numpy as np
 
@@ -22,6 +23,17 @@ from splatflow.terrain.placement import Axis
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 MOST_MISFIT = 0.25  # of a pixel: GDAL's own limit for tie points that stand for an even grid
 _PAGE = re.compile(rb"\s*<(!doctype\s+)?html", re.IGNORECASE)
+_SETTINGS = {
+    "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",
+    # Unasked, GDAL leaves out the heights' CRS of a GeoTIFF 1.0.
+    "GTIFF_REPORT_COMPD_CS": "YES",
+    # In one big read, what a binary grid lacks at its end would be zeros.
+    "GDAL_ONE_BIG_READ": "NO",
+    # To choose a type, GDAL would search the whole of an ASCII grid for a decimal point.
+    "AAIGRID_DATATYPE": "Float32",
+}
+
+Content = Callable[[], IO[bytes]]
 
 _filtering = Lock()  # The filters of warnings belong to the whole process.
 
@@ -36,9 +48,11 @@ class RasterFiles:
     """GDAL's .aux.xml, which may hold the place, the CRS, the unit or the no-data value."""
     mask: Location | None = None
     world: Location | None = None
+    crs: str | None = None
+    """That of a .prj file."""
 
     @classmethod
-    def around(cls, raster: Location, driver: str) -> "RasterFiles":
+    def around(cls, raster: Location, driver: str) -> Self:
         notes, mask = (side_file(raster, raster.name, end) for end in (".aux.xml", ".msk"))
         if mask and not (start := mask.read(0, 1024)).startswith(TIFF_SIGNATURES):
             raise SplatflowError(f"{mask} {describe_unknown(start, 'is not a TIFF')}.")
@@ -59,27 +73,49 @@ class RasterFiles:
     def all(self) -> list[Location]:
         return [file for file in (self.raster, self.notes, self.mask, self.world) if file]
 
+    @property
+    def working_bytes(self) -> int:
+        """What reading holds, besides GDAL's stored blocks."""
+        return 0
+
+    def within(self, rows: range, columns: range) -> "RasterFiles":
+        """Return what a task needs of these files to read one window."""
+        return self
+
+    def served(self) -> dict[str, Content]:
+        """Return all that GDAL may see, by the names that it knows them by. The raster is first."""
+        notes = {"raster.aux.xml": content_of(self.notes)} if self.notes else {}
+        return {"raster": content_of(self.raster), **notes}
+
+    def opened(self) -> AbstractContextManager[Any]:
+        return self.opened_from(self.served())
+
     @contextmanager
-    def opened(self) -> Iterator[Any]:
-        """GDAL sees the raster and its notes alone, by one driver, so it follows no name in them.
+    def showing(self, rows: range, columns: range) -> Iterator[tuple[Any, Any]]:
+        """Yield a dataset that holds these samples, and rasterio's window of them in it."""
+        with self.opened() as dataset:
+            yield dataset, window_of(rows, columns)
+
+    @contextmanager
+    def opened_from(self, served: Mapping[str, Content]) -> Iterator[Any]:
+        """GDAL sees the served files alone, by one driver, so it follows no name in them.
 
         It would open a mask by any driver, a VRT's included. So `masked` opens that. And never
         ask for overviews: metadata can name any file or URL for them.
         """
         rasterio = require("rasterio", "geotiff", f"Reading {self.raster}")
         failures: list[SplatflowError] = []
-        served = {"raster": self.raster, "raster.aux.xml": self.notes}
+        first = next(iter(served))
 
         def opener(name: str, mode: str = "rb") -> _Served:
-            if not (file := served.get(name)) or "r" not in mode:
+            if name not in served or "r" not in mode:
                 raise FileNotFoundError(name)
-            return _Served(file, failures)
+            return _Served(served[name](), failures)
 
         try:
-            # Unasked, GDAL leaves out the heights' CRS of a GeoTIFF 1.0.
-            with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE", GTIFF_REPORT_COMPD_CS="YES"):
-                with _filtering, warnings.catch_warnings(action="ignore"):  # of a lack of place
-                    dataset = rasterio.open("raster", driver=self.driver, opener=opener)
+            with rasterio.Env(**_SETTINGS):
+                with unwarned():
+                    dataset = rasterio.open(first, driver=self.driver, opener=opener)
                 with dataset:
                     yield dataset
         except SplatflowError:
@@ -88,14 +124,15 @@ class RasterFiles:
             cause: BaseException = error
             while cause.__cause__:
                 cause = cause.__cause__
-            said = re.sub(r"^.*?\braster\b[:,']", "", str(cause)).strip(" :.,'")
-            failures.append(
-                SplatflowError(
-                    f"{self.raster} is damaged or cut short ({said}). Export or copy it again."
-                )
-            )
+            said = re.sub(rf"^.*?\b{re.escape(first)}\b[:,']", "", str(cause)).strip(" :.,'")
+            failures.append(self.damaged(said))
         if failures:
             raise failures[0]
+
+    def damaged(self, cause: str) -> SplatflowError:
+        return SplatflowError(
+            f"{self.raster} is damaged or cut short ({cause}). Export or copy it again."
+        )
 
     def check_mask(self, shape: tuple[int, ...]) -> None:
         if self.mask:
@@ -111,8 +148,29 @@ class RasterFiles:
         if not self.mask:
             return False
         with RasterFiles(self.mask).opened() as mask:
-            window = (rows.start, rows.stop), (columns.start, columns.stop)
-            return np.asarray(mask.read(1, window=window) == 0)
+            return np.asarray(mask.read(1, window=window_of(rows, columns)) == 0)
+
+
+def window_of(rows: range, columns: range) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (rows.start, rows.stop), (columns.start, columns.stop)
+
+
+def content_of(file: Location) -> Content:
+    assert file.pin
+    return partial(as_file, file, file.pin.stat.size)
+
+
+def pinned_file(location: Location, kind: str) -> Location:
+    if (found := location.existing()).is_folder:
+        raise SplatflowError(f"{location} is a folder, not {kind}.")
+    return location.pinned(found)
+
+
+@contextmanager
+def unwarned() -> Iterator[None]:
+    """rasterio warns of each raster that has no place."""
+    with _filtering, warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def side_file(raster: Location, stem: str, ending: str) -> Location | None:
@@ -141,14 +199,19 @@ def side_file(raster: Location, stem: str, ending: str) -> Location | None:
 
 def stated_crs(crs: Any) -> str | None:
     """Return the code of one of rasterio's CRSs, or else its WKT."""
-    if not crs:
-        return None
+    return _named(crs.to_wkt(version="WKT2_2019")) if crs else None
+
+
+@lru_cache(maxsize=64)
+def _named(wkt: str) -> str:
+    """Finding the code of a .prj takes far longer than opening its tile."""
+    crs = require("rasterio", "geotiff", "A CRS").CRS.from_wkt(wkt)
     if code := crs.to_authority(confidence_threshold=100):
         return ":".join(code)
     parts = [part.get("id", {}) for part in crs.to_dict(projjson=True).get("components", ())]
     if [part.get("authority") for part in parts] == ["EPSG", "EPSG"]:
         return "EPSG:{}+{}".format(*(part["code"] for part in parts))
-    return str(crs.to_wkt(version="WKT2_2019"))
+    return wkt
 
 
 def stated_attributes(dataset: Any, band: int) -> dict[str, Any]:
@@ -214,9 +277,8 @@ def _askew(file: Location) -> SplatflowError:
 class _Served(io.RawIOBase):
     """A file that keeps its errors for later, since none can pass through GDAL."""
 
-    def __init__(self, file: Location, failures: list[SplatflowError]) -> None:
-        assert file.pin
-        self._file, self._failures = as_file(file, file.pin.stat.size), failures
+    def __init__(self, file: IO[bytes], failures: list[SplatflowError]) -> None:
+        self._file, self._failures = file, failures
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         return self._file.seek(min(offset, 2**62), whence)

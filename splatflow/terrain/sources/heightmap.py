@@ -108,7 +108,7 @@ class _Description:
         return _Decoding(offset, scale, None, np.dtype("f4" if is_coarse else "f8"))
 
 
-def open_model(location: Location, no_data: float | None) -> Dem:
+def open_model(location: Location, no_data: float | None, _: Sequence[str]) -> Dem:
     name = location.name[:-5] if location.name.lower().endswith(".json") else location.name
     image, described = location.parent / name, _description(location.parent / f"{name}.json")
     if not described.entries and (tile := re.fullmatch(r"(.*)_x(\d{1,9})_y(\d{1,9})(\.\w+)", name)):
