@@ -44,9 +44,9 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Starting servers and workers takes seconds a test, so these wait for `pytest -m slow`."""
+    """Starting servers, workers and peers takes seconds, so these wait for `pytest -m slow`."""
     # Windows runs only the other tests, and its way of starting workers is worth the wait.
-    costly = {"s3", "chromium"} | ({"scheduler"} if os.name != "nt" else set())
+    costly = {"s3", "chromium", "peer"} | ({"scheduler"} if os.name != "nt" else set())
     for item in items:
         if costly.intersection(item.fixturenames) or item.path.parent.name == "cluster":
             item.add_marker(pytest.mark.slow)

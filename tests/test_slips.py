@@ -39,9 +39,12 @@ def test_no_switch_takes_text_for_true(name, keyword):
         "lod_stats": ("a.ply",),
         "merge_clouds": ([cloud],),
         "open_cloud": ("a.ply",),
+        "repair_tileset": ("tileset.json", "out/tileset.json"),
         "write_cloud": (cloud, scene or "out.ply"),
         "write_terrain": (land, scene or "out.tif"),
     }.get(name, (cloud,))
+    if name == "repair_tileset":
+        sf.write_terrain(land, "tileset.json")
     more = {"crop": {"sphere": ((0, 0, 0), 1)}, "transform": {"scale": 2}}.get(name, {})
     with pytest.raises(sf.SplatflowError, match=f"{keyword}.*'no'"):
         getattr(sf, name)(*arguments, **more, **{keyword: "no"})

@@ -21,7 +21,7 @@ def writes(cloud, *names):
 
 
 def test_every_step_but_those_that_only_describe_is_a_public_function():
-    assert set(functions()) - set(sf.__all__) == {"info", "terrain_info", "render_terrain"}
+    assert set(functions()) - set(sf.__all__) == {"terrain_info", "render_terrain"}
 
 
 def test_every_edit_gives_the_bytes_of_its_function(run):

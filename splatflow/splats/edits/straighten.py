@@ -36,7 +36,9 @@ def straighten(
             the cloud's own.
         resources: The memory, workers and scratch to use. They never change the result.
 
-    >>> splatflow.straighten(splatflow.open_cloud("scan.ply"), up="z").attrs["up"]
+    >>> floor = splatflow.open_cloud("scan.ply")
+    >>> floor["position"] = floor.position * [1, 1, 0]
+    >>> splatflow.straighten(floor, up="z").attrs["up"]
     '-y'
     """
     if crs := frame_of(cloud).crs:
