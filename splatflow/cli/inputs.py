@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser, metavar: str, description: st
 
 
 def add_terrain_or_cloud(parser: argparse.ArgumentParser) -> None:
-    add_arguments(parser, "PATH", "splat files, stores, URLs or globs, or one terrain")
+    add_arguments(parser, "PATH", "splat files, stores, URLs or globs, or a terrain's tiles")
     options.add_options(parser, READING)
     edits.add_arguments(parser)
 
@@ -40,10 +40,10 @@ def opened(command: "Command", arguments: argparse.Namespace) -> "Key":
 
 
 def terrain_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return the arguments by which a step opens the one terrain."""
+    """Return the arguments by which a step opens the terrain."""
     if edits.edits_from(arguments):
         arguments.parser.error(f"{arguments.inputs[0]} is a terrain, and edits are for clouds")
-    return {"path": arguments.inputs[0], **options.options_from(arguments, READING)}
+    return {"path": arguments.inputs, **options.options_from(arguments, READING)}
 
 
 def check_last_name(paths: Sequence[str], output: "Location", overwrite: bool) -> None:
@@ -73,16 +73,16 @@ def check_last_name(paths: Sequence[str], output: "Location", overwrite: bool) -
 
 
 def is_terrain(arguments: argparse.Namespace) -> bool:
-    """Whether the one input is named like a terrain, or is such a store. Opening checks more."""
+    """Whether an input is named like a terrain, or the first is such a store."""
     import json
 
     from splatflow.storage.location import Location
     from splatflow.storage.store_names import MANIFEST
 
     location = Location.of(arguments.inputs[0])
-    if len(arguments.inputs) == 1 and input_for(location.name):
+    if any(input_for(Location.of(path).name) for path in arguments.inputs):
         return True
-    if len(arguments.inputs) > 1 or (location.is_http and location.name.lower().endswith(".ply")):
+    if location.is_http and location.name.lower().endswith(".ply"):
         return False
     with suppress(SplatflowError, ValueError, LookupError, TypeError, RecursionError):
         manifest = json.loads((location / MANIFEST).read(0, 2**24))

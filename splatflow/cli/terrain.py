@@ -14,12 +14,7 @@ def _size(text: str) -> tuple[int, int]:
     return sides if isinstance(sides := parse_sides(text), tuple) else (sides, sides)
 
 
-SOURCE = [
-    Option(
-        "from", "read this store, elevation model or heightmap, and generate nothing", str, "FILE"
-    ),
-    Option("size", "in samples, such as 4097x4097; with --from, resamples to this", _size, "WxH"),
-]
+SIZE = Option("size", "in samples, such as 4097x4097; with --from, resamples to this", _size, "WxH")
 LEVELS = [
     Option("min", "lowest height (default: -7500)", float, "H"),
     Option("max", "highest height (default: 1000)", float, "H"),
@@ -35,7 +30,17 @@ _UNPLACED = Step("origin", ".terrain.placement:check_unplaced", takes="terrain",
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_output(parser, OUTPUTS)
-    options.add_options(parser, [*SOURCE, *READING])
+    # --from takes all the names after it, so `_sources` sees to an output that comes last.
+    parser._actions[-1].required = False
+    parser.add_argument(
+        "--from",
+        dest="sources",
+        action="extend",
+        nargs="+",
+        metavar="FILE",
+        help="read a store, elevation model or heightmap, or several or a glob as one mosaic",
+    )
+    options.add_options(parser, [SIZE, *READING])
     world = parser.add_argument_group("generated world")
     options.add_options(world, [*LEVELS, *RECIPE])
     options.add_options(world.add_mutually_exclusive_group(), REPEAT)
@@ -44,8 +49,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_resource_flags(parser)
 
 
+def _sources(arguments: argparse.Namespace) -> list[str] | None:
+    sources: list[str] | None = arguments.sources
+    if arguments.output is None:
+        if not sources or len(sources) < 2:
+            arguments.parser.error("the following arguments are required: OUTPUT")
+        from splatflow.cli.inputs import check_last_name
+        from splatflow.storage.location import Location
+
+        assert sources
+        arguments.output = sources.pop()
+        check_last_name(sources, Location.of(arguments.output), arguments.overwrite)
+    return sources
+
+
 def run(arguments: argparse.Namespace) -> int:
-    source, size = (getattr(arguments, option.spelling) for option in SOURCE)
+    source, size = _sources(arguments), getattr(arguments, SIZE.spelling)
     generator = [*LEVELS, *RECIPE, *REPEAT]
     if source is None and size is None:
         arguments.parser.error("give --size to generate a world, or --from to read one")
@@ -62,9 +81,11 @@ def run(arguments: argparse.Namespace) -> int:
     command, written = Command(), options.options_from(arguments, WRITTEN)
     if source is not None:
         reading = options.options_from(arguments, READING)
+        if "origin" not in written:  # An origin is for a terrain that has no CRS yet.
+            reading["crs"] = written.get("crs")
         world = command.add(OPEN, path=source, size=size, **reading)
         if "origin" in written:
-            world = command.add(_UNPLACED, world, name=source)
+            world = command.add(_UNPLACED, world, name=source[0])
     else:
         domain = replace(DEFAULT_DOMAIN, **options.options_from(arguments, LEVELS))
         recipe, repeat = (options.options_from(arguments, each) for each in (RECIPE, REPEAT))

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from glob import has_magic
 from typing import Any
 
 from splatflow.core import progress
@@ -112,9 +113,13 @@ class StepEstimator:
         if not all(part.known and part.value is not None for part in parts):
             return StepEstimate.unknown(call.step.gives)
         if call.step.gives == "terrain":
-            note = f"it resamples what [{writers[0][0].title}] writes"
-            resampled = StepEstimate.unknown("terrain", note)
-            return resampled if is_resized else StepEstimate(parts[0].value)
+            is_mosaic = len(call.reads) > 1 or has_magic(str(call.reads[0]))
+            if is_resized or is_mosaic or call.options.keys() & {"crs", "to_crs"}:
+                verb = "resamples" if is_resized else "places"
+                return StepEstimate.unknown(
+                    "terrain", f"it {verb} what [{writers[0][0].title}] writes"
+                )
+            return StepEstimate(parts[0].value)
         from splatflow.splats.merge import merged
 
         cloud = merged([part.value for part in parts])

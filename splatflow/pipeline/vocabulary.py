@@ -152,7 +152,7 @@ def _edits(value: Any, document: PipelineFile, key: Key) -> list[dict[str, Any]]
 def _resolved(value: Any, document: PipelineFile, key: Key) -> Any:
     """Resolve a path or a list of them. Numbers that are given in place of a file stay."""
     if isinstance(value, str):
-        return resolve(document.file, value, pattern=key[-1] == "paths")
+        return resolve(document.file, value, pattern=key[-1] in ("path", "paths"))
     if isinstance(value, list) and all(isinstance(each, str) for each in value):
         return [_resolved(each, document, key) for each in value]
     return value

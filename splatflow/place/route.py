@@ -106,6 +106,14 @@ class Route:
             _transformer(leg.pipeline).transform(x, y, z, inplace=True)
         return np.column_stack([x, y, z])
 
+    def back(self, x: Doubles, y: Doubles) -> tuple[Doubles, Doubles]:
+        """Return where places on the target's map lie on the source's, or NaN."""
+        places = np.array([x, y], np.float64).reshape(2, -1)
+        for leg in reversed(self.legs):
+            _transformer(leg.pipeline).transform(*places, inplace=True, direction="INVERSE")
+        places[:, ~np.isfinite(places).all(axis=0)] = np.nan
+        return places[0].reshape(x.shape), places[1].reshape(x.shape)
+
 
 def _area_around(source: str, points: Doubles) -> Area | None:
     lon, lat = crs.to_degrees(source, *points.T)

@@ -23,7 +23,7 @@ BLOCKS_PER_TASK = 4
 
 
 def info_job(
-    path: PathLike,
+    path: PathLike | Iterable[PathLike],
     *,
     no_data: float | None = None,
     allow_hosts: Iterable[str] = (),

@@ -164,16 +164,18 @@ def placed(field: xr.DataArray, crs: Any, origin: Any) -> xr.DataArray:
             )
         place = [arguments.number("origin", value) for value in arguments.pair("origin", origin)]
         field = field.assign_attrs(world_origin=place)
-    if crs is None:
-        return field
+    return field if crs is None else field.assign_attrs(crs=completed_crs(stated, crs))
+
+
+def completed_crs(stated: str | None, crs: Any, name: object = "The terrain") -> str:
     parsed(given := crs_text(crs), "crs")
     if not (both := refined(stated, given) if stated else given):
         raise SplatflowError(
-            f"The terrain is in {stated:.60}, not {given:.60}: crs (--crs) can only add a CRS or a "
+            f"{name} is in {stated:.60}, not {given:.60}: crs (--crs) can only add a CRS or a "
             "height datum that is missing. Reproject it with gdalwarp, or correct a wrong label "
             "with gdal_translate -a_srs."
         )
-    return field.assign_attrs(crs=both)
+    return both
 
 
 def check_unplaced(field: xr.DataArray, name: str) -> xr.DataArray:

@@ -34,7 +34,7 @@ DRAWING_BYTES_PER_PIXEL = 32
 
 
 def preview_job(
-    path: PathLike,
+    path: PathLike | Iterable[PathLike],
     destination: PathLike,
     *,
     size: int = 1024,

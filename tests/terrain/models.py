@@ -4,6 +4,8 @@ import warnings
 
 import numpy as np
 import rasterio
+from rasterio.enums import Resampling
+from rasterio.vrt import WarpedVRT
 
 UTM, CORNER = "EPSG:32632", (691_000, 5_335_000)
 
@@ -43,3 +45,18 @@ def assert_as_gdal(field, path, tolerance=0):
     np.testing.assert_allclose(field.values, values, rtol=0, atol=tolerance)
     for found, start, step in ((field.x, grid.c, grid.a), (field.y, grid.f, grid.e)):
         np.testing.assert_allclose((found - start) / step, np.arange(found.size) + 0.5, atol=1e-6)
+
+
+def warped_by_gdal(path, field, **options):
+    """Return what `gdalwarp -r bilinear -et 0` makes of a file on the grid of a field."""
+    (x, across), (y, down) = (
+        (at[0], (at[-1] - at[0]) / (at.size - 1)) for at in (field.x.values, field.y.values)
+    )
+    grid = rasterio.Affine(across, 0, x - across / 2, 0, down, y - down / 2)
+    options |= {"transform": grid, "width": field.x.size, "height": field.y.size}
+    options |= {"resampling": Resampling.bilinear, "tolerance": 1e-9, "dtype": "float32"}
+    with (
+        rasterio.open(path) as file,
+        WarpedVRT(file, crs=field.attrs["crs"], nodata=np.nan, **options) as warped,
+    ):
+        return warped.read(1)

@@ -77,6 +77,8 @@ class Dem:
     encoding: Mapping[str, Any] = field(default_factory=dict)
     details: Mapping[str, Any] | None = None
     """Those of its `HeightFacts`, if it keeps them."""
+    reads_any_window: bool = False
+    """Whether `reader` also takes a part of a block."""
     working_bytes: int = 0
     """What reading a block holds, besides copies of the block."""
 
@@ -85,10 +87,20 @@ class Dem:
         return tuple(map(ceil_div, self.shape, self.block))
 
     @property
+    def blank(self) -> xr.DataArray:
+        """Has its place and attributes, at no cost."""
+        zeros = np.broadcast_to(np.zeros((), self.dtype), self.shape)
+        return xr.DataArray(zeros, self.coords, self.dims, attrs=self.attrs)
+
+    @property
+    def read_bytes(self) -> int:
+        copies = 3 * math.prod(map(min, self.block, self.shape)) * self.dtype.itemsize
+        return copies + self.working_bytes
+
+    @property
     def block_bytes(self) -> int:
         """What a task takes that reads one block at a time."""
-        copies = 3 * math.prod(map(min, self.block, self.shape)) * self.dtype.itemsize
-        return copies + self.working_bytes + 16 * MB
+        return self.read_bytes + 16 * MB
 
     def check_fits(self, resources: Resources | None) -> None:
         """Refuse a model whose list of blocks alone passes the budget, before it is made."""
@@ -103,10 +115,27 @@ class Dem:
 
     def blocks(self, within: Window | None = None) -> Iterator[tuple[Window, Read]]:
         """Yield all the blocks, or those that a window touches."""
+        return ((window, self.reader(*window)) for window in self._windows(within))
+
+    def parts(self, wanted: Window) -> list[tuple[Window, Read]]:
+        """Return what each block has of a window, which may pass the edges."""
+        rows, columns = map(overlap, wanted, map(range, self.shape))
+        parts: list[tuple[Window, Read]] = []
+        for down, across in self._windows((rows, columns)) if rows and columns else ():
+            i, j = overlap(down, rows), overlap(across, columns)
+            if self.reads_any_window:
+                parts.append(((i, j), self.reader(i, j)))
+            else:
+                corner = i.start - down.start, j.start - across.start
+                parts.append(
+                    ((i, j), partial(_cut, self.reader(down, across), *corner, len(i), len(j)))
+                )
+        return parts
+
+    def _windows(self, within: Window | None) -> Iterator[Window]:
         spans = zip(within or map(range, self.shape), self.block, strict=True)
         for i, j in product(*(range(at.start // n, ceil_div(at.stop, n)) for at, n in spans)):
-            window = self.window(i * self.grid[1] + j)
-            yield window, self.reader(*window)
+            yield self.window(i * self.grid[1] + j)
 
     def lazy(self) -> xr.DataArray:
         source = Source(
@@ -115,7 +144,7 @@ class Dem:
             partial(_nth_reader, self),
             dtype=self.dtype,
             inputs=self.inputs,
-            read_bytes=self.block_bytes - 16 * MB,
+            read_bytes=self.read_bytes,
             requests=requests_to_read(self.inputs[0]),
         )
         data = lazy_array(source, tuple(map(cut, self.shape, self.block)))
@@ -128,7 +157,15 @@ def _nth_reader(model: Dem, number: int) -> Read:
     return model.reader(*model.window(number))
 
 
-def check_size(file: Location, shape: tuple[int, ...]) -> None:
+def _cut(read: Read, top: int, left: int, height: int, width: int) -> Array:
+    return read()[top : top + height, left : left + width]
+
+
+def overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+def check_size(file: Location | str, shape: tuple[int, ...]) -> None:
     if max(shape) > MAX_SIDE or math.prod(shape) > MAX_BLOCKS * BLOCK_SAMPLES:
         raise SplatflowError(
             f"{file} has {shape[1]:,}x{shape[0]:,} samples, and the limits are {MAX_SIDE:,} a side "

@@ -1,9 +1,9 @@
-"""Open a store, an elevation model or a heightmap, by its name."""
+"""Open stores, elevation models or heightmaps, each by its name, as one terrain."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import xarray as xr
@@ -14,18 +14,37 @@ from splatflow.core.records import load
 from splatflow.core.resources import Resources
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
+from splatflow.storage.requests import map_in_threads
 from splatflow.terrain.catalog import input_for
 from splatflow.terrain.marks import UNMARKED
+from splatflow.terrain.placement import completed_crs, crs_of
 from splatflow.terrain.sources import store
 from splatflow.terrain.sources.model import Dem
+from splatflow.terrain.sources.mosaic import Tile, mosaic
 from splatflow.terrain.sources.resample import resampled
+
+SIDE_FILES = (
+    ".prj",
+    ".hdr",
+    ".stx",
+    ".blw",
+    ".xml",
+    ".msk",
+    ".ovr",
+    ".tfw",
+    ".tifw",
+    ".pgw",
+    ".pngw",
+    ".wld",
+)
 
 
 def open_terrain(
-    path: PathLike,
+    path: PathLike | Iterable[PathLike],
     *,
     size: tuple[int, int] | None = None,
     no_data: float | None = None,
+    crs: str | None = None,
     allow_hosts: Iterable[str] = (),
     resources: Resources | None = None,
 ) -> xr.DataArray:
@@ -34,11 +53,13 @@ def open_terrain(
     Args:
         path: A store that `write_terrain` made, a GeoTIFF, ``.hgt``, ``.asc``, ``.bil`` or VRT, or
             a ``.png``, ``.r16`` or ``.raw`` heightmap. A JSON file beside a heightmap gives its
-            range, spacing and tiles.
+            range, spacing and tiles. Several paths, or a glob, open as one mosaic: each lies over
+            those before it, and gaps are voids.
         size: Resample the same area to this (width, height), bilinearly.
         no_data: A stored value that marks voids, besides any that the file names. Without it, a
             GeoTIFF's -32768 or -9999 that lies far from all other heights is not taken for a
             height. With NaN it is.
+        crs: The CRS of the files that name none. It may add a height datum to their own.
         allow_hosts: Other hosts that a VRT may refer to, or ``"*"`` for any.
         resources: A model whose list of blocks alone would pass their memory is refused.
 
@@ -52,30 +73,67 @@ def open_terrain(
     >>> land.shape, land.attrs["seed"]
     ((200, 300), 7)
     """
-    model = open_model(path, no_data, resources, allow_hosts)
+    model = open_model(path, no_data, resources, allow_hosts, crs)
     if size is not None:
         (model := resampled(model, size)).check_fits(resources)
     return model.lazy()
 
 
 def open_model(
-    path: PathLike, no_data: float | None, resources: Resources | None, allow_hosts: Iterable[str]
+    path: PathLike | Iterable[PathLike],
+    no_data: float | None,
+    resources: Resources | None,
+    allow_hosts: Iterable[str],
+    crs: str | None = None,
 ) -> Dem:
-    location = Location.of(path)
     all_are_heights = isinstance(no_data, float | np.floating) and math.isnan(no_data)
     if no_data is not None and not all_are_heights:
         no_data = arguments.number("no_data", no_data, finite=False)
-    format = input_for(location.name)
     hosts = [allow_hosts] if isinstance(allow_hosts, str) else list(allow_hosts)
-    model: Dem = (
-        load(format.function)(location, no_data, hosts)
-        if format
-        else store.open_model(location, no_data)
-    )
+
+    def opened(location: Location) -> Dem:
+        format = input_for(location.name)
+        found: Dem = (load(format.function) if format else store.open_model)(
+            location, no_data, hosts
+        )
+        return found
+
+    def tile(location: Location) -> Tile:
+        model, place = Tile.of(opened(location))
+        return Tile(
+            model, replace(place, crs=completed_crs(place.crs, crs, location)) if crs else place
+        )
+
+    if len(files := _files(path)) > 1:
+        is_local = all(file.is_local for file in files)
+        model = mosaic([*map(tile, files)] if is_local else map_in_threads(tile, files))
+    else:
+        model = opened(files[0])
+        if crs is not None:
+            named = completed_crs(crs_of(model.blank), crs, files[0])
+            model = replace(model, attrs={**model.attrs, "crs": named})
     model.check_fits(resources)
     if all_are_heights:  # The writers look for the usual marks too.
         model = replace(model, attrs={**model.attrs, UNMARKED: 1})
     return model
+
+
+def _files(path: PathLike | Iterable[PathLike]) -> list[Location]:
+    """A pattern such as `tiles/*` also matches side files, which are left to their rasters."""
+    paths: Any = (
+        path if isinstance(path, Iterable) and not isinstance(path, str | bytes) else [path]
+    )
+    files = [*dict.fromkeys(match for each in paths for match in Location.of(each).matches())]
+    if not files:
+        raise SplatflowError("No input was given.")
+    named = set(files)
+
+    def is_side_file(file: Location) -> bool:
+        if file.name.lower().endswith(".json"):  # That of a tiled export stands for its tiles.
+            return not input_for(file.name) or file.parent / file.name[:-5] in named
+        return file.name.lower().endswith(SIDE_FILES)
+
+    return [file for file in files if not is_side_file(file)] or files
 
 
 def refuse(location: Location, *_: object) -> NoReturn:

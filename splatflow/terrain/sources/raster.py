@@ -132,5 +132,6 @@ def _model(title: str, dataset: Any, files: gdal.RasterFiles, no_data: float | N
         coords=coordinates(dataset.shape, *axes),
         attrs=attrs,
         encoding={"dtype": stored, "_FillValue": marks[0]} if marks and packing == (1, 0) else {},
+        reads_any_window=True,
         working_bytes=held + files.working_bytes,
     )

@@ -1,5 +1,6 @@
 """Open a terrain store: the variable `height` and its coordinates."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,7 +46,7 @@ def _checked(root: Location) -> Store:
     return store
 
 
-def open_model(root: Location, no_data: float | None) -> Dem:
+def open_model(root: Location, no_data: float | None, _: Sequence[str]) -> Dem:
     store = _checked(root)
     height = store.specs["height"]
     coords = {}
