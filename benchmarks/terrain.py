@@ -10,6 +10,7 @@ import shutil
 import statistics
 import sys
 import time
+import zipfile
 
 import dask
 import numpy as np
@@ -184,6 +185,31 @@ def models(folder, side):
     shutil.rmtree(folder)
 
 
+def mosaic(folder):
+    """Join 16 tiles like SRTM's, as they are and zipped, and reproject them."""
+    folder.mkdir()
+    world = sf.heightfield(14401, 14401, domain=sf.Domain(200, 3000))
+    for i, j in itertools.product(range(4), repeat=2):
+        tile = folder / f"N{47 - i}E{7 + j:03}.hgt"
+        world[3600 * i :, 3600 * j :][:3601, :3601].values.astype(">i2").tofile(tile)
+        with zipfile.ZipFile(f"{tile}.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            archive.write(tile, tile.name)
+    for pattern, *more in ["*.hgt"], ["*.zip"], ["*.hgt", "--to-crs", "EPSG:32632"]:
+        flags = "--from", folder / pattern, *more, "--memory", f"{BUDGET_MB}MB"
+        cost = measure([*SPLATFLOW, "terrain", folder / "out.tif", *flags])
+        what = f"16 tiles of 3601², {' '.join([pattern, *more])}, to a GeoTIFF, peak MB"
+        detail = f"({cost.seconds:.1f} s, CPU {cost.cpu_seconds:.1f} s)"
+        report(what, cost.peak_mb, at_most=BUDGET_MB, detail=detail)
+        if not more:
+            with rasterio.open(folder / "out.tif") as file:
+                found = file.read(1, window=((7000, 7400), (0, 14401)))
+            report(
+                "  samples unlike the tiles'", np.sum(found != world[7000:7400].values), at_most=0
+            )
+        (folder / "out.tif").unlink()
+    shutil.rmtree(folder)
+
+
 def tiles(folder):
     side, crs, (east, north) = 6668, "EPSG:32633", (400_000, 5_200_000)  # 200 km
     flags = "--size", side, "--seed", 7, "--crs", crs, "--origin", f"{east},{north}", "--compact"
@@ -204,7 +230,7 @@ def tiles(folder):
 
 
 def main():
-    parts = "speed", "memory", "rivers", "fluvial", "models", "tiles"
+    parts = "speed", "memory", "rivers", "fluvial", "models", "mosaic", "tiles"
     arguments = parser(__doc__)
     arguments.add_argument("--side", type=int, default=16384, help="of exports; zarr's is twice it")
     arguments.add_argument("--only", choices=parts)
@@ -217,6 +243,7 @@ def main():
             "rivers": rivers,
             "fluvial": lambda: fluvial(folder, side),
             "models": lambda: models(folder, side),
+            "mosaic": lambda: mosaic(folder),
             "tiles": lambda: tiles(folder),
         }
         for part in [options.only] if options.only else parts:

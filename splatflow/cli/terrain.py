@@ -2,12 +2,23 @@
 
 import argparse
 from dataclasses import replace
+from typing import Any
 
 from splatflow.cli import options
 from splatflow.cli.execution import run_steps
-from splatflow.core.records import Option, Step, options_of
+from splatflow.core.records import Option, Step, options_of, output_for
 from splatflow.core.sizes import parse_sides
-from splatflow.terrain.catalog import GENERATE, OPEN, OUTPUTS, PLACE, READING, RECIPE, WRITE
+from splatflow.terrain.catalog import (
+    GENERATE,
+    HEIGHT_OFFSET,
+    OPEN,
+    OUTPUTS,
+    PLACE,
+    READING,
+    RECIPE,
+    TO_CRS,
+    WRITE,
+)
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -24,6 +35,7 @@ REPEAT = [
     Option("tileable", "repeat after --size samples"),
     Option("period", "repeat after these samples", _size, "WxH"),
 ]
+OPENING = [*READING, TO_CRS]
 WRITTEN = [*PLACE, *options_of(OUTPUTS)]
 _UNPLACED = Step("origin", ".terrain.placement:check_unplaced", takes="terrain", gives="terrain")
 
@@ -40,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="read a store, elevation model or heightmap, or several or a glob as one mosaic",
     )
-    options.add_options(parser, [SIZE, *READING])
+    options.add_options(parser, [SIZE, *OPENING])
     world = parser.add_argument_group("generated world")
     options.add_options(world, [*LEVELS, *RECIPE])
     options.add_options(world.add_mutually_exclusive_group(), REPEAT)
@@ -63,6 +75,24 @@ def _sources(arguments: argparse.Namespace) -> list[str] | None:
     return sources
 
 
+def _for_reprojection(arguments: argparse.Namespace, written: dict[str, Any]) -> dict[str, Any]:
+    """Take from the writer's options those that apply before the terrain is moved."""
+    from splatflow.storage.location import Location
+
+    if "origin" in written:
+        arguments.parser.error("--to-crs needs a file that has its place: leave out --origin")
+    taken: dict[str, Any] = {
+        name: written.pop(name) for name in ("crs", "height_offset") if name in written
+    }
+    output = Location.of(arguments.output)
+    if (
+        "height_offset" in taken
+        and HEIGHT_OFFSET in output_for(OUTPUTS, output.name, output, {})[0].options
+    ):
+        written["height_offset"] = 0.0  # The heights are then the ellipsoid's, whatever the CRS.
+    return taken
+
+
 def run(arguments: argparse.Namespace) -> int:
     source, size = _sources(arguments), getattr(arguments, SIZE.spelling)
     generator = [*LEVELS, *RECIPE, *REPEAT]
@@ -71,7 +101,7 @@ def run(arguments: argparse.Namespace) -> int:
     if source is not None and (given := options.options_from(arguments, generator)):
         flags = ", ".join(option.spelling for option in generator if option.name in given)
         arguments.parser.error(f"--from takes heights and spacing from the file: leave out {flags}")
-    for option in READING if source is None else ():
+    for option in OPENING if source is None else ():
         if options.options_from(arguments, [option]):
             arguments.parser.error(f"{option.spelling} is for a file that is read with --from")
 
@@ -80,8 +110,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     command, written = Command(), options.options_from(arguments, WRITTEN)
     if source is not None:
-        reading = options.options_from(arguments, READING)
-        if "origin" not in written:  # An origin is for a terrain that has no CRS yet.
+        reading = options.options_from(arguments, OPENING)
+        if "to_crs" in reading:
+            reading |= _for_reprojection(arguments, written)
+        elif "origin" not in written:  # An origin is for a terrain that has no CRS yet.
             reading["crs"] = written.get("crs")
         world = command.add(OPEN, path=source, size=size, **reading)
         if "origin" in written:

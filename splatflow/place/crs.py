@@ -171,7 +171,9 @@ def degrees_of(crs: str, point: Doubles) -> tuple[float, float]:
     return float(lon), float(lat)
 
 
-def check_area(crs: str, lon: float, lat: float, advice: str, *, strict: bool = False) -> None:
+def check_area(
+    crs: str, lon: float, lat: float, advice: str, *, strict: bool = False, what: str = "cloud"
+) -> None:
     """Refuse a place that is far outside the area for which a CRS is meant."""
     system = parsed(crs)
     if not (area := (system.sub_crs_list or [system])[0].area_of_use):
@@ -181,14 +183,14 @@ def check_area(crs: str, lon: float, lat: float, advice: str, *, strict: bool = 
     aside = min(past_east, 360 - width - past_east) if past_east > 0 else 0
     outside = max(aside, area.south - lat, lat - area.north)
     problem = (
-        f"The cloud lies at longitude {lon:.4f} and latitude {lat:.4f}, outside the area of use of "
-        f"{crs:.60}: longitudes {area.west:g} to {area.east:g}, latitudes {area.south:g} to "
-        f"{area.north:g}."
+        f"The {what} lies at longitude {lon:.4f} and latitude {lat:.4f}, outside the area of use "
+        f"of {crs:.60}: longitudes {area.west:g} to {area.east:g}, latitudes {area.south:g} "
+        f"to {area.north:g}."
     )
     if outside > (_USUAL_OVERREACH if strict else _MOST_OVERREACH):
         raise SplatflowError(f"{problem} {advice}")
     if outside > _USUAL_OVERREACH:
-        warn(f"The cloud lies a little outside the area of use of {crs:.60}. {advice}")
+        warn(f"The {what} lies a little outside the area of use of {crs:.60}. {advice}")
 
 
 @lru_cache(maxsize=64)

@@ -33,7 +33,7 @@ COMPACT = Option("compact", "simplify, compress and colour a tileset's meshes")
 
 HEIGHT_OFFSET = Option(
     "height_offset",
-    "lift a tileset's heights by this much to the ellipsoid, in place of a geoid grid",
+    "add this to heights on the way to a tileset or to --to-crs, in place of a geoid grid",
     float,
     "METRES",
 )
@@ -52,6 +52,7 @@ ALLOW_HOSTS = Option(
     repeats=True,
 )
 READING = [NO_DATA, ALLOW_HOSTS]
+TO_CRS = Option("to_crs", "reproject what --from reads to this CRS, such as EPSG:32633", str, "CRS")
 
 _GRID = [LAYERS, FILL_VOIDS]
 _IMAGE = [TILE_SIZE, *_GRID, HEIGHT_RANGE]

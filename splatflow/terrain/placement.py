@@ -172,8 +172,8 @@ def completed_crs(stated: str | None, crs: Any, name: object = "The terrain") ->
     if not (both := refined(stated, given) if stated else given):
         raise SplatflowError(
             f"{name} is in {stated:.60}, not {given:.60}: crs (--crs) can only add a CRS or a "
-            "height datum that is missing. Reproject it with gdalwarp, or correct a wrong label "
-            "with gdal_translate -a_srs."
+            "height datum that is missing. Reproject it with --to-crs or gdalwarp, or correct a "
+            "wrong label with gdal_translate -a_srs."
         )
     return both
 

@@ -51,7 +51,7 @@ def mosaic(tiles: Sequence[Tile]) -> Dem:
     if other := next((at for at in layers if at.place.crs != first.place.crs), None):
         raise SplatflowError(
             f"{first} is in {first.place.crs!s:.60}, and {other} is in {other.place.crs!s:.60}. "
-            "Bring them to one CRS with gdalwarp."
+            "Bring them to one with --to-crs (to_crs=)."
         )
     grid = common_grid([at.place for at in layers], first.place)
     return overlaid([piece_on(grid, at, at.place) for at in layers], grid)

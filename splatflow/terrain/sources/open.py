@@ -1,8 +1,9 @@
 """Open stores, elevation models or heightmaps, each by its name, as one terrain."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,6 +22,7 @@ from splatflow.terrain.placement import completed_crs, crs_of
 from splatflow.terrain.sources import store
 from splatflow.terrain.sources.model import Dem
 from splatflow.terrain.sources.mosaic import Tile, mosaic
+from splatflow.terrain.sources.reproject import reprojected
 from splatflow.terrain.sources.resample import resampled
 
 SIDE_FILES = (
@@ -45,6 +47,8 @@ def open_terrain(
     size: tuple[int, int] | None = None,
     no_data: float | None = None,
     crs: str | None = None,
+    to_crs: str | None = None,
+    height_offset: float | None = None,
     allow_hosts: Iterable[str] = (),
     resources: Resources | None = None,
 ) -> xr.DataArray:
@@ -60,6 +64,9 @@ def open_terrain(
             GeoTIFF's -32768 or -9999 that lies far from all other heights is not taken for a
             height. With NaN it is.
         crs: The CRS of the files that name none. It may add a height datum to their own.
+        to_crs: Reproject to this CRS, as ``gdalwarp -r bilinear`` does. Tiles may then be in
+            several. `size` sets the samples of the new grid.
+        height_offset: Metres to add on the way to `to_crs`, in place of a geoid's grid.
         allow_hosts: Other hosts that a VRT may refer to, or ``"*"`` for any.
         resources: A model whose list of blocks alone would pass their memory is refused.
 
@@ -73,6 +80,11 @@ def open_terrain(
     >>> land.shape, land.attrs["seed"]
     ((200, 300), 7)
     """
+    if to_crs is not None:
+        move = partial(reprojected, crs=to_crs, height_offset=height_offset, size=size)
+        return open_model(path, no_data, resources, allow_hosts, crs, move).lazy()
+    if height_offset is not None:
+        raise SplatflowError("height_offset applies only to a change of CRS. Give to_crs too.")
     model = open_model(path, no_data, resources, allow_hosts, crs)
     if size is not None:
         (model := resampled(model, size)).check_fits(resources)
@@ -85,7 +97,9 @@ def open_model(
     resources: Resources | None,
     allow_hosts: Iterable[str],
     crs: str | None = None,
+    join: Callable[[list[Tile]], Dem] | None = None,
 ) -> Dem:
+    """`join` takes the place of the plain mosaic, and gets even a single file."""
     all_are_heights = isinstance(no_data, float | np.floating) and math.isnan(no_data)
     if no_data is not None and not all_are_heights:
         no_data = arguments.number("no_data", no_data, finite=False)
@@ -104,9 +118,9 @@ def open_model(
             model, replace(place, crs=completed_crs(place.crs, crs, location)) if crs else place
         )
 
-    if len(files := _files(path)) > 1:
+    if len(files := _files(path)) > 1 or join:
         is_local = all(file.is_local for file in files)
-        model = mosaic([*map(tile, files)] if is_local else map_in_threads(tile, files))
+        model = (join or mosaic)([*map(tile, files)] if is_local else map_in_threads(tile, files))
     else:
         model = opened(files[0])
         if crs is not None:

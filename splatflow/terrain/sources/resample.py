@@ -42,10 +42,14 @@ class _Span(NamedTuple):
         )
 
 
-def resampled(model: Dem, size: Any) -> Dem:
+def checked_shape(size: Any) -> tuple[int, int]:
     sides = zip(("width", "height"), arguments.pair("size", size), strict=True)
     width, height = (arguments.whole_number(f"The {name}", n, 1, MAX_SIDE) for name, n in sides)
-    shape = height, width
+    return height, width
+
+
+def resampled(model: Dem, size: Any) -> Dem:
+    height, width = shape = checked_shape(size)
     if shape == model.shape:
         return model
     check_size(model.inputs[0], shape)

@@ -82,9 +82,18 @@ class Warp:
         rows, columns = (side / 2 + np.array([0, 1]) for side in self.target.shape)
         near = self.at(rows[:, None], columns)[:2]
         most = np.abs(near[:, 1, 0] - near[:, 0, 0]) + np.abs(near[:, 0, 1] - near[:, 0, 0])
-        ratios = np.fmin(np.divide(self.source.shape, self.target.shape), most).clip(1)
+        ratios = np.divide(self.source.shape, self.target.shape)
+        ratios = np.where(ratios > 1.25 * most, most, ratios).clip(1)
         ratios = np.where(np.abs(ratios - ratios.round()) < 0.05, ratios.round(), ratios)
         return (float(ratios[0]), float(ratios[1])) if ratios.max() > 1 / 0.95 else (1.0, 1.0)
+
+    def check_route(self) -> None:
+        """Where PROJ lacks a grid it may find no place for any sample, and all would be voids."""
+        old = self.source
+        middle = [old.x.at((old.shape[1] - 1) / 2), old.y.at((old.shape[0] - 1) / 2), 0]
+        if self.route and not np.isfinite(self.route(np.array([middle]))).all():
+            names = " + ".join(leg.name for leg in self.route.legs)
+            raise SplatflowError(f"PROJ cannot run {names} here. Every worker needs its grid.")
 
     def needs(self, rows: range, columns: range) -> Window:
         """Return a window of the source that holds all that these new samples weigh."""
@@ -147,6 +156,7 @@ def _block(
     shape, (height, width) = (len(rows), len(columns)), warp.source.shape
     if not parts:
         return np.full(shape, np.nan, dtype)
+    warp.check_route()
     y, x, lift = warp.over(rows, columns).reshape(3, -1)
     outside = ~(np.abs(y - (height - 1) / 2) <= height / 2 + ON_THE_EDGE)
     outside |= ~(np.abs(x - (width - 1) / 2) <= width / 2 + ON_THE_EDGE)
