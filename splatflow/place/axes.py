@@ -42,4 +42,4 @@ def upright(up: str) -> Doubles:
 def turned(axes: Doubles, points: Doubles) -> Doubles:
     """Return the points' coordinates along the rows of `axes`."""
     # Not a matrix product, whose rounding depends on the processor.
-    return np.asarray(sum(points[:, k : k + 1] * axes[:, k] for k in range(3)))
+    return np.asarray(sum(axes[:, k : k + 1] * points[:, k] for k in range(3))).T

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.formats.splat_values import Array
+from splatflow.place.axes import turned
 from splatflow.splats.scene.grid import Grid
 from splatflow.splats.scene.sample import Sample, trimmed
 
@@ -30,16 +31,17 @@ class Occupancy(NamedTuple):
     """The usual standard deviation of each cell's splats, in cells."""
 
     @classmethod
-    def of(cls, sample: Sample, points: Array, eye_height: float) -> "Occupancy":
-        """`points` are the sample's positions, with z up."""
-        low, high = trimmed(points, _TAIL)
-        high[2] = min(high[2], np.quantile(points[:, 2], 0.85) + 2 * eye_height)
+    def of(cls, sample: Sample, axes: Array, eye_height: float) -> "Occupancy":
+        """The grid lies along the rows of `axes`, of which the last is up."""
+        points, some = (turned(axes, each.position) for each in (sample, sample.sparse))
+        low, high = trimmed(some, _TAIL)
+        high[2] = min(high[2], np.quantile(some[:, 2], 0.85) + 2 * eye_height)
         for eye in range(_FINEST, _COARSEST - 1, -1):
             side = eye_height / eye
             box = low - 3 * side, high + side * np.array([3, 3, eye + 3])
             if eye > _COARSEST and math.prod((box[1] - box[0]) / side) > _MOST_CELLS:
                 continue
-            box = _within_limit(*box, np.median(points, axis=0), side)
+            box = _within_limit(*box, np.median(some, axis=0), side)
             grid = Grid.spanning(*box, np.full(3, side))
             count = grid.sums(points, np.ones(len(points)))
             if count.sum() >= _LEAST_POINTS_IN_A_CELL * np.count_nonzero(count):

@@ -12,7 +12,7 @@ from splatflow.formats.splat_values import Array
 from splatflow.place.axes import turned
 from splatflow.splats.scene.sample import trimmed
 
-_POINTS_IN_A_FACET = 16
+_POINTS_IN_A_FACET, _ROW_BITS = 16, 20
 # A flat facet is thinner than this against its width.
 _FLAT = 0.2
 _AGREEING, _APART = math.cos(math.radians(8)), math.cos(math.radians(30))
@@ -32,7 +32,7 @@ class Facets(NamedTuple):
         """Fit a plane to each group of near points, and keep those that fit."""
         groups = _groups(points)
         weights = opacity[groups]
-        _, spreads, axes = principal_axes(points[groups], weights)
+        _, spreads, axes = principal_axes(np.moveaxis(points.T[:, groups], 0, -1), weights)
         area = spreads[:, 1] * spreads[:, 2]
         # A few facets of the background would outweigh all others.
         area = np.minimum(area, np.quantile(area, 0.75))
@@ -129,22 +129,30 @@ def principal_axes(points: Array, weights: Array) -> tuple[Array, Array, Array]:
     weights = (weights / weights.sum(axis=-1, keepdims=True))[..., None]
     middle = (weights * points).sum(axis=-2)
     offsets = points - middle[..., None, :]
-    variances, axes = np.linalg.eigh(np.einsum("...nk,...nl->...kl", weights * offsets, offsets))
+    variances, axes = np.linalg.eigh(_outer_sums(weights * offsets, offsets))
     return middle, np.sqrt(variances.clip(0)), axes
 
 
 def _scatter(normal: Array, weights: Array) -> Array:
-    return np.asarray(np.einsum("n,nk,nl->kl", weights, normal, normal))
+    return _outer_sums(weights[:, None] * normal, normal)
+
+
+def _outer_sums(a: Array, b: Array) -> Array:
+    """Not a matrix product, whose rounding depends on the threads of the maths library."""
+    sums = [[(a[..., k] * b[..., n]).sum(axis=-1) for k in range(3)] for n in range(3)]
+    return np.moveaxis(np.array(sums), (0, 1), (-2, -1))
 
 
 def _groups(points: Array) -> Array:
     """Return the rows of each leaf of a k-d tree, so that a facet's size follows the density."""
     levels = max(len(points) // _POINTS_IN_A_FACET, 1).bit_length() - 1
     groups, lines = np.arange(len(points) >> levels << levels)[None], points.T.copy()
+    # Plain sorts of place and row in one integer are fast, and the same on every processor.
+    low, side = lines.min(axis=1, keepdims=True), np.ptp(lines, axis=1).max()
+    keys = ((lines - low) / side * 2**40).astype(np.int64) << _ROW_BITS | np.arange(len(points))
     for _ in range(levels):
         some = lines[:, groups[:, :: groups.shape[1] // _POINTS_IN_A_FACET]]
         widest = abs(some - some.mean(axis=2, keepdims=True)).sum(axis=2).argmax(axis=0)
-        # A stable sort, since how a partition orders each half depends on the processor.
-        order = lines[widest[:, None], groups].argsort(axis=1, kind="stable")
-        groups = np.take_along_axis(groups, order, axis=1).reshape(2 * len(groups), -1)
+        ranked = np.sort(keys.take(widest[:, None] * len(points) + groups))
+        groups = (ranked & 2**_ROW_BITS - 1).reshape(2 * len(groups), -1)
     return groups

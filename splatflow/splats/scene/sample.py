@@ -35,6 +35,7 @@ class Sample:
     kept: int
     """The splats that it stands for."""
     position: Array
+    """Each axis is contiguous, which makes sorts and sums along it several times faster."""
     radius: Array
     """The usual standard deviation, as seen from any side."""
     longest: Array
@@ -52,6 +53,8 @@ class Sample:
     @cached_property
     def fence(self) -> Array:
         """The corners of a box that holds the subject, without any far background."""
+        if len(self.position) > _SAMPLED:
+            return self.sparse.fence
         low, high = trimmed(self.position, _TAIL)
         slack = _FENCE * (high - low).max() or np.ptp(self.position, axis=0).max()
         slack = slack + self.usual_reach or 1.0
@@ -65,7 +68,7 @@ class Sample:
     @cached_property
     def sparse(self) -> "Sample":
         """The usual sample, which is the start of a dense one."""
-        return self._part(self.kept, slice(_SAMPLED))
+        return self if len(self.position) <= _SAMPLED else self._part(self.kept, slice(_SAMPLED))
 
     @cached_property
     def body(self) -> Array:
@@ -90,7 +93,7 @@ class Sample:
 
     def _part(self, kept: int, rows: Array | slice) -> "Sample":
         parts = self.position, self.radius, self.longest, self.opacity
-        return Sample(kept, *(part[rows] for part in parts))
+        return Sample(kept, *(np.ascontiguousarray(part.T[..., rows]).T for part in parts))
 
 
 def trimmed(points: Array, share: float) -> tuple[Array, Array]:
@@ -169,7 +172,7 @@ class Sampler:
     def sample(self) -> Sample | None:
         _, hashes, rows = self.part()
         in_scene = np.count_nonzero(hashes < _OF_ENVIRONMENT)
-        if not len(rows := rows[: in_scene or None].astype(np.float64)):
+        if not len(rows := rows[: in_scene or None].astype(np.float64, "F")):
             return None
         a, b, c = sizes = np.exp(rows[:, 3:6].clip(max=80)).T
         radius = (((a * b) ** 2 + (b * c) ** 2 + (c * a) ** 2) / 3) ** 0.25

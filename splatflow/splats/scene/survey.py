@@ -90,7 +90,7 @@ class Scene:
         """Whether it was scanned from among its parts. Splats then grow with their height."""
         if self.kind != "site" or not self.floor:
             return self.kind == "interior"
-        heights, sizes = self._heights, self.dense.subject.longest
+        heights, sizes = self._heights, self.sample.subject.longest
         middle, aloft = np.quantile(heights, [0.5, 0.85])
         high, low = sizes[heights >= aloft], sizes[heights <= middle]
         return bool(np.median(high) > _COARSER_ALOFT * np.median(low))
@@ -99,7 +99,7 @@ class Scene:
     def eye_height(self) -> float:
         """Scans have no known unit. But their finest splats reach up to about the cameras."""
         assert self.floor
-        sizes = self.dense.subject.longest
+        sizes = self.sample.subject.longest
         finest = float(np.quantile(self._heights[sizes <= np.median(sizes)], 0.8))
         if storey := self.floor.storey:
             return min(max(finest, 0.15 * storey), _EYE_IN_A_STOREY * storey)
@@ -110,7 +110,7 @@ class Scene:
         """The free places at eye height from which it is seen well, best first."""
         if not self.floor or self._is_compact(self.floor) or not self.eye_height > 0:
             return []
-        space = Occupancy.of(self.dense.subject, self._levelled, self.eye_height)
+        space = Occupancy.of(self.dense.subject, self.floor.axes, self.eye_height)
         return choose_standpoints(space, self.floor.axes, bool(self.floor.storey))
 
     @property
@@ -123,16 +123,13 @@ class Scene:
         return bool(sides[2] < FLAT * sides[:2].min())
 
     @cached_property
-    def _levelled(self) -> Array:
-        assert self.floor
-        return turned(self.floor.axes, self.dense.subject.position)
-
-    @cached_property
     def _heights(self) -> Array:
         """Of the subject's splats, over the ground around each."""
-        side = np.sqrt(np.ptp(trimmed(self._levelled, 0.05), axis=0)[:2].prod()) / _GROUND_SQUARES
-        square, (ground,) = quantiles_by_square(self._levelled, side or 1.0, [0.03])
-        return np.asarray(self._levelled[:, 2] - ground[square])
+        assert self.floor
+        points = turned(self.floor.axes, self.sample.subject.position)
+        side = np.sqrt(np.ptp(trimmed(points, 0.05), axis=0)[:2].prod()) / _GROUND_SQUARES
+        square, (ground,) = quantiles_by_square(points, side or 1.0, [0.03])
+        return np.asarray(points[:, 2] - ground[square])
 
     def _floor_under(self, up: Up | None) -> Floor | None:
         subject = self.dense.subject
