@@ -25,8 +25,9 @@ def check_lod(
 
     There is one finding for each rule and level, coarsest level first. It has `id`, `level`,
     `severity` (always 0), `count` (the tiles at fault), `worst` (up to five, each with `name` and
-    `value`), `advice`, and `what`, which says all of that in words. `fault` tells a fault from
-    advice, `rank` is the place of its cause from 1, and `fails` follows the rules' `fail_on`.
+    `value`), `advice`, and `what`, which says all of that in words. `tiles` names every tile that
+    it counts. `fault` tells a fault from advice, `rank` is the place of its cause from 1, and
+    `fails` follows the rules' `fail_on`.
 
     Args:
         stats: The Dataset, with all its tiles. Selecting levels selects their findings.

@@ -79,10 +79,10 @@ class LodRules:
         2.0, "greatest share of the screen's height that a node may fill at a transition"
     )
     split_point_screen_cover_furthest_split_max: float = _limit(
-        0.2, "greatest share that the coarsest level may fill when it gives way"
+        0.2, "greatest share that the coarsest level may fill when it refines"
     )
     split_point_min_triangle_edge_length: float = _limit(
-        10.0, "least mean longest edge, in pixels, when a tile gives way to finer ones"
+        10.0, "least mean longest edge, in pixels, when a tile refines"
     )
     per_level_min_triangle_increase: float = _limit(
         1.5, "least growth in triangles or splats from a tile to its children"

@@ -17,6 +17,8 @@ _EYE_HEIGHT = 0.1
 """Above the finest tile, as a share of its width."""
 _FLOATER_SHARE, _FLOATER_SPREAD = 0.01, 3
 """So few points at each side are left out of the frame, if they widen it so many times."""
+_STRAY_GAP = 10
+"""Tiles this many times as far out as all before them are left out of the frame."""
 
 
 class LodCamera(NamedTuple):
@@ -61,6 +63,12 @@ class AssetExtent:
         if not len(rows):
             low, high, rows = np.zeros((tree.count, 3)), np.ones((tree.count, 3)), np.arange(1)
         leaves = rows[~tree.refines[rows]] if not tree.refines[rows].all() else rows
+        middle, reach = _bulk(low[leaves], high[leaves])
+        if math.isfinite(reach):
+            rows, leaves = (
+                at[(np.maximum(middle - low[at], high[at] - middle) <= reach).all(axis=1)]
+                for at in (rows, leaves)
+            )
         self.low, self.high = low[rows].min(axis=0), high[rows].max(axis=0)
         """Along the tree's axes."""
         points = tree.tiles["splat_count" if tree.tables.is_sog else "point_count"][leaves]
@@ -124,6 +132,17 @@ class AssetExtent:
         forward = _unit(target - eye)
         right = _unit(np.cross(forward, north if abs(forward @ up) > 0.9999 else up))
         return LodCamera(name, eye, target, np.cross(right, forward))
+
+
+def _bulk(low: Array, high: Array) -> tuple[Array, float]:
+    """Return a centre, and the reach beyond which a third of the boxes at most lie far apart."""
+    middle = np.median((low + high) / 2, axis=0)
+    nearest = np.maximum(low - middle, middle - high).max(axis=1)
+    order = np.argsort(nearest, kind="stable")
+    reach = np.maximum.accumulate(np.maximum(middle - low, high - middle).max(axis=1)[order])
+    gaps = (nearest[order[1:]] > _STRAY_GAP * reach[:-1]) & (reach[:-1] > 0)
+    gaps[: math.ceil(2 * len(order) / 3) - 1] = False
+    return middle, _STRAY_GAP * float(reach[gaps.argmax()]) if gaps.any() else math.inf
 
 
 def _least_but_few(corners: Array, points: Array) -> Array:

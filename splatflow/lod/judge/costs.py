@@ -71,7 +71,7 @@ class Viewer:
         return list(map(self._cost, self._selections(errors=errors, top=top)))
 
     def with_distances(self, factors: Array) -> list[Cost]:
-        """Return the costs if each level gave way at its factor times today's distance."""
+        """Return the costs if each level refined at its factor times today's distance."""
         tree = self.tree
         if self._traversal:
             scale = np.where(tree.is_node, factors[tree.level], 1)

@@ -1,7 +1,7 @@
 """The result of one rule on all tiles, and the findings and causes that report it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from splatflow.lod.judge.cost_impact import CostImpact
 
 # Scaling by a rotation can part two equal errors by a rounding.
 ROUNDING = 1e-9
+WORST_NAMED = 5
 
 
 class Offender(NamedTuple):
@@ -40,6 +41,10 @@ class Finding:
     """Whether it fails the audit, by the rules' `fail_on`."""
     rank: int = 0
     """The place of its cause, from 1 for the one that matters most."""
+    tiles: tuple[str, ...] = field(default=(), repr=False)
+    """The names of all that break it, the worst first."""
+    rows: Array = field(repr=False, compare=False)
+    """Their rows in the table of tiles."""
 
     @property
     def what(self) -> str:
@@ -58,6 +63,10 @@ class Cause:
     worst: tuple[Offender, ...]
     advice: str
     share: float
+    rows: Array
+    """All the tiles that `summary` counts, the worst first."""
+    detail: Callable[[int], str]
+    """Gives the words of an `Offender` for any of them."""
 
     @property
     def heading(self) -> str:

@@ -20,7 +20,7 @@ class DistanceRule(NamedTuple):
     least: Array
     most: Array
     late_remedy: str
-    """What to do, other than moving the distance, for a tile that gives way too late."""
+    """What to do, other than moving the distance, for a tile that refines too late."""
     early_remedy: str
     is_far: bool = False
 
@@ -103,15 +103,15 @@ class Switching:
     def fetched_early(self, offenders: list[tuple[DistanceRule, Array]]) -> CostImpact:
         """Weigh the tiles that these have loaded before they are needed."""
         tree = self._viewer.tree
-        gives_way, appears = np.zeros((2, tree.count), bool)
+        refines, appears = np.zeros((2, tree.count), bool)
         for rule, rows in offenders:
-            (appears if rule.is_far else gives_way)[rows[rule.most[rows] < 1]] = True
-        early = appears | gives_way[tree.coarser] & (tree.coarser >= 0)
+            (appears if rule.is_far else refines)[rows[rule.most[rows] < 1]] = True
+        early = appears | refines[tree.coarser] & (tree.coarser >= 0)
         subject = f"{self._tables.noun.title()}s that are fetched early are"
         return cost_share(self._viewer, "bytes", tree.tiles["byte_count"] * early, subject)
 
     def _keep_levels_in_order(self) -> None:
-        """Drop factors that would make a tile give way before it has appeared."""
+        """Drop factors that would make a tile refine before it has appeared."""
         tree, at = self._viewer.tree, self._viewer.transitions
         rows = np.flatnonzero(tree.is_node & (tree.level > 0) & (at.near < at.far * (1 - ROUNDING)))
         level, share = tree.level[rows], at.near[rows] / at.far[rows]
@@ -150,7 +150,7 @@ def _distance_rules(viewer: Viewer) -> Iterator[DistanceRule]:
         cover = np.where(tree.level > is_far, cover, np.nan)
         check = RuleCheck(
             name, (cover < low) | (cover > high), cover, np.maximum(low / cover, cover / high),
-            f"the share of the screen's height is outside {low:g} to {high:g} on giving way to the "
+            f"the share of the screen's height is outside {low:g} to {high:g} at the switch to the "
             f"{'coarser' if is_far else 'finer'} level",
             cover_at(cover, distance), "",
         )  # fmt: skip
@@ -161,7 +161,7 @@ def _distance_rules(viewer: Viewer) -> Iterator[DistanceRule]:
     cover = np.where(tree.level == 0, at.near_cover, np.nan)
     check = RuleCheck(
         "NearScreenCoverAtCoarsestLodTooBig", cover > most, cover, cover,
-        f"the coarsest level fills more than {most:g} of the screen's height when it gives way",
+        f"the coarsest level fills more than {most:g} of the screen's height when it refines",
         cover_at(cover, at.near), "",
     )  # fmt: skip
     unbounded = np.full(tree.count, np.inf)
@@ -172,7 +172,7 @@ def _distance_rules(viewer: Viewer) -> Iterator[DistanceRule]:
         edge, least = at.detail_pixels, rules.split_point_min_triangle_edge_length
         check = RuleCheck(
             "TriangleMeanMaxEdgeTooSmall", edge < least, edge, -edge,
-            f"the mean longest edge is under {least:g} px on giving way to the finer level",
+            f"the mean longest edge is under {least:g} px at the switch to the finer level",
             lambda row: f"{number(edge[row])} px at a distance of {number(at.near[row])}", "",
         )  # fmt: skip
         yield DistanceRule(check, np.zeros(tree.count), edge / least, "", "simplify the tiles")

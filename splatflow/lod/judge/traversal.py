@@ -25,7 +25,7 @@ class TilesetTraversal:
         self._tree, tiles = tree, tree.tiles
         self._has_children = tree.any_child(np.ones(tree.count, bool))
         self._missing = tiles["missing_count"] > 0
-        # Such a tile gives way only when all its children are there, in view or not.
+        # Such a tile is replaced only when all its children are there, in view or not.
         self._waits = tree.is_node & ~tree.adds
         self._opens_file = tree.is_reference | tiles["implicit"] & (tiles["index_count"] > 0)
         self._in_add = (tree.adds & ~tree.is_reference)[tree.parent] & (tree.parent >= 0)

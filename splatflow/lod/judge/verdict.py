@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,15 @@ from splatflow.core.arrays import Array
 from splatflow.core.wording import counted
 from splatflow.lod.judge.costs import Viewer
 from splatflow.lod.judge.faults import faults
-from splatflow.lod.judge.findings import Cause, Finding, Offender, RuleCheck, Tier, levels_in_words
+from splatflow.lod.judge.findings import (
+    WORST_NAMED,
+    Cause,
+    Finding,
+    Offender,
+    RuleCheck,
+    Tier,
+    levels_in_words,
+)
 from splatflow.lod.judge.switching import DistanceRule, Switching
 from splatflow.lod.judge.transitions import transitions_of
 from splatflow.lod.judge.tree import TileTree
@@ -19,11 +28,10 @@ from splatflow.lod.judge.waste import waste
 from splatflow.lod.measure.tables import Tables
 from splatflow.lod.rules import RULES, LodRules, fails
 
-WORST_NAMED = 5
 _TIMING = {
     1: "Detail arrives late, and the coarser level is seen too close",
     -1: "Detail is fetched early, before it can be seen",
-    0: "The size or the detail does not suit the distance at which the level gives way",
+    0: "The size or the detail does not suit the distance at which the level refines",
 }
 
 
@@ -93,7 +101,7 @@ def judge(viewer: Viewer) -> Verdict:
                 rows = rows[blame[rows] < 0]
                 finding = replace(finding, advice=switching.advice(rule, rows))
                 timings[switching.direction(rule, rows)].append((rule, rows, finding))
-    entries += [_timing_entry(switching, *item) for item in timings.items()]
+    entries += [_timing_entry(tree, switching, *item) for item in timings.items()]
 
     entries.sort(key=lambda entry: (entry.tier, -entry.cause.share))
     findings = [
@@ -115,11 +123,11 @@ def _finding(tree: TileTree, check: RuleCheck, rows: Array, advice: str) -> Find
     """Describe some of the tiles that break a rule, against all tiles of their levels."""
     here = np.isin(tree.level, tree.level[rows], kind="table")
     total = int(np.count_nonzero(here & (tree.is_node | check.breaks)))
-    worst = []
-    for row in rows[np.argsort(-check.badness[rows], kind="stable")[:WORST_NAMED]].tolist():
-        name, figure = tree.tiles["name"][row], check.figure(row)
-        detail = figure if check.names_itself else f"{name} ({figure})"
-        worst.append(Offender(name, float(check.values[row]), detail))
+    ranked, names = rows[np.argsort(-check.badness[rows], kind="stable")], tree.tiles["name"]
+    worst = [
+        Offender(names[row], float(check.values[row]), _detail(tree, check, row))
+        for row in ranked[:WORST_NAMED].tolist()
+    ]
     complaint = check.complaint if isinstance(check.complaint, str) else check.complaint(rows)
     return Finding(
         id=check.id,
@@ -129,7 +137,14 @@ def _finding(tree: TileTree, check: RuleCheck, rows: Array, advice: str) -> Find
         advice=advice,
         worst=tuple(worst),
         fault=bool((check.breaks & check.faulty)[rows].any()),
+        tiles=tuple(names[ranked]),
+        rows=ranked,
     )
+
+
+def _detail(tree: TileTree, check: RuleCheck, row: int) -> str:
+    figure = check.figure(row)
+    return figure if check.names_itself else f"{tree.tiles['name'][row]} ({figure})"
 
 
 def _entry(
@@ -148,12 +163,17 @@ def _entry(
         worst=whole.worst,
         advice=whole.advice,
         share=share,
+        rows=whole.rows,
+        detail=partial(_detail, tree, check),
     )
     return _Entry(Tier.FAULT if whole.fault else check.tier, cause, findings)
 
 
 def _timing_entry(
-    switching: Switching, direction: int, parts: list[tuple[DistanceRule, Array, Finding]]
+    tree: TileTree,
+    switching: Switching,
+    direction: int,
+    parts: list[tuple[DistanceRule, Array, Finding]],
 ) -> _Entry:
     findings = [finding for _, _, finding in parts]
     if direction:
@@ -169,7 +189,7 @@ def _timing_entry(
             f"At {levels_in_words(tuple(sorted(at)))}, {remedy}." for remedy, at in levels.items()
         )
         advice = " ".join([*remedies, words]).strip()
-    largest = max(findings, key=lambda finding: finding.count)
+    widest, _, largest = max(parts, key=lambda part: part[2].count)
     cause = Cause(
         rules=tuple(dict.fromkeys(finding.id for finding in findings)),
         levels=tuple(sorted({finding.level for finding in findings})),
@@ -178,5 +198,7 @@ def _timing_entry(
         worst=largest.worst,
         advice=advice,
         share=share,
+        rows=largest.rows,
+        detail=partial(_detail, tree, widest.check),
     )
     return _Entry(Tier.TUNING, cause, findings)

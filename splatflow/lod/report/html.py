@@ -1,4 +1,4 @@
-"""`report.html`: one page with no script and no link, so that it can be mailed or archived."""
+"""`report.html`: one page that runs and loads nothing, so that it can be mailed or archived."""
 
 import functools
 from collections.abc import Iterator
@@ -10,10 +10,9 @@ import numpy as np
 from splatflow.core.arrays import Array
 from splatflow.core.sizes import MB
 from splatflow.lod.judge.findings import number
-from splatflow.lod.report import charts
+from splatflow.lod.report import charts, tile_map
 from splatflow.lod.report.charts import Chart, Limit, chart
-from splatflow.lod.report.result import CAUSES_FIRST, Audit
-from splatflow.lod.report.tile_map import map_of
+from splatflow.lod.report.result import Audit
 from splatflow.lod.rules import limit_fields
 
 MOST_PROBLEMS_SHOWN = 200
@@ -37,12 +36,14 @@ def report_html(audit: Audit) -> bytes:
         if not field.metadata["meaning"].startswith(irrelevant)
     ]
     with np.errstate(all="ignore"):
-        plan = map_of(audit.viewer, audit.verdict.marked)
+        plan = tile_map.TileMap(audit)
     page = _template().render(
         audit=audit,
         problems=audit.problems,
         most_problems=MOST_PROBLEMS_SHOWN,
-        causes_first=CAUSES_FIRST,
+        most_linked=tile_map.MOST_LINKED_BY_CAUSE,
+        side=tile_map.SIDE,
+        files=[audit.files(level) for level in range(tables.level_count)],
         plan=plan,
         charts=[each for each in _charts(audit) if each],
         frame=charts,
@@ -72,7 +73,7 @@ def _charts(audit: Audit) -> Iterator[Chart | None]:
     )
     yield chart(
         "Mean longest edge, in pixels" if is_mesh else "Mean splat size, in pixels",
-        "On giving way to the finer level.",
+        "At the switch to the finer level.",
         spread(view.detail_pixels),
         [Limit(rules.split_point_min_triangle_edge_length, is_upper=False)] * is_mesh,
     )
@@ -81,7 +82,7 @@ def _charts(audit: Audit) -> Iterator[Chart | None]:
         Limit(rules.split_point_screen_cover_max, is_upper=True, first=1),
     ]
     coarsest = Limit(rules.split_point_screen_cover_furthest_split_max, is_upper=True, stop=1)
-    share = "Share of the screen on giving way to {} ones."
+    share = "Share of the screen at the switch to the {} level."
     yield chart(
         "Near cover", share.format("finer"), spread(view.near_cover), [coarsest, *cover_range]
     )

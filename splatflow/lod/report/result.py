@@ -1,8 +1,10 @@
 """A finished audit, and the tables that the terminal and the report both show."""
 
+import re
 import textwrap
 from dataclasses import dataclass
 from functools import cached_property
+from os.path import commonprefix
 from typing import get_args
 
 import numpy as np
@@ -75,6 +77,15 @@ class Audit:
     def lod(self, level: int) -> int:
         """Return a level's number in streamed SOG, which counts from the finest."""
         return int(self.at_level(self.tables.tiles["lod"], level)[0])
+
+    def files(self, level: int) -> str:
+        """Return a pattern that the names of a level's files fit."""
+        tree = self.viewer.tree
+        names = tree.tiles["name"][tree.is_node & (tree.level == level)]
+        paths = [re.sub(r" \(node \d+\)$", "", name).split("/") for name in names]
+        if len(set(map(len, paths))) > 1:
+            return _pattern(set(map("/".join, paths)), "**")
+        return "/".join(_pattern(set(parts), "*") for parts in zip(*paths, strict=True))
 
     def weight_table(self) -> Table:
         return _table([self._weights(level) for level in range(self.tables.level_count)])
@@ -180,6 +191,17 @@ class Audit:
 
 def _table(rows: list[dict[str, str]], corner: str = "") -> Table:
     return [[heading or corner for heading in rows[0]], *(list(row.values()) for row in rows)]
+
+
+def _pattern(names: set[str], wildcard: str) -> str:
+    if len(names) == 1:
+        return next(iter(names))
+    start = commonprefix(list(names))  # noqa: RUF071
+    end = commonprefix([name[len(start) :][::-1] for name in names])[::-1]  # noqa: RUF071
+    # In a single folder, the length of a name is often all that tells its level.
+    lengths = {len(name) - len(start + end) for name in names}
+    is_even = len(lengths) == 1 and wildcard == "*"
+    return f"{start}{'?' * lengths.pop() if is_even else wildcard}{end}"
 
 
 def _bounded_mean(distances: Array) -> float:

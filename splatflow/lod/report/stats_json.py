@@ -36,7 +36,7 @@ def stats_json(audit: Audit) -> bytes:
         span = {"minDistance": _finite(near), "maxDistance": _finite(far)}
         lod = {"lod": audit.lod(level)} if audit.tables.is_sog else {}
         bounds = _bounds(audit, level, "node")
-        node = {"level": level, **lod, **span, "lodNodeBounds": bounds}
+        node = {"level": level, **lod, "files": audit.files(level), **span, "lodNodeBounds": bounds}
         node |= _issues(audit, level, "lod")
         finer = [node | {"children": [span | _geometry(audit, level, near), *finer]}]
     problems = audit.problems
@@ -46,13 +46,13 @@ def stats_json(audit: Audit) -> bytes:
         "complete": not problems,
         **({"missing": problems[:MOST_PROBLEMS_LISTED]} if problems else {}),
         "properties": {property_name(k): v for k, v in dataclasses.asdict(audit.rules).items()},
-        "causes": [_cause(cause) for cause in audit.verdict.causes],
+        "causes": [_cause(audit, cause) for cause in audit.verdict.causes],
         "views": [_view(view) for view in audit.viewer.views],
     }
     return (json.dumps(heading | finer[0], indent=2, allow_nan=False) + "\n").encode()
 
 
-def _cause(cause: Cause) -> dict[str, Any]:
+def _cause(audit: Audit, cause: Cause) -> dict[str, Any]:
     return {
         "ids": cause.rules,
         "levels": cause.levels,
@@ -61,6 +61,7 @@ def _cause(cause: Cause) -> dict[str, Any]:
         "summary": cause.summary,
         "worst": [offender.detail for offender in cause.worst],
         "advice": cause.advice,
+        "tiles": audit.tables.tiles["name"][cause.rows].tolist(),
     }
 
 

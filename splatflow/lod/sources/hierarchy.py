@@ -61,9 +61,9 @@ class Tile(NamedTuple):
     depth: int
     level: int
     near: float = 0.0
-    """Where it gives way to finer tiles: a geometric error, a distance or a SOG level number."""
+    """Where it switches to finer tiles: a geometric error, a distance or a SOG level number."""
     far: float = math.inf
-    """Where it gives way to coarser ones, in the same measure."""
+    """Where it switches to coarser ones, in the same measure."""
     volume: Volume = NO_VOLUME
     contents: tuple[Content, ...] = ()
     transform: Array = IDENTITY

@@ -183,7 +183,7 @@ def _volume(box: Array) -> list[float]:
 
 def _json(tops: Sequence[_Subtree], placement: GltfPlacement) -> list[Piece]:
     def pieces(tile: _Subtree) -> Iterator[Piece]:
-        # A parent with no error would never give way.
+        # A parent with no error would never refine.
         error = float(f"{max(ERROR_PER_BLUR * tile.blur, 1e-9 * bool(tile.children)):.4g}")
         children = map(pieces, tile.children)
         return tile_pieces(_volume(tile.box), error, _path(tile.node.name), children)

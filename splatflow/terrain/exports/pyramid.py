@@ -14,7 +14,7 @@ from splatflow.core.arrays import Doubles, Integers
 from splatflow.terrain.exports.ground import Ground
 
 # A smooth parent's error, in its own cells. At a viewer's usual 16 pixels, a tile of the default
-# size then gives way when it is 1.6 screens tall, and its children start at 0.8.
+# size then refines when it is 1.6 screens tall, and its children start at 0.8.
 LEAST_ERROR_IN_CELLS = 1.28
 LEAST_ERROR_GROWTH = 1.25
 SKIRT_REACH_LEVELS = 3  # a skirt closes the gap to a neighbour this much coarser or finer
