@@ -1,7 +1,6 @@
 """Implicit tiling, the Cogs hierarchy and streamed SOG."""
 
 import json
-import math
 import struct
 
 import numpy as np
@@ -218,14 +217,11 @@ def test_streamed_sog_takes_its_distances_from_the_options(streamed, tmp_path, c
     assert [node["minDistance"] for node in nodes] == pytest.approx([15, 5, 0])
     assert geometries[1]["pixels"]["splatSize"]["mean"] == pytest.approx(0.02 * 241.42, rel=1e-3)
 
-    found = findings(streamed, lod_base_distance=2, lod_multiplier=4)
-    cover = found["NearScreenCoverAtCoarsestLodTooBig", 0].worst[0].value
-    assert cover == pytest.approx(2 / (2 * 8 * math.tan(math.pi / 8)))
-    growth = found["TooLittleTriangleIncrease", 0]
-    assert (growth.count, growth.worst[0].value) == (1, 1)
-    assert not [
-        key for key in found if key[0] in ("MissingContent", "ContentOutsideBoundingVolume")
-    ]
+    cli("lod-stats", streamed, tmp_path / "near", "--lod-base-distance=2", "--lod-multiplier=4")
+    nodes = [node for node, _ in levels_of(tmp_path / "near/stats.json")]
+    assert [node["minDistance"] for node in nodes] == pytest.approx([8, 2, 0])
+    (growth,) = findings(streamed).values()
+    assert (growth.id, growth.count, growth.worst[0].value) == ("TooLittleTriangleIncrease", 1, 1)
 
 
 def test_faults_in_streamed_sog(streamed, tmp_path):

@@ -98,7 +98,8 @@ def test_every_level_covers_the_terrain_within_its_geometric_error(built):
         if children := tile.entry.get("children"):
             assert error > max(child["geometricError"] for child in children) >= 0
             floor = 1.28 * 100 * 2 ** int(tile.entry["content"]["uri"].split("/")[1])
-            assert measured <= error <= max(2 * measured, floor)
+            # A tile at the rim is up to 1.5 times as wide as others, and its floor 1.25 times.
+            assert measured <= error <= max(2 * measured, 1.25 * floor)
         else:
             assert measured == error == 0
     assert all(np.any(level, axis=0).all() for level in covered.values())

@@ -8,9 +8,8 @@ import numpy as np
 from splatflow.core.arrays import Array
 from splatflow.lod.judge.cost_impact import CostImpact, cost_share, effect
 from splatflow.lod.judge.costs import Viewer
+from splatflow.lod.judge.exemptions import exemptions
 from splatflow.lod.judge.findings import ROUNDING, RuleCheck, number, rounded_up
-
-_LEVERS = {"3D Tiles": "geometric error", "streamed SOG": "LOD base distance"}
 
 
 class DistanceRule(NamedTuple):
@@ -26,11 +25,11 @@ class DistanceRule(NamedTuple):
 
 
 class Switching:
-    """Picks one factor for each level's distance. Streamed SOG has one for all levels."""
+    """Picks one factor for each level's distance."""
 
     def __init__(self, viewer: Viewer, explained: Array) -> None:
         self._viewer, self._tables = viewer, viewer.tree.tables
-        self._lever = _LEVERS.get(self._tables.kind, "switching distance")
+        self._lever = "geometric error" if self._tables.is_tileset else "switching distance"
         ignored = viewer.rules.ignore
         self.distance_rules = [
             each for each in _distance_rules(viewer) if each.check.id not in ignored
@@ -38,18 +37,17 @@ class Switching:
         self.factors = np.ones(self._tables.level_count)
         self._cures_all: dict[int, bool] = {}
         self._effects: dict[tuple[int, ...], CostImpact] = {}
-        for knob in range(1 if self._tables.is_sog else len(self.factors)):
+        for knob in range(len(self.factors)):
             bounds = [np.empty((2, 0))]
             for each in self.distance_rules:
                 rows = (self.knobs(each) == knob) & ~explained & ~np.isnan(each.least + each.most)
                 bounds.append(np.array([each.least[rows], each.most[rows]]))
             self.factors[knob], self._cures_all[knob] = _best_factor(*np.hstack(bounds))
-        if not self._tables.is_sog:
-            self._keep_levels_in_order()
+        self._keep_levels_in_order()
 
     def knobs(self, rule: DistanceRule) -> Array:
         """Return, for each tile, the level whose distance decides the rule."""
-        return np.asarray((self._viewer.tree.level - rule.is_far) * (not self._tables.is_sog))
+        return np.asarray(self._viewer.tree.level - rule.is_far)
 
     def direction(self, rule: DistanceRule, rows: Array) -> int:
         """Return 1 or -1 if a longer or shorter distance is advised for these tiles of a level."""
@@ -62,7 +60,7 @@ class Switching:
         knob = int(self.knobs(rule)[rows[0]])
         if not self.direction(rule, rows):
             return f"No change of the {self._lever} alone suits these: {self.remedy(rule, rows)}."
-        if rule.is_far and not self._tables.is_sog:
+        if rule.is_far:
             # Worded as no order, since this level may have one of its own.
             times = number(self.factors[knob])
             change = (
@@ -75,7 +73,7 @@ class Switching:
     def remedy(self, rule: DistanceRule, rows: Array) -> str:
         late, early = (rule.least[rows] > 1).any(), (rule.most[rows] < 1).any()
         if late and early:
-            return f"make the {self._tables.noun}s more alike in size and detail"
+            return "make the tiles more alike in size and detail"
         return rule.late_remedy if late else rule.early_remedy
 
     def change(self, knobs: tuple[int, ...]) -> str:
@@ -83,19 +81,15 @@ class Switching:
         grows = self.factors[knobs[0]] > 1
         parts: list[str] = []
         for knob in knobs:
-            owner = "the viewer's" if self._tables.is_sog else f"level {knob}'s"
+            owner = f"level {knob}'s"
             lever = "" if parts else f" {self._lever}"
             parts.append(f"{owner}{lever} by {number(self.factors[knob] ** (1 if grows else -1))}")
-        ending = (
-            " or more"
-            if all(map(self._cures_all.get, knobs))
-            else f", which suits most {self._tables.noun}s"
-        )
+        ending = " or more" if all(map(self._cures_all.get, knobs)) else ", which suits most tiles"
         return f"{'Multiply' if grows else 'Divide'} {', '.join(parts)}{ending}."
 
     def effect(self, knobs: tuple[int, ...]) -> CostImpact:
         if knobs not in self._effects:
-            factors = np.full_like(self.factors, self.factors[0] if self._tables.is_sog else 1)
+            factors = np.ones_like(self.factors)
             factors[list(knobs)] = self.factors[list(knobs)]
             self._effects[knobs] = effect(self._viewer, self._viewer.with_distances(factors))
         return self._effects[knobs]
@@ -107,7 +101,7 @@ class Switching:
         for rule, rows in offenders:
             (appears if rule.is_far else refines)[rows[rule.most[rows] < 1]] = True
         early = appears | refines[tree.coarser] & (tree.coarser >= 0)
-        subject = f"{self._tables.noun.title()}s that are fetched early are"
+        subject = "Tiles that are fetched early are"
         return cost_share(self._viewer, "bytes", tree.tiles["byte_count"] * early, subject)
 
     def _keep_levels_in_order(self) -> None:
@@ -139,26 +133,37 @@ def _best_factor(least: Array, most: Array) -> tuple[float, bool]:
 
 def _distance_rules(viewer: Viewer) -> Iterator[DistanceRule]:
     tree, rules, at = viewer.tree, viewer.rules, viewer.transitions
+    # Its distances are the viewer's, and its nodes keep one size while those triple at each level.
+    if tree.tables.is_sog:
+        return
     low, high = rules.split_point_screen_cover_min, rules.split_point_screen_cover_max
-    nouns = f"{tree.tables.noun}s"
+    exempt = exemptions(viewer)
 
     def cover_at(cover: Array, distance: Array) -> Callable[[int], str]:
         return lambda row: f"{number(cover[row])} at a distance of {number(distance[row])}"
 
     def out_of_range(name: str, cover: Array, distance: Array, is_far: bool) -> DistanceRule:
         # The coarsest level's own limit replaces the range on both sides of its transition.
-        cover = np.where(tree.level > is_far, cover, np.nan)
+        cover = largest = np.where(tree.level > is_far, cover, np.nan)
+        deciders = tree.coarser if is_far else np.arange(tree.count)
+        if is_far and tree.tables.is_tileset:
+            # Siblings appear together, so a small one at the rim is judged by the largest.
+            by_parent = np.full(tree.count + 1, np.nan)
+            np.fmax.at(by_parent, deciders, cover)
+            largest = np.where(np.isnan(cover), cover, by_parent[deciders])
+        least = np.where(exempt.late[deciders], np.minimum(cover / high, 1), cover / high)
+        most = np.where(exempt.early[deciders], np.maximum(largest / low, 1), largest / low)
         check = RuleCheck(
-            name, (cover < low) | (cover > high), cover, np.maximum(low / cover, cover / high),
+            name, (least > 1) | (most < 1), cover, np.maximum(low / cover, cover / high),
             f"the share of the screen's height is outside {low:g} to {high:g} at the switch to the "
             f"{'coarser' if is_far else 'finer'} level",
             cover_at(cover, distance), "",
         )  # fmt: skip
-        remedies = f"use smaller {nouns}", f"use larger {nouns} or fewer levels"
-        return DistanceRule(check, cover / high, cover / low, *remedies, is_far)
+        remedies = "use smaller tiles", "use larger tiles or fewer levels"
+        return DistanceRule(check, least, most, *remedies, is_far)
 
     most = rules.split_point_screen_cover_furthest_split_max
-    cover = np.where(tree.level == 0, at.near_cover, np.nan)
+    cover = np.where((tree.level == 0) & ~exempt.coarsest, at.near_cover, np.nan)
     check = RuleCheck(
         "NearScreenCoverAtCoarsestLodTooBig", cover > most, cover, cover,
         f"the coarsest level fills more than {most:g} of the screen's height when it refines",
@@ -168,11 +173,11 @@ def _distance_rules(viewer: Viewer) -> Iterator[DistanceRule]:
     yield DistanceRule(check, cover / most, unbounded, "add a coarser level above it", "")
     yield out_of_range("NearScreenCoverOutOfRange", at.near_cover, at.near, is_far=False)
     yield out_of_range("FarScreenCoverOutOfRange", at.far_cover, at.far, is_far=True)
-    if not tree.tables.is_sog:
-        edge, least = at.detail_pixels, rules.split_point_min_triangle_edge_length
-        check = RuleCheck(
-            "TriangleMeanMaxEdgeTooSmall", edge < least, edge, -edge,
-            f"the mean longest edge is under {least:g} px at the switch to the finer level",
-            lambda row: f"{number(edge[row])} px at a distance of {number(at.near[row])}", "",
-        )  # fmt: skip
-        yield DistanceRule(check, np.zeros(tree.count), edge / least, "", "simplify the tiles")
+    edge = np.where(exempt.early, np.nan, at.detail_pixels)
+    least = rules.split_point_min_triangle_edge_length
+    check = RuleCheck(
+        "TriangleMeanMaxEdgeTooSmall", edge < least, edge, -edge,
+        f"the mean longest edge is under {least:g} px at the switch to the finer level",
+        lambda row: f"{number(edge[row])} px at a distance of {number(at.near[row])}", "",
+    )  # fmt: skip
+    yield DistanceRule(check, np.zeros(tree.count), edge / least, "", "simplify the tiles")

@@ -1,7 +1,7 @@
 """Lay out the report's charts: a value by level on a log scale, with its limits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,7 +54,11 @@ class Chart(NamedTuple):
 
 
 def chart(
-    title: str, caption: str, by_level: Sequence[Array], limits: Sequence[Limit] = ()
+    title: str,
+    caption: str,
+    by_level: Sequence[Array],
+    limits: Sequence[Limit] = (),
+    exempt: Container[int] = (),
 ) -> Chart | None:
     """Return None where no level has a value above zero."""
     count = len(by_level)
@@ -88,7 +92,7 @@ def chart(
     for level, values in enumerate(by_level):
         if len(values):
             low, median, high = np.sort(values)[[0, len(values) // 2, -1]].tolist()
-            at_fault = any(
+            at_fault = level not in exempt and any(
                 high > limit.value if limit.is_upper else low < limit.value
                 for limit in limits
                 if limit.first <= level < (limit.stop or count)

@@ -59,6 +59,10 @@ def _charts(audit: Audit) -> Iterator[Chart | None]:
     def spread(values: Array) -> list[Array]:
         return [audit.at_level(values, level) for level in range(tables.level_count)]
 
+    def passing(*ids: str) -> set[int]:
+        found = {finding.level for finding in audit.findings if finding.id in ids}
+        return set(range(tables.level_count)) - found
+
     def totals(name: str) -> list[Array]:
         return list(np.asarray(tables.levels[name], np.float64)[:, None])
 
@@ -76,6 +80,7 @@ def _charts(audit: Audit) -> Iterator[Chart | None]:
         "At the switch to the finer level.",
         spread(view.detail_pixels),
         [Limit(rules.split_point_min_triangle_edge_length, is_upper=False)] * is_mesh,
+        passing("TriangleMeanMaxEdgeTooSmall"),
     )
     cover_range = [
         Limit(rules.split_point_screen_cover_min, is_upper=False, first=1),
@@ -83,11 +88,12 @@ def _charts(audit: Audit) -> Iterator[Chart | None]:
     ]
     coarsest = Limit(rules.split_point_screen_cover_furthest_split_max, is_upper=True, stop=1)
     share = "Share of the screen at the switch to the {} level."
-    yield chart(
-        "Near cover", share.format("finer"), spread(view.near_cover), [coarsest, *cover_range]
-    )
-    far_range = [limit._replace(first=2) for limit in cover_range]
-    yield chart("Far cover", share.format("coarser"), spread(view.far_cover), far_range)
+    near_range = [coarsest, *cover_range] * (not tables.is_sog)
+    exempt = passing("NearScreenCoverOutOfRange", "NearScreenCoverAtCoarsestLodTooBig")
+    yield chart("Near cover", share.format("finer"), spread(view.near_cover), near_range, exempt)
+    far_range = [limit._replace(first=2) for limit in near_range[1:]]
+    exempt = passing("FarScreenCoverOutOfRange")
+    yield chart("Far cover", share.format("coarser"), spread(view.far_cover), far_range, exempt)
     yield chart(
         f"{unit.title()}s in one {tables.noun}",
         "What a viewer takes or leaves as a whole.",

@@ -10,7 +10,7 @@ import numpy as np
 
 from splatflow.core import progress
 from splatflow.core.errors import warn
-from splatflow.core.sizes import batches, ceil_div
+from splatflow.core.sizes import ceil_div, slices
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
@@ -40,7 +40,9 @@ from splatflow.storage.requests import requests_to_read, requests_to_write
 ERROR_PER_BLUR = 10
 # A root with more would have splats too small to draw while the scene is still many pixels wide.
 _MOST_ROOT_ROWS = 2048
-
+# Siblings with this many times fewer splats than others are floaters. A parent of their own would
+# save nothing, and its error, as wide as they are far apart, would pass to all its ancestors.
+_STRAY_RATIO = 64
 
 _USUAL_LEAF_ROWS = 2 * LEAF_ROWS // 3
 _PARENTS_PER_TASK = 2
@@ -148,16 +150,20 @@ def _coarsened(
             break
         level += 1
         families = [tiles[at.start : at.stop] for at in siblings([tile.node for tile in tiles])]
+        counts = [sum(tile.node.count for tile in family) for family in families]
+        least = max(counts) / _STRAY_RATIO
+        merged = [n for n, count in enumerate(counts) if count >= least]
         calls = [
             Call(
                 builder.parents,
                 {f"{level}/{n}": [child.node.coarser for child in families[n]] for n in at},
                 [_blur_above(families[n]) for n in at],
             )
-            for at in batches(len(families), _PARENTS_PER_TASK)
+            for at in slices(merged, _PARENTS_PER_TASK)
         ]
         nodes = [node for own in workspace.run(replace(stage, tasks=calls)) for node in own]
-        tiles = [_parent(node, family) for node, family in zip(nodes, families, strict=True)]
+        parents = {n: [_parent(node, families[n])] for n, node in zip(merged, nodes, strict=True)}
+        tiles = [tile for n, family in enumerate(families) for tile in parents.get(n, family)]
     return tiles
 
 

@@ -16,6 +16,7 @@ from splatflow.terrain.exports.ground import Ground
 # A smooth parent's error, in its own cells. At a viewer's usual 16 pixels, a tile of the default
 # size then refines when it is 1.6 screens tall, and its children start at 0.8.
 LEAST_ERROR_IN_CELLS = 1.28
+_MOST_STRETCH = 1.2  # a rim tile that is wider than this many others has a larger least error
 LEAST_ERROR_GROWTH = 1.25
 SKIRT_REACH_LEVELS = 3  # a skirt closes the gap to a neighbour this much coarser or finer
 SIMPLIFYING_ERROR_IN_CELLS = 1 / 16
@@ -131,7 +132,9 @@ class Measures:
         for deviation in deviations[1 : tile.level + 1].tolist():
             error = max(LEAST_ERROR_GROWTH * error, deviation + slack)
         if tile.level:
-            error = max(error, LEAST_ERROR_IN_CELLS * cell)
+            cells = max(map(len, pyramid.covered(tile, 1 << tile.level)))
+            stretch = max(1, cells / pyramid.tile_cells / _MOST_STRETCH)
+            error = max(error, LEAST_ERROR_IN_CELLS * cell * stretch)
         own, neighbours = (float(deviations[: last + 1].max()) for last in (tile.level, reach))
         skirt = own + neighbours + cell / 2 + 4 * slack
         return TileBounds(error, skirt, low - skirt - slack, high + slack)
