@@ -118,8 +118,9 @@ class TileMap:
         self._is_shown = self._placed & (tree.is_node | (self._state > 0))
         self.is_linked = np.zeros(tree.count, bool)
         """Whether a tile has an address on the map: those in lists, and then the coarsest."""
-        for rows in (list(self._mentions), *(at.rows[:WORST_NAMED] for at in audit.findings)):
-            self.is_linked[rows] = self._placed[rows]
+        listed = [*self._mentions, *(row for at in audit.findings for row in at.rows[:WORST_NAMED])]
+        self.is_linked[listed] = True
+        self.is_linked &= self._placed
         few = np.bincount(tree.level[self._is_shown], minlength=tree.tables.level_count).cumsum()
         self.is_linked |= self._is_shown & (few <= _MOST_LINKED)[tree.level]
         self.panels = [self._panel(level) for level in range(tree.tables.level_count)]
