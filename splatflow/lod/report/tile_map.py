@@ -200,15 +200,14 @@ class TileMap:
 
 
 def _pins(tiles: list[LinkedTile]) -> Iterator[Pin]:
-    """Label each cause's worst tiles, each at the nearest place that no other label has taken."""
+    """Label each cause's worst tiles, each at the nearest place that hides no label and none of them."""
     steps = np.array(list(product(range(-8, 9), repeat=2))) * _PIN_SIZE
     steps = steps[np.argsort(np.hypot(*steps.T), kind="stable")]
-    taken = np.empty((0, 2))
     worst = [(at, tile) for tile in tiles for at in tile.mentions if at.place <= WORST_NAMED]
+    taken = np.array([tile.centre for _, tile in worst] + [at.centre for at in tiles if at.away])
     for mention, tile in sorted(worst, key=lambda pair: pair[0]):
         places = (tile.centre + steps).clip(_PIN_SIZE / 2, SIDE - _PIN_SIZE / 2)
-        arrows = np.array([each.centre for each in tiles if each.away]).reshape(-1, 2)
-        apart = np.abs(places[:, None] - np.vstack([taken, arrows]))
+        apart = np.abs(places[:, None] - taken)
         place = places[(apart >= _PIN_SIZE - 0.1).any(axis=2).all(axis=1).argmax()]
         taken = np.vstack([taken, place])
         yield Pin(tile, f"{mention.cause}.{mention.place}", *place.round(1).tolist())
