@@ -200,7 +200,7 @@ class TileMap:
 
 
 def _pins(tiles: list[LinkedTile]) -> Iterator[Pin]:
-    """Label each cause's worst tiles, each at the nearest place that hides no label and none of them."""
+    """Label each cause's worst tiles, at the nearest places that hide no such tile or label."""
     steps = np.array(list(product(range(-8, 9), repeat=2))) * _PIN_SIZE
     steps = steps[np.argsort(np.hypot(*steps.T), kind="stable")]
     worst = [(at, tile) for tile in tiles for at in tile.mentions if at.place <= WORST_NAMED]
