@@ -20,6 +20,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     command = Command()
     if inputs.is_terrain(arguments):
+        if options.options_from(arguments, [VIEW_UP]):
+            arguments.parser.error("--up is for clouds")
         command.add(terrain.INFO, **inputs.terrain_options(arguments))
     else:
         command.add(

@@ -12,6 +12,7 @@ from splatflow.core.arguments import number
 from splatflow.core.errors import SplatflowError, printable
 from splatflow.core.resources import Resources
 from splatflow.core.sizes import format_size
+from splatflow.core.wording import counted
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, Stage, surveyed
@@ -178,7 +179,9 @@ def comparison_text(found: Comparison) -> str:
         return f"{label:<6}{text}"
 
     views, worst = found["views"], min(view["psnr"] for view in found["views"])
-    psnr = f"PSNR  {found['psnr']:.2f} dB over {len(views)} views; {worst:.2f} in the worst"
+    psnr = (
+        f"PSNR  {found['psnr']:.2f} dB over {counted(len(views), 'view')}; {worst:.2f} in the worst"
+    )
     return "\n".join(
         [line("A", found["a"]), line("B", found["b"]), psnr, f"SSIM  {found['ssim']:.4f}"]
     )

@@ -15,9 +15,9 @@ from splatflow.splats.scene.planes import (
     sharpest,
     wall_heading,
 )
+from splatflow.splats.scene.sample import Sample
 from splatflow.splats.scene.verticals import FLAT, Vertical, both_ways_up
 
-_FEWEST_POINTS, _MOST_POINTS = 512, 65_536
 _CLEAR_LEAD = 1.25
 # No direction is further than 55 degrees from an axis.
 _NEAR_HINT, _SAME_AXIS = math.cos(math.radians(56)), math.cos(math.radians(20))
@@ -38,12 +38,11 @@ class Floor:
     """The directions that score about as well, with the most furnished first."""
 
 
-def find_floor(points: Array, opacity: Array, hint: Array | None) -> Floor | None:
-    """Return the floor of the subject's points, if it has one. `hint` is roughly up."""
-    if len(points) < _FEWEST_POINTS or not np.ptp(points, axis=0).any():
+def find_floor(sample: Sample, facets: Facets, hint: Array | None) -> Floor | None:
+    """Return the floor of a subject, if it has one. `hint` is roughly up."""
+    points, opacity = sample.position, sample.opacity + 1e-6
+    if not np.ptp(points, axis=0).any():
         return None
-    points, opacity = points[:_MOST_POINTS], opacity[:_MOST_POINTS] + 1e-6
-    facets = Facets.of(points, opacity)
     distances = ((points - np.median(points, axis=0)) ** 2).sum(axis=1)
     principal = principal_axes(points, 1.0 * (distances <= np.quantile(distances, 0.9)))[2]
     verticals = [

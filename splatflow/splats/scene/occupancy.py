@@ -8,6 +8,7 @@ import numpy as np
 
 from splatflow.formats.splat_values import Array
 from splatflow.place.axes import turned
+from splatflow.splats.scene.floor import Floor
 from splatflow.splats.scene.grid import Grid
 from splatflow.splats.scene.sample import Sample, trimmed
 
@@ -31,10 +32,12 @@ class Occupancy(NamedTuple):
     """The usual standard deviation of each cell's splats, in cells."""
 
     @classmethod
-    def of(cls, sample: Sample, axes: Array, eye_height: float) -> "Occupancy":
-        """The grid lies along the rows of `axes`, of which the last is up."""
-        points, some = (turned(axes, each.position) for each in (sample, sample.sparse))
+    def of(cls, sample: Sample, floor: Floor, eye_height: float) -> "Occupancy":
+        """The grid lies along the floor's axes."""
+        points, some = (turned(floor.axes, each.position) for each in (sample, sample.sparse))
         low, high = trimmed(some, _TAIL)
+        if floor.storey:  # Nobody stands in a reflection.
+            low[2] = max(low[2], floor.height - eye_height / 2)
         high[2] = min(high[2], np.quantile(some[:, 2], 0.85) + 2 * eye_height)
         for eye in range(_FINEST, _COARSEST - 1, -1):
             side = eye_height / eye
@@ -49,6 +52,8 @@ class Occupancy(NamedTuple):
         size = np.sqrt(sample.radius * sample.longest) / side
         area = 2 * math.pi * sample.opacity * (sample.radius / side) ** 2
         depth = grid.sums(points, area * sample.kept / len(points))
+        # Most cells that hold anything are surfaces, even in a scan too thin to be opaque.
+        depth /= min(np.median(depth[count > 0]), 1) or 1
         depth = np.pad(depth[1:-1, 1:-1, 1:-1], 1, constant_values=np.inf).astype(np.float32)
         sizes = np.exp(grid.sums(points, np.log(size.clip(1e-6))) / count.clip(1))
         return cls(grid, eye, depth, count, sizes)

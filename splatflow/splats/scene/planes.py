@@ -15,6 +15,8 @@ from splatflow.splats.scene.sample import trimmed
 _POINTS_IN_A_FACET, _ROW_BITS = 16, 20
 # A flat facet is thinner than this against its width.
 _FLAT = 0.2
+# How many times the usual width a solid facet may have, if it is flat and if it is not.
+_SPARSEST = 10, 3
 _AGREEING, _APART = math.cos(math.radians(8)), math.cos(math.radians(30))
 _MOST_VOTERS = 768
 # Walls with under this share of all the surface hardly count.
@@ -26,18 +28,22 @@ class Facets(NamedTuple):
     normal: Array
     share: Array
     """Of the area of all facets, flat or not."""
+    solid: Array
+    """The rows that are not thinly scattered, as floaters and a far background are."""
 
     @classmethod
     def of(cls, points: Array, opacity: Array) -> "Facets":
         """Fit a plane to each group of near points, and keep those that fit."""
         groups = _groups(points)
-        weights = opacity[groups]
+        weights = opacity[groups] + 1e-6
         _, spreads, axes = principal_axes(np.moveaxis(points.T[:, groups], 0, -1), weights)
         area = spreads[:, 1] * spreads[:, 2]
         # A few facets of the background would outweigh all others.
         area = np.minimum(area, np.quantile(area, 0.75))
         is_flat = (spreads[:, 0] < _FLAT * spreads[:, 1]) & (area > 0)
-        return cls(axes[is_flat, :, 0], area[is_flat] / area.sum())
+        is_solid = spreads[:, 1] <= np.median(spreads[:, 1]) * np.where(is_flat, *_SPARSEST)
+        rows = np.sort(groups[is_solid], axis=None)
+        return cls(axes[is_flat, :, 0], area[is_flat] / area.sum(), rows)
 
     def directions(self, most: int) -> list[Array]:
         """Return the normals that most area has, each well apart from those before it."""
@@ -52,7 +58,10 @@ class Facets(NamedTuple):
 
     def plumb(self, up: Array) -> Array:
         """Return the direction in which the walls stand, if they clearly lean against `up`."""
-        one, other = (Facets(*(part[at::2] for part in self))._plumb(up) for at in (0, 1))
+        one, other = (
+            self._replace(normal=self.normal[at::2], share=self.share[at::2])._plumb(up)
+            for at in (0, 1)
+        )
         lean = min(math.dist(up, one), math.dist(up, other))
         return one + other if lean > max(_CLEAR_LEAN, 2 * math.dist(one, other)) else up
 
@@ -148,7 +157,7 @@ def _groups(points: Array) -> Array:
     levels = max(len(points) // _POINTS_IN_A_FACET, 1).bit_length() - 1
     groups, lines = np.arange(len(points) >> levels << levels)[None], points.T.copy()
     # Plain sorts of place and row in one integer are fast, and the same on every processor.
-    low, side = lines.min(axis=1, keepdims=True), np.ptp(lines, axis=1).max()
+    low, side = lines.min(axis=1, keepdims=True), np.ptp(lines, axis=1).max() or 1
     keys = ((lines - low) / side * 2**40).astype(np.int64) << _ROW_BITS | np.arange(len(points))
     for _ in range(levels):
         some = lines[:, groups[:, :: groups.shape[1] // _POINTS_IN_A_FACET]]

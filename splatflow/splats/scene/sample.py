@@ -1,7 +1,7 @@
 """A deterministic sample of the kept splats, independent of their order and chunking."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +25,7 @@ _OF_ENVIRONMENT = np.uint64(2**63)
 """No hash has this bit, so with it the environment ranks last."""
 # The subject lies within three quarters of a side of the box that holds all but these tails.
 _TAIL, _FENCE = 0.1, 0.75
+_INNER_TAIL, _FAR = 0.3, 3
 BODY_TAIL = 0.01
 # From its body outwards, the bulk takes in what is this dense against the body, and a margin.
 _BULK_TAIL, _SPARSEST, _MARGIN = 0.02, 0.03, 0.02
@@ -55,20 +56,28 @@ class Sample:
         """The corners of a box that holds the subject, without any far background."""
         if len(self.position) > _SAMPLED:
             return self.sparse.fence
-        low, high = trimmed(self.position, _TAIL)
+        (low, high), inner = (trimmed(self.position, share) for share in (_TAIL, _INNER_TAIL))
+        beyond = abs(np.array([low, high]) - inner) > _FAR * np.ptp(inner, axis=0).max()
+        if beyond.sum() >= 4:  # So much background lies all around that it passes the tails.
+            reach = _FAR * np.ptp(inner, axis=0).max()
+            near = self.within(np.array([inner[0] - reach, inner[1] + reach]))
+            low, high = trimmed(self.position[near], _TAIL)
         slack = _FENCE * (high - low).max() or np.ptp(self.position, axis=0).max()
         slack = slack + self.usual_reach or 1.0
         return np.array([low - slack, high + slack])
 
     @cached_property
     def subject(self) -> "Sample":
-        inside = self.within(self.fence)
-        return self._part(round(self.kept * inside.mean()), inside)
+        return self.part(np.flatnonzero(self.within(self.fence)))
 
     @cached_property
     def sparse(self) -> "Sample":
         """The usual sample, which is the start of a dense one."""
-        return self if len(self.position) <= _SAMPLED else self._part(self.kept, slice(_SAMPLED))
+        return (
+            self
+            if len(self.position) <= _SAMPLED
+            else replace(self.part(np.arange(_SAMPLED)), kept=self.kept)
+        )
 
     @cached_property
     def body(self) -> Array:
@@ -91,9 +100,10 @@ class Sample:
     def within(self, box: Array) -> Array:
         return np.asarray(((self.position >= box[0]) & (self.position <= box[1])).all(axis=1))
 
-    def _part(self, kept: int, rows: Array | slice) -> "Sample":
+    def part(self, rows: Array) -> "Sample":
+        kept = round(self.kept * (len(rows) / len(self.position)))
         parts = self.position, self.radius, self.longest, self.opacity
-        return Sample(kept, *(np.ascontiguousarray(part.T[..., rows]).T for part in parts))
+        return Sample(kept, *(part.T.take(rows, axis=-1).T for part in parts))
 
 
 def trimmed(points: Array, share: float) -> tuple[Array, Array]:

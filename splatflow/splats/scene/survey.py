@@ -15,11 +15,12 @@ from splatflow.splats.frames import up_direction
 from splatflow.splats.scene.floor import Floor, find_floor
 from splatflow.splats.scene.grid import quantiles_by_square
 from splatflow.splats.scene.occupancy import Occupancy
-from splatflow.splats.scene.planes import frame_around
+from splatflow.splats.scene.planes import Facets, frame_around
 from splatflow.splats.scene.sample import BODY_TAIL, Sample, sampling, trimmed
 from splatflow.splats.scene.standpoints import Standpoint, choose_standpoints
 from splatflow.splats.scene.verticals import FLAT
 
+_FEWEST_POINTS, _MOST_POINTS = 512, 65_536
 _USUAL = "-y", "z", "y"
 # An end of an object, as a share of its height, and how much broader it must be to be its base.
 _END, _BROADER = 0.15, 4
@@ -90,7 +91,7 @@ class Scene:
         """Whether it was scanned from among its parts. Splats then grow with their height."""
         if self.kind != "site" or not self.floor:
             return self.kind == "interior"
-        heights, sizes = self._heights, self.sample.subject.longest
+        heights, sizes = self._heights, self._solid.sparse.longest
         middle, aloft = np.quantile(heights, [0.5, 0.85])
         high, low = sizes[heights >= aloft], sizes[heights <= middle]
         return bool(np.median(high) > _COARSER_ALOFT * np.median(low))
@@ -99,7 +100,7 @@ class Scene:
     def eye_height(self) -> float:
         """Scans have no known unit. But their finest splats reach up to about the cameras."""
         assert self.floor
-        sizes = self.sample.subject.longest
+        sizes = self._solid.sparse.longest
         finest = float(np.quantile(self._heights[sizes <= np.median(sizes)], 0.8))
         if storey := self.floor.storey:
             return min(max(finest, 0.15 * storey), _EYE_IN_A_STOREY * storey)
@@ -110,7 +111,7 @@ class Scene:
         """The free places at eye height from which it is seen well, best first."""
         if not self.floor or self._is_compact(self.floor) or not self.eye_height > 0:
             return []
-        space = Occupancy.of(self.dense.subject, self.floor.axes, self.eye_height)
+        space = Occupancy.of(self.dense.subject, self.floor, self.eye_height)
         return choose_standpoints(space, self.floor.axes, bool(self.floor.storey))
 
     @property
@@ -123,20 +124,30 @@ class Scene:
         return bool(sides[2] < FLAT * sides[:2].min())
 
     @cached_property
+    def _facets(self) -> Facets:
+        subject = self.dense.subject
+        return Facets.of(subject.position[:_MOST_POINTS], subject.opacity[:_MOST_POINTS])
+
+    @cached_property
+    def _solid(self) -> Sample:
+        return self.dense.subject.part(self._facets.solid)
+
+    @cached_property
     def _heights(self) -> Array:
         """Of the subject's splats, over the ground around each."""
         assert self.floor
-        points = turned(self.floor.axes, self.sample.subject.position)
+        points = turned(self.floor.axes, self._solid.sparse.position)
         side = np.sqrt(np.ptp(trimmed(points, 0.05), axis=0)[:2].prod()) / _GROUND_SQUARES
         square, (ground,) = quantiles_by_square(points, side or 1.0, [0.03])
         return np.asarray(points[:, 2] - ground[square])
 
     def _floor_under(self, up: Up | None) -> Floor | None:
-        subject = self.dense.subject
-        return find_floor(subject.position, subject.opacity, direction_of(up) if up else None)
+        if len(self.dense.subject.position) < _FEWEST_POINTS:
+            return None
+        return find_floor(self._solid, self._facets, direction_of(up) if up else None)
 
     def _is_compact(self, floor: Floor) -> bool:
-        points = turned(floor.axes, self.sample.subject.position) - (0, 0, floor.height)
+        points = turned(floor.axes, self._solid.sparse.position) - (0, 0, floor.height)
         top = np.quantile(points[:, 2], 0.99)
         if floor.storey or not len(standing := points[points[:, 2] > _END * top]):
             return False
@@ -146,7 +157,7 @@ class Scene:
 
     def _has_contents(self, floor: Floor) -> bool:
         """Whether furniture or partitions tell its rooms from the inside of a closed box."""
-        points = turned(floor.axes, self.sample.subject.position)
+        points = turned(floor.axes, self._solid.sparse.position)
         low, high = trimmed(points, BODY_TAIL)
         offsets = abs(points - (low + high) / 2) / (high - low).clip(1e-30)
         between = offsets[offsets[:, 2] < 0.4, :2]

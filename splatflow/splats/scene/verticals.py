@@ -25,7 +25,7 @@ _FURNITURE = 0.12, 0.42
 _LEAST_FLOOR, _WHOLE_FLOOR, _LEAST_CEILING, _MOST_BENEATH = 0.4, 0.7, 0.4, 0.1
 # The share of a layer that floaters may fill, and by which a sheet fills more than its neighbours.
 _STRAYS, _LEAST_SHEET = 0.03, 0.04
-_CLEARLY_STANDING = 0.25
+_MOST_REFLECTED, _CLEARLY_STANDING = 0.25, 0.25
 # Rooms of over this many times their height are as likely as any. A wider span is a house's side.
 _USUAL_ROOM, _USUAL_SITE = 1.6, 8
 
@@ -55,7 +55,10 @@ class Vertical:
         if not (self.storey or self.bare > _LEAST_FLOOR / 2 or self.slenderness > _USUAL_ROOM):
             return False
         least = _LEAST_FLOOR if self.slenderness > 0.75 else _WHOLE_FLOOR
-        return self.cover >= least and self.beneath <= _MOST_BENEATH
+        is_polished = self.storey and self.cover >= _WHOLE_FLOOR
+        return self.cover >= least and self.beneath <= (
+            _MOST_REFLECTED if is_polished else _MOST_BENEATH
+        )
 
     @property
     def is_flat(self) -> bool:
@@ -120,15 +123,20 @@ def _judged(vertical: Vertical, columns: Array, heights: Array) -> Vertical:
     begins = cover - np.pad(cover, (4, 0))[:-4] >= _LEAST_FLOOR
     if not begins.any():
         return vertical
-    first = int(begins.argmax())
+    # What a polished floor reflects is a sheet too, but a faint one.
+    mass = columns.sum(axis=0) / columns.sum()
+    held = np.convolve(mass, np.ones(3), "same") * begins
+    first = int((held >= 0.25 * held.max()).argmax())
+    if mass[: max(first - 2, 0)].sum() > _MOST_REFLECTED:
+        first = int(begins.argmax())
     floor = first + int(filled[:, first : first + 4].sum(axis=0).argmax())
     vertical = replace(
         vertical,
         height=float(heights[floor]),
         cover=float(cover[floor]),
-        beneath=float(columns[:, : max(floor - 3, 0)].sum() / columns.sum()),
+        beneath=float(mass[: max(floor - 3, 0)].sum()),
     )
-    if rooms := _rooms(filled, near):
+    if rooms := [room for room in _rooms(filled, near) if room[1] > floor + 1]:
         storey = np.median([top - bottom for bottom, top in rooms]) * vertical.layer
         standing = np.mean([_furnishing(filled[:, bottom : top + 1]) for bottom, top in rooms])
         return replace(vertical, standing=float(standing), storey=float(storey), storeys=len(rooms))

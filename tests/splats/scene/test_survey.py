@@ -36,6 +36,19 @@ def test_a_flat_has_its_floor_its_ceiling_and_places_in_both_rooms():
         assert not ((eyes > low) & (eyes < high))[:, :2].all(axis=1).any()
 
 
+@pytest.mark.parametrize("junk", ["sky", "floaters", "reflection"])
+def test_much_junk_does_not_hide_the_floor(junk):
+    points = {
+        "sky": 200 * ball(22_000),
+        "floaters": np.random.default_rng(0).uniform((-6, -6, -5), (15, 10, 8), (9000, 3)),
+        "reflection": flat().position.values[::6] * (1, 1, -1),
+    }[junk]
+    found = survey(sf.merge_clouds([flat(), cloud_at(points, 0.05)]))
+    assert (found["kind"], found["up"]) == ("interior", "z")
+    assert abs(found["floor"]["point"][2]) < 0.01
+    assert 1.2 < found["viewpoints"][0]["eye"][2] < 1.9
+
+
 def test_each_storey_of_a_house_has_places():
     storeys = [sf.transform(flat(), translate=(0, 0, 3 * level)) for level in range(3)]
     found = survey(sf.merge_clouds(storeys))
