@@ -10,6 +10,7 @@ import shutil
 import statistics
 import sys
 import time
+import timeit
 import zipfile
 
 import dask
@@ -80,6 +81,38 @@ def speed():
     compare("  with domain warp, against the peer without", "peer", "warp", at_least=5)
     compare("512² window, cost in a 2^20 world over a 4096 world", "wide", "narrow", at_most=3)
     compare("  over the 2048² field", "wide", "default", at_most=1)
+
+
+def overviews(folder):
+    """Each overview is 512² samples, against a window of as many, in CPU time on one thread."""
+
+    def seconds(field):
+        return min(timeit.repeat(lambda: field.values, timer=time.process_time, number=1, repeat=7))
+
+    for kind, most, more in ("eroded", 2, {}), ("eroded", 2, {"warp": 40}), ("fluvial", 4, {}):
+        world = sf.heightfield(2**20, 2**20, seed=7, kind=kind, land_fraction=0.6, **more)
+        one, four = (slice(2**18, 2**18 + side) for side in (512, 1024))
+        corner, ratios, errors = world[four, four], {}, {}
+        with dask.config.set(scheduler="synchronous"):
+            plain, exact = seconds(world[one, one]), corner.values
+            for step in (2**n for n in range(1, 12)):
+                first = min(2**18 // step, 2**20 // step - 512) // 512 * 512
+                small = sf.overview(world, step)[first : first + 512, first : first + 512]
+                ratios[step] = seconds(small) / plain
+            for step in 2, 8, 32, 128:
+                near, true = sf.overview(corner, step).values, exact[::step, ::step]
+                errors[step] = np.sqrt(np.mean((near - true.astype(float))[true > 0] ** 2))
+        detail = " ".join(f"{step}: {ratio:.1f}" for step, ratio in ratios.items())
+        what = f"Overview of {kind} {more or ''}, worst time over a plain window"
+        report(what, max(ratios.values()), at_most=most, detail=f"({detail})")
+        detail = " ".join(f"{step}: {error:.0f}" for step, error in errors.items())
+        report(
+            "  RMS from the slice, on land up to 1000", max(errors.values()), detail=f"({detail})"
+        )
+        if not more:
+            flags = "--size", 2**20, "--kind", kind, "--preview", 1024, "--overwrite"
+            cost = measure([*SPLATFLOW, "terrain", folder / "map.png", *flags])
+            report("  CPU seconds for a map of the whole world", cost.cpu_seconds, at_most=10)
 
 
 def memory(folder, side):
@@ -230,7 +263,7 @@ def tiles(folder):
 
 
 def main():
-    parts = "speed", "memory", "rivers", "fluvial", "models", "mosaic", "tiles"
+    parts = "speed", "overviews", "memory", "rivers", "fluvial", "models", "mosaic", "tiles"
     arguments = parser(__doc__)
     arguments.add_argument("--side", type=int, default=16384, help="of exports; zarr's is twice it")
     arguments.add_argument("--only", choices=parts)
@@ -239,6 +272,7 @@ def main():
         folder, side = work / "terrain-output", options.side
         runs = {
             "speed": speed,
+            "overviews": lambda: overviews(folder),
             "memory": lambda: memory(folder, side),
             "rivers": rivers,
             "fluvial": lambda: fluvial(folder, side),

@@ -39,6 +39,8 @@ from .terrain.exports.write import write_terrain as write_terrain
 from .terrain.layers import terrain_layer as terrain_layer
 from .terrain.noise.grid import noise as noise
 from .terrain.noise.heightfield import heightfield as heightfield
+from .terrain.overview import overview as overview
+from .terrain.preview import render_world as render_world
 from .terrain.quantize import Domain as Domain
 from .terrain.quantize import quantize as quantize
 from .terrain.sources.open import open_terrain as open_terrain

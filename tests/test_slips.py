@@ -39,6 +39,7 @@ def test_no_switch_takes_text_for_true(name, keyword):
         "lod_stats": ("a.ply",),
         "merge_clouds": ([cloud],),
         "open_cloud": ("a.ply",),
+        "render_world": (sf.heightfield(9, 9), "out.png"),
         "repair_tileset": ("tileset.json", "out/tileset.json"),
         "write_cloud": (cloud, scene or "out.ply"),
         "write_terrain": (land, scene or "out.tif"),

@@ -13,9 +13,11 @@ from splatflow.terrain.catalog import (
     HEIGHT_OFFSET,
     OPEN,
     OUTPUTS,
+    OVERVIEW,
     PLACE,
     READING,
     RECIPE,
+    RENDER_WORLD,
     TO_CRS,
     WRITE,
 )
@@ -34,6 +36,14 @@ LEVELS = [
 REPEAT = [
     Option("tileable", "repeat after --size samples"),
     Option("period", "repeat after these samples", _size, "WxH"),
+]
+FROM_AFAR = [
+    Option(
+        "overview", "write every Nth sample, less what is too fine to show: 2, 4, 8...", int, "N"
+    ),
+    Option(
+        "preview", "draw a shaded map of the world, this wide, and export nothing", int, "PIXELS"
+    ),
 ]
 OPENING = [*READING, TO_CRS]
 WRITTEN = [*PLACE, *options_of(OUTPUTS)]
@@ -58,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_options(world.add_mutually_exclusive_group(), REPEAT)
     output = parser.add_argument_group("output")
     options.add_options(output, WRITTEN)
+    options.add_options(output.add_mutually_exclusive_group(), FROM_AFAR)
     options.add_resource_flags(parser)
 
 
@@ -123,5 +134,14 @@ def run(arguments: argparse.Namespace) -> int:
         recipe, repeat = (options.options_from(arguments, each) for each in (RECIPE, REPEAT))
         recipe |= {"width": size[0], "height": size[1], "domain": domain}
         world = command.add(GENERATE, tileable=repeat.get("period", bool(repeat)), **recipe)
-    command.add(WRITE, world, destination=arguments.output, **written)
+    step, pixels = (getattr(arguments, option.spelling) for option in FROM_AFAR)
+    if pixels is not None:
+        if source is not None:
+            arguments.parser.error("--preview is for a generated world: use `splatflow preview`")
+        if unused := [at.spelling for at in WRITTEN if at.name in written.keys() - {"window"}]:
+            arguments.parser.error(f"--preview draws a map: leave out {', '.join(unused)}")
+        command.add(RENDER_WORLD, world, destination=arguments.output, size=pixels, **written)
+    else:
+        world = world if step is None else command.add(OVERVIEW, world, step=step)
+        command.add(WRITE, world, destination=arguments.output, **written)
     return run_steps(arguments, command)

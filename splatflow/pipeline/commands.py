@@ -18,7 +18,7 @@ Edits = Sequence[Mapping[str, Any]]
 class Command(Pipeline):
     """A pipeline that is built a step at a time."""
 
-    def add(self, step: Step, *inputs: Key, after: Sequence[Key] = (), **options: Any) -> Key:
+    def add(self, step: Step, /, *inputs: Key, after: Sequence[Key] = (), **options: Any) -> Key:
         """Append a call, without the options that are None, and return its key."""
         earlier = sum(call.step is step for call in self.steps.values())
         key = (step.name, str(earlier + 1)) if earlier else (step.name,)

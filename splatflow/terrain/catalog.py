@@ -153,13 +153,19 @@ RENDER = Step("render_terrain", ".terrain.preview:preview_job", gives=None, **_R
 INFO = Step(
     "terrain_info", ".terrain.info:info_job", gives=None, text=".terrain.info:info_text", **_READING
 )
+OVERVIEW = Step("overview", ".terrain.overview:overview", takes="terrain", gives="terrain")
+RENDER_WORLD = Step(
+    "render_world", ".terrain.preview:world_preview_job", takes="terrain", gives=None
+)
 STEPS = [
     GENERATE,
     Step("noise", ".terrain.noise.grid:noise", takes=None, gives="terrain"),
     OPEN,
     Step("terrain_layer", ".terrain.layers:terrain_layer", takes="terrain", gives="terrain"),
     Step("quantize", ".terrain.quantize:quantize", takes="terrain", gives="terrain"),
+    OVERVIEW,
     WRITE,
     RENDER,
+    RENDER_WORLD,
     INFO,
 ]

@@ -2,9 +2,11 @@
 
 import io
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import product
 
 import numpy as np
+import xarray as xr
 from numpy.typing import NDArray
 
 from splatflow.core import arguments
@@ -19,11 +21,14 @@ from splatflow.engine.plan import Plan, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
-from splatflow.terrain.noise.recipe import FLUVIAL_PATCH_BYTES
+from splatflow.terrain.field import as_field, cut_window
+from splatflow.terrain.noise.recipe import FLUVIAL_PATCH_BYTES, Generated
+from splatflow.terrain.noise.world import blocks_for, unedited_window
+from splatflow.terrain.overview import Overview, overview
 from splatflow.terrain.placement import placement_of
 from splatflow.terrain.relief import draw_relief
 from splatflow.terrain.rivers import Rivers, rivers_of
-from splatflow.terrain.sources.model import HeightFacts, Read, Window
+from splatflow.terrain.sources.model import Dem, HeightFacts, Read, Window
 from splatflow.terrain.sources.open import open_model
 
 HIGHEST = 1e15  # so that squared slopes fit in float32
@@ -43,19 +48,83 @@ def preview_job(
     resources: Resources | None = None,
 ) -> Job[Written]:
     """Draw a shaded map, `size` pixels along its longer side, with a legend to its right."""
+    size, target = _checked(size, destination)
+    return _drawing(open_model(path, no_data, resources, allow_hosts), target, size)
+
+
+def render_world(
+    field: xr.DataArray,
+    destination: PathLike,
+    *,
+    size: int = 1024,
+    window: tuple[int, int, int, int] | None = None,
+    resources: Resources | None = None,
+    overwrite: bool = False,
+) -> Written:
+    """Draw a shaded map of a generated world, or of a window of one, from its `overview`.
+
+    Args:
+        destination: A ``.png``. It has a legend to the right of the map.
+        size: The pixels along the map's longer side.
+        window: The part to draw, as (x, y, width, height) in samples.
+
+    >>> import splatflow as sf, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = render_world(sf.heightfield(2**20, 2**20), f"{folder}/map.png", size=64)
+    """
+    return world_preview_job(field, destination, size=size, window=window).run(resources, overwrite)
+
+
+def world_preview_job(
+    field: xr.DataArray,
+    destination: PathLike,
+    *,
+    size: int = 1024,
+    window: tuple[int, int, int, int] | None = None,
+) -> Job[Written]:
+    size, target = _checked(size, destination)
+    field = as_field(field) if window is None else cut_window(as_field(field), window)
+    if not (found := unedited_window(field)):
+        raise SplatflowError(
+            "Only a world as it was generated can be drawn before it is written. Write this "
+            "terrain, and draw that with `splatflow preview` (render_terrain)."
+        )
+    (world, top, left), step = found, 1 << max(max(field.shape) // size, 1).bit_length() - 1
+    recipe, small = world.recipe, overview(field, step)
+    heights = Overview(recipe, top, left, step) if step > 1 else Generated(recipe, top, left)
+    model = Dem(
+        *("world", small.data.name, small.shape, small.dtype, blocks_for(small.shape)),
+        partial(partial, heights.read),
+        [],
+        coords={str(dim): small[dim].variable for dim in small.dims},
+        attrs=small.attrs,
+        working_bytes=FLUVIAL_PATCH_BYTES,
+    )
+    rivers = (Rivers(recipe, top, left), field.shape) if recipe.landscape else None
+    return _drawing(model, target, size, rivers)
+
+
+def _checked(size: int, destination: PathLike) -> tuple[int, Location]:
     size = arguments.whole_number("size", size, 16, 8192)
     if not (target := Location.of(destination)).name.lower().endswith(".png"):
         raise SplatflowError(f"A preview is a PNG, so {target} must end in .png.")
-    model = open_model(path, no_data, resources, allow_hosts)
-    field = model.lazy()
+    return size, target
+
+
+def _drawing(
+    model: Dem, target: Location, size: int, known: tuple[Rivers, tuple[int, ...]] | None = None
+) -> Job[Written]:
+    """`known` has rivers that need no check against the heights, and the samples under them."""
+    field = model.blank
     place = placement_of(field)
     step_x, step_y = place.middle_steps()
     extent = abs(step_y) * model.shape[0], abs(step_x) * model.shape[1]
     rows, columns = (max(round(size * side / max(extent)), 1) for side in extent)
     shape = min(rows, model.shape[0]), min(columns, model.shape[1])
-    blocks, rivers = list(model.blocks()), rivers_of(field)
+    blocks, (rivers, samples) = list(model.blocks()), known or (rivers_of(field), model.shape)
+    unsure = None if known else rivers
     shrinking = [
-        Call(_shrink, some, model.shape, shape, rivers) for some in slices(blocks, BLOCKS_PER_TASK)
+        Call(_shrink, some, model.shape, shape, unsure) for some in slices(blocks, BLOCKS_PER_TASK)
     ]
     patches = list(product(*(batches(side, RIVER_PATCH_SIDE) for side in shape))) if rivers else []
     drawing_bytes = DRAWING_BYTES_PER_PIXEL * rows * columns + 16 * MB
@@ -72,7 +141,7 @@ def preview_job(
             for top, left, planes in pieces:
                 for total, piece in zip((heights, missing), planes, strict=False):
                     total[top : top + piece.shape[0], left : left + piece.shape[1]] += piece
-        low, high = _checked_range(facts, model.inputs[0])
+        low, high = _checked_range(facts, model.inputs[0] if model.inputs else "The world")
         if facts.voids:
             heights /= np.where(missing < 0.5, 1 - missing, np.float32(np.nan))
         if place.upward < 0:
@@ -80,7 +149,7 @@ def preview_job(
         upright, flow = np.s_[:: -1 if step_y > 0 else 1, :: -1 if step_x < 0 else 1], None
         if rivers and unedited:
             flow = np.zeros(shape, np.float32)
-            traced = workspace.run(tracing, lambda at: Call(rivers.shrunk, model.shape, shape, *at))
+            traced = workspace.run(tracing, lambda at: Call(rivers.shrunk, samples, shape, *at))
             for (down, across), areas in zip(patches, traced, strict=True):
                 flow[down.start : down.stop, across.start : across.stop] = areas
             flow = flow[upright]
@@ -99,7 +168,7 @@ def preview_job(
     )
 
 
-def _checked_range(facts: HeightFacts, file: Location) -> tuple[float, float]:
+def _checked_range(facts: HeightFacts, file: Location | str) -> tuple[float, float]:
     low, high = facts.heights.min, facts.heights.max
     if not facts.heights.count:
         raise SplatflowError(f"{file} holds nothing to draw: every sample is no-data.")

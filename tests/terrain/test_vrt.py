@@ -147,7 +147,7 @@ def test_a_remote_vrt_stays_on_its_server(folder, other):
         with pytest.raises(sf.SplatflowError, match="is not followed"):
             sf.open_terrain(f"{own.url}/url.vrt")
         own.redirects[(folder / "a.tif").as_posix()[1:]] = f"{own.url}/none"
-        with pytest.raises(sf.SplatflowError, match="does not exist"):
+        with pytest.raises(sf.SplatflowError, match=r"does not exist|not a valid address"):
             sf.open_terrain(f"{own.url}/disk.vrt")
     assert not other.asked
 

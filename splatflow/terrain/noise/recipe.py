@@ -1,6 +1,7 @@
 """A recipe: everything that decides a generated world's heights, and their evaluation."""
 
 import hashlib
+import math
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from splatflow.core.sizes import MB, ceil_div, slices
 from splatflow.terrain.noise import octaves
 from splatflow.terrain.noise.hypsometry import Curve, fitted_curve, sink_edges
 from splatflow.terrain.quantize import Domain, levels_at, levels_up_to_zero
-from splatflow.terrain.water.landscape import Landscape
+from splatflow.terrain.water.landscape import Landscape, mean_heights
 
 # How the two coarsest octaves join, and how the finer ones do.
 KINDS = {
@@ -30,6 +31,9 @@ ENDLESS = 2**30  # vertices before a field that is not tileable repeats
 FINEST_WAVELENGTH = 0.5  # samples; any finer lattice is the same white noise
 WARP_OCTAVES = 3
 PATCH_ROWS, PATCH_COLUMNS = 128, 512  # all octaves of a patch are summed while it is in cache
+# An overview keeps this many octaves however fine, or it would lose its peaks and its coast.
+LEAST_SHOWN_OCTAVES = 2
+MOST_VERTICES_ON_GRID = 7  # for each sample. With more, it is faster to hash only those in use.
 CALIBRATION_SIDE = 160
 FLUVIAL_PATCH_SIDE = 512
 FLUVIAL_PATCH_BYTES = 24 * MB
@@ -76,6 +80,22 @@ class Recipe:
         """Return how many samples drain through each one in a window of a fluvial world."""
         return self._window(self._flow, np.dtype(np.float32), top, left, rows, columns)
 
+    def overview(self, rows: range, columns: range) -> Array:
+        """Return about the heights of samples a power of two apart, at about their own cost."""
+        out, landscape = np.empty((len(rows), len(columns)), self.domain.dtype), self.landscape
+        has_valleys = landscape and landscape.shows_valleys(rows.step)
+        tall = FLUVIAL_PATCH_SIDE if has_valleys else PATCH_ROWS
+        for i, j in product(range(0, len(rows), tall), range(0, len(columns), PATCH_COLUMNS)):
+            patch = rows[i : i + tall], columns[j : j + PATCH_COLUMNS]
+            if not landscape:
+                heights = self._levelled(self._rough(*patch))
+            elif has_valleys:
+                heights = self._levelled_land(landscape.overview(*patch))
+            else:
+                heights = self._levelled_land(mean_heights(self._as_land(self._rough(*patch))))
+            out[i : i + tall, j : j + PATCH_COLUMNS] = heights
+        return out
+
     def land_at(self, x: Doubles, y: Doubles) -> Floats:
         stack = _stack(self, "height")
         if not self.warp:
@@ -108,13 +128,18 @@ class Recipe:
         return np.pad(out, ((0, rows - out.shape[0]), (0, columns - out.shape[1])), mode="wrap")
 
     def _noise_heights(self, rows: range, columns: range) -> Doubles:
-        raw = self._raw(rows, columns)
+        return self._levelled(self._raw(rows, columns))
+
+    def _levelled(self, raw: Floats) -> Doubles:
         index = np.empty(raw.size)
         octaves.level_numbers(index, raw.reshape(-1), *_calibrated(self), self.domain.count - 1.0)
         return levels_at(index, self.domain).reshape(raw.shape)
 
     def _fluvial_heights(self, rows: range, columns: range) -> Doubles:
-        index = _landscape(self).window(rows, columns)[0].astype(np.float64)
+        return self._levelled_land(_landscape(self).window(rows, columns)[0])
+
+    def _levelled_land(self, shares: Floats) -> Doubles:
+        index = shares.astype(np.float64)
         sea_levels, land_levels = self._levels
         index = np.floor(index * land_levels) + sea_levels
         return levels_at(np.clip(index, 0, self.domain.count - 1, out=index), self.domain)
@@ -142,6 +167,16 @@ class Recipe:
         moved = np.empty((2, *dx.shape))
         octaves.displace(moved, dx, dy, rows.start, columns.start, self.warp)
         return self._sunk(_at_points(_stack(self, "height"), *moved), x, y)
+
+    def _rough(self, rows: range, columns: range) -> Floats:
+        """As `_raw` for samples that are a step apart, less the octaves that would not show."""
+        stack, rest = _shown(self, rows.step)
+        x, y = np.array(columns, np.float64), np.array(rows, np.float64)[:, None]
+        if not self.warp:
+            return self._sunk(_strided(stack, rows, columns) + rest, x, y)
+        warps = (_showing(_stack(self, f"warp {axis}"), rows.step, 1) for axis in "xy")
+        dx, dy = (_strided(warp, rows, columns) for warp in warps)
+        return self._sunk(_at_points(stack, x + self.warp * dx, y + self.warp * dy) + rest, x, y)
 
     def _sunk(self, raw: Floats, x: Array, y: Array) -> Floats:
         if not (self.island and self.size):
@@ -184,6 +219,38 @@ def _on_grid(stack: list[Octave], top: int, left: int, shape: tuple[int, ...]) -
     for octave in stack:
         octaves.add_on_grid(state, top, left, *octave)
     return np.asarray(state[0])
+
+
+def _strided(stack: list[Octave], rows: range, columns: range) -> Floats:
+    state, step = _blank_state(stack, (len(rows), len(columns))), rows.step
+    (top, down), (left, across) = divmod(rows.start, step), divmod(columns.start, step)
+    for number, (lattice, how, amplitude) in enumerate(stack):
+        if lattice[0] * step > MOST_VERTICES_ON_GRID:
+            x, y = np.meshgrid(np.array(columns, np.float64), np.array(rows, np.float64))
+            box = np.array([columns[0], columns[-1], rows[0], rows[-1]], np.float64)
+            for octave in stack[number:]:
+                octaves.add_at_points(state, x, y, box, *octave)
+            break
+        wider = lattice.copy()
+        wider[[1, 5]] += lattice[[0, 4]] * (across, down)
+        wider[[0, 4]] *= step
+        octaves.add_on_grid(state, top, left, wider, how, amplitude)
+    return np.asarray(state[0])
+
+
+@lru_cache(maxsize=64)
+def _shown(recipe: Recipe, step: int) -> tuple[list[Octave], np.float32]:
+    """Return the octaves that show, and the mean of the others."""
+    shown = _showing(_stack(recipe, "height"), step, LEAST_SHOWN_OCTAVES)
+    if shown[-1].how == octaves.SLOPED:  # No gully is left to need the slopes.
+        shown = [octave._replace(how=octaves.PLAIN) for octave in shown]
+    raw, x, y = _surveyed(recipe)
+    return shown, np.float32(math.fsum((raw - _at_points(shown, x, y)).flat) / raw.size)
+
+
+def _showing(stack: list[Octave], step: int, least: int) -> list[Octave]:
+    count = sum(2 * step * octave.lattice[0] <= STEPS_PER_WAVELENGTH for octave in stack)
+    return stack[: max(count, least)]
 
 
 def _at_points(stack: list[Octave], x: Doubles, y: Doubles) -> Floats:

@@ -46,6 +46,7 @@ PROBES = 24
 COASTAL = 0.15  # Where the noise is lower than this, the sea may be near.
 # A channel lies this far below its banks, so that it still shows in a valley floor of one level.
 BANK_HEIGHT, BANK_AREA = 0.003, 300.0
+WORN = 0.3  # measured: erosion takes this share of the highest land's rise, on average
 SUMMITS = 0.7  # Heights above this are squeezed, so that they never reach 1.
 
 
@@ -69,18 +70,39 @@ class Landscape:
     """Width and height, of the world or of its period."""
     repeats: bool
 
-    def window(self, rows: range, columns: range) -> tuple[Floats, Floats]:
+    def window(self, rows: range, columns: range, level: int = 0) -> tuple[Floats, Floats]:
         """Return heights in the unit of the ground, and drainage areas, which are 0 at sea."""
-        network, land = self._network(0, rows, columns)
+        network, land = self._network(level, rows, columns)
         i, j = rows.start - network.top, columns.start - network.left
         inside = np.s_[i : i + len(rows), j : j + len(columns)]
         at_sea, areas = network.links[inside] == SEA, np.maximum(network.nodes[AREA][inside], 1)
+        if level:
+            areas *= float32(4**level)
         # Every step here is monotone even as it is rounded, or it could leave a pit.
         heights = network.nodes[HEIGHT][inside] + BANK_HEIGHT / (1 + areas / BANK_AREA)
         high, rest = heights > SUMMITS, 1 - SUMMITS
         heights[high] = np.maximum(1 - rest * rest / (heights[high] - SUMMITS + rest), SUMMITS)
         depths = np.minimum(land[inside], float32(-1e-20))
         return np.where(at_sea, depths, heights), np.where(at_sea, float32(0), areas)
+
+    def shows_valleys(self, step: int) -> bool:
+        """Whether samples this far apart are told better by the network than by the noise."""
+        level = step.bit_length() - 1
+        return level < self.base_level and not self._is_coarse(level)
+
+    def overview(self, rows: range, columns: range) -> Floats:
+        """Return heights at samples a power of two apart, from the cells of that size around."""
+        level, places = rows.step.bit_length() - 1, []
+        for samples, side in zip((rows, columns), self.size[::-1], strict=True):
+            at = (np.array(samples) + 0.5) / rows.step - 0.5
+            places.append(at if self.repeats else at.clip(0, (side - 1) >> level))
+        spans = [range(math.floor(at[0]), math.floor(at[-1]) + 2) for at in places]
+        heights = self.window(spans[0], spans[1], level)[0]
+        for at, span in zip(places, spans, strict=True):
+            before = np.floor(at).astype(np.intp) - span.start
+            share = (at - np.floor(at)).astype(float32)[:, None]
+            heights = (heights[before] + share * (heights[before + 1] - heights[before])).T
+        return heights
 
     def streams(self, level: int, rows: range, columns: range) -> Floats:
         """Return the drainage area of the stream in each cell of a level, in samples."""
@@ -217,6 +239,11 @@ class Landscape:
             at = i[lower], j[lower]
             nodes[X][at], nodes[Y][at], land[at] = x[lower], y[lower], found[lower]
         return land
+
+
+def mean_heights(land: Floats) -> Floats:
+    """Return about how high the land stands, over ridges and valleys, where the noise is this."""
+    return np.where(land < 0, land, float32(FOLLOW) * land * (1 - float32(WORN) * land))
 
 
 @lru_cache(maxsize=16)
