@@ -70,14 +70,14 @@ class Sample:
     def subject(self) -> "Sample":
         return self.part(np.flatnonzero(self.within(self.fence)))
 
-    @cached_property
+    @property
     def sparse(self) -> "Sample":
-        """The usual sample, which is the start of a dense one."""
-        return (
-            self
-            if len(self.position) <= _SAMPLED
-            else replace(self.part(np.arange(_SAMPLED)), kept=self.kept)
-        )
+        """The usual sample, which is the start of a dense one. Caching itself would be a cycle."""
+        return self if len(self.position) <= _SAMPLED else self._start
+
+    @cached_property
+    def _start(self) -> "Sample":
+        return replace(self.part(np.arange(_SAMPLED)), kept=self.kept)
 
     @cached_property
     def body(self) -> Array:
