@@ -13,7 +13,7 @@ TILE_SIZE = Option(
     "N",
 )
 
-LAYER_NAMES = ("flow", "slope", "normal", "land")
+LAYER_NAMES = ("flow", "slope", "normal", "land", "river")
 LAYERS = Option(
     "layers",
     f"also write these, with commas between: {', '.join(LAYER_NAMES)}",
@@ -66,6 +66,7 @@ OUTPUTS = [
     _format(".r16", ".terrain.exports.heightmap:write", _IMAGE),
     _format(".raw", ".terrain.exports.heightmap:write", _IMAGE),
     _format("tileset.json", ".terrain.exports.tileset:write", _TILES, readers=["lod_stats"]),
+    _format(".geojson", ".terrain.exports.river_lines:write", readers=[]),
 ]
 
 _HEIGHTMAP_NAMES = tuple(f".{n}{end}" for n in ("png", "r16", "raw") for end in ("", ".json"))
@@ -111,6 +112,7 @@ RECIPE = [
     Option("warp", "how far a second noise pushes the first aside (default: 0)", float, "SAMPLES"),
     Option("land_fraction", "share of the world above height 0, from 0 to 1", float, "SHARE"),
     Option("island", "surround the world with sea"),
+    Option("plains", "share of fluvial land that is lowland; widens valleys too", float, "SHARE"),
     Option("cell_size", "between samples, in the heights' unit (default: 30)", float, "LENGTH"),
 ]
 PLACE = [

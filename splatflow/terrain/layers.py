@@ -1,7 +1,7 @@
-"""Grids that are derived from heights: flow, slope, normals and land."""
+"""Grids that are derived from heights: flow, rivers, slope, normals and land."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -26,7 +26,8 @@ from splatflow.terrain.rivers import NOT_FLUVIAL, Rivers, rivers_of
 from splatflow.terrain.scratch_raster import Heights, Sliced
 
 COMPONENTS = ("east", "north", "up")
-UNITS = {"flow": "samples", "slope": "degrees"}
+UNITS = {"flow": "samples", "river": "samples", "slope": "degrees"}
+OF_WATER = ("flow", "river")
 STRIP_SAMPLES = 2**16
 
 Derive = Callable[[Array, int, int], Array]
@@ -75,21 +76,21 @@ def layer_of(field: xr.DataArray, name: str) -> Layer:
     no_data = no_data_values(field.attrs)
     if name == "land":
         return Layer(name, partial(_land, upward_of(field), no_data))
-    if name == "flow":
-        return Layer(name, checked_rivers(field).under)
+    if name in OF_WATER:
+        return Layer(name, checked_rivers(field, name).under)
     place = placement_of(field)
     return Layer(name, partial(_tilt, name, place, place.upward, no_data))
 
 
-def checked_rivers(field: xr.DataArray) -> Rivers:
+def checked_rivers(field: xr.DataArray, layer: str) -> Rivers:
     rivers = rivers_of(field)
     if rivers is None:
         raise SplatflowError(f"{NOT_FLUVIAL} Give the kind fluvial, or leave that layer out.")
-    return rivers
+    return replace(rivers, as_widths=layer == "river")
 
 
 def terrain_layer(
-    field: xr.DataArray, name: Literal["flow", "slope", "normal", "land"]
+    field: xr.DataArray, name: Literal["flow", "slope", "normal", "land", "river"]
 ) -> xr.DataArray:
     """Return a lazy layer of a terrain, on the same grid.
 
@@ -97,7 +98,8 @@ def terrain_layer(
         field: Heights, as `write_terrain` takes them.
         name: ``"flow"`` is the number of samples that drain through each one, and needs a fluvial
             world. ``"slope"`` is in degrees. ``"normal"`` is a unit vector, along a third dim of
-            east, north and up. ``"land"`` is True above height 0.
+            east, north and up. ``"land"`` is True above height 0. ``"river"`` is the width in
+            samples of the channel that covers each one, or 0, and needs a fluvial world too.
 
     >>> import splatflow as sf
     >>> world = sf.heightfield(2**20, 2**20, seed=7, kind="fluvial")
@@ -110,7 +112,7 @@ def terrain_layer(
     if window:
         world, top, left = window
         derived = Derived(layer, Generated(world.recipe, top, left), field.shape)
-        reader = checked_rivers(field) if name == "flow" else derived
+        reader = checked_rivers(field, name) if name in OF_WATER else derived
         shape = field.shape + (3,) * (name == "normal")
         key = f"{name}-{tokenize(field.data.name, repr(layer))}"
         data = Sliced(reader, shape, layer.dtype).lazy(blocks_for(shape), key)

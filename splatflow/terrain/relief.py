@@ -80,6 +80,9 @@ def draw_relief(
     if heights.shape != shape:
         small = Image.fromarray(np.ascontiguousarray(heights))
         heights = np.asarray(small.resize((columns, rows), Image.Resampling.BICUBIC))
+        # A cubic overshoots, which would put specks of sea in a low river bed.
+        linear = np.asarray(small.resize((columns, rows), Image.Resampling.BILINEAR))
+        heights = np.where(heights * linear < 0, linear, heights)
     land, sea = high - max(low, 0), min(high, 0) - low
     scale = ColourScale(low, high, _round_step(land / CONTOURS), _round_step(sea / CONTOURS))
     padded = np.pad(heights, 1, "edge")

@@ -15,9 +15,11 @@ from splatflow.terrain.noise.recipe import Recipe
 from splatflow.terrain.noise.world import PLAIN_FIELDS, unedited_window
 from splatflow.terrain.placement import placement_of
 from splatflow.terrain.quantize import claimed_domain
+from splatflow.terrain.water import channels
+from splatflow.terrain.water.network import Links
 
 NOT_FLUVIAL = (
-    "The flow layer needs the heights of a fluvial world, or of a window of one, as they were "
+    "Flow and rivers need the heights of a fluvial world, or of a window of one, as they were "
     "generated."
 )
 
@@ -29,23 +31,34 @@ class Rivers:
     recipe: Recipe
     top: int
     left: int
+    as_widths: bool = False
+    """Whether it reads the rivers' widths, and not the flow."""
 
     def read(self, rows: range, columns: range) -> Floats:
-        top, left = self.top + rows.start, self.left + columns.start
-        return self.recipe.flow(top, left, len(rows), len(columns))
+        layer = self.recipe.river_widths if self.as_widths else self.recipe.flow
+        return layer(self.top + rows.start, self.left + columns.start, len(rows), len(columns))
+
+    def courses(self, rows: range, columns: range) -> tuple[Floats, Links]:
+        landscape = self.recipe.landscape
+        assert landscape
+        down = range(self.top + rows.start, self.top + rows.stop)
+        return landscape.courses(down, range(self.left + columns.start, self.left + columns.stop))
 
     def made(self, heights: Array, top: int, left: int) -> bool:
         """Whether these are the world's own heights, at this row and column of the field."""
         own = self.recipe.heights(self.top + top, self.left + left, *heights.shape)
         return bool((own == heights).all())
 
-    def under(self, heights: Array, top: int, left: int) -> Floats:
-        """Return the flow for heights that may have been edited, or refuse them."""
+    def check(self, heights: Array, top: int, left: int) -> None:
         if not self.made(heights, top, left):
             raise SplatflowError(
                 f"{NOT_FLUVIAL} These differ from their recipe near row {top:,}, column {left:,}."
             )
-        return self.recipe.flow(self.top + top, self.left + left, *heights.shape)
+
+    def under(self, heights: Array, top: int, left: int) -> Floats:
+        """Return the layer for heights that may have been edited, or refuse them."""
+        self.check(heights, top, left)
+        return self.read(range(top, top + heights.shape[0]), range(left, left + heights.shape[1]))
 
     def shrunk(
         self, samples: tuple[int, ...], pixels: tuple[int, int], rows: range, columns: range
@@ -64,7 +77,12 @@ class Rivers:
             (first + (np.arange(at.start, at.stop + 1) * side).astype(np.int64)) >> level
             for first, at, side in ((self.top, rows, down), (self.left, columns, across))
         )
-        areas = landscape.streams(level, *(range(int(at[0]), int(at[-1])) for at in (i, j)))
+        cells = [range(int(at[0]), int(at[-1])) for at in (i, j)]
+        if level:
+            areas = landscape.streams(level, cells[0], cells[1])
+        else:  # Close up, a river is as wide as its channel.
+            areas = landscape.around(cells[0], cells[1])[1]
+            areas = channels.spread(areas, areas, areas, np.maximum)
         areas = np.maximum.reduceat(np.maximum.reduceat(areas, i[:-1] - i[0]), j[:-1] - j[0], 1)
         return np.asarray(areas / np.float32(down * across))
 
@@ -78,6 +96,7 @@ def rivers_of(field: xr.DataArray) -> Rivers | None:
         # Through the public function, since a file may hold any numbers.
         options: dict[str, Any] = {name: attributes[name] for name in (*PLAIN_FIELDS, "cell_size")}
         options |= {"domain": claimed_domain(attributes), "island": bool(attributes.get("island"))}
+        options["plains"] = attributes.get("plains", 0)
         options["tileable"] = attributes.get("period", False)
         window = unedited_window(heightfield(*attributes["world_size"], **options))
         assert window

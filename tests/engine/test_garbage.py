@@ -14,7 +14,7 @@ COMMANDS = [
     "convert in.ply a.ply --where x>0 --drop-floaters --rotate 1,2,3 --decimate 50%",
     "convert in.ply lod-meta.json --levels 2 --stats",
     "preview in.ply a.png",
-    *(f"terrain {'a' * (f.name[0] == '.')}{f.name} --size 600" for f in TERRAINS),
+    *(f"terrain {'a' * (f.name[0] == '.')}{f.name} --size 600 --kind fluvial" for f in TERRAINS),
 ]
 
 

@@ -14,17 +14,24 @@ from splatflow.core.errors import SplatflowError
 from splatflow.terrain.catalog import LAYER_NAMES
 from splatflow.terrain.field import cut_window
 from splatflow.terrain.heights import Raster
-from splatflow.terrain.layers import Derived, Layer, checked_rivers, layer_of
+from splatflow.terrain.layers import OF_WATER, Derived, Layer, checked_rivers, layer_of
 from splatflow.terrain.noise.world import unedited_window
 from splatflow.terrain.scratch_raster import Heights
 
 GREYS_PER_DOUBLING = 10
-_GREYS_PER_UNIT = {"flow": GREYS_PER_DOUBLING, "slope": 255 / 90, "normal": 127.5, "land": 255}
+_GREYS_PER_UNIT = {
+    "flow": GREYS_PER_DOUBLING,
+    "slope": 255 / 90,
+    "normal": 127.5,
+    "land": 255,
+    "river": 10,
+}
 MEANINGS = {
     "flow": f"the drainage area in samples is 2 ** (value / {GREYS_PER_DOUBLING}), and 0 is sea",
     "slope": "degrees are 90 * value / 255",
     "normal": "red, green and blue are east, north and up, each value / 127.5 - 1",
     "land": "255 is above height 0",
+    "river": "the channel's width in samples is value / 10, and 0 is no river",
 }
 
 
@@ -64,8 +71,8 @@ class Layers:
             if layer.margin and self.around is not None:
                 layer, shape = layer_of(self.around, layer.name), self.around.shape
                 readers[layer.name] = Derived(layer, wider, shape, self.top, self.left)
-            elif layer.name == "flow" and unedited_window(field):
-                readers["flow"] = checked_rivers(field)
+            elif layer.name in OF_WATER and unedited_window(field):
+                readers[layer.name] = checked_rivers(field, layer.name)
         return readers
 
 

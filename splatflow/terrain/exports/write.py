@@ -40,6 +40,7 @@ def write_terrain(
             Booleans give a black and white image.
         destination: A path or URL: ``.zarr``, ``.tif`` (cloud-optimized GeoTIFF), ``.png``,
             ``.r16`` or ``.raw`` (16 bits, with ``NAME.json`` beside it) or ``tileset.json``.
+            A ``.geojson`` gets the lines of a fluvial world's rivers.
         window: The part to write, as (x, y, width, height) in samples.
         tile_size: Samples along a tile's side. Tiles share their edge row and column. A 16-bit
             output becomes a grid of files named like ``land_x0_y0.png``. For a tileset it is 17 to
@@ -47,8 +48,8 @@ def write_terrain(
         crs: The coordinates' reference system, such as ``"EPSG:32633"``. By default, the field's.
             To a field that has one, it can only add a height datum, as ``"EPSG:32633+5773"`` does.
         origin: An (easting, northing) that is added to the coordinates of a field with no CRS.
-        layers: Any of ``"flow"``, ``"slope"``, ``"normal"`` and ``"land"``, to write beside the
-            heights. See `terrain_layer`.
+        layers: Any of ``"flow"``, ``"slope"``, ``"normal"``, ``"land"`` and ``"river"``, to write
+            beside the heights. See `terrain_layer`.
         fill_voids: Fill voids from their rims.
         height_range: The heights of an image's black and white. By default, the domain's ends.
         bits: 8 for a PNG of weights, where 0 to 1 is black to white.

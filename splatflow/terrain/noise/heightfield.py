@@ -42,6 +42,7 @@ def heightfield(
     land_fraction: float | None = None,
     tileable: bool | tuple[int, int] = False,
     island: bool = False,
+    plains: float = 0,
     cell_size: float = 30,
     chunks: int | tuple[int, int] = BLOCK_SIDE,
 ) -> xr.DataArray:
@@ -66,6 +67,8 @@ def heightfield(
             for its wavelength to come near it is refused.
         tileable: True to repeat after `width` and `height` samples, or else that period as (x, y).
         island: Surround the world with sea.
+        plains: The share of a fluvial world's land that is lowland. Its valleys get flood plains
+            too, and its rivers get beds.
         cell_size: The distance between samples, in the unit of the heights.
         chunks: The side of a dask block in samples, or (rows, columns).
 
@@ -99,6 +102,7 @@ def heightfield(
         land_fraction=_land_fraction(land_fraction, domain),
         period=_period(tileable, width, height),
         island=bool(arguments.choice("value for island", island, (False, True))),
+        plains=_plains(plains, kind),
     )
     world = World.of(recipe, width, height, cell_size)
     if recipe.island:
@@ -137,6 +141,16 @@ def _land_fraction(value: float | None, domain: Domain) -> float | None:
             f"{domain.min}. Lower its min, or leave land_fraction out."
         )
     return share
+
+
+def _plains(value: float, kind: str) -> float:
+    share = arguments.number_between("plains", value, 0, 1)
+    if share and kind != "fluvial":
+        raise SplatflowError(
+            f"Plains are laid down by rivers, and the kind {kind} has none. Give the kind fluvial, "
+            "or leave plains out."
+        )
+    return share or 0  # Not 0.0: dask's name for the world comes from its spelling.
 
 
 def _check_land(world: World, has_own_octaves: bool) -> None:

@@ -17,6 +17,7 @@ from splatflow.terrain.noise import octaves
 from splatflow.terrain.noise.hypsometry import Curve, fitted_curve, sink_edges
 from splatflow.terrain.quantize import Domain, levels_at, levels_up_to_zero
 from splatflow.terrain.water.landscape import Landscape, mean_heights
+from splatflow.terrain.water.plains import Plains, lowered, pressed
 
 # How the two coarsest octaves join, and how the finer ones do.
 KINDS = {
@@ -66,6 +67,7 @@ class Recipe:
     island: bool = False
     size: tuple[int, int] | None = None
     """The world's width and height, where the heights depend on them."""
+    plains: float = 0
 
     @property
     def landscape(self) -> Landscape | None:
@@ -79,6 +81,11 @@ class Recipe:
     def flow(self, top: int, left: int, rows: int, columns: int) -> Floats:
         """Return how many samples drain through each one in a window of a fluvial world."""
         return self._window(self._flow, np.dtype(np.float32), top, left, rows, columns)
+
+    def river_widths(self, top: int, left: int, rows: int, columns: int) -> Floats:
+        """Return the width in samples of the river at each one in a window of a fluvial world."""
+        patch = _landscape(self).river_widths
+        return self._window(patch, np.dtype(np.float32), top, left, rows, columns)
 
     def overview(self, rows: range, columns: range) -> Array:
         """Return about the heights of samples a power of two apart, at about their own cost."""
@@ -139,7 +146,7 @@ class Recipe:
         return self._levelled_land(_landscape(self).window(rows, columns)[0])
 
     def _levelled_land(self, shares: Floats) -> Doubles:
-        index = shares.astype(np.float64)
+        index = (pressed(shares, self.plains) if self.plains else shares).astype(np.float64)
         sea_levels, land_levels = self._levels
         index = np.floor(index * land_levels) + sea_levels
         return levels_at(np.clip(index, 0, self.domain.count - 1, out=index), self.domain)
@@ -153,9 +160,8 @@ class Recipe:
         return sea_levels, max(self.domain.count - sea_levels, 1)
 
     def _as_land(self, raw: Floats) -> Floats:
-        (low, high, table), (sea_levels, land_levels) = _calibrated(self), self._levels
-        parts, table = np.empty(raw.size), (table - sea_levels) * (LAND_PARTS / land_levels)
-        octaves.level_numbers(parts, raw.reshape(-1), low, high, table, LAND_PARTS)
+        parts = np.empty(raw.size)
+        octaves.level_numbers(parts, raw.reshape(-1), *_land_curve(self), LAND_PARTS)
         return (parts.astype(np.float32) / np.float32(LAND_PARTS)).reshape(raw.shape)
 
     def _raw(self, rows: range, columns: range) -> Floats:
@@ -301,6 +307,19 @@ def _calibrated(recipe: Recipe) -> Curve:
 
 
 @lru_cache(maxsize=64)
+def _land_curve(recipe: Recipe) -> Curve:
+    """Return the curve from noise to a fluvial world's rise, in `LAND_PARTS`."""
+    (low, high, table), (sea_levels, land_levels) = _calibrated(recipe), recipe._levels
+    table = (table - sea_levels) * (LAND_PARTS / land_levels)
+    if recipe.plains:
+        raw = np.sort(recipe._sunk(*_surveyed(recipe)), axis=None)
+        ranked = np.empty(raw.size)
+        octaves.level_numbers(ranked, raw, low, high, table, LAND_PARTS)
+        table = LAND_PARTS * lowered(table / LAND_PARTS, ranked / LAND_PARTS, recipe.plains)
+    return Curve(low, high, table)
+
+
+@lru_cache(maxsize=64)
 def _span(recipe: Recipe) -> tuple[float, float]:
     raw = _surveyed(recipe)[0]
     return float(raw.min()), float(raw.max())
@@ -322,5 +341,5 @@ def _landscape(recipe: Recipe) -> Landscape:
     assert size
     for _ in range(recipe.octaves - 1):
         finest /= recipe.lacunarity
-    wavelength = _longest_wavelength(recipe)
-    return Landscape(recipe, recipe.seed, wavelength, finest, size, bool(recipe.period))
+    fields = recipe, recipe.seed, _longest_wavelength(recipe), finest, size, bool(recipe.period)
+    return Plains(*fields, recipe.plains) if recipe.plains else Landscape(*fields)

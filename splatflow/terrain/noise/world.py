@@ -25,7 +25,7 @@ SOUTHWARD = {"direction": "south"}  # marks a y that grows down the page, unlike
 PLAIN_FIELDS = ("seed", "kind", "octaves", "wavelength", "lacunarity", "gain", "warp")
 RECIPE_ATTRIBUTES = (
     *("recipe_version", "world_size", *PLAIN_FIELDS),
-    *("land_fraction", "period", "island", "cell_size", "domain"),
+    *("land_fraction", "period", "island", "plains", "cell_size", "domain"),
 )
 
 
@@ -60,6 +60,7 @@ class World:
             "land_fraction": recipe.land_fraction,
             "period": list(recipe.period) if recipe.period else None,
             "island": 1 if recipe.island else None,  # netCDF has no booleans.
+            "plains": recipe.plains or None,
             "cell_size": self.cell_size,
             "domain": [domain.min, domain.max, domain.step],
         }
@@ -111,5 +112,6 @@ def _from_attributes(attributes: Mapping[Any, Any]) -> World:
         land_fraction=attributes.get("land_fraction"),
         period=tuple(attributes["period"]) if "period" in attributes else None,
         island=bool(attributes.get("island")),
+        plains=attributes.get("plains", 0),
     )
     return World.of(recipe, width, height, attributes["cell_size"])

@@ -17,7 +17,7 @@ from numpy import float32
 from splatflow.core.arrays import Doubles, Flags, Floats, Integers
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import ceil_div
-from splatflow.terrain.water import basins, slopes, streams
+from splatflow.terrain.water import basins, channels, slopes, streams
 from splatflow.terrain.water.network import (
     AREA,
     BOUNDLESS,
@@ -27,6 +27,7 @@ from splatflow.terrain.water.network import (
     PLANES,
     SEA,
     UNLINKED,
+    Links,
     Network,
     X,
     Y,
@@ -85,6 +86,22 @@ class Landscape:
         depths = np.minimum(land[inside], float32(-1e-20))
         return np.where(at_sea, depths, heights), np.where(at_sea, float32(0), areas)
 
+    def around(self, rows: range, columns: range) -> tuple[Floats, Floats]:
+        """Return the network's own window, wider by a river's reach, with no area off the world."""
+        wider = [
+            range(at.start - channels.REACH, at.stop + channels.REACH) for at in (rows, columns)
+        ]
+        heights, areas = Landscape.window(self, wider[0], wider[1])
+        if not self.repeats:
+            i, j = (np.array(at) for at in wider)
+            areas[(i < 0) | (i >= self.size[1])] = areas[:, (j < 0) | (j >= self.size[0])] = 0
+        return heights, areas
+
+    def river_widths(self, rows: range, columns: range) -> Floats:
+        """Return the width of the widest river that covers each sample, or 0."""
+        areas = self.around(rows, columns)[1]
+        return channels.spread(areas, channels.widths_for(areas), np.zeros_like(areas), np.maximum)
+
     def shows_valleys(self, step: int) -> bool:
         """Whether samples this far apart are told better by the network than by the noise."""
         level = step.bit_length() - 1
@@ -103,6 +120,11 @@ class Landscape:
             share = (at - np.floor(at)).astype(float32)[:, None]
             heights = (heights[before] + share * (heights[before + 1] - heights[before])).T
         return heights
+
+    def courses(self, rows: range, columns: range) -> tuple[Floats, Links]:
+        """Return each sample's drainage area, which is 0 at sea, and its link."""
+        network = self._network(0, rows, columns)[0].cut(rows, columns)
+        return np.where(network.links == SEA, float32(0), network.nodes[AREA]), network.links
 
     def streams(self, level: int, rows: range, columns: range) -> Floats:
         """Return the drainage area of the stream in each cell of a level, in samples."""
@@ -143,7 +165,7 @@ class Landscape:
         if not level:
             nodes[X] = nodes[Y] = 0.5
         land, cell = self._land(fine), 1 << level
-        steepness, hillside_area, widest = self._erosion(level)
+        steepness, hillside_area, _ = self._erosion(level)
         root = math.sqrt(1 + float(hillside_area))
         ridges = RIDGE_STEEPNESS * float(steepness) * math.sqrt(math.sqrt(root)) / root
         shore = BOUNDLESS if self._is_coarse(level) else float32(SHORE * ridges)
@@ -159,10 +181,13 @@ class Landscape:
         for turn in range(EROSIONS):
             if turn:
                 slopes.capture(nodes, links)
-            slopes.erode(nodes, links, land, steepness, hillside_area, widest)
+            self._erode(nodes, links, land, level)
         for _ in range(0 if level else CREEPS):
             slopes.creep(nodes, links)
         return fine, land
+
+    def _erode(self, nodes: Floats, links: Links, land: Floats, level: int) -> None:
+        slopes.erode(nodes, links, land, *self._erosion(level))
 
     def _is_coarse(self, level: int) -> bool:
         return CELLS_PER_WAVELENGTH << level >= self.wavelength
@@ -269,6 +294,6 @@ def _base(landscape: Landscape) -> tuple[Network, Floats]:
     whole = network.cut(*(range(at.start - 1, at.stop + 1) for at in (rows, columns)))
     around = np.pad(land, 1, "wrap")
     for _ in range(BASE_EROSIONS):
-        slopes.erode(whole.nodes, whole.links, around, *landscape._erosion(level))
+        landscape._erode(whole.nodes, whole.links, around, level)
         whole.nodes[...] = np.pad(whole.nodes[:, 1:-1, 1:-1], ((0, 0), (1, 1), (1, 1)), "wrap")
     return whole.cut(rows, columns), land
