@@ -33,7 +33,7 @@ COMPACT = Option("compact", "simplify, compress and colour a tileset's meshes")
 
 HEIGHT_OFFSET = Option(
     "height_offset",
-    "add this to heights on the way to a tileset or to --to-crs, in place of a geoid grid",
+    "add this to heights on the way to a tileset, a web map or --to-crs, in place of a geoid grid",
     float,
     "METRES",
 )
@@ -57,6 +57,7 @@ TO_CRS = Option("to_crs", "reproject what --from reads to this CRS, such as EPSG
 _GRID = [LAYERS, FILL_VOIDS]
 _IMAGE = [TILE_SIZE, *_GRID, HEIGHT_RANGE]
 _TILES = [TILE_SIZE, AUDIT, FILL_VOIDS, COMPACT, HEIGHT_OFFSET]
+_WEB_MAP = [FILL_VOIDS, HEIGHT_OFFSET]
 _format = partial(Output, readers=["open_terrain"], counts="samples")
 OUTPUTS = [
     _format(".zarr", ".terrain.exports.store:write", _GRID),
@@ -67,6 +68,8 @@ OUTPUTS = [
     _format(".raw", ".terrain.exports.heightmap:write", _IMAGE),
     _format("tileset.json", ".terrain.exports.tileset:write", _TILES, readers=["lod_stats"]),
     _format(".geojson", ".terrain.exports.river_lines:write", readers=[]),
+    _format("layer.json", ".terrain.exports.web_maps.cesium:write", _WEB_MAP, readers=[]),
+    _format(".pmtiles", ".terrain.exports.web_maps.maplibre:write", _WEB_MAP, readers=[]),
 ]
 
 _HEIGHTMAP_NAMES = tuple(f".{n}{end}" for n in ("png", "r16", "raw") for end in ("", ".json"))

@@ -9,12 +9,17 @@ from splatflow.splats.catalog import OUTPUTS as CLOUDS
 from splatflow.terrain.catalog import OUTPUTS as TERRAINS
 from tests.splats.reference import random_cloud, save_ply
 
+PLACE = " --crs EPSG:32633 --origin 400000,5200000"
 COMMANDS = [
     *(f"convert in.ply out/{'a' * (f.name[0] == '.')}{f.name} --memory 400MB" for f in CLOUDS),
     "convert in.ply a.ply --where x>0 --drop-floaters --rotate 1,2,3 --decimate 50%",
     "convert in.ply lod-meta.json --levels 2 --stats",
     "preview in.ply a.png",
-    *(f"terrain {'a' * (f.name[0] == '.')}{f.name} --size 600 --kind fluvial" for f in TERRAINS),
+    *(
+        f"terrain {'a' * (f.name[0] == '.')}{f.name} --size 600 --kind fluvial"
+        + PLACE * ("web_maps" in f.function)
+        for f in TERRAINS
+    ),
 ]
 
 

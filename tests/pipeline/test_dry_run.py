@@ -245,6 +245,13 @@ def test_a_terrain_on_s3_takes_the_planned_tasks_and_requests(name, more, stored
     assert_as_planned(terrain(s3.url(f"out/{name}"), more, stored=stored and land), run, s3)
 
 
+@pytest.mark.parametrize("name", ["layer.json", "a.pmtiles"])
+@pytest.mark.slow
+def test_a_web_map_on_s3_takes_the_planned_tasks_and_requests(name, run, s3, land):
+    place = 'window = [0, 0, 300, 200]\ncrs = "EPSG:32633"\norigin = [400000, 5200000]\n'
+    assert_as_planned(terrain(s3.url(f"out/{name}"), place, stored=land), run, s3)
+
+
 def test_an_audit_on_s3_takes_the_planned_tasks_and_requests(run, s3):
     source = sf.write_terrain(sf.heightfield(700, 700), s3.url("land/tileset.json")).path
     assert_as_planned(

@@ -174,7 +174,9 @@ CHECKERS |= dict.fromkeys((".png", ".r16", ".raw"), check_image) | {"tileset.jso
 # tests/terrain/test_grids.py compares those with GDAL.
 UNMADE = (".json", ".hgt", ".hgt.zip", ".hgt.gz", ".bip", ".bsq", ".flt")
 READ = [".zarr", *(name for each in INPUTS for name in each.names if not name.endswith(UNMADE))]
-WRITTEN = [each.name for each in OUTPUTS if each.name != ".geojson"]  # That holds only rivers.
+# A GeoJSON holds only rivers. Web maps are resampled: tests/terrain/test_web_maps.py places those.
+UNGRIDDED = (".geojson", "layer.json", ".pmtiles")
+WRITTEN = [each.name for each in OUTPUTS if each.name not in UNGRIDDED]
 OTHER_SPELLINGS = (".tiff", ".raw")
 
 

@@ -134,17 +134,21 @@ def ground_of(place: Placement, height_offset: float | None) -> Ground:
     rows, columns = (np.linspace(0, side - 1, BOX_PROBES) for side in place.shape)
     x, y = (at.ravel() for at in np.meshgrid(place.x.at(columns), place.y.at(rows)))
     route = Route.of(place.crs, EARTH_CENTRED, height_offset, np.column_stack([x, y, 0 * x]))
-    if height_offset is None and not height_datum(place.crs):
-        progress.note(
-            "The CRS names no height datum, so heights count from the ellipsoid. If they count "
-            "from sea level, add their datum with --crs, or give --height-offset."
-        )
+    note_ellipsoid(place.crs, height_offset)
     rows, columns = ((side - 1) / 2 + np.array([-0.5, 0, 0.5]) for side in place.shape)
     near = Globe(place, 0, True, route)._projected(rows, columns)
     down, across, middle = near[2, 1] - near[0, 1], near[1, 2] - near[1, 0], near[1, 1]
     cell = float(max(np.linalg.norm(down), np.linalg.norm(across)))
     north_up = bool(np.cross(down, across) @ middle > 0)
     return Globe(place, cell, north_up, route, tuple(middle.tolist()))
+
+
+def note_ellipsoid(crs: str, height_offset: float | None) -> None:
+    if height_offset is None and not height_datum(crs):
+        progress.note(
+            "The CRS names no height datum, so heights count from the ellipsoid. If they count "
+            "from sea level, add their datum with --crs, or give --height-offset."
+        )
 
 
 def _fitted(known: Doubles, rows: Array, columns: Array) -> Doubles:

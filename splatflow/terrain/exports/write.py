@@ -39,7 +39,8 @@ def write_terrain(
             spacing; without any it is 1. Voids, which are NaN, are kept by ``.zarr`` and ``.tif``.
             Booleans give a black and white image.
         destination: A path or URL: ``.zarr``, ``.tif`` (cloud-optimized GeoTIFF), ``.png``,
-            ``.r16`` or ``.raw`` (16 bits, with ``NAME.json`` beside it) or ``tileset.json``.
+            ``.r16`` or ``.raw`` (16 bits, with ``NAME.json`` beside it), ``tileset.json``,
+            ``layer.json`` (quantized-mesh) or ``.pmtiles`` (Terrarium).
             A ``.geojson`` gets the lines of a fluvial world's rivers.
         window: The part to write, as (x, y, width, height) in samples.
         tile_size: Samples along a tile's side. Tiles share their edge row and column. A 16-bit
@@ -55,7 +56,7 @@ def write_terrain(
         bits: 8 for a PNG of weights, where 0 to 1 is black to white.
         compact: Simplify, compress and colour a tileset's meshes.
         height_offset: Metres that lift a tileset's heights from their datum to the ellipsoid, in
-            place of a geoid grid.
+            place of a geoid grid. A web map adds them likewise.
         statistics: Audit a tileset, by the default rules or by these, and write ``stats.json``
             and ``report.html`` beside it.
         resources: The memory, workers and scratch to use.

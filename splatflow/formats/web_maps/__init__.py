@@ -1,0 +1,1 @@
+"""The terrain formats of web maps."""

@@ -1,0 +1,1 @@
+"""Terrain on the tile grids of web maps."""
