@@ -41,7 +41,8 @@ def shell(cli, monkeypatch):
                 continue
             assert program == "splatflow", line
             # `view` would serve until Ctrl-C. The viewer's own tests open its pages.
-            outcome = cli(*arguments, *["--dry-run"] * (arguments[0] == "view"))
+            serves = arguments[0] == "view" or "--view" in arguments
+            outcome = cli(*arguments, *["--dry-run"] * serves)
             assert outcome.status == 0, f"{line}\n{outcome.err}"
             printed += outcome.out + outcome.err
         return printed

@@ -20,7 +20,7 @@ COMMANDS = {
     "info": "tell what a file or store holds",
     "preview": "draw a picture of a cloud or a terrain",
     "compare": "score how alike two clouds look",
-    "view": "open a cloud or a tileset in a viewer, in the browser",
+    "view": "open a cloud, a tileset or a terrain in the browser",
     "terrain": "generate and write terrain",
     "lod-stats": "audit a tiled asset level by level",
     "run": "run a pipeline file or an AssetStats batch file",

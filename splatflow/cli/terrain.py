@@ -6,6 +6,7 @@ from typing import Any
 
 from splatflow.cli import options
 from splatflow.cli.execution import run_steps
+from splatflow.cli.serving import FLYOVER, SERVING, serve
 from splatflow.core.records import Option, Step, options_of, output_for
 from splatflow.core.sizes import parse_sides
 from splatflow.terrain.catalog import (
@@ -45,6 +46,7 @@ FROM_AFAR = [
         "preview", "draw a shaded map of the world, this wide, and export nothing", int, "PIXELS"
     ),
 ]
+VIEW = Option("view", "fly over it in the browser, and export nothing")
 OPENING = [*READING, TO_CRS]
 WRITTEN = [*PLACE, *options_of(OUTPUTS)]
 _UNPLACED = Step("origin", ".terrain.placement:check_unplaced", takes="terrain", gives="terrain")
@@ -68,13 +70,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_options(world.add_mutually_exclusive_group(), REPEAT)
     output = parser.add_argument_group("output")
     options.add_options(output, WRITTEN)
-    options.add_options(output.add_mutually_exclusive_group(), FROM_AFAR)
+    options.add_options(output.add_mutually_exclusive_group(), [*FROM_AFAR, VIEW])
+    options.add_options(parser.add_argument_group("with --view"), SERVING)
     options.add_resource_flags(parser)
 
 
 def _sources(arguments: argparse.Namespace) -> list[str] | None:
     sources: list[str] | None = arguments.sources
-    if arguments.output is None:
+    if getattr(arguments, VIEW.spelling):
+        if arguments.output is not None:
+            arguments.parser.error(f"--view exports nothing: leave out {arguments.output}")
+    elif options.options_from(arguments, SERVING):
+        arguments.parser.error("--port and --no-browser go with --view")
+    elif arguments.output is None:
         if not sources or len(sources) < 2:
             arguments.parser.error("the following arguments are required: OUTPUT")
         from splatflow.cli.inputs import check_last_name
@@ -95,6 +103,8 @@ def _for_reprojection(arguments: argparse.Namespace, written: dict[str, Any]) ->
     taken: dict[str, Any] = {
         name: written.pop(name) for name in ("crs", "height_offset") if name in written
     }
+    if arguments.output is None:
+        return taken
     output = Location.of(arguments.output)
     if (
         "height_offset" in taken
@@ -117,6 +127,7 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.parser.error(f"{option.spelling} is for a file that is read with --from")
 
     from splatflow.pipeline.commands import Command
+    from splatflow.storage.location import Location
     from splatflow.terrain.noise.heightfield import DEFAULT_DOMAIN
 
     command, written = Command(), options.options_from(arguments, WRITTEN)
@@ -134,6 +145,12 @@ def run(arguments: argparse.Namespace) -> int:
         recipe, repeat = (options.options_from(arguments, each) for each in (RECIPE, REPEAT))
         recipe |= {"width": size[0], "height": size[1], "domain": domain}
         world = command.add(GENERATE, tileable=repeat.get("period", bool(repeat)), **recipe)
+    if getattr(arguments, VIEW.spelling):
+        if unused := [at.spelling for at in WRITTEN if at.name in written and at not in PLACE]:
+            arguments.parser.error(f"--view exports nothing: leave out {', '.join(unused)}")
+        title = str(Location.of(source[0])) if source else f"A world of {size[0]:,} x {size[1]:,}"
+        command.add(FLYOVER, world, title=title, **written)
+        return serve(arguments, command)
     step, pixels = (getattr(arguments, option.spelling) for option in FROM_AFAR)
     if pixels is not None:
         if source is not None:

@@ -1,16 +1,14 @@
 """`splatflow view`."""
 
 import argparse
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from splatflow.cli import edits, inputs, options
-from splatflow.cli.execution import run_steps
-from splatflow.core import progress
-from splatflow.core.arguments import whole_number
+from splatflow.cli.serving import FLYOVER, SERVING, serve
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Step, options_of
 from splatflow.splats.catalog import CAMERAS, INPUTS, VIEW_UP, VIEWER
+from splatflow.terrain.catalog import OPEN, READING
 
 if TYPE_CHECKING:
     from splatflow.pipeline.steps import Pipeline
@@ -20,41 +18,28 @@ _TILESET = Step("view", ".splats.viewer.sites:tileset_site", takes=None, gives=N
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    inputs.add_arguments(parser, "PATH", "splat files, stores, URLs or globs, or one tileset")
-    options.add_options(parser, [VIEW_UP, CAMERAS, VIEWER])
-    parser.add_argument(
-        "--port", type=int, default=0, metavar="N", help="on 127.0.0.1 (default: any free one)"
+    inputs.add_arguments(
+        parser, "PATH", "splat files, stores, URLs or globs, one tileset, or a terrain's tiles"
     )
-    parser.add_argument("--no-browser", action="store_true", help="only print the address")
+    options.add_options(parser, [*READING, VIEW_UP, CAMERAS, VIEWER, *SERVING])
     edits.add_arguments(parser)
     options.add_resource_flags(parser, writes=False)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import threading
-    import webbrowser
+    return serve(arguments, (_terrain_steps if inputs.is_terrain(arguments) else _steps)(arguments))
 
-    from splatflow.splats.viewer.server import Server, Site
 
-    if inputs.is_terrain(arguments):
-        raise SplatflowError(
-            f"{arguments.inputs[0]} is a terrain store, which no viewer reads. Write it as "
-            "FOLDER/tileset.json, and view that."
-        )
+def _terrain_steps(arguments: argparse.Namespace) -> "Pipeline":
+    from splatflow.pipeline.commands import Command
+    from splatflow.storage.location import Location
 
-    def serve(_: object, site: Site) -> None:
-        server.site = site
-        with suppress(KeyboardInterrupt):
-            progress.note("Serving until Ctrl-C, at:")
-            progress.result(server.url)
-            if not arguments.no_browser:
-                # A browser in the terminal returns only when it is closed.
-                threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
-            server.serve_forever()
-        del server.site
-
-    with Server(whole_number("The port", arguments.port, 0, 65_535)) as server:
-        return run_steps(arguments, _steps(arguments), serve)
+    command, title = Command(), str(Location.of(arguments.inputs[0]))
+    for option in (VIEW_UP, CAMERAS, VIEWER, *options_of(INPUTS)):
+        if getattr(arguments, option.spelling) is not None:
+            arguments.parser.error(f"{title} is a terrain, which takes no {option.spelling}")
+    command.add(FLYOVER, command.add(OPEN, **inputs.terrain_options(arguments)), title=title)
+    return command
 
 
 def _steps(arguments: argparse.Namespace) -> "Pipeline":
@@ -66,7 +51,9 @@ def _steps(arguments: argparse.Namespace) -> "Pipeline":
     command, manifest = Command(), sites.streamed_output(arguments.inputs)
     given = options.options_from(arguments, [VIEW_UP, CAMERAS, VIEWER])
     given["title"] = str(Location.of(arguments.inputs[0]))
-    is_changed = edits.edits_from(arguments) or options.options_from(arguments, options_of(INPUTS))
+    is_changed = edits.edits_from(arguments) or options.options_from(
+        arguments, [*options_of(INPUTS), *READING]
+    )
     if not manifest or is_changed:
         command.add(_CLOUD, inputs.opened(command, arguments), **given)
     elif not sites.is_tileset(manifest):

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import socketserver
+from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -32,10 +33,12 @@ _TYPES = {
 
 class Site(NamedTuple):
     page: bytes
-    files: Files
+    files: Files | None
     viewer: Location | None
     keeps: object = None
     """The scratch that holds its files."""
+    make: Callable[[str], bytes | None] | None = None
+    """Gives the parts of a scene that has no files, by name."""
 
 
 class Server(socketserver.ThreadingTCPServer):
@@ -73,26 +76,35 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send_error(HTTPStatus.MISDIRECTED_REQUEST)
         path, site = unquote(self.path.partition("?")[0]), self.server.site
         if path == "/":
-            self._begin("text/html; charset=utf-8", len(site.page))
-            self.wfile.write(site.page)
-            return None
+            return self._send("text/html; charset=utf-8", site.page)
+        kind = _TYPES.get(posixpath.splitext(path)[1], "application/octet-stream")
+        try:
+            if site.make and (made := site.make(path.removeprefix(SCENE_URL))):
+                return self._send(kind, made)
+        except SplatflowError as error:
+            text = str(error).encode(errors="replace")
+            return self._send("text/plain; charset=utf-8", text, HTTPStatus.INTERNAL_SERVER_ERROR)
         file = stat = None
         with suppress(SplatflowError):
             if path.startswith(SCENE_URL):
-                file = site.files.find(path.removeprefix(SCENE_URL))
+                file = site.files.find(path.removeprefix(SCENE_URL)) if site.files else None
             elif site.viewer and stays_inside(name := path.removeprefix(VIEWER_URL)):
                 file = site.viewer / name
             stat = file and file.stat()
         if not (file and stat) or stat.is_folder:
             return self.send_error(HTTPStatus.NOT_FOUND)
-        self._begin(_TYPES.get(posixpath.splitext(path)[1], "application/octet-stream"), stat.size)
+        self._begin(kind, stat.size)
         with suppress(SplatflowError):  # The browser sees that it was cut short.
             for piece in batches(stat.size, _PIECE_BYTES):
                 self.wfile.write(file.read(piece.start, piece.stop))
         return None
 
-    def _begin(self, kind: str, size: int) -> None:
-        self.send_response(HTTPStatus.OK)
+    def _send(self, kind: str, data: bytes, status: HTTPStatus = HTTPStatus.OK) -> None:
+        self._begin(kind, len(data), status)
+        self.wfile.write(data)
+
+    def _begin(self, kind: str, size: int, status: HTTPStatus = HTTPStatus.OK) -> None:
+        self.send_response(status)
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(size))
         self.send_header("Cache-Control", "no-store")  # The next scene may have the same URLs.

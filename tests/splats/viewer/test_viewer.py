@@ -2,16 +2,10 @@
 
 import base64
 import hashlib
-import http.client
 import json
-import queue
 import re
 import socket
-import threading
-import webbrowser
-from contextlib import closing, contextmanager
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import DracoPy
 import numpy as np
@@ -19,51 +13,16 @@ import pytest
 from PIL import Image
 
 import splatflow as sf
-from splatflow.cli.main import main
 from splatflow.splats.viewer import embedded, sites
 from splatflow.splats.viewer.packages import CESIUM, SUPERSPLAT
 from splatflow.splats.viewer.pages import page
-from splatflow.splats.viewer.server import Server
 from tests.lod.assets import Model, grid_arrays, save, tile, tileset
 from tests.splats.edits.scenes import georeferenced
 from tests.splats.reference import save_ply
 from tests.splats.render.scenes import globe, painted
+from tests.splats.viewer.client import get
 from tests.support.node import run_node
 from tests.support.outside import absent, node_modules
-
-
-@pytest.fixture
-def viewing(monkeypatch):
-    """Run the command in a thread, and give the address that it would open in the browser."""
-
-    @contextmanager
-    def running(*arguments):
-        opened, servers = queue.Queue(), []
-        monkeypatch.setattr(webbrowser, "open", opened.put)
-        monkeypatch.setattr(
-            Server, "server_activate", lambda s: (servers.append(s), s.socket.listen())
-        )
-        monkeypatch.setattr(Server.serve_forever, "__defaults__", (0.01,))
-        command = ["view", "-q", *map(str, arguments)]
-        thread = threading.Thread(target=lambda: opened.put(main(command)), daemon=True)
-        thread.start()
-        url = opened.get(timeout=200)
-        assert str(url).startswith("http://127.0.0.1:")
-        try:
-            yield url
-        finally:
-            servers[0].shutdown()
-            thread.join()
-
-    return running
-
-
-def get(url, path, **headers):
-    """Return a file, or the status that refuses it. The path goes as it is written."""
-    with closing(http.client.HTTPConnection(urlsplit(url).netloc)) as connection:
-        connection.request("GET", path, headers=headers)
-        answer = connection.getresponse()
-        return answer.read() if answer.status == 200 else answer.status
 
 
 def files_in(folder):
