@@ -21,6 +21,9 @@ WITHOUT = {
     "Touching the sort's pages ahead": (
         "import splatflow.core.heap as it; it.touching = contextlib.nullcontext"
     ),
+    "Releasing the replaced output": (
+        f"import splatflow.storage.page_cache as it; it.release_replaced = {_NOTHING}"
+    ),
     "Reading ahead": f"import splatflow.storage.page_cache as it; it.read_ahead = {_NOTHING}",
     "Forks": "import splatflow.engine.forks as it; it.can_fork = lambda *_: False",
     "The second compiling process": (
@@ -78,8 +81,8 @@ def main():
         large = "convert", scan, out, "--overwrite"
         small = "convert", REFERENCE / "data/splats/plant.splat", out, "--overwrite"
         audit = "lod-stats", pyramid(work / "pyramid", 5461), work / "audit", "--overwrite"
-        levels = "convert", city(work, 2_000_000), work / "levels/lod-meta.json", "--overwrite"
-        jobs = dict(zip(WITHOUT, [levels, large, large, audit, *[small] * 4], strict=True))
+        edited = *large, "--where", "opacity > 0.1", "--rotate", "10,20,30", "--memory", "512MB"
+        jobs = dict(zip(WITHOUT, [edited, *[large] * 3, audit, *[small] * 4], strict=True))
 
         def seconds(name, patch):
             os.sync()

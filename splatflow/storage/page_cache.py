@@ -33,6 +33,13 @@ def release_if_huge(descriptor: int, offset: int, length: int) -> None:
                 os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
 
 
+def release_replaced(path: str) -> None:
+    """Release a file that is about to be replaced, if there is one. Its content is not touched."""
+    if hasattr(os, "posix_fadvise") and os.path.isfile(path):
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _load(path: str) -> None:
     # WILLNEED loads a few MB a call, and each call would wait for the GIL. This one copies nothing.
     with suppress(OSError), open(path, "rb") as file, open(os.devnull, "wb") as nowhere:

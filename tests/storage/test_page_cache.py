@@ -6,8 +6,10 @@ import threading
 import numpy as np
 import pytest
 
+from splatflow.engine.workspace.joining import filling
 from splatflow.storage.location import Location
 from splatflow.storage.page_cache import read_ahead
+from tests.support.jobs import writing
 
 pytestmark = pytest.mark.skipif(
     not hasattr(os, "posix_fadvise"), reason="the system takes no such advice"
@@ -24,6 +26,27 @@ def test_what_is_dropped(share_of_memory, is_dropped, tmp_path, monkeypatch):
     Location.of(sparse).read_into(block, 5)
     assert bytes(block[:4]) == b"678\0"
     assert advice == [(5, 2**21, os.POSIX_FADV_DONTNEED)] * is_dropped
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_an_earlier_output_is_dropped_and_stays_whole(replaces, tmp_path, monkeypatch):
+    output, dropped, advise = tmp_path / "out.bin", [], os.posix_fadvise
+    if replaces:
+        output.write_bytes(b"earlier")
+
+    def recorded(descriptor, *advice):
+        dropped.append((os.pread(descriptor, 99, 0), *advice))
+        advise(descriptor, *advice)
+
+    monkeypatch.setattr(os, "posix_fadvise", recorded)
+    with writing(output, None, overwrite=True, identity=1) as job:
+        file = filling(job.output.destination, 3, [3], job.context)
+        with file.run(job) as assembler:
+            assembler.write(0, b"new")
+        assert dropped == [(b"earlier", 0, 0, os.POSIX_FADV_DONTNEED)] * replaces
+        assert output.read_bytes() == b"earlier" if replaces else not output.exists()
+        job.commit()
+    assert output.read_bytes() == b"new"
 
 
 def test_only_a_file_that_can_stay_is_read_ahead(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from splatflow.engine.calls import Call
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.storage.location import Location
+from splatflow.storage.page_cache import release_replaced
 from splatflow.storage.pieces import Assembler, Piece, concatenate, recut, send_part, size_of
 from splatflow.storage.requests import PART_BYTES, part_bytes, requests_to_read, requests_to_write
 
@@ -29,6 +30,7 @@ def filling(target: Location, size: int, writes: Sequence[int], context: PlanCon
     @contextmanager
     def run(workspace: Workspace) -> Iterator[Assembler]:
         if in_place:
+            release_replaced(target.url)
             workspace.staged(target).allocate(size)
         place = workspace.staged(target) if in_place else workspace.folder("pieces")
         yield (file := Assembler(target.name, size, place, in_place))
