@@ -14,7 +14,7 @@ from splatflow.place.axes import turned
 from splatflow.splats.scene.occupancy import Occupancy
 
 FOV, _PITCH = 75.0, -10.0
-MOST_STANDPOINTS, _FEWEST = 24, 8
+MOST_STANDPOINTS, _FEWEST = 32, 8
 # Past the fewest, a view must add this share of what the first shows.
 _LEAST_GAIN = 0.2
 _MOST_EYES, _AZIMUTHS, _HEADINGS = 300, 48, 16
@@ -88,14 +88,16 @@ def _regions(space: Occupancy) -> tuple[Array, Array]:
 
 
 def _greedily(seen: Array, worth: Array, detail: Array) -> list[int]:
-    """Return rows of rays. A region counts by the root of its rays, so new ones count most."""
+    """Return rows of rays. A region counts by the cube root of its rays, so new ones count most."""
     keys = np.arange(len(seen))[:, None] * len(detail) + seen
     pairs, pair = np.unique(keys[worth > 0], return_inverse=True)
     (view, region), amount = np.divmod(pairs, len(detail)), np.bincount(pair, worth[worth > 0])
     shown, weight, chosen, gains = np.zeros(len(detail)), detail[region], list[int](), list[float]()
     while len(chosen) < MOST_STANDPOINTS:
         before = shown[region]
-        added = np.bincount(view, weight * (np.sqrt(before + amount) - np.sqrt(before)), len(seen))
+        added = np.bincount(
+            view, weight * ((np.cbrt(before + amount) - np.cbrt(shown)[region]).round(9)), len(seen)
+        )
         added[chosen] = 0
         gains.append(added.max())
         if gains[-1] <= _LEAST_GAIN * gains[0] * (len(chosen) >= _FEWEST):
