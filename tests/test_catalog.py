@@ -19,6 +19,7 @@ from splatflow.core.records import Output
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan
 from splatflow.splats import catalog
+from splatflow.splats.sources import open as _opening  # noqa: F401  (or its signature takes a toy's)
 from splatflow.splats.writers.write import cloud_job
 from tests.splats.reference import random_cloud, save_ply
 

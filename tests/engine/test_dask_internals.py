@@ -107,6 +107,7 @@ print(sf.check_lod(sf.lod_stats("land")), dask.array.array_expr_enabled())
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)  # With the lowest versions it compiles the kernels of every job.
 def test_query_planning_changes_no_result(tmp_path, monkeypatch):
     sf.write_cloud(random_cloud(3000), tmp_path / "scan.ply")
     printed = {}
