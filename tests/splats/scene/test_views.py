@@ -46,7 +46,8 @@ def test_inside_is_the_surveys_best_view_and_a_sheet_begins_with_it():
     np.testing.assert_allclose(
         inside.colour, sf.render(flat(), size=(48, 32), fov=75, **best).colour, atol=0.01
     )
-    assert (inside.alpha > 0.5).mean() > 0.95
+    # Larger, since viewers skip the far walls' splats where they are far under a pixel.
+    assert (sf.render(flat(), size=(144, 96), inside=True).alpha > 0.5).mean() > 0.95
     sheet = sf.render(flat(), size=(148, 66), grid=True).colour.values
     tiles = [sheet[y : y + 32, x : x + 48] for y in (0, 34) for x in (0, 50, 100)]
     np.testing.assert_array_equal(tiles[0], inside.colour)
