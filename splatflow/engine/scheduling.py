@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
-from threading import Event
+from threading import Event, Thread, current_thread
 from typing import Any
 
 import dask.threaded
@@ -39,14 +39,20 @@ def run_in_threads(
         return task()
 
     callbacks = [(None, None, None, lambda key, *_: key in wanted and advance(), None)]
-    # Leaving the block waits for running tasks, so that none writes after a clean-up.
-    with ThreadPoolExecutor(threads, "splatflow") as pool:
-        try:
-            tasks = dask_graph(graph, unless_interrupted)
-            return list(dask.threaded.get(tasks, keys, pool=pool, callbacks=callbacks))
-        except KeyboardInterrupt:
-            interrupted.set()
-            raise
+    started: list[Thread] = []
+    pool = ThreadPoolExecutor(threads, "splatflow", lambda: started.append(current_thread()))
+    try:
+        with pool:
+            try:
+                tasks = dask_graph(graph, unless_interrupted)
+                return list(dask.threaded.get(tasks, keys, pool=pool, callbacks=callbacks))
+            except KeyboardInterrupt:
+                interrupted.set()
+                raise
+    finally:
+        # No task may write after a clean-up, and a pool forgets a thread whose start Ctrl-C cut.
+        for thread in started:
+            thread.join()
 
 
 @dataclass(frozen=True, repr=False, eq=False)  # A worker logs the repr of a task that fails.
