@@ -40,6 +40,7 @@ def encode_sog(
     version: int = 2,
     model: str | None = None,
     comments: Sequence[str] = (),
+    most_palette: int = MAX_PALETTE,
     each: Map = map,
 ) -> dict[str, bytes]:
     """Return the files of a SOG folder by name, with `meta.json` last.
@@ -79,7 +80,8 @@ def encode_sog(
     images = {name: image for part in parts for name, image in part.items()}
     harmonics: dict[str, Any] | None = None
     if coeffs:
-        book, centroids, labels = _palette(block["sh_rest"][:, :, :coeffs], weights, each)
+        rest = block["sh_rest"][:, :, :coeffs]
+        book, centroids, labels = _palette(rest, weights, most_palette, each)
         # These repeat themselves, and the pixel above tells of a centroid.
         tables = _rgba(centroids, width=PALETTE_COLUMNS * coeffs), _rgba(labels)
         images["shN_centroids"], images["shN_labels"] = each(encode_webp, tables)
@@ -108,9 +110,9 @@ def encode_sog(
     return files
 
 
-def encode_bytes(count: int, coeffs: int, threads: int = 1) -> int:
+def encode_bytes(count: int, coeffs: int, threads: int = 1, most_palette: int = MAX_PALETTE) -> int:
     """Return a bound on the memory that `encode_sog` adds to its input, its result included."""
-    palette = min(count, MAX_PALETTE) * coeffs * 60
+    palette = min(count, most_palette) * coeffs * 60
     three_bands = 12 * MAX_COEFFS[2] * (coeffs > MAX_COEFFS[2])
     rest = 12_000_000 + min(60 * count, 4_000_000) * (threads - 1)
     return rest + count * ((100 if coeffs or threads > 1 else 75) + three_bands) + palette
@@ -230,10 +232,10 @@ def _alpha(version: int, logit: Array, excess: Array) -> Array:
     return to_bytes(np.sqrt(opacity) * decode.V3_FULL_OPACITY if version == 3 else opacity * 255)
 
 
-def _palette(sh_rest: Array, weights: Array, each: Map) -> tuple[Array, Array, Array]:
+def _palette(sh_rest: Array, weights: Array, most: int, each: Map) -> tuple[Array, Array, Array]:
     """Return the codebook, and the pixels of the centroids and of the labels."""
     count, _, coeffs = sh_rest.shape
-    size = min(MAX_PALETTE, 1 << (count.bit_length() - 1))
+    size = min(most, 1 << (count.bit_length() - 1))
     entries, labels = fit_palette(_plain(sh_rest).reshape(count, -1), weights, size, each)
     use = np.bincount(labels, weights, len(entries)) + weights.min()
     codebook, codes = fit_codebook(entries, use.astype(np.float32))

@@ -20,6 +20,11 @@ _FLOATER_SHARE, _FLOATER_SPREAD = 0.01, 3
 _STRAY_GAP = 10
 """Tiles this many times as far out as all before them are left out of the frame."""
 
+COMPASSES = np.array(
+    [[[0, 1, 0], [0, 0, 1], [1, 0, 0]], [[1, 0, 0], [0, 0, -1], [0, 1, 0]], np.eye(3)]
+)
+"""East, north and up, for each axis that may be up."""
+
 
 class LodCamera(NamedTuple):
     """A camera in world space."""
@@ -53,6 +58,12 @@ def volume_corners(tree: TileTree, rows: Array) -> tuple[Array, Array]:
     return boxes[:, 0] - half, boxes[:, 0] + half
 
 
+def flat_axis(sides: Array) -> int | None:
+    """Return the axis across a box that is as flat as ground."""
+    thinnest, second, _ = np.argsort(sides, kind="stable")
+    return int(thinnest) if sides[thinnest] * _FLATNESS < sides[second] else None
+
+
 class AssetExtent:
     """Where an asset lies, and which way is up."""
 
@@ -79,12 +90,9 @@ class AssetExtent:
         sides, middle = self.high - self.low, (self.low + self.high) / 2
         self.centre, self.radius = middle @ tree.axes, float(np.linalg.norm(sides)) / 2 or 1.0
         up = 1 if tree.tables.kind in ("glTF", "streamed SOG") else 2
-        thinnest, second, _ = np.argsort(sides, kind="stable")
-        if sides[thinnest] * _FLATNESS < sides[second] and not is_near_the_ground(self.centre):
-            up = int(thinnest)
-        self.compass = np.array(
-            [[[0, 1, 0], [0, 0, 1], [1, 0, 0]], [[1, 0, 0], [0, 0, -1], [0, 1, 0]], np.eye(3)][up]
-        )
+        if (thin := flat_axis(sides)) is not None and not is_near_the_ground(self.centre):
+            up = thin
+        self.compass = COMPASSES[up]
         """East, north and up, in terms of the tree's axes."""
         self._directions = self.compass @ tree.axes
         # By its farthest corner, since a tile of floaters is centred too, and is no surface.
