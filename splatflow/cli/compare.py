@@ -7,7 +7,7 @@ from splatflow.cli import edits, options
 from splatflow.cli.execution import run_steps
 from splatflow.core.arguments import number
 from splatflow.core.records import Option
-from splatflow.splats.catalog import CAMERAS, COMPARE, LEVEL, SIZE, VIEW_UP
+from splatflow.splats.catalog import CAMERAS, COMPARE, CRS, LEVEL, SIZE, VIEW_UP
 
 _LEVEL = replace(LEVEL, help="level to read from B, if it is streamed (default: 0)")
 _OPTIONS = [
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help="the original: a file, store, URL or glob")
     parser.add_argument("b", metavar="B", help="the cloud to judge, after any edits")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    options.add_options(parser, [_LEVEL, *_OPTIONS])
+    options.add_options(parser, [_LEVEL, CRS, *_OPTIONS])
     edits.add_arguments(parser)
     options.add_resource_flags(parser)
 
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     command, steps = Command(), edits.edits_from(arguments)
     a = command.open(arguments.a)
-    b = command.open(arguments.b, steps, **options.options_from(arguments, [_LEVEL]))
+    b = command.open(arguments.b, steps, **options.options_from(arguments, [_LEVEL, CRS]))
     names = arguments.a, None if steps else arguments.b
     command.add(COMPARE, a, b, names=names, **options.options_from(arguments, _OPTIONS))
     return run_steps(arguments, command)

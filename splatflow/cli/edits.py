@@ -28,6 +28,10 @@ def edits_from(arguments: argparse.Namespace) -> list[dict[str, Any]]:
         if needed and not any(other.spelling in needed for other in given):
             arguments.parser.error(f"{flag.spelling} needs {' or '.join(needed)}")
     edits = [{"step": step.name, **call} for step in EDITS for call in _calls(step, arguments)]
+    if getattr(arguments, "--control-points"):
+        # They describe the input, which has another frame once it is placed.
+        edits[0] |= {name: getattr(arguments, f"--{name}", None) for name in ("up", "cameras")}
+        return edits
     if (up := getattr(arguments, "--up", None)) is None:
         return edits
     # `--up` is that of the cloud as it reaches `--straighten`, and without that of the result.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from splatflow.cli import edits, options
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import options_of
-from splatflow.splats.catalog import INPUTS
+from splatflow.splats.catalog import CRS, INPUTS
 from splatflow.terrain.catalog import READING, input_for
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser, metavar: str, description: st
 
 def add_terrain_or_cloud(parser: argparse.ArgumentParser) -> None:
     add_arguments(parser, "PATH", "splat files, stores, URLs or globs, or a terrain's tiles")
-    options.add_options(parser, READING)
+    options.add_options(parser, [*READING, CRS])
     edits.add_arguments(parser)
 
 
@@ -35,12 +35,14 @@ def opened(command: "Command", arguments: argparse.Namespace) -> "Key":
     for option in READING:
         if getattr(arguments, option.spelling, None) is not None:
             arguments.parser.error(f"{option.spelling} is for terrain")
-    opening = options.options_from(arguments, options_of(INPUTS))
+    opening = options.options_from(arguments, [*options_of(INPUTS), CRS])
     return command.open(arguments.inputs, edits.edits_from(arguments), **opening)
 
 
 def terrain_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the arguments by which a step opens the terrain."""
+    if options.options_from(arguments, [CRS]):
+        arguments.parser.error(f"{arguments.inputs[0]} is a terrain, and --crs is for clouds")
     if edits.edits_from(arguments):
         arguments.parser.error(f"{arguments.inputs[0]} is a terrain, and edits are for clouds")
     return {"path": arguments.inputs, **options.options_from(arguments, READING)}

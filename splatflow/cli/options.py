@@ -72,6 +72,8 @@ def options_from(arguments: argparse.Namespace, options: Sequence[Option]) -> di
     values = {option.name: getattr(arguments, option.spelling) for option in options}
     if getattr(arguments, "--straighten", None):
         values.pop("up", None)  # It went to that edit, whose result has another.
+    if getattr(arguments, "--control-points", None):
+        values |= {"up": None, "cameras": None}  # Likewise.
     return {name: value for name, value in values.items() if value is not None}
 
 

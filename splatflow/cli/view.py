@@ -7,7 +7,7 @@ from splatflow.cli import edits, inputs, options
 from splatflow.cli.serving import FLYOVER, SERVING, serve
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Step, options_of
-from splatflow.splats.catalog import CAMERAS, INPUTS, VIEW_UP, VIEWER
+from splatflow.splats.catalog import CAMERAS, CRS, INPUTS, VIEW_UP, VIEWER
 from splatflow.terrain.catalog import OPEN, READING
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_arguments(
         parser, "PATH", "splat files, stores, URLs or globs, one tileset, or a terrain's tiles"
     )
-    options.add_options(parser, [*READING, VIEW_UP, CAMERAS, VIEWER, *SERVING])
+    options.add_options(parser, [*READING, CRS, VIEW_UP, CAMERAS, VIEWER, *SERVING])
     edits.add_arguments(parser)
     options.add_resource_flags(parser, writes=False)
 
@@ -52,7 +52,7 @@ def _steps(arguments: argparse.Namespace) -> "Pipeline":
     given = options.options_from(arguments, [VIEW_UP, CAMERAS, VIEWER])
     given["title"] = str(Location.of(arguments.inputs[0]))
     is_changed = edits.edits_from(arguments) or options.options_from(
-        arguments, [*options_of(INPUTS), *READING]
+        arguments, [*options_of(INPUTS), *READING, CRS]
     )
     if not manifest or is_changed:
         command.add(_CLOUD, inputs.opened(command, arguments), **given)

@@ -164,7 +164,7 @@ class Step:
     reads: str = ""
     """Has the paths that it opens."""
     also_reads: str = ""
-    """Has a file on which its result depends too."""
+    """Each of these, with spaces between, has a file on which its result depends too."""
     resizes: str = ""
     """Makes what it opens another size than was written."""
     needs_size: str = ""

@@ -8,7 +8,17 @@ from splatflow.core.arguments import choice
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Step, load, options_of, output_for
 from splatflow.pipeline.steps import Key, Pipeline, StepCall
-from splatflow.splats.catalog import EDITS, HEIGHT_OFFSET, INPUTS, OPEN, OUTPUTS, PLACING, WRITE
+from splatflow.splats.catalog import (
+    EDITS,
+    GEOREFERENCE,
+    HEIGHT_OFFSET,
+    INPUTS,
+    OPEN,
+    OUTPUTS,
+    PLACING,
+    REPROJECT,
+    WRITE,
+)
 from splatflow.storage.location import Location
 
 Edits = Sequence[Mapping[str, Any]]
@@ -28,6 +38,7 @@ class Command(Pipeline):
 
     def open(self, paths: Any, edits: Edits = (), **opening: Any) -> Key:
         """Append the opening and the editing of a cloud."""
+        edits, opening = _placed_first(edits, opening)
         cloud, by_name = self.add(OPEN, paths=paths, **opening), {at.name: at for at in EDITS}
         for edit in edits:
             if not isinstance(edit, Mapping) or "step" not in edit:
@@ -55,3 +66,15 @@ class Command(Pipeline):
         output_for(OUTPUTS, output.name, output, options)
         self.add(WRITE, self.open(paths, edits, **opening), destination=output, **options)
         return self
+
+
+def _placed_first(edits: Edits, opening: dict[str, Any]) -> tuple[Edits, dict[str, Any]]:
+    """Beside control points, `crs` is that of the points, and `to_crs` follows their fit."""
+    first = next(iter(edits), None)
+    if not isinstance(first, Mapping) or first.get("step") != GEOREFERENCE.name:
+        return edits, opening
+    placing = [{"crs": opening.pop("crs", None), **first}]
+    if target := opening.pop("to_crs", None):
+        offset = opening.pop("height_offset", None)
+        placing.append({"step": REPROJECT.name, "crs": target, "height_offset": offset})
+    return [*placing, *edits[1:]], opening

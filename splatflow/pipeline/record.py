@@ -48,8 +48,8 @@ def identities(steps: Steps) -> dict[Key, str]:
         written = {steps[output].destination for output in step.after}
         written |= {destination.parent for destination in written}
         files: list[object] = []
-        also = step.options.get(step.step.also_reads)
-        for path in [*step.reads, *([also] if isinstance(also, str) else [])]:
+        also = map(step.options.get, step.step.also_reads.split())
+        for path in [*step.reads, *(each for each in also if isinstance(each, str))]:
             files.append(redact(Location.of(path).url))
             with suppress(SplatflowError):
                 files += [

@@ -152,7 +152,7 @@ def ground_scale(text: str, x: ArrayLike, y: ArrayLike) -> tuple[Doubles, Double
     half, degrees = (1e-5 if is_geographic else 1) / across, units_of(own.to_wkt()).across
 
     def place(dx: float, dy: float) -> Doubles:
-        return np.array(_to_own_ellipsoid(text).transform(x + dx, y + dy), np.float64) * degrees
+        return np.array(to_own_ellipsoid(text).transform(x + dx, y + dy), np.float64) * degrees
 
     along_x, along_y = (
         own.get_geod().inv(*place(-dx, -dy), *place(dx, dy))[2] for dx, dy in ((half, 0), (0, half))
@@ -194,7 +194,7 @@ def check_area(
 
 
 @lru_cache(maxsize=64)
-def _to_own_ellipsoid(text: str) -> Any:
+def to_own_ellipsoid(text: str) -> Any:
     """It involves no datum, so it serves for a map of Mars too."""
     return pyproj().Transformer.from_crs(map_of(text), map_of(text).geodetic_crs, always_xy=True)
 

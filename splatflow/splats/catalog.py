@@ -95,8 +95,14 @@ HEIGHT_OFFSET = Option(
     float,
     "METRES",
 )
+CRS = Option(
+    "crs",
+    "the CRS of --control-points, or of inputs with none, such as EPSG:32633",
+    str,
+    "CODE",
+)
 PLACING = [
-    Option("crs", "the CRS of inputs that name none, such as EPSG:32633", str, "CODE"),
+    CRS,
     Option("to_crs", "move each input to this CRS, before any edit", str, "CODE"),
     Option("trim_overlap", "where inputs cover the same ground, keep the splats of just one"),
 ]
@@ -394,11 +400,37 @@ _DECIMATE = Option(
     expand=parse_target,
 )
 
+_CONTROL = [
+    Option(
+        "control_points",
+        "first place the input on the map of --crs, by a CSV of its x, y, z and their easting, "
+        "northing, height; or by one of photos' names and places, with --cameras. Other edits "
+        "then see the map's coordinates, and --up is the input's",
+        str,
+        "FILE",
+        once=True,
+    ),
+    Option(
+        "max_residual",
+        "refuse a control point that is further off (default: by the size of the site)",
+        float,
+        "METRES",
+        modifies=("--control-points",),
+    ),
+]
+GEOREFERENCE = Step(
+    "georeference",
+    ".splats.edits.control.placing:georeference",
+    _CONTROL,
+    also_reads="control_points cameras",
+)
+
 # The command line moves each input as it opens it, so that those of several CRSs merge.
 REPROJECT = Step("reproject", ".splats.edits.reprojection:reproject")
 
 # In the order in which `convert` applies them.
 EDITS = [
+    GEOREFERENCE,
     REPROJECT,
     Step("crop", ".splats.edits.filters:crop", [*_CROP, MIN_KEPT], also_reads="polygon"),
     Step("keep_where", ".splats.edits.filters:keep_where", [_WHERE, MIN_KEPT]),

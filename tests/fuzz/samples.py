@@ -90,6 +90,15 @@ def polygon(_):
     return [{"area.json": json.dumps(document).encode()} for document in documents]
 
 
+def control_points(_):
+    texts = (
+        "name,x,y,z,e,n,height (m)\na,0,0,0,665000,6700000,3\nb,9,0,0,665009,6700000,3\n"
+        "c,0,9,0,665000,6700009,3\nd,9,9,1,665009,6700009,4\ne,4,4,2,665004,6700004,5\n",
+        "sep=;\nx;y;z;lon;lat;h\n0;0;0;12;60,4;3\n5,5;0;0;12,0001;60°24'N;3\n0;11;0;12;60,4001;3\n",
+    )
+    return [{"points.csv": text.encode()} for text in texts]
+
+
 def store(_):
     stores = ROOT / "tests" / "stores" / "format-1"
     return [

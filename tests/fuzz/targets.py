@@ -53,6 +53,10 @@ def crop_to(path):
     assert sf.crop(site(20), polygon=path).keep.values.dtype == bool
 
 
+def place_by(path):
+    sf.georeference(site(20).drop_vars("origin"), path, up="z")
+
+
 def audit(path):
     command("lod-stats", path, "audit", "--workers", 1)
 
@@ -74,6 +78,7 @@ TARGETS = {
     "ksplat": (samples.ksplat_and_zip, read_cloud),
     "gltf": (samples.gltf, read_cloud),
     "polygon": (samples.polygon, crop_to),
+    "control": (samples.control_points, place_by),
     "store": (samples.store, read_store),
     "heights": (samples.heights, read_heights),
     "content": (samples.content, audit),

@@ -11,6 +11,7 @@ from splatflow.engine.columns import mapped
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array, Block, coeffs_of
 from splatflow.place.crs import check_area, checked_crs, degrees_of, same_crs
 from splatflow.place.route import Route, checked_offset
+from splatflow.place.tangent import TangentRoute
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import on_datasets
 from splatflow.splats.edits.harmonics import harmonics_matrix, rotated_harmonics
@@ -73,7 +74,7 @@ class Reprojection:
     It takes positions that are along the axes of their CRS.
     """
 
-    route: Route
+    route: Route | TangentRoute
     departure: Array
     arrival: Array
     """The old origin and the new one."""
@@ -85,12 +86,15 @@ class Reprojection:
     def of(cls, cloud: Cloud, target: str, height_offset: float | None) -> "Reprojection":
         source, origin = crs_of(cloud), np.array(cloud.origin or (0.0, 0.0, 0.0))
         check_area(target, *place_on_earth(cloud), "Choose a CRS for that place.")
-        route = Route.of(source, target, height_offset, origin)
+        return cls.along(Route.of(source, target, height_offset, origin), origin)
+
+    @classmethod
+    def along(cls, route: Route | TangentRoute, origin: Array) -> "Reprojection":
         stations = origin + _STRIDE * np.vstack([np.zeros(3), np.eye(3), -np.eye(3)])
         around = stations[:, None, None] + _STEP * np.array([np.eye(3), -np.eye(3)])
         points = route(around.reshape(-1, 3)).reshape(around.shape)
         if not np.isfinite(points).all():
-            raise SplatflowError(f"The cloud has no place in {target:.60}. Choose another CRS.")
+            raise SplatflowError(f"The cloud has no place in {route.target:.60}. Choose another.")
         derivatives = (points[:, 0] - points[:, 1]).transpose(0, 2, 1) / (2 * _STEP)
         here, *others = (Motion.like(each)[0] for each in derivatives)
         turns = np.array([here.turn.T @ other.turn for other in others])

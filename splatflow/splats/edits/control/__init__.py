@@ -1,0 +1,1 @@
+"""Place a scan on the map by control points."""
