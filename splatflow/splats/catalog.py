@@ -211,6 +211,10 @@ CAMERA = [
     CAMERAS,
     Option("background", "colour behind the splats (default: '#181a20')", str, "'#RRGGBB'"),
 ]
+VOXEL_SIZE = Option(
+    "voxel_size", "side of a voxel of collision data (default: 0.05)", float, "METRES"
+)
+_WALK = [VOXEL_SIZE, *(option for option in CAMERA if option.name in ("eye", "target")), UP]
 
 
 def _splats(name: str, module: str, conventions: Conventions, *own: Option, **more: Any) -> Output:
@@ -239,6 +243,9 @@ _levels = partial(_splats, readers=("open_cloud", "lod_stats"))
 
 PICTURE = _raster(".png", "render.picture", SIZE, *CAMERA)
 MAPS = [_raster(name, "maps.geotiff", *_MAP) for name in (".tif", ".tiff")]
+COLLISION = [
+    Output(".voxel.json", ".splats.collision.voxel_output:write", _WALK, (), _PLY, "nodes"),
+]
 OUTPUTS = [
     _splats(".compressed.ply", "writers.compressed_ply", _PACKED, ORDER),
     _splats(".ply", "writers.standard_ply", _PLY, ORDER, EXTRAS, TWO_SCALES, OPACITY_LOGITS),
@@ -255,6 +262,7 @@ OUTPUTS = [
     _splats(".html", "viewer.embedded", Conventions(limits_opacity=True), VIEWER, readers=()),
     *MAPS,
     PICTURE,
+    *COLLISION,
 ]
 
 _CROP = [

@@ -5,10 +5,11 @@ import gc
 import numpy as np
 import pytest
 
-from splatflow.splats.catalog import OUTPUTS as CLOUDS
+from splatflow.splats.catalog import COLLISION, OUTPUTS
 from splatflow.terrain.catalog import OUTPUTS as TERRAINS
 from tests.splats.reference import random_cloud, save_ply
 
+CLOUDS = [format for format in OUTPUTS if format not in COLLISION]
 PLACE = " --crs EPSG:32633 --origin 400000,5200000"
 COMMANDS = [
     *(f"convert in.ply out/{'a' * (f.name[0] == '.')}{f.name} --memory 400MB" for f in CLOUDS),

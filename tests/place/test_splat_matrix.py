@@ -10,7 +10,8 @@ import pytest
 from scipy.spatial import KDTree
 
 import splatflow as sf
-from splatflow.splats.catalog import INPUTS, OUTPUTS
+from splatflow.splats.catalog import COLLISION, INPUTS
+from splatflow.splats.catalog import OUTPUTS as ALL_OUTPUTS
 from tests.place.splat_readers import LEVEL, READERS, Seen, tileset
 from tests.splats.geodesy import exactly
 from tests.support.node import run_node
@@ -18,6 +19,8 @@ from tests.support.web_formats import save_ply
 
 pytestmark = pytest.mark.filterwarnings("ignore::splatflow.SplatflowWarning")
 
+# Collision data needs a room, which tests/splats/collision/test_frames.py takes through CASES.
+OUTPUTS = [format for format in ALL_OUTPUTS if format not in COLLISION]
 FOOT, GEOID = 1200 / 3937, 45.0
 OWN_MAP = "+proj=tmerc +lat_0=48 +lon_0=11.5 +datum=WGS84 +units=m"
 WITHIN = 0.05
