@@ -37,6 +37,7 @@ from splatflow.terrain.water.network import (
 GATHERINGS, EROSIONS, CREEPS, BASE_EROSIONS = 3, 3, 2, 40
 # Streams reach 4 cells, the sea 1, ridges 2, joining 1, and each round of the others 1.
 HALO = 8 + GATHERINGS + 2 * EROSIONS + CREEPS
+SHARED_SIDE = 2 * HALO + 4  # Far above any window, its neighbours ask for the same few cells.
 BASE_SIDE, MOST_TILEABLE_BASE_CELLS = 64, 256**2
 CELLS_PER_WAVELENGTH = 16  # of the coarsest grid, in a world that is narrow enough
 STEEPNESS, RIDGE_STEEPNESS, FOLLOW = 0.88, 0.65, 0.9
@@ -157,7 +158,8 @@ class Landscape:
         if level == self.base_level:
             return _base(self)
         above = [range((at.start - HALO) // 2, (at.stop + HALO + 1) // 2) for at in (rows, columns)]
-        coarse = self._network(level + 1, *above)[0].cut(*above)
+        make = _remembered if max(map(len, above)) <= SHARED_SIDE else Landscape._network
+        coarse = make(self, level + 1, *above)[0].cut(*above)
         streams.round_corners(coarse.nodes, coarse.links)
         fine = self._scattered(level, *(range(2 * at.start, 2 * at.stop) for at in above))
         _, _, _, nodes, links = fine
@@ -203,21 +205,16 @@ class Landscape:
         shape = len(rows), len(columns)
         nodes, links = np.zeros((PLANES, *shape), float32), np.full(shape, UNLINKED, np.uint8)
         network = Network(level, rows.start, columns.start, nodes, links)
-        nodes[CHANCE] = self._random(network, "chance")
+        cells = [at.astype(np.uint32) for at in self._cells(network)]
+        streams.draw(nodes[CHANCE], cells[0], cells[1], self._key(level, "chance"))
         for plane in (X, Y) if level else ():
-            nodes[plane] = self._places(network, f"place {plane}")
+            streams.draw(nodes[plane], cells[0], cells[1], self._key(level, f"place {plane}"))
+            nodes[plane] = _place_in_cell(nodes[plane])
         return network
 
-    def _random(self, network: Network, purpose: str) -> Floats:
-        name = f"{self.seed % 2**64} water {network.level} {purpose}"
-        key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "little")
-        rows, columns = self._cells(network)
-        out = np.empty(network.links.shape, float32)
-        streams.draw(out, rows.astype(np.uint32), columns.astype(np.uint32), key)
-        return out
-
-    def _places(self, network: Network, purpose: str) -> Floats:
-        return (self._random(network, purpose) - float32(0.5)) * SPREAD + float32(0.5)
+    def _key(self, level: int, purpose: str) -> int:
+        name = f"{self.seed % 2**64} water {level} {purpose}"
+        return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "little")
 
     def _cells(self, network: Network) -> tuple[Integers, Integers]:
         """Return the numbers of the rows and the columns, within the first period."""
@@ -252,18 +249,33 @@ class Landscape:
         )
         sinking = int(PROBES * (1 << level) / self.wavelength)
         sinking *= sinking > PROBES // 8
-        for probe in range(PROBES if level and self._is_coarse(level) else 0):
-            is_near = (probe < sinking) | (land < COASTAL)
-            i, j = np.nonzero((links == UNLINKED) & (land >= 0) & is_near)
-            if not i.size:
+        if not level or not self._is_coarse(level):
+            return land
+        flat, near = land.reshape(-1), np.flatnonzero(links == UNLINKED)
+        down, across = np.repeat(rows, len(columns)), np.tile(columns, len(rows))
+        for probe in range(PROBES):
+            heights = flat[near]
+            near = near[(heights >= 0) & ((probe < sinking) | (heights < COASTAL))]
+            if not near.size:
                 break
-            x, y = (self._places(network, f"probe {probe} {plane}")[i, j] for plane in (X, Y))
-            places = sample_at(columns[j], x, level)[None], sample_at(rows[i], y, level)[None]
+            i, j, draws = down[near], across[near], np.empty((2, near.size), float32)
+            for out, plane in zip(draws, (X, Y), strict=True):
+                key = self._key(level, f"probe {probe} {plane}")
+                streams.draw_at(out, i.astype(np.uint32), j.astype(np.uint32), key)
+            x, y = _place_in_cell(draws)
+            places = sample_at(j, x, level)[None], sample_at(i, y, level)[None]
             found = self.ground.land_at(*places)[0]
-            lower = found < (land[i, j] if probe < sinking else 0)
-            at = i[lower], j[lower]
-            nodes[X][at], nodes[Y][at], land[at] = x[lower], y[lower], found[lower]
+            lower = np.flatnonzero(found < (flat[near] if probe < sinking else 0))
+            for plane, values in ((nodes[X], x), (nodes[Y], y), (flat, found)):
+                plane.put(near[lower], values[lower])
         return land
+
+
+def _place_in_cell(draws: Floats) -> Floats:
+    return (draws - float32(0.5)) * SPREAD + float32(0.5)
+
+
+_remembered = lru_cache(maxsize=32)(Landscape._network)
 
 
 def mean_heights(land: Floats) -> Floats:

@@ -37,14 +37,27 @@ def _mix(bits: Any) -> Any:
     return uint32(bits ^ (bits >> uint32(16)))
 
 
+@inline
+def _drawn(row: int, column: int, key: int) -> float32:
+    along = _mix(uint32(_mix(uint32(row ^ uint32(key))) + uint32(key >> 32)))
+    bits = _mix(uint32(along ^ _mix(uint32(column + uint32(key >> 16)))))
+    return float32(np.int32(bits >> uint32(8))) * float32(2**-24)
+
+
 @kernel
 def draw(out: Floats, rows: NDArray[np.uint32], columns: NDArray[np.uint32], key: int) -> None:
     """Give each cell a random number from 0 to 1, which its row, its column and `key` decide."""
     for i in range(rows.size):
-        row = _mix(uint32(_mix(uint32(rows[i] ^ uint32(key))) + uint32(key >> 32)))
+        row = rows[i]
         for j in range(columns.size):
-            bits = _mix(uint32(row ^ _mix(uint32(columns[j] + uint32(key >> 16)))))
-            out[i, j] = float32(np.int32(bits >> uint32(8))) * float32(2**-24)
+            out[i, j] = _drawn(row, columns[j], key)
+
+
+@kernel
+def draw_at(out: Floats, rows: NDArray[np.uint32], columns: NDArray[np.uint32], key: int) -> None:
+    """Give the same numbers to a list of cells."""
+    for n in range(out.size):
+        out[n] = _drawn(rows[n], columns[n], key)
 
 
 @inline
