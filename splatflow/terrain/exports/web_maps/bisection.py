@@ -45,8 +45,9 @@ def _bound(errors: Array, heights: Array, sag: float) -> None:
                     (heights[i - step, j - v] + heights[i + step, j + v]) / 2 - heights[i, j]
                 )
                 upright = max(errors[i - step, j], errors[i + step, j])
-                error += max(upright, errors[i, j - step], errors[i, j + step])
-                errors[i, j] = error + 2 * bend
+                finer = max(upright, errors[i, j - step], errors[i, j + step])
+                # The smallest squares have their other nodes on sides that the split leaves still.
+                errors[i, j] = (error + finer if half else max(error + bend, finer)) + 2 * bend
         step *= 2
 
 
