@@ -19,6 +19,7 @@ import rasterio.merge
 from harness import SPLATFLOW, measure, parser, report, work_folder
 
 CELLS, RADIUS, WEST, NORTH = 128, 6378137, 8, 48
+OUTPUTS = {"images": "images/land.pmtiles", "mesh": "mesh/layer.json"}
 
 
 def mosaic(folder, side):
@@ -99,16 +100,19 @@ def megabytes(folder):
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--side", type=int, default=3601, help="samples along an input tile")
+    arguments.add_argument("--only", choices=OUTPUTS)
     given = arguments.parse_args()
     with work_folder(given.work) as folder:
         paths, costs = mosaic(folder, given.side), {}
-        for name in ("mesh/layer.json", "images/land.pmtiles"):
+        for name in [OUTPUTS[given.only]] if given.only else OUTPUTS.values():
             command = [*SPLATFLOW, "terrain", folder / name, "--memory", "512MB", "--overwrite"]
             measure([*command, "--from", paths[0], "--window", "0,0,9,9"])  # compiles the kernels
             cost = costs[name] = measure([*command, "--from", folder / f"in{given.side}-*.tif"])
             size = megabytes((folder / name).parent)
             detail = f"{cost.seconds:.1f} s, {cost.cpu_seconds:.1f} CPU s, {size:.0f} MB"
             report(f"{name}, peak MB", cost.peak_mb, at_most=512, detail=detail)
+        if given.only == "images":
+            return
         if not (find_spec("pymartini") and find_spec("quantized_mesh_encoder")):
             sys.exit("The peer is not installed.")
         ours, layer = costs["mesh/layer.json"], folder / "mesh/layer.json"

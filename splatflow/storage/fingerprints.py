@@ -1,27 +1,32 @@
 """Tell whether files still hold what they held, without reading those on object storage.
 
-A fingerprint is a size with an MD5, or with the store's own tag. S3's tag of an object that was
-sent whole is its MD5, so an output that is copied between a disk and a bucket is still known.
+A fingerprint is a size with a CRC-32C on a disk, and with the store's own tag elsewhere. S3's tag
+of an object that was sent whole is its MD5. So an output that is copied between a disk and a bucket
+is still known, by reading it.
 """
 
 import hashlib
 import re
 from collections.abc import Callable, Sequence
+from itertools import chain
+
+import google_crc32c
 
 from splatflow.core.sizes import MIB, batches, slices
 from splatflow.storage.location import Location
 from splatflow.storage.requests import LONGEST_READ, map_in_threads
 
-_WITH_MD5 = re.compile(r"\d+-[0-9a-f]{32}")
-_FILES_AT_ONCE = 4096
+_READABLE = re.compile(r"\d+-(?:(?P<crc>[0-9a-f]{8})|[0-9a-f]{32})")
+_FILES_A_TASK = 32
 
 
-def checksum(file: Location) -> str:
+def checksum(file: Location, by_crc: bool | None = None) -> str:
     """Return the fingerprint of a file's content, by reading it."""
-    size, md5 = file.existing().size, hashlib.md5(usedforsecurity=False)
+    by_crc, size = file.is_local if by_crc is None else by_crc, file.existing().size
+    digest = google_crc32c.Checksum() if by_crc else hashlib.md5(usedforsecurity=False)
     for span in batches(size, MIB if file.is_local else LONGEST_READ):
-        md5.update(file.read(span.start, span.stop))
-    return f"{size}-{md5.hexdigest()}"
+        digest.update(file.read(span.start, span.stop))
+    return f"{size}-{digest.digest().hex()}"
 
 
 def fingerprints(
@@ -41,16 +46,18 @@ def fingerprints(
 
     tags = {path: tag for found in map_in_threads(under, names) for path, tag in found.items()}
     paths = list(tags) if folder.is_local else []
-    for some in slices(paths, _FILES_AT_ONCE):
-        tags.update(zip(some, map_in_threads(lambda at: of_local(folder / at), some), strict=True))
+    tasks = slices(paths, _FILES_A_TASK)
+    read = map_in_threads(lambda some: [of_local(folder / path) for path in some], tasks)
+    tags.update(zip(paths, chain(*read), strict=True))
     return dict(sorted(tags.items()))
 
 
 def is_same(file: Location, now: str, then: str) -> bool:
     """Compare two fingerprints of a file. An encrypted or multipart object's tag is no MD5."""
-    if now == then or file.is_local or now.partition("-")[0] != then.partition("-")[0]:
+    if now == then or now.partition("-")[0] != then.partition("-")[0]:
         return now == then
-    return bool(_WITH_MD5.fullmatch(then)) and checksum(file) == then
+    kind = _READABLE.fullmatch(then)
+    return kind is not None and checksum(file, bool(kind["crc"])) == then
 
 
 def _tags(folder: Location) -> dict[str, str]:

@@ -187,15 +187,13 @@ class Location(Address):
         with self._explained("list"):
             if not self.is_local:
                 return dict(_remote().files(self))
-            paths = (
-                os.path.join(folder, name)
-                for folder, _, names in os.walk(self.url)
-                for name in names
-            )
-            return {
-                os.path.relpath(path, self.url).replace(os.sep, "/"): os.path.getsize(path)
-                for path in paths
-            }
+            sizes = {}
+            for folder, _, names in os.walk(self.url):
+                at = os.path.relpath(folder, self.url).replace(os.sep, "/")
+                for name in names:
+                    path = name if at == "." else f"{at}/{name}"
+                    sizes[path] = os.path.getsize(os.path.join(folder, name))
+            return sizes
 
     def total_bytes(self) -> int:
         """Return the size of a file or of all in a folder, or 0 where that cannot be told."""

@@ -11,7 +11,7 @@ from splatflow.core.jit import inline, kernel
 from splatflow.place.globe import ECCENTRICITY_SQUARED, POLAR_RADIUS, RADIUS
 
 LAST = 32767
-_NORMALS = 1
+_NORMALS, _LANES = 1, 64
 _FAR = 1e6  # Earth radii. No nearer point stands for a hemisphere.
 
 
@@ -33,21 +33,16 @@ def encode(
         cell: The angle between nodes.
         reach: Heights that the tile's range must include.
     """
-    count, cells, inner = len(vertices), len(heights) - 3, heights[1:-1, 1:-1]
-    low = float(np.float32(min(inner.min(), reach[0])))
-    high = float(np.float32(max(inner.max(), reach[1])))
-    places, normals = np.empty((3, count), "<u2"), np.empty((count, 2), np.uint8)
-    points, codes, volume = np.empty((count, 3)), np.empty(indices.size, "<u2"), np.empty(7)
-    _code_vertices(places, normals, points, heights, vertices, *corner, cell, low, high)
-    _code_indices(codes, indices)
+    count, cells = len(vertices), len(heights) - 3
+    places, normals = np.empty((3, count), "<u2"), np.empty(count, "<u2")
+    points, volume = np.empty((3, count)), np.empty(7)
+    words = np.empty(2 + indices.size + 4 * (cells + 3), "<u2")
+    low, high = _code_vertices(places, normals, points, heights, vertices, *corner, cell, *reach)
+    length = _code_indices(words, indices, vertices, cells)
     _enclose(volume, points)
-    buffers = [struct.pack("<3d2f7dI", *volume[:3], low, high, *volume, count), places]
-    buffers += [struct.pack("<I", indices.size // 3), codes]
-    rows, columns = vertices.T
-    for is_on_edge in (columns == 0, rows == cells, columns == cells, rows == 0):
-        edge = is_on_edge.nonzero()[0].astype("<u2")
-        buffers += [struct.pack("<I", edge.size), edge]
-    return [*buffers, struct.pack("<BI", _NORMALS, normals.size), normals]
+    numbers = volume.tolist()
+    header = struct.pack("<3d2f7dI", *numbers[:3], low, high, *numbers, count)
+    return [header, places, words[:length], struct.pack("<BI", _NORMALS, 2 * count), normals]
 
 
 @inline
@@ -67,8 +62,15 @@ def _code_vertices(
     cell: float,
     low: float,
     high: float,
-) -> None:
+) -> tuple[float, float]:
+    """Return the range of heights, which includes `low` and `high`."""
     cells = heights.shape[0] - 3
+    least, most = np.full(cells + 1, low, np.float32), np.full(cells + 1, high, np.float32)
+    for i in range(1, cells + 2):
+        line = heights[i, 1:]
+        for j in range(cells + 1):
+            least[j], most[j] = min(least[j], line[j]), max(most[j], line[j])
+    low, high = float(least.min()), float(most.max())
     angles = np.empty((cells + 1, 5))
     for k in range(cells + 1):
         angles[k, 0], angles[k, 1] = math.cos(west + k * cell), math.sin(west + k * cell)
@@ -76,63 +78,98 @@ def _code_vertices(
         angles[k, 4] = RADIUS / math.sqrt(1 - ECCENTRICITY_SQUARED * angles[k, 3] ** 2)
     scale, pitch = LAST / (high - low) if high > low else 0.0, LAST / cells
     last_u = last_v = last_w = 0
+    # Each vertex's inputs are gathered first, so that the arithmetic runs on whole vectors.
+    near = np.empty((8, len(vertices)))
     for k in range(len(vertices)):
-        i, j = vertices[k, 0], vertices[k, 1]
+        i, j = np.uint32(vertices[k, 0]), np.uint32(vertices[k, 1])
         height = heights[i + 1, j + 1]
         u, v = int(j * pitch + 0.5), int((cells - i) * pitch + 0.5)
         w = int((height - low) * scale + 0.5)
         places[0, k], places[1, k] = _zigzag(u - last_u), _zigzag(v - last_v)
         places[2, k] = _zigzag(w - last_w)
         last_u, last_v, last_w = u, v, w
-        cos, sin = angles[j, 0], angles[j, 1]
-        flat, rise, across = angles[i, 2], angles[i, 3], angles[i, 4]
-        points[k, 0], points[k, 1] = (across + height) * flat * cos, (across + height) * flat * sin
-        points[k, 2] = (across * (1 - ECCENTRICITY_SQUARED) + height) * rise
+        near[0, k], near[1, k], near[2, k] = angles[j, 0], angles[j, 1], angles[i, 2]
+        near[3, k], near[4, k], near[5, k] = angles[i, 3], angles[i, 4], height
+        near[6, k] = heights[i + 1, j] - heights[i + 1, j + 2]
+        near[7, k] = heights[i + 2, j + 1] - heights[i, j + 1]
+    for k in range(len(vertices)):
+        ring = (near[4, k] + near[5, k]) * near[2, k]
+        points[0, k], points[1, k] = ring * near[0, k], ring * near[1, k]
+        points[2, k] = (near[4, k] * (1 - ECCENTRICITY_SQUARED) + near[5, k]) * near[3, k]
+    for k in range(len(vertices)):
+        cos, sin, flat, rise = near[0, k], near[1, k], near[2, k], near[3, k]
         # The normal in east, north and up, times the length of two cells along the row.
         narrowing = max(flat, cell)
-        east, up = heights[i + 1, j] - heights[i + 1, j + 2], 2 * cell * across * narrowing
-        northward = (heights[i + 2, j + 1] - heights[i, j + 1]) * narrowing
+        east, northward = near[6, k], near[7, k] * narrowing
+        up = 2 * cell * near[4, k] * narrowing
         outward = up * flat - northward * rise
         x, y, z = outward * cos - east * sin, outward * sin + east * cos, up * rise
         z += northward * flat
         unit = 1 / (abs(x) + abs(y) + abs(z))
         x, y = x * unit, y * unit
-        if z < 0:
-            x, y = math.copysign(1 - abs(y), x), math.copysign(1 - abs(x), y)
-        normals[k, 0], normals[k, 1] = int(127.5 * x + 128), int(127.5 * y + 128)
+        folded = math.copysign(1 - abs(y), x), math.copysign(1 - abs(x), y)
+        x, y = folded[0] if z < 0 else x, folded[1] if z < 0 else y
+        normals[k] = np.int32(127.5 * x + 128) | np.int32(127.5 * y + 128) << 8
+    return low, high
 
 
 @kernel
-def _code_indices(codes: Array, indices: Array) -> None:
-    highest = 0
+def _code_indices(words: Array, indices: Array, vertices: Array, cells: int) -> int:
+    """Write the triangles and then the four edges, each after its count. Return their length."""
+    words[0], words[1] = indices.size // 3 & 0xFFFF, indices.size // 3 >> 16
+    codes, unused = words[2:], 0
     for k in range(indices.size):
-        codes[k] = highest - indices[k]
-        highest = max(highest, indices[k] + 1)
+        codes[k] = code = unused - indices[k]
+        unused -= (code - 1) >> 63  # 0 takes a new vertex. `max` would compile to a branch.
+    rim, count = np.empty(4 * cells + 1, np.uint32), 0
+    for k in range(len(vertices)):
+        i, j = vertices[k, 0], vertices[k, 1]
+        if (min(i, j) == 0) | (max(i, j) == cells):
+            rim[count] = k
+            count += 1
+    end = 2 + indices.size
+    for axis, at in ((1, 0), (0, cells), (1, cells), (0, 0)):
+        start = end = end + 2
+        for k in rim[:count]:
+            if vertices[k, axis] == at:
+                words[end] = k
+                end += 1
+        words[start - 2], words[start - 1] = end - start, 0
+    return int(end)
 
 
 @kernel
 def _enclose(volume: Doubles, points: Doubles) -> None:
     """Find a sphere around the points, and a point that the horizon hides only after them all."""
+    count = points.shape[1]
     for axis in range(3):
-        least = most = points[0, axis]
-        for k in range(len(points)):
-            least, most = min(least, points[k, axis]), max(most, points[k, axis])
+        least, most = _range(points[axis])
         volume[axis] = (least + most) / 2
     # That point is in a space where the ellipsoid is the unit sphere.
-    wide, tall = 1 / RADIUS, 1 / POLAR_RADIUS
-    a, b, c = volume[0] * wide, volume[1] * wide, volume[2] * tall
+    (p, q, r), wide, tall = volume[:3], 1 / RADIUS, 1 / POLAR_RADIUS
+    a, b, c = p * wide, q * wide, r * tall
     length = math.sqrt(a * a + b * b + c * c)
-    a, b, c, furthest, nearness = a / length, b / length, c / length, 0.0, 1.0
-    for k in range(len(points)):
-        x, y, z = points[k, 0], points[k, 1], points[k, 2]
-        furthest = max(furthest, (x - volume[0]) ** 2 + (y - volume[1]) ** 2 + (z - volume[2]) ** 2)
+    a, b, c = a / length, b / length, c / length
+    distances, nearness = np.empty(count), np.empty(count)
+    for k in range(count):
+        x, y, z = points[0, k], points[1, k], points[2, k]
+        distances[k] = (x - p) * (x - p) + (y - q) * (y - q) + (z - r) * (z - r)
         x, y, z = x * wide, y * wide, z * tall
         squared, along = x * x + y * y + z * z, x * a + y * b + z * c
-        if squared < 1:
-            nearness = min(nearness, along / math.sqrt(squared))
-        else:
-            aside = max(squared - along * along, 0.0)
-            nearness = min(nearness, (along - math.sqrt(aside * (squared - 1))) / squared)
-    distance = 1 / max(nearness, 1 / _FAR)
-    volume[3] = math.sqrt(furthest) * (1 + 1e-4)  # Rounding moves the vertices.
+        is_under, aside = squared < 1, max(squared - along * along, 0.0)
+        root = math.sqrt(squared if is_under else aside * (squared - 1))
+        nearness[k] = (along if is_under else along - root) / (root if is_under else squared)
+    distance = 1 / max(min(_range(nearness)[0], 1.0), 1 / _FAR)
+    volume[3] = math.sqrt(_range(distances)[1]) * (1 + 1e-4)  # Rounding moves the vertices.
     volume[4], volume[5], volume[6] = a * distance, b * distance, c * distance
+
+
+@inline
+def _range(values: Doubles) -> tuple[float, float]:
+    """Return the least and the most, by lanes, since a plain loop of floats does not vectorize."""
+    least, most = np.full(_LANES, np.inf), np.full(_LANES, -np.inf)
+    for start in range(0, values.size, _LANES):
+        some = values[start : start + _LANES]
+        for k in range(some.size):
+            least[k], most[k] = min(least[k], some[k]), max(most[k], some[k])
+    return least.min(), most.max()

@@ -13,13 +13,14 @@ from splatflow.core.jit import kernel
 def triangulated(heights: Array, tolerance: float, sag: float) -> tuple[Array, Array]:
     """Return the (row, column) of the vertices in order of first use, and the triangles' indices.
 
-    A side has 2^k + 1 nodes. A line across two cells lies `sag` under the ground.
+    A side has 2^k + 1 nodes, and at most 129. A line across two cells lies `sag` under the ground.
     """
     heights = np.ascontiguousarray(heights)
     errors = np.zeros(heights.shape, np.float32)
     errors[:: len(errors) - 1] = errors[:, :: len(errors) - 1] = np.inf
     _bound(errors, heights, sag)
-    vertices, indices = np.empty((heights.size, 2), np.int32), np.empty(6 * heights.size, np.int32)
+    vertices = np.empty((heights.size + 1, 2), np.uint8)
+    indices = np.empty(6 * heights.size, np.uint16)
     count, corners = _collect(vertices, indices, errors, tolerance)
     return vertices[:count], indices[:corners]
 
@@ -53,25 +54,36 @@ def _bound(errors: Array, heights: Array, sag: float) -> None:
 
 @kernel
 def _collect(vertices: Array, indices: Array, errors: Array, tolerance: float) -> tuple[int, int]:
+    """Split all triangles of one size at a time, in place and in order.
+
+    It has no branch on the data, since no processor can foresee which triangles split.
+    """
     # A node is its row * 256 + column, so that the middle of two is their mean.
-    side, count, corners, depth = len(errors) - 1, 0, 0, 2
-    numbers, pending = np.full(256 * (side + 1), -1, np.int32), np.empty((32, 4), np.int64)
-    # Each has the ends of its longest side, its third corner, and twice its area.
-    pending[0, 0], pending[0, 1], pending[0, 2] = 257 * side, 0, 256 * side
-    pending[1, 0], pending[1, 1], pending[1, 2] = 0, 257 * side, side
-    pending[0, 3] = pending[1, 3] = side * side
-    while depth:
-        depth -= 1
-        a, b, c, area = pending[depth, 0], pending[depth, 1], pending[depth, 2], pending[depth, 3]
-        while area > 1 and errors[(a + b) >> 9, (a + b) >> 1 & 255] > tolerance:
-            middle, area = (a + b) >> 1, area >> 1
-            pending[depth, 0], pending[depth, 1], pending[depth, 2] = c, a, middle
-            pending[depth, 3] = area
-            a, b, c, depth = b, c, middle, depth + 1
-        for node in (a, b, c):
-            if numbers[node] < 0:
-                vertices[count, 0], vertices[count, 1], numbers[node] = node >> 8, node & 255, count
-                count += 1
-            indices[corners] = numbers[node]
-            corners += 1
-    return count, corners
+    side, total = len(errors) - 1, 2
+    is_needed = np.zeros(256 * (side + 1), np.uint8)
+    for i in range(side + 1):
+        line, flags = errors[i], is_needed[256 * i :]
+        for j in range(side + 1):
+            flags[j] = line[j] > tolerance
+    # A triangle packs the ends of its longest side and its third corner, with 16 bits for each.
+    now, then = np.empty(2 * side * side + 1, np.int64), np.empty(2 * side * side + 1, np.int64)
+    now[0], now[1] = 257 * side | 256 * side << 32, 257 * side << 16 | side << 32
+    for _ in range(2 * int(np.log2(side))):
+        now, then, before, total = then, now, total, 0
+        for k in range(before):
+            a, b, c = then[k] & 0xFFFF, then[k] >> 16 & 0xFFFF, then[k] >> 32
+            middle = (a + b) >> 1
+            splits = np.int64(is_needed[np.uint64(middle)])
+            now[np.uint64(total + 1)] = c | a << 16 | middle << 32
+            now[np.uint64(total)] = then[k] + splits * ((b | c << 16 | middle << 32) - then[k])
+            total += 1 + splits
+    numbers, count = np.full(is_needed.size, -1, np.int16), 0
+    for k in range(total):
+        for corner in range(3):
+            node = np.uint64(now[k] >> 16 * corner & 0xFFFF)
+            is_new = numbers[node] >> 15  # all bits, or none
+            number = numbers[node] + (is_new & count + 1)
+            vertices[np.uint64(count), 0], vertices[np.uint64(count), 1] = node >> 8, node & 255
+            numbers[node] = indices[np.uint64(3 * k + corner)] = number
+            count -= is_new
+    return count, 3 * total
