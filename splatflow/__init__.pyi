@@ -9,10 +9,10 @@ from .lod.repair.job import repair_tileset as repair_tileset
 from .lod.rules import LodRules as LodRules
 from .lod.stats import lod_stats as lod_stats
 from .pipeline.each import convert_each as convert_each
+from .splats.control.placing import fit_control_points as fit_control_points
+from .splats.control.placing import georeference as georeference
 from .splats.edits.compaction import apply_keep as apply_keep
 from .splats.edits.connected.keeping import keep_connected as keep_connected
-from .splats.edits.control.placing import fit_control_points as fit_control_points
-from .splats.edits.control.placing import georeference as georeference
 from .splats.edits.filters import crop as crop
 from .splats.edits.filters import drop_invalid as drop_invalid
 from .splats.edits.filters import keep_where as keep_where

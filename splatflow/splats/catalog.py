@@ -428,7 +428,7 @@ _CONTROL = [
 ]
 GEOREFERENCE = Step(
     "georeference",
-    ".splats.edits.control.placing:georeference",
+    ".splats.control.placing:georeference",
     _CONTROL,
     also_reads="control_points cameras",
 )

@@ -12,7 +12,7 @@ from splatflow.core.errors import SplatflowError, printable
 from splatflow.core.wording import listed
 from splatflow.formats.splat_values import Array
 from splatflow.place.similarity import Similarity
-from splatflow.splats.edits.control.points import ControlPoints
+from splatflow.splats.control.points import ControlPoints
 
 SWAPPED = "Two columns are probably swapped: easting and northing, or two of x, y and z."
 # Metres for the root of each metre of the site's width. Photos' positions may lack corrections.

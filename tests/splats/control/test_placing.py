@@ -7,7 +7,7 @@ import pytest
 
 import splatflow as sf
 from splatflow.place.similarity import Similarity
-from tests.splats.edits.control.surveys import (
+from tests.splats.control.surveys import (
     HEADER,
     HILLS,
     SCALE,

@@ -18,9 +18,9 @@ from splatflow.place.axes import checked_axis, direction_of
 from splatflow.place.crs import checked_crs
 from splatflow.place.tangent import TangentRoute
 from splatflow.splats.cloud import Cloud
+from splatflow.splats.control.fit import SWAPPED, ControlFit
+from splatflow.splats.control.points import ControlPoints, read_table
 from splatflow.splats.datasets import from_dataset, on_datasets
-from splatflow.splats.edits.control.fit import SWAPPED, ControlFit
-from splatflow.splats.edits.control.points import ControlPoints, read_table
 from splatflow.splats.edits.motion import Motion
 from splatflow.splats.edits.reprojection import Reprojection
 from splatflow.splats.edits.transforms import LONGEST_SHIFT
