@@ -9,11 +9,13 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.tokens import digest
 from splatflow.core.version import __version__
 from splatflow.engine.workspace.claim import REFRESH_SECONDS
+from splatflow.engine.workspace.inputs import listed_files
 from splatflow.pipeline.paths import covers
 from splatflow.pipeline.steps import Key, StepCall, Steps
 from splatflow.splats.catalog import manifest_names
 from splatflow.storage.address import Stat, redact
 from splatflow.storage.location import Location
+from splatflow.storage.requests import map_in_threads
 from splatflow.storage.store_names import MANIFEST
 
 _ROOT_FILES = (MANIFEST, *manifest_names())
@@ -39,6 +41,7 @@ def version_of(location: Location) -> str | None:
 def identities(steps: Steps) -> dict[Key, str]:
     """Return, for each step, a digest of all that decides its result."""
     found: dict[Key, str] = {}
+    outputs = sum(step.is_final for step in steps.values())
     for key, step in steps.items():
         options = {
             name: value
@@ -52,11 +55,12 @@ def identities(steps: Steps) -> dict[Key, str]:
         for path in [*step.reads, *(each for each in also if isinstance(each, str))]:
             files.append(redact(Location.of(path).url))
             with suppress(SplatflowError):
-                files += [
-                    (redact(match.url), version_of(match))
-                    for match in Location.of(path).matches()
-                    if not any(covers(match.url, target) for target in written)
-                ]
+                for match in Location.of(path).matches():
+                    if not any(covers(match.url, target) for target in written):
+                        files.append((redact(match.url), version_of(match)))
+                        # A remote file costs a request, and a lone output ends its run.
+                        if match.is_local or outputs > 1:
+                            files += map_in_threads(version_of, listed_files(match))
         needs = [found[need] for need in step.needs]
         found[key] = digest(repr((__version__, step.step.name, options, files, needs)))
     return found

@@ -253,6 +253,13 @@ def test_a_web_map_on_s3_takes_the_planned_tasks_and_requests(name, run, s3, lan
     assert_as_planned(terrain(s3.url(f"out/{name}"), place, stored=land), run, s3)
 
 
+@pytest.mark.slow
+def test_rivers_on_s3_take_the_planned_tasks_and_requests(run, s3):
+    world = '[heightfield.land]\nwidth = 1100\nheight = 600\nkind = "fluvial"\n'
+    output = f'[write_terrain.it]\nfield = "land"\ndestination = "{s3.url("a.geojson")}"'
+    assert_as_planned(world + output, run, s3)
+
+
 def test_an_audit_on_s3_takes_the_planned_tasks_and_requests(run, s3):
     source = sf.write_terrain(sf.heightfield(700, 700), s3.url("land/tileset.json")).path
     assert_as_planned(

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -60,18 +61,24 @@ def expected():
     return contents("python")
 
 
-@pytest.fixture
-def failed(run):
-    """A run that wrote its first output, and was interrupted in the second."""
+@contextmanager
+def interrupted_at(name):
     commit = Workspace.commit
 
     def interrupted(job, *obsolete):
-        if job.output.destination.name == "second.ply":
+        if job.output.destination.name == name:
             raise KeyboardInterrupt
         return commit(job, *obsolete)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Workspace, "commit", interrupted)
+        yield
+
+
+@pytest.fixture
+def failed(run):
+    """A run that wrote its first output, and was interrupted in the second."""
+    with interrupted_at("second.ply"):
         assert run(PIPELINE).status == 130
 
 
@@ -124,6 +131,33 @@ def test_an_output_is_not_taken_for_finished_after_a_change(changed, failed, run
 
     assert "Wrote out/first.compressed.ply" in run(text, "--overwrite").err
     assert contents("out") == expected()
+
+
+VRT = """<VRTDataset rasterXSize="9" rasterYSize="9"><GeoTransform>0,1,0,9,0,-1</GeoTransform>
+<VRTRasterBand dataType="Float32" band="1"><SimpleSource>
+<SourceFilename relativeToVRT="1">a&amp;b.tif</SourceFilename>
+</SimpleSource></VRTRasterBand></VRTDataset>"""
+COPIES = """
+[open_terrain.land]
+path = "land.vrt"
+[write_terrain.first]
+field = "land"
+destination = "first.zarr"
+[write_terrain.second]
+field = "land"
+destination = "second.zarr"
+"""
+
+
+def test_an_output_is_not_taken_for_finished_after_a_listed_file_changes(run):
+    Path("land.vrt").write_text(VRT)
+    sf.write_terrain(sf.heightfield(9, 9, seed=1), "a&b.tif")
+    with interrupted_at("second.zarr"):
+        assert run(COPIES).status == 130
+    assert "was finished" in run(COPIES, "--dry-run").out
+    sf.write_terrain(changed := sf.heightfield(9, 9, seed=2), "a&b.tif", overwrite=True)
+    assert run(COPIES, "--overwrite").status == 0
+    assert (sf.open_terrain("first.zarr").values == changed.values).all()
 
 
 def test_a_failure_names_its_step_and_leaves_nothing(run, folder):

@@ -128,6 +128,12 @@ def _is_manifest(location: Location) -> bool:
     return location.url.lower().endswith(MANIFEST_ENDINGS)
 
 
+def listed_files(location: Location) -> list[Location]:
+    """Return every file that a manifest leads to, in a fixed order. Other files list none."""
+    roots = [location] if _is_manifest(location) and not location.is_http else []
+    return sorted({file for file, _ in _with_their_files(roots)}, key=lambda file: file.url)
+
+
 def _with_their_files(roots: Sequence[Location]) -> Iterator[tuple[Location, Location]]:
     """Yield every file that these manifests lead to, with the one that it belongs to."""
     seen = {key for root in roots for key in _keys(root)}

@@ -1,8 +1,9 @@
-"""The files to which a manifest refers: SOG, streamed SOG, 3D Tiles, glTF or a heightmap's JSON.
+"""The files to which a manifest refers: SOG, 3D Tiles, glTF, a VRT or a heightmap's JSON.
 
 Its strings are scanned and not parsed, so comments and stray commas do not matter.
 """
 
+import html
 import json
 import re
 import zlib
@@ -12,20 +13,22 @@ from urllib.parse import unquote
 
 from splatflow.core.text import decode_text
 
-MANIFEST_ENDINGS = (".json", ".gltf")
+MANIFEST_ENDINGS = (".json", ".gltf", ".vrt")
 MAX_MANIFEST_BYTES = 2**30
 
 _PATH_KEYS = {"file", "files", "filenames", "environment"}
 _URI_KEYS = {"uri", "url", "schemaUri"}
 _STRING = re.compile(r'"((?:[^"\\\n]++|\\.)*+)"(\s*:)?')
+_VRT_SOURCE = re.compile(r"<SourceFilename[^<>]*+>([^<]++)")
 _TEMPLATE_FIELD = re.compile(r"\{(level|x|y|z)\}")
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")
 
 
 def references(manifest: bytes) -> Iterator[str]:
     """Yield paths from the manifest's folder. Those of implicit tiles have `*` for each number."""
-    key = ""
-    for match in _STRING.finditer(_text(manifest)):
+    key, text = "", _text(manifest)
+    yield from (html.unescape(name).replace("\\", "/") for name in _VRT_SOURCE.findall(text))
+    for match in _STRING.finditer(text):
         if match[2]:
             key = match[1]
         elif key in _PATH_KEYS:
