@@ -18,6 +18,19 @@ _OPTIONS = [
     replace(SIZE, help="each picture's side, or its width and height (default: 512)"),
     VIEW_UP,
     CAMERAS,
+    Option("change", "write B's surface minus A's, and print the volumes", str, "FILE.tif"),
+    Option(
+        "pixel_size",
+        "side of a pixel of that map (default: about the spacing of the splats)",
+        float,
+        "LENGTH",
+    ),
+    Option(
+        "noise",
+        "a smaller difference of height is no change (default: a third of that spacing)",
+        float,
+        "HEIGHT",
+    ),
 ]
 
 

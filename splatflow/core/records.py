@@ -161,6 +161,8 @@ class Step:
 
     # The rest name those of its options that planning must understand.
     destination: str = "destination"
+    also_writes: str = ""
+    """Has an output that it may write beside the first, or in its place."""
     reads: str = ""
     """Has the paths that it opens."""
     also_reads: str = ""

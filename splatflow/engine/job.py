@@ -1,7 +1,9 @@
 """What a writer or a staging step returns: work that is checked, and ready to plan or to run."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any, Generic
 
 from splatflow.core.arguments import switch
@@ -29,6 +31,8 @@ class Job(Generic[Result]):
     destination: Location | None = None
     companions: Sequence[str] = ()
     """Names that are written beside the destination, to refuse them early."""
+    others: Sequence[Location] = ()
+    """Further outputs, in any folder. Each is put in place by itself, before the destination."""
     named: str | None = None
     """The name that the user gave, if not the destination's, or "" if that was its folder's."""
     expected: Callable[[Location], Any] = lambda scratch: None
@@ -56,16 +60,22 @@ class Job(Generic[Result]):
     def check(self, overwrite: bool, others: Sequence[Location] = ()) -> None:
         """Refuse an output that is in the way, or that touches an input or one of `others`."""
         self.staged_output(overwrite).check_early(Inputs([*others, *self.inputs]))
+        for other in self.others:
+            StagedOutput(other, overwrite).check_early(Inputs([*others, *self.inputs]))
 
     def run(self, resources: Resources | None = None, overwrite: bool = False) -> Result:
         overwrite = switch("overwrite", overwrite)
         output = self.staged_output(overwrite) if self.destination else None
-        with Workspace(
-            resources, identity=self.identity, inputs=self.inputs, output=output
-        ) as workspace:
+        opened = partial(Workspace, resources, inputs=self.inputs)
+        with opened(identity=self.identity, output=output) as workspace, ExitStack() as stack:
+            for other in self.others:
+                own = StagedOutput(other, overwrite)
+                workspace.others[other] = stack.enter_context(opened(output=own))
             result = workspace.execute(self.plan(workspace.context))
             for source in self.inputs:  # Workers on other hosts have compared only its size.
                 source.check_unchanged()
+            for each in workspace.others.values():
+                each.commit()
             if output:
                 size = workspace.commit()
                 if isinstance(result, Written):

@@ -123,6 +123,7 @@ class _Execution:
         if record := plan.record if call.is_output else None:
             target, identity = plan.targets(call)[0], plan.identities[call.key]
             is_ours = call.is_added or record.may_replace(target, identity)
+            is_ours &= len(call.output_keys) == 1  # The record knows nothing of a second.
             record.begin(target, identity, is_ours=is_ours)
         try:
             if isinstance(result := self._call(call), Job):

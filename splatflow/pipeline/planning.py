@@ -138,7 +138,7 @@ def _targets(call: StepCall, estimate: StepEstimate) -> list[Location]:
     """Return what an output puts in place. The first appears last."""
     if (job := estimate.job) and (last := job.destination):
         names = dict.fromkeys([last.name, job.named or last.name, *job.companions])
-        return [last, *(last.parent / name for name in list(names)[1:])]
+        return [last, *(last.parent / name for name in list(names)[1:]), *job.others]
     is_known = call.is_output and (call.step.writes or call.step.writes_many or call.after)
     return call.targets if is_known and not call.mistaken else []
 
@@ -156,7 +156,7 @@ def _check_clashes(pipeline: Pipeline, steps: Steps, estimates: Estimates) -> No
     ]
     outer: tuple[list[str], Key] | None = None
     for parts, _, key, target in sorted(claimed, key=lambda claim: claim[:2]):
-        option = (*key, steps[key].step.destination)
+        option = (*key, *steps[key].output_keys[:1])
         if target.is_http:
             pipeline.report(option, f"{target} cannot be written: HTTP is for inputs only.")
         elif outer and parts[: len(outer[0])] == outer[0]:
@@ -212,7 +212,7 @@ def _files_read(steps: Steps, estimates: Estimates, contact: bool) -> list[Locat
 
 def _check_output(plan: PipelinePlan, call: StepCall, read: list[Location], dry_run: bool) -> None:
     job, identity = plan.estimates[call.key].job, plan.identities.get(call.key, "")
-    (last, *others), key = plan.targets(call), (*call.key, call.step.destination)
+    (last, *others), key = plan.targets(call), (*call.key, call.output_keys[0])
 
     def check(replaces: bool) -> None:
         if job:
@@ -224,6 +224,7 @@ def _check_output(plan: PipelinePlan, call: StepCall, read: list[Location], dry_
     try:
         _check_folder(last.parent)
         is_ours = plan.record and plan.record.may_replace(last, identity)
+        is_ours = is_ours and len(call.output_keys) == 1
         check(plan.overwrite or (bool(is_ours) and not call.step.writes_many))
     except SplatflowError as error:
         if not dry_run:

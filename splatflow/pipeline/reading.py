@@ -13,6 +13,7 @@ from splatflow.pipeline.batch import BatchFile
 from splatflow.pipeline.document import PipelineFile, read_text
 from splatflow.pipeline.steps import Key, Pipeline, StepCall, Steps, in_order, linked_by_files
 from splatflow.pipeline.vocabulary import functions
+from splatflow.splats.catalog import COMPARE
 from splatflow.storage.location import Location
 
 MOST_STEPS = 1000
@@ -38,6 +39,7 @@ def read_pipeline(file: Location) -> Pipeline:
     steps = _without_cycles(document, linked_by_files(steps))
     if not document.mistakes:
         _check_use(document, steps)
+        steps = {key: _naming_inputs(call, steps) for key, call in steps.items()}
     document.steps = in_order(steps, steps)
     return document
 
@@ -105,6 +107,16 @@ def _read_step(
                 inputs.append(found)
     mistaken = len(document.mistakes) > earlier or len(inputs) < wanted
     return StepCall(step, key, options, tuple(inputs), mistaken=mistaken)
+
+
+def _naming_inputs(call: StepCall, steps: Steps) -> StepCall:
+    """Tell a comparison what its clouds are: a file as it stands, or else a step's result."""
+    if call.step is not COMPARE:
+        return call
+    sources = [steps[key] for key in call.inputs]
+    names = [at.reads[0] if len(at.reads) == len(at.options) == 1 else None for at in sources]
+    labels = [f"[{at.title}]" for at in sources]
+    return replace(call, options={**call.options, "names": names, "labels": labels})
 
 
 def _not_a_result(document: PipelineFile, name: str, kind: str, results: Mapping[str, Key]) -> str:

@@ -53,7 +53,11 @@ class StepCall:
 
     @property
     def is_output(self) -> bool:
-        return self.step.destination in self.options
+        return bool(self.output_keys)
+
+    @property
+    def output_keys(self) -> list[str]:
+        return [at for at in (self.step.destination, self.step.also_writes) if at in self.options]
 
     @property
     def is_gate(self) -> bool:
@@ -66,7 +70,7 @@ class StepCall:
 
     @property
     def given_destination(self) -> Location:
-        return Location.of(self.options[self.step.destination])
+        return Location.of(self.options[self.output_keys[0]])
 
     @property
     def targets(self) -> list[Location]:
@@ -75,7 +79,8 @@ class StepCall:
         # A name that no file has stands for the many outputs, in the folder that holds them all.
         while self.step.writes_many and EACH_NAME in destination.parent.url:
             destination = destination.parent
-        return [destination / name for name in self.step.writes] or [destination]
+        others = [Location.of(self.options[key]) for key in self.output_keys[1:]]
+        return [destination / name for name in self.step.writes] or [destination, *others]
 
     @property
     def destination(self) -> Location:

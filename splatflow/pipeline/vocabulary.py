@@ -31,6 +31,7 @@ NOT_IN_FILES = {
     "resources": "Put memory, workers, scheduler and scratch in the [resources] table.",
     "overwrite": "Pass --overwrite to `splatflow run` instead.",
     "names": "The steps' own names serve.",
+    "labels": "The steps' own names serve.",
 }
 
 

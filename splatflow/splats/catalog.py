@@ -491,6 +491,7 @@ COMPARE = Step(
     gives=None,
     text=".splats.quality.compare:comparison_text",
     destination="report",
+    also_writes="change",
     gate="min_psnr",
 )
 INFO = Step("info", ".splats.info:info_job", gives=None, text=".splats.info:info_text")

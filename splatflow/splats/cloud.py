@@ -18,6 +18,7 @@ from splatflow.core.sizes import cut
 from splatflow.engine.columns import Column, Part, Source, filled, mapped, per_block, sources_of
 from splatflow.formats.ply.comments import Origin
 from splatflow.formats.splat_values import EXCESS, Array, Block
+from splatflow.splats.outline import Outline
 from splatflow.storage.location import Location
 
 Details = TypeVar("Details")
@@ -86,6 +87,7 @@ class Cloud:
     """False for a stand-in whose rows are an upper bound."""
     base: Any = None
     """The Dataset that it was taken from, with the columns that this still holds."""
+    outlines: tuple[Outline, ...] = ()
 
     @classmethod
     def of(

@@ -127,6 +127,7 @@ def _as_cloud(dataset: "xr.Dataset", load: Loader | None = None) -> Cloud:
         dropped=dataset.encoding.get("dropped", {}),
         files=[Location.of(opened)] if isinstance(opened, str) and opened else (),
         base=BaseDataset(dataset, columns, filters),
+        outlines=dataset.encoding.get("outlines", ()),
     )
 
 
@@ -166,6 +167,8 @@ def to_dataset(cloud: Cloud) -> "xr.Dataset":
     dataset.attrs = dict(cloud.attrs)
     if cloud.dropped:
         dataset.encoding = {**dataset.encoding, "dropped": dict(cloud.dropped)}
+    if cloud.outlines:
+        dataset.encoding = {**dataset.encoding, "outlines": cloud.outlines}
     return dataset
 
 

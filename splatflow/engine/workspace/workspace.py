@@ -84,6 +84,8 @@ class Workspace(Runner):
         self._attempt, self._names = "", Counter[str]()
         self._earlier_is_useful = self._committed = False
         self._planned: set[str] = set()
+        self.others: dict[Location, Workspace] = {}
+        """Those that hold a job's further outputs."""
 
     @property
     def context(self) -> PlanContext:
@@ -106,6 +108,8 @@ class Workspace(Runner):
 
     def staged(self, target: Location) -> Location:
         """Return where to write what `commit` will put at `target`."""
+        if other := self.others.get(target):
+            return other.staged(target)
         assert self.output
         return self.output.staging / self.output.path_of(target)
 

@@ -1,6 +1,7 @@
 """Lazy filters. Each narrows the cloud's `keep` mask, which writers honour."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from splatflow.splats.edits.conditions import parse_condition
 from splatflow.splats.edits.gate import gated
 from splatflow.splats.edits.shapes import Box, CropShape, Sphere
 from splatflow.splats.frames import stating_up
+from splatflow.splats.outline import Outline
 from splatflow.splats.validity import valid_mask
 from splatflow.storage.address import PathLike
 
@@ -79,7 +81,9 @@ def _cropping(
             read_polygons(polygon)
             return cloud.narrowed(filled(cloud.rows, True, bool), name)
         shape = Polygon.on(standing, polygon)
-    mask = cloud.mapped(partial(_cropped, shape, outside), ["position"], bool)
+    keeps = partial(_cropped, shape, outside)
+    mask = cloud.mapped(partial(_of_positions, keeps), ["position"], bool)
+    cloud = replace(cloud, outlines=(*cloud.outlines, Outline(keeps)))
     # Limits say nothing of positions that are not finite, which count as outside.
     if outside or not (limits := cloud.columns["position"].limits):
         return cloud.narrowed(mask, name)
@@ -138,9 +142,13 @@ def _is_a_number(column: Column) -> bool:
     return not column.shape and column.dtype.kind in "biuf"
 
 
-def _cropped(shape: CropShape, outside: bool, block: Block) -> Array:
-    inside = shape.holds(block["position"])
+def _cropped(shape: CropShape, outside: bool, position: Array) -> Array:
+    inside = shape.holds(position)
     return ~inside if outside else inside
+
+
+def _of_positions(function: Callable[[Array], Array], block: Block) -> Array:
+    return function(block["position"])
 
 
 def _checked_mask(condition: object, count: int) -> "xr.Variable":

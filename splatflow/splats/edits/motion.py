@@ -54,6 +54,7 @@ class Motion:
         if "position" not in columns:
             return cloud.with_columns(**columns)
         limits = moved_limits(cloud.columns["position"], partial(_affine_map, matrix))
+        cloud = replace(cloud, outlines=tuple(each.moved(matrix) for each in cloud.outlines))
         return with_limits(cloud.with_columns(**columns), limits)
 
     def of_block(self, block: Block, stretch: Array | None = None) -> Block:

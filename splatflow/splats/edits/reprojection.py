@@ -114,7 +114,9 @@ class Reprojection:
         columns["position"] = mapped(self.of_positions, [position], np.float32, shape=(3,))
         limits = moved_limits(position, self.of_positions)
         moved = with_limits(cloud.with_columns(**columns), limits)
-        moved = replace(moved, origin=tuple(self.arrival.tolist()))
+        linear = np.column_stack([self.derivative, np.zeros(3)])
+        outlines = tuple(each.moved(linear, self.of_positions) for each in cloud.outlines)
+        moved = replace(moved, origin=tuple(self.arrival.tolist()), outlines=outlines)
         return labelled(moved, crs=self.route.target, position_step=None)
 
     def of_block(self, block: Block) -> Block:

@@ -142,7 +142,7 @@ def _merged(
     parts = [(sum(s.rows for s in group), partial(read_pieces, group, layout)) for group in groups]
     source = {"inputs": [*cloud.inputs, workspace.scratch], "keeps": workspace.folders}
     merged = Cloud.of(name, parts, cloud.coeffs, cloud.origin, cloud.attrs, **source)
-    return replace(merged.also_reading(*cloud.optional), dropped=dropped)
+    return replace(merged.also_reading(*cloud.optional), dropped=dropped, outlines=cloud.outlines)
 
 
 def _windows_per_block(cloud: Cloud, window_rows: int) -> int:

@@ -44,43 +44,55 @@ def write(
 
     def writing(context: PlanContext, found: tuple[MapGrid, Sample] | None) -> Plan[Written]:
         sheet, sample = found or (request.stand_in(cloud), None)
-        camera, budget, step = sheet.camera, context.budget, sheet.pixel_size
         develop = partial(bands.heights, sheet.datum) if surface else bands.colours
-        picturing = drawing(cloud, [camera], sample, develop, context)
-        size = camera.width * camera.height * _PIXEL_BYTES * 4 // 3
-        spare = (budget.most_bytes - GDAL_BYTES) // THREAD_BYTES
-        threads = 1 if context.on_cluster else max(1, min(budget.slots, spare))
-        stage = Stage(
-            "Encoding",
-            [None],
-            min(GDAL_BYTES + threads * THREAD_BYTES, LEAST_BYTES + 12 * size),
-            # A plain copy for GDAL to read, and the overviews that it makes beside it.
-            scratch_bytes=size * (1 if destination.is_local else 2),
-            requests=requests_to_write(destination, size // 2),
-            purpose="encoding a GeoTIFF",
-        )
+        picturing = drawing(cloud, [sheet.camera], sample, develop, context, sheet.stencil)
+        file = encoding(sheet, cloud, destination, "height" if surface else None, context)
 
         def run(workspace: Workspace) -> Written:
             (patches,) = picturing.run(workspace)
             if sample and not patches:
                 raise SplatflowError(f"No splat shows in this map. {whereabouts(cloud, sample)}")
-            profile: dict[str, Any] = {"dtype": "uint8", "bands": bands.COLOURS}
-            if surface:
-                profile = {"dtype": "float32", "bands": ("height",), "nodata": np.nan}
-            profile |= {"width": camera.width, "height": camera.height}
-            grid = labelled(np.broadcast_to(0, (camera.height, camera.width)), sheet, cloud)
-            # Steps that are worked out from the coordinates would be off in their last digits.
-            x, y = Axis(sheet.west + step / 2, step), Axis(sheet.north - step / 2, -step)
-            placement = replace(placement_of(grid), x=x, y=y)
-            places = workspace.folder("gdal"), workspace.staged(destination)
-            call = Call(_encode, Mosaic(patches, develop), profile, placement, {}, threads, *places)
-            workspace.run(stage, lambda _: call)
-            return Written(path="", count=grid.size, bytes=0)
+            file.run(workspace, Mosaic(patches, develop))
+            return Written(path="", count=sheet.camera.width * sheet.camera.height, bytes=0)
 
-        return Plan([picturing, stage], run, output_bytes=size, files=1)
+        return Plan([picturing, file], run)
 
     def plan(context: PlanContext) -> Plan[Written]:
         return surveyed(request.plan(cloud, context), partial(writing, context))
 
     identity = cloud.kept_blocks(cloud.variables).name
     return Job(plan, identity=identity, inputs=cloud.inputs, destination=destination)
+
+
+def encoding(
+    sheet: MapGrid, cloud: Cloud, destination: Location, band: str | None, context: PlanContext
+) -> Plan[None]:
+    """Plan the file of one `band` of floats, or else of colours. `run` also takes a `Mosaic`."""
+    camera, budget, step = sheet.camera, context.budget, sheet.pixel_size
+    size = camera.width * camera.height * _PIXEL_BYTES * 4 // 3
+    spare = (budget.most_bytes - GDAL_BYTES) // THREAD_BYTES
+    threads = 1 if context.on_cluster else max(1, min(budget.slots, spare))
+    stage = Stage(
+        "Encoding",
+        [None],
+        min(GDAL_BYTES + threads * THREAD_BYTES, LEAST_BYTES + 12 * size),
+        # A plain copy for GDAL to read, and the overviews that it makes beside it.
+        scratch_bytes=size * (1 if destination.is_local else 2),
+        requests=requests_to_write(destination, size // 2),
+        purpose="encoding a GeoTIFF",
+    )
+
+    def run(workspace: Workspace, mosaic: Mosaic, tags: dict[str, str] | None = None) -> None:
+        profile: dict[str, Any] = {"dtype": "uint8", "bands": bands.COLOURS}
+        if band:
+            profile = {"dtype": "float32", "bands": (band,), "nodata": np.nan}
+        profile |= {"width": camera.width, "height": camera.height}
+        grid = labelled(np.broadcast_to(0, (camera.height, camera.width)), sheet, cloud)
+        # Steps that are worked out from the coordinates would be off in their last digits.
+        x, y = Axis(sheet.west + step / 2, step), Axis(sheet.north - step / 2, -step)
+        placement = replace(placement_of(grid), x=x, y=y)
+        places = workspace.folder("gdal"), workspace.staged(destination)
+        call = Call(_encode, mosaic, profile, placement, tags or {}, threads, *places)
+        workspace.run(stage, lambda _: call)
+
+    return Plan([stage], run, output_bytes=size, files=1)

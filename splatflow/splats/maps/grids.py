@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import xarray as xr
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.resources import Resources
-from splatflow.core.sizes import batches, cut
+from splatflow.core.sizes import cut
 from splatflow.core.tokens import token
 from splatflow.engine.columns import Source
 from splatflow.engine.dask_arrays import lazy_array
@@ -30,6 +29,8 @@ from splatflow.splats.render.drawing import (
     STRIP_BYTES,
     Develop,
     Footprints,
+    Trim,
+    drawn,
     footprints_held,
     projecting,
 )
@@ -123,7 +124,7 @@ def _job(
             develop = partial(bands.heights, sheet.datum) if is_surface else bands.colours
             # Two grids of one cloud have scratch of their own, so dask must not take them for one.
             own = f"map-{token(name, footprints.folder.url)}"
-            source = _source(own, footprints, develop, context)
+            source = _source(own, footprints, develop, sheet.stencil, context)
             source = replace(
                 source,
                 dtype=np.dtype(np.float32 if is_surface else np.uint8),
@@ -144,17 +145,15 @@ def _job(
 surface_job = partial(_job, True)
 
 
-def _source(name: str, footprints: Footprints, develop: Develop, context: PlanContext) -> Source:
-    tiling, count = footprints.tiling, sum(int(run.offsets[-1]) for run in footprints.runs)
+def _source(
+    name: str, footprints: Footprints, develop: Develop, trim: Trim | None, context: PlanContext
+) -> Source:
+    count = sum(int(run.offsets[-1]) for run in footprints.runs)
     capacity = footprints_held(context.budget.task_bytes - 2 * STRIP_BYTES, count)
-    step, parts = _CHUNK_SIDE // tiling.side, []
-    for rows, columns in product(batches(tiling.down, step), batches(tiling.across, step)):
-        firsts = (row * tiling.across + columns.start for row in rows)
-        strips = [footprints.strip(range(at, at + len(columns)), capacity) for at in firsts]
-        parts.append((1, partial(_chunk, strips, develop)))
-    return Source.of(name, parts)
+    squares = footprints.squares(_CHUNK_SIDE, capacity)
+    return Source.of(name, [(1, partial(_chunk, strips, develop, trim)) for strips in squares])
 
 
-def _chunk(strips: Sequence[Strip], develop: Develop) -> Array:
-    values = np.concatenate([develop(strip.draw()) for strip in strips]).transpose(2, 0, 1)
+def _chunk(strips: Sequence[Strip], develop: Develop, trim: Trim | None) -> Array:
+    values = np.concatenate([develop(drawn(strip, trim)) for strip in strips]).transpose(2, 0, 1)
     return np.ascontiguousarray(values[0] if len(values) == 1 else values)

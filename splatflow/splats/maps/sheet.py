@@ -12,8 +12,9 @@ from splatflow.core.errors import SplatflowError
 from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block
-from splatflow.place.axes import turned
+from splatflow.place.axes import Up, turned
 from splatflow.splats.cloud import Cloud
+from splatflow.splats.maps.stencil import Stencil, outlines_of
 from splatflow.splats.render.camera import Camera, orbit_axes
 from splatflow.splats.render.framing import enormous_for, origin_of
 from splatflow.splats.scan import Scan
@@ -35,6 +36,21 @@ class MapGrid:
     pixel_size: float
     datum: float
     """The height at a depth of 0."""
+    stencil: Stencil | None = None
+
+    @classmethod
+    def over(cls, area: Array, size: float, axes: Array, cloud: Cloud, sample: Sample) -> "MapGrid":
+        """`area` is the south-west corner and the north-east, along `map_axes` in the world."""
+        origin = turned(axes, origin_of(cloud)[None])[0]
+        (width, height), west, north = _sides(area[1] - area[0], size), area[0, 0], area[1, 1]
+        middle = np.array([west + width * size / 2, north - height * size / 2]) - origin[:2]
+        eye = turned(axes.T, np.array([[*middle, 0]]))[0]
+        camera = Camera(width, height, axes * [[1], [-1], [-1]] + 0.0, eye, 1 / size)
+        # Nothing is fenced off sideways, since the bounds may lie anywhere.
+        fence = np.where(axes[2] != 0, sample.fence, camera.fence)
+        camera = replace(camera, fence=fence, enormous=enormous_for(sample))
+        stencil = Stencil.of(cloud, sample, camera)
+        return cls(camera, float(west), float(north), size, float(origin[2]), stencil)
 
     def middles(self) -> tuple[Array, Array]:
         """Return the eastings and northings of the pixels."""
@@ -86,30 +102,35 @@ class MapRequest:
 
         def run(workspace: Workspace) -> tuple[MapGrid, Sample]:
             sample = (scene := survey.run(workspace)).sample
-            # Rows that point east, north and up.
-            axes = orbit_axes(scene.up, 0, 90) * [[1], [-1], [-1]]
-            origin = turned(axes, origin_of(cloud)[None])[0]
+            axes = map_axes(scene.up)
             if self.bounds:
                 area = np.reshape(self.bounds, (2, 2))
-            else:
-                boxes = np.array(measuring.run(workspace, _boxes, sample.bulk))
-                area = np.sort(turned(axes, _extent(cloud, sample, boxes)), axis=0)[:, :2]
-                area += origin[:2]
-            size = self.pixel_size or _usual_pixel(sample, area)
-            _sides(area[1] - area[0], size)
-            if not self.bounds:  # So that the pixels of all maps of one pixel size line up.
-                low, high = np.round(area / size, 4)
-                area = np.array([np.floor(low), np.ceil(high)]) * size
-            (width, height), west, north = _sides(area[1] - area[0], size), area[0, 0], area[1, 1]
-            middle = np.array([west + width * size / 2, north - height * size / 2]) - origin[:2]
-            eye = turned(axes.T, np.array([[*middle, 0]]))[0]
-            camera = Camera(width, height, axes * [[1], [-1], [-1]] + 0.0, eye, 1 / size)
-            # Nothing is fenced off sideways, since the bounds may lie anywhere.
-            fence = np.where(axes[2] != 0, sample.fence, camera.fence)
-            camera = replace(camera, fence=fence, enormous=enormous_for(sample))
-            return MapGrid(camera, float(west), float(north), size, float(origin[2])), sample
+                size = self.pixel_size or usual_pixel(spacing_of(sample), area)
+                return MapGrid.over(area, size, axes, cloud, sample), sample
+            boxes = np.array(measuring.run(workspace, _boxes, sample.bulk))
+            area = np.sort(turned(axes, _extent(sample, boxes) + origin_of(cloud)), axis=0)[:, :2]
+            wider = area + sample.usual_reach * np.array([[-1], [1]])
+            size = self.pixel_size or usual_pixel(spacing_of(sample), wider)
+            if not outlines_of(cloud, sample):
+                return MapGrid.over(snapped(wider, size), size, axes, cloud, sample), sample
+            stencil = MapGrid.over(area := snapped(area, size), size, axes, cloud, sample).stencil
+            assert stencil
+            area += stencil.margins().reshape(2, 2) * [[-size], [size]]
+            return MapGrid.over(snapped(area, size), size, axes, cloud, sample), sample
 
         return Plan([survey] if self.bounds else [survey, measuring], run)
+
+
+def map_axes(up: Up) -> Array:
+    """Return rows that point east, north and up."""
+    return np.asarray(orbit_axes(up, 0, 90) * [[1], [-1], [-1]])
+
+
+def snapped(area: Array, size: float) -> Array:
+    """Widen an area to multiples of the pixel size, so that the pixels of all maps line up."""
+    _sides(area[1] - area[0], size)
+    low, high = np.round(area / size, 4)
+    return np.array([np.floor(low), np.ceil(high)]) * size
 
 
 def _sides(extent: Array, size: float) -> tuple[int, int]:
@@ -125,11 +146,16 @@ def _sides(extent: Array, size: float) -> tuple[int, int]:
     return max(math.ceil(width), 1), max(math.ceil(height), 1)
 
 
-def _usual_pixel(sample: Sample, area: Array) -> float:
-    """Return 1, 2 or 5 times a power of ten, no finer than the splats' size or their spacing."""
+def spacing_of(sample: Sample) -> float:
+    """Return how far apart the splats lie as seen from above, or their size if that is more."""
     subject = sample.subject
     spacing = math.sqrt(np.sort(np.ptp(sample.body, axis=0))[1:].prod() / subject.kept)
-    wanted = max(np.median(subject.radius), spacing, np.ptp(area, axis=0).max() / _USUAL_SIDE)
+    return max(float(np.median(subject.radius)), spacing)
+
+
+def usual_pixel(spacing: float, area: Array) -> float:
+    """Return 1, 2 or 5 times a power of ten, no finer than the splats' spacing."""
+    wanted = max(spacing, np.ptp(area, axis=0).max() / _USUAL_SIDE)
     power = math.floor(math.log10(wanted or 1))
     return next(size for step in (1, 2, 5, 10) if (size := float(f"{step}e{power}")) >= wanted)
 
@@ -148,10 +174,8 @@ def _boxes(blocks: Iterator[Block], _: Sequence[int], bulk: Array) -> Array:
     return found
 
 
-def _extent(cloud: Cloud, sample: Sample, boxes: Array) -> Array:
+def _extent(sample: Sample, boxes: Array) -> Array:
     """Cover every splat, but only the bulk along an axis that has far floaters."""
     whole, bulk = np.stack([boxes[:, :, 0].min(axis=0), boxes[:, :, 1].max(axis=0)], axis=1)
     is_near = (whole[0] >= sample.fence[0]) & (whole[1] <= sample.fence[1])
-    is_cropped = any(each.name.startswith("crop") for each in cloud.filters)
-    rim = 0 if is_cropped else sample.usual_reach
-    return np.asarray(np.where(is_near, whole, bulk) + np.array([[-rim], [rim]]))
+    return np.where(is_near, whole, bulk)

@@ -178,6 +178,21 @@ class Strip:
             del records
         return planes
 
+    def unsorted(self) -> Iterator[tuple[tuple[int, int, int, int], Array]]:
+        """Yield every footprint, in pieces, each with the box of its tile."""
+        offsets = self.offsets.astype(np.int64)
+        for tile in range(len(self.tiles)):
+            for records in self._pieces(offsets[:, tile : tile + 2]):
+                yield self.tiling.box(self.tiles[tile : tile + 1]), records
+
+    def _pieces(self, bounds: Array) -> Iterator[Array]:
+        """Yield the records between each run's two bounds, as many at a time as may be held."""
+        sizes = bounds[:, 1] - bounds[:, 0]
+        before = (np.cumsum(sizes) - sizes)[:, None]
+        for start in range(0, int(sizes.sum()), self.capacity):
+            wanted = np.array([start, start + self.capacity]) - before
+            yield self._read(bounds[:, :1] + wanted.clip(0, sizes[:, None]))[0]
+
     def _read(self, bounds: Array) -> tuple[Array, Array]:
         """Return the records between each run's first and last bound, and the bounds in them."""
         sizes = bounds[:, -1] - bounds[:, 0]
@@ -190,14 +205,10 @@ class Strip:
 
     def _merge_into(self, canvas: Canvas, bounds: Array) -> None:
         """Draw a tile that does not fit in memory: sort it in pieces, and merge those."""
-        sizes = bounds[:, 1] - bounds[:, 0]
-        before, total = (np.cumsum(sizes) - sizes)[:, None], int(sizes.sum())
-        folder, pieces = self.folder / f"sorted-{uuid.uuid4().hex}", []
+        folder, pieces = self.folder / f"sorted-{uuid.uuid4().hex}", list[_Piece]()
         try:
-            for start in range(0, total, self.capacity):
-                wanted = np.array([start, start + self.capacity]) - before
-                records, _ = self._read(bounds[:, :1] + wanted.clip(0, sizes[:, None]))
-                pieces.append(_Piece(folder / str(start), len(records)))
+            for records in self._pieces(bounds):
+                pieces.append(_Piece(folder / str(len(pieces)), len(records)))
                 pieces[-1].file.write(records.take(_sorted(records), axis=0))
                 del records
             share = max(self.capacity // 3 // len(pieces), _LEAST_MERGED)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +36,8 @@ _DENSE_SPLATS_PER_PIXEL = 16
 
 Develop = Callable[[Array], Array]
 """Turns planes into (row, column, value)."""
+Trim = Callable[[Array, int, int], None]
+"""Blanks some pixels of planes, given their left and top in the picture."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,13 @@ class Footprints:
 
     def strip(self, tiles: range, capacity: int) -> Strip:
         return Strip.of(self.runs, self.tiling, tiles, self.folder, capacity)
+
+    def squares(self, side: int, capacity: int) -> Iterator[list[Strip]]:
+        """Yield the strips of each square of the first picture, by rows. Tiles must fit in one."""
+        tiling, step = self.tiling, side // self.tiling.side
+        for rows, columns in product(batches(tiling.down, step), batches(tiling.across, step)):
+            firsts = (row * tiling.across + columns.start for row in rows)
+            yield [self.strip(range(at, at + len(columns)), capacity) for at in firsts]
 
 
 class Patch(NamedTuple):
@@ -92,6 +101,7 @@ def drawing(
     sample: Sample | None,
     develop: Develop,
     context: PlanContext,
+    trim: Trim | None = None,
 ) -> Plan[list[list[Patch]]]:
     """Plan pictures of one size, in one pass over the cloud. Each comes back as its patches."""
     projection, budget = projecting(cloud, cameras, sample, context), context.budget
@@ -119,7 +129,7 @@ def drawing(
 
         def call_for(tiles: range) -> Call:
             strip = footprints.strip(tiles, capacity)
-            return Call(_draw, strip, develop, folder / str(tiles.start))
+            return Call(_draw, strip, develop, trim, folder / str(tiles.start))
 
         workspace.run(replace(stage, tasks=tasks), call_for)
         footprints.folder.remove()
@@ -172,8 +182,15 @@ def assembled(patches: Sequence[Patch], camera: Camera, develop: Develop) -> Arr
     return Mosaic(patches, develop).read(range(camera.height), range(camera.width))
 
 
-def _draw(strip: Strip, develop: Develop, file: Location) -> None:
-    file.write(np.ascontiguousarray(develop(strip.draw())))
+def drawn(strip: Strip, trim: Trim | None) -> Array:
+    planes = strip.draw()
+    if trim:
+        trim(planes, *strip.tiling.box(strip.tiles)[:2])
+    return planes
+
+
+def _draw(strip: Strip, develop: Develop, trim: Trim | None, file: Location) -> None:
+    file.write(np.ascontiguousarray(develop(drawn(strip, trim))))
 
 
 def _strips(footprints: Footprints, tasks: int) -> Iterator[range]:

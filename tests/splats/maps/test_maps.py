@@ -5,6 +5,7 @@ import gc
 import numpy as np
 import pytest
 import rasterio
+import rasterio.warp
 import xarray as xr
 
 import splatflow as sf
@@ -108,6 +109,45 @@ def test_it_covers_the_bulk_or_the_crop_and_not_the_floaters():
     assert sf.surface_model(cloud, 0.1).max() < 1
     cropped = sf.crop(cloud, box=((2, 3, -np.inf), (6, 9, np.inf)))
     np.testing.assert_allclose(covered(cropped), [2, 3, 6, 9])
+
+
+def test_a_map_ends_at_the_edge_of_a_polygon_wherever_the_cloud_goes(tmp_path):
+    def wrongly_drawn(cloud, east=0, north=0, outside=False):
+        alpha = sf.orthophoto(cloud, 0.1).sel(band="alpha")
+        x, y = alpha.x - east, alpha.y - north
+        depth = np.minimum(np.minimum(x - 2, y - 2), (13.03 - x - y) / 2**0.5) * (1 - 2 * outside)
+        is_lawn = (abs(x - 6) < 6) & (abs(y - 6) < 6)
+        assert (depth > 0).sum() > 4000
+        return int(((alpha > 0) != (depth > 0)).where(is_lawn, False).sum())
+
+    coarse, corners = lawn(24, 0.5).assign_attrs(up="z"), [(2, 2), (11.03, 2), (2, 11.03)]
+    cut = sf.crop(coarse, polygon=corners)
+    assert wrongly_drawn(cut) == wrongly_drawn(cut.chunk(splat=99).compute()) == 0
+    assert wrongly_drawn(sf.crop(coarse, polygon=corners, outside=True), outside=True) == 0
+    assert wrongly_drawn(sf.transform(cut, rotate=(90, 0, 0), translate=(3, 0, 1)), 3, 1) == 0
+    # xarray moves the splats and not the outline, which must then cut nothing.
+    moved = cut.assign(position=cut.position + np.float32([20, 0, 0]))
+    assert sf.surface_model(moved, 0.1).notnull().sum() > 4000
+
+    mercator = sf.reproject(georeferenced(cut), "EPSG:3857")
+    sf.write_cloud(mercator, tmp_path / "map.tif", pixel_size=0.1)
+    with rasterio.open(tmp_path / "map.tif") as file:
+        places = file.xy(*np.nonzero(file.read(4)))
+    x, y = np.subtract(rasterio.warp.transform(3857, 32651, *places), np.c_[UTM[:2]])
+    np.testing.assert_allclose([x.min(), y.min(), (x + y).max()], [2, 2, 13.03], atol=0.02)
+
+
+def test_a_box_or_a_sphere_blanks_only_where_it_leaves_no_ground():
+    def area(cloud, **shape):
+        return int(sf.orthophoto(sf.crop(cloud, **shape), 0.1, up="z")[3].astype(bool).sum()) / 100
+
+    coarse = lawn(24, 0.5)
+    assert area(coarse, sphere=((6, 6, 0), 4)) == pytest.approx(16 * np.pi, rel=0.01)
+    assert area(coarse, box=((2, 2, -1), (6, 7, 0))) == 20
+    roofed = sf.merge_clouds([coarse, lawn(8, 0.5, lambda x, y: 3 + 0 * x)])
+    whole = area(roofed, box=((1, 1, 2), (3, 3, 4)), outside=True)
+    assert whole - area(roofed, box=((1, 1, -9), (3, 3, 9)), outside=True) > 3.5
+    assert whole == pytest.approx(11.6**2)
 
 
 def test_a_cloud_with_another_up_axis_is_not_mirrored():
