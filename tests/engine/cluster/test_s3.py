@@ -310,6 +310,22 @@ def test_keys_that_a_bulk_delete_leaves_are_retried_then_reported(refusals, s3, 
         assert "the server kept" in outcome.err
 
 
+@pytest.mark.parametrize("is_spoiled", [False, True])
+def test_an_output_is_known_after_a_copy_between_a_disk_and_a_bucket(is_spoiled, s3, cli, tmp_path):
+    def spoiled(name, data):
+        return data[:-1] + b"?" if is_spoiled and name.endswith(".glb") else data
+
+    for folder in (tmp_path / "disk", s3.url("bucket")):
+        assert cli("terrain", f"{folder}/tileset.json", "--size", 17).status == 0
+    for name, data in contents(tmp_path / "disk").items():
+        s3.put(f"disk/{name}", spoiled(name, data))
+    for name in s3.names("bucket/"):
+        Location.of(tmp_path / name).write(spoiled(name, s3.get(name)))
+    for copy in (s3.url("disk"), tmp_path / "bucket"):
+        outcome = cli("terrain", f"{copy}/tileset.json", "--size", 17, "--overwrite")
+        assert (outcome.status, "has changed" in outcome.err) == (is_spoiled, is_spoiled)
+
+
 def test_scratch_that_cannot_be_removed_is_reported(s3, cli):
     s3.server.proxy.fault = lambda at: "?delete" in at.path and "keep keys"
     outcome = cli("terrain", s3.url("land.tif"), "--size", 65)
