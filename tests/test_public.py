@@ -38,13 +38,9 @@ def command_surface():
     (commands,) = build_parser()._subparsers._group_actions
     for name, parser in commands.choices.items():
         positionals = [action for action in parser._actions if not action.option_strings]
-        yield " ".join(
-            [
-                "splatflow",
-                name,
-                *(f"{action.metavar}{action.nargs or ''}" for action in positionals),
-            ]
-        )
+        usage = [f"{action.metavar}{action.nargs or ''}" for action in positionals]
+        yield " ".join(["splatflow", name, *usage]).replace("?", "")
+        yield from (f"splatflow {name} without {word[:-1]}" for word in usage if word[-1] == "?")
         for action in parser._actions:
             for flag in action.option_strings:
                 takes = "" if action.nargs == 0 else " VALUE"

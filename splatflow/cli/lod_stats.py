@@ -57,7 +57,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SOURCE",
         help="path or URL of a tileset.json, a glTF or GLB file, a Cogs .asset or a lod-meta.json",
     )
-    parser.add_argument("folder", metavar="DIR", help="where stats.json and report.html go")
+    parser.add_argument(
+        "folder",
+        metavar="DIR",
+        nargs="?",
+        help="where stats.json and report.html go; --repair needs none",
+    )
     parser.add_argument(
         "--repair",
         metavar="OUT.json",
@@ -87,6 +92,8 @@ def add_failure_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.folder is None and (arguments.repair is None or arguments.fail_on != "never"):
+        arguments.parser.error("the following arguments are required: DIR")
     lists = getattr(arguments, _IGNORE.spelling) or ()
     ignored = [rule.strip() for text in lists for rule in text.split(",") if rule.strip()]
     try:
@@ -101,10 +108,13 @@ def run(arguments: argparse.Namespace) -> int:
 
     asset = {"source": arguments.source, "rules": rules, **options.options_from(arguments, _ACCESS)}
     command, results = Command(), list[Any]()
-    command.add(LOD_STATS, destination=arguments.folder, **asset)
-    if arguments.repair is not None:
-        step = replace(REPAIR_TILESET, function=".lod.repair.job:repair_after_audit")
-        command.add(step, audits=results, destination=arguments.repair, **asset)
+    if arguments.folder is None:
+        command.add(REPAIR_TILESET, destination=arguments.repair, **asset)
+    else:
+        command.add(LOD_STATS, destination=arguments.folder, **asset)
+        if arguments.repair is not None:
+            step = replace(REPAIR_TILESET, function=".lod.repair.job:repair_after_audit")
+            command.add(step, audits=results, destination=arguments.repair, **asset)
 
     def report(call: Any, result: Any) -> None:
         results.append(result)

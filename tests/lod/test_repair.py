@@ -186,6 +186,8 @@ def test_a_sound_tileset_is_unchanged_in_a_pipeline_too(tmp_path, cli):
     job = b'[repair_tileset.site]\nsource = "tileset.json"\ndestination = "new.json"'
     assert "No change." in cli("run", save(tmp_path, {"job.toml": job})).out
     assert (tmp_path / "new.json").read_bytes() == source.read_bytes()
+    assert "No change." in cli("lod-stats", "--repair", tmp_path / "alone.json", source).out
+    assert (tmp_path / "alone.json").read_bytes() == source.read_bytes()
 
 
 def test_a_remote_tileset_is_referred_to_by_url_without_its_token(tmp_path):

@@ -317,8 +317,8 @@ def test_an_output_is_known_after_a_copy_between_a_disk_and_a_bucket(is_spoiled,
 
     for folder in (tmp_path / "disk", s3.url("bucket")):
         assert cli("terrain", f"{folder}/tileset.json", "--size", 17).status == 0
-    for name, data in contents(tmp_path / "disk").items():
-        s3.put(f"disk/{name}", spoiled(name, data))
+    for name in contents(tmp_path):
+        s3.put(name, spoiled(name, (tmp_path / name).read_bytes()))
     for name in s3.names("bucket/"):
         Location.of(tmp_path / name).write(spoiled(name, s3.get(name)))
     for copy in (s3.url("disk"), tmp_path / "bucket"):
