@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from splatflow.cli import edits, inputs, options
 from splatflow.cli.execution import run_steps
-from splatflow.core.records import options_of
+from splatflow.core.records import options_of, output_for
 from splatflow.core.written import Written
-from splatflow.splats.catalog import EACH, INPUTS, OUTPUTS, PLACING
+from splatflow.splats.catalog import EACH, INPUTS, OUTPUTS, PLACING, REFIT, merges
 from splatflow.storage.page_cache import read_ahead
 
 if TYPE_CHECKING:
@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_options(parser.add_argument_group("CRS and merging"), PLACING)
     edits.add_arguments(parser)
-    options.add_options(parser.add_argument_group("output"), options_of(OUTPUTS))
+    writing = [option for option in options_of(OUTPUTS) if option is not REFIT]
+    options.add_options(parser.add_argument_group("output"), writing)
     options.add_resource_flags(parser)
 
 
@@ -37,8 +38,12 @@ def run(arguments: argparse.Namespace) -> int:
     from splatflow.splats.sources.open import expand
     from splatflow.storage.location import Location
 
-    command, output, steps = Command(), Location.of(arguments.output), edits.edits_from(arguments)
+    command, output = Command(), Location.of(arguments.output)
+    steps = edits.edits_from(arguments, shared=[REFIT])
     given = options.options_from(arguments, [*options_of([*INPUTS, *OUTPUTS]), *PLACING])
+    if any("refit" in step for step in steps):
+        format, _ = output_for(OUTPUTS, output.name, output, {})
+        given["refit"] = merges(format, given)
     if arguments.each:
         if "trim_overlap" in given:
             arguments.parser.error("--trim-overlap merges inputs, and --each keeps them apart")

@@ -2,7 +2,7 @@
 
 import argparse
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from splatflow.cli import options
@@ -17,15 +17,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_options(group, _flags())
 
 
-def edits_from(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    """Return the edits that were asked for, in order, as `convert_each` takes them."""
+def edits_from(
+    arguments: argparse.Namespace, shared: Sequence[Option] = ()
+) -> list[dict[str, Any]]:
+    """Return the edits that were asked for, in order, as `convert_each` takes them.
+
+    A `shared` flag is also an output's, so it needs no edit.
+    """
     given = [flag for flag in _flags() if getattr(arguments, flag.spelling) is not None]
     for flag in given:
         needed = flag.modifies
         if needed == ANY_OF_ITS_STEPS:
             others = (other for step in EDITS if flag in step.flags for other in step.flags)
             needed = [other.spelling for other in others if not other.modifies]
-        if needed and not any(other.spelling in needed for other in given):
+        if needed and flag not in shared and not any(other.spelling in needed for other in given):
             arguments.parser.error(f"{flag.spelling} needs {' or '.join(needed)}")
     edits = [{"step": step.name, **call} for step in EDITS for call in _calls(step, arguments)]
     if getattr(arguments, "--control-points"):

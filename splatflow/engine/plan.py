@@ -39,6 +39,8 @@ class Stage:
     scratch_bytes: int = 0
     requests: int = 0
     """What all the tasks ask of object storage and web servers."""
+    cpu_seconds: float = 0
+    """What all the tasks take, where that is long enough for a dry run to say."""
     resumable: bool = True
     """Whether a later run may take the results of the tasks that a killed one finished."""
     gil_bound: bool = False

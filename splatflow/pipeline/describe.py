@@ -1,5 +1,6 @@
 """A plan in words, for `--dry-run`."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from importlib import import_module
@@ -9,7 +10,7 @@ import psutil
 
 from splatflow.core.sizes import MB, format_size
 from splatflow.core.wording import counted
-from splatflow.engine.plan import Plan, PlanContext
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.pipeline.planning import PipelinePlan
 from splatflow.pipeline.steps import StepCall
 from splatflow.storage.address import redact
@@ -74,8 +75,19 @@ def _step(plan: PipelinePlan, step: StepCall) -> Iterator[str]:
         for stage in work.stages():
             tasks[stage.name] += len(stage.tasks)
         yield f"tasks: {', '.join(f'{name} {count:,}' for name, count in tasks.items())}"
+        yield from (_time(stage, plan.context) for stage in work.stages() if stage.cpu_seconds)
         scratch, output = work.total("scratch_bytes"), work.total("output_bytes")
         yield _figures(plan, [work], scratch + output * step.is_added, output * (not step.is_added))
+
+
+def _time(stage: Stage, context: PlanContext) -> str:
+    budget = context.budget
+    at_once = budget.slots if context.on_cluster else budget.at_once(stage.task_bytes)
+    seconds = stage.cpu_seconds / min(at_once, len(stage.tasks))
+    time = (
+        counted(math.ceil(seconds), "second") if seconds < 120 else f"{seconds / 60:,.0f} minutes"
+    )
+    return f"{stage.name.lower()} takes about {time}"
 
 
 def _total(plan: PipelinePlan) -> str:

@@ -5,6 +5,7 @@ The command line imports this to build its flags, so it imports nothing heavy.
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -126,6 +127,12 @@ OPACITY_LOGITS = Option(
 SOG_VERSION = Option(
     "sog_version", "SOG version (default: 2, or 3 for opacities above 1)", int, choices=(2, 3)
 )
+REFIT = Option(
+    "refit",
+    "adjust merged splats until they draw the original's pictures: those of --decimate, of a size "
+    "limit and of coarser levels. It takes about 3 processor minutes per million of them",
+    modifies=("--decimate",),
+)
 LEVELS = Option("levels", "levels of a streamed SOG (default: enough for its size)", int, "N")
 RATIO = Option(
     "level_ratio", "share of splats that each coarser level keeps (default: 0.5)", float, "R"
@@ -219,7 +226,7 @@ _WALK = [VOXEL_SIZE, *(option for option in CAMERA if option.name in ("eye", "ta
 
 def _splats(name: str, module: str, conventions: Conventions, *own: Option, **more: Any) -> Output:
     """Return the record of a format that holds splats, and whose module has a function `write`."""
-    options = [*own, MAX_SIZE, CAMERAS, UP]
+    options = [*own, MAX_SIZE, REFIT, CAMERAS, UP]
     return Output(name, f".splats.{module}:write", options, conventions=conventions, **more)
 
 
@@ -264,6 +271,20 @@ OUTPUTS = [
     PICTURE,
     *COLLISION,
 ]
+
+LEVELLED = ["lod-meta.json", "tileset.json"]
+"""The outputs whose `write` merges splats for coarser levels, and takes `refit`."""
+
+
+def has_levels(format: Output) -> bool:
+    return format.name in LEVELLED
+
+
+def merges(format: Output, options: Mapping[str, Any]) -> bool:
+    """Whether writing with these options may merge splats, which `refit` would then adjust."""
+    is_limited = any(options.get(name) is not None for name in ("max_size", "min_psnr"))
+    return is_limited or (has_levels(format) and options.get("levels") != 1)
+
 
 _CROP = [
     numbers(
@@ -460,7 +481,7 @@ EDITS = [
     ),
     Step("straighten", ".splats.edits.straighten:straighten", [_STRAIGHTEN]),
     Step("transform", ".splats.edits.transforms:transform", _TRANSFORM),
-    Step("decimate", ".splats.levels.decimation:decimation_job", [_DECIMATE]),
+    Step("decimate", ".splats.levels.decimation:decimation_job", [_DECIMATE, REFIT]),
 ]
 
 EACH_NAME = "{name}"

@@ -4,7 +4,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from splatflow.core.arguments import number, whole_number
+import numpy as np
+
+from splatflow.core.arguments import number, switch, whole_number
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.resources import Resources
 from splatflow.core.sizes import ceil_div, cut
@@ -12,11 +14,13 @@ from splatflow.core.tokens import token
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.splat_values import Block
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud, rows_per_block, splat_bytes
 from splatflow.splats.datasets import from_dataset, to_dataset
+from splatflow.splats.levels.leaves import box_of_splats
 from splatflow.splats.levels.moments import merge_groups, shapes_of
 from splatflow.splats.levels.pairing import choose_groups
-from splatflow.splats.levels.windows import RecordSpan, merging_sink, read_pieces, records_of
+from splatflow.splats.levels.windows import Cell, RecordSpan, merging_sink, read_pieces, records_of
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless, Rows
 from splatflow.splats.validity import valid_mask
@@ -29,6 +33,8 @@ if TYPE_CHECKING:
 _UNMERGEABLE = "invalid splats"
 # A target that would leave a window fewer splats is reached in passes, each over new windows.
 _LEAST_PER_WINDOW = 256
+# Refitting draws at most this many splats for each that it keeps. More would add time, and no gain.
+_MOST_DRAWN = 16
 
 
 def decimate(
@@ -36,6 +42,7 @@ def decimate(
     *,
     count: int | None = None,
     fraction: float | None = None,
+    refit: bool = False,
     resources: Resources | None = None,
 ) -> "xr.Dataset":
     """Merge similar neighbours until exactly `count` splats, or `fraction` of them, remain.
@@ -48,19 +55,28 @@ def decimate(
         cloud: Any Dataset of the cloud schema. Only its kept splats count.
         count: The number of splats to end with. Give this or `fraction`.
         fraction: The share to end with: above 0, and at most 1.
+        refit: Then adjust the merged splats until they draw the original's pictures. That takes
+            about three minutes of one processor for each million that remain.
         resources: The memory, workers and scratch to use. They never change the result.
 
     >>> cloud = splatflow.open_cloud("scan.ply")
     >>> splatflow.decimate(cloud, count=500).sizes["splat"]
     500
     """
-    job = decimation_job(from_dataset(cloud), count=count, fraction=fraction)
+    job = decimation_job(from_dataset(cloud), count=count, fraction=fraction, refit=refit)
     return to_dataset(job.run(resources))
 
 
 def decimation_job(
-    cloud: Cloud, *, count: int | None = None, fraction: float | None = None
+    cloud: Cloud, *, count: int | None = None, fraction: float | None = None, refit: bool = False
 ) -> Job[Cloud]:
+    return reducing(cloud, count=count, fraction=fraction, effort=float(switch("refit", refit)))
+
+
+def reducing(
+    cloud: Cloud, *, count: int | None = None, fraction: float | None = None, effort: float = 0.0
+) -> Job[Cloud]:
+    """`effort` is the share of the usual work of refitting to do."""
     if (count is None) == (fraction is None):
         raise SplatflowError("decimate needs either a count or a fraction, and not both.")
     if count is None and not 0 < (share := number("The fraction", fraction, positive=True)) <= 1:
@@ -72,7 +88,7 @@ def decimation_job(
     valid = cloud.narrowed(valid_mask(cloud), _UNMERGEABLE)
     sink = merging_sink(cloud, copies=2, with_environment=True)
     rows = Arrangement(valid, "morton", sink, expects_drops=bool(cloud.filters))
-    name = token("decimate", rows.identity, count, fraction)
+    name = token("decimate", rows.identity, count, fraction, *[effort] * bool(effort))
 
     def expected_count() -> int:
         return max(1, round(rows.count * float(fraction or 0))) if count is None else int(count)
@@ -92,26 +108,35 @@ def decimation_job(
 
     def plan(context: PlanContext) -> Plan[Cloud]:
         reached, target = passes()
+        refits = bool(effort) and reached == target and (target < rows.count or not rows.is_counted)
+        drawn, windows = min(rows.count, _MOST_DRAWN * target), ceil_div(rows.count, WINDOW_ROWS)
         merging = rows.ranges(
             "Merging",
-            scratch_bytes=reached * 4 * sink.layout.words,
-            requests=ceil_div(rows.count, WINDOW_ROWS) * requests_to_write(context.scratch),
+            scratch_bytes=(reached + drawn * refits) * 4 * sink.layout.words,
+            requests=windows * requests_to_write(context.scratch),
         )
+        fitting = Plan([], lambda _, cells: cells)
+        if refits:
+            from splatflow.splats.levels.refit.pieces import Refitter
+
+            assert isinstance(sink.layout, Lossless)
+            refitter = Refitter(sink.layout, effort, shares_counts=True)
+            fitting = refitter.plan(valid, (drawn, target), windows, context)
 
         def again(merged: Cloud) -> Plan[Cloud]:
             if reached == target:
                 return Plan([], lambda _: merged)
-            return decimation_job(merged, count=target).plan(context)
+            return reducing(merged, count=target, effort=effort).plan(context)
 
         def run(workspace: Workspace) -> Cloud:
-            ranges = merging.run(
-                workspace, _merge_windows, reached, rows.count, workspace.folder("merged")
-            )
+            folder = workspace.folder("merged")
+            ranges = merging.run(workspace, _merge_windows, reached, rows.count, refits, folder)
             rows.discard_runs()
-            spans = [span for spans in ranges for span in spans]
+            cells = fitting.run(workspace, [cell for cells in ranges for cell in cells])
+            spans = [cell.merged for cell in cells]
             return workspace.execute(again(_merged(cloud, rows, spans, name, workspace)))
 
-        return Plan([merging, again(stand_in(reached, context.scratch))], run)
+        return Plan([merging, fitting, again(stand_in(reached, context.scratch))], run)
 
     def expected(scratch: Location) -> Cloud:
         return replace(stand_in(expected_count(), scratch), exact=cloud.is_counted or bool(count))
@@ -159,17 +184,31 @@ def target_count(total: int, count: int | None, fraction: float | None) -> int:
     return target
 
 
-def _merge_windows(rows: Rows, target: int, total: int, folder: Location) -> list[RecordSpan]:
+def _merge_windows(
+    rows: Rows, target: int, total: int, refits: bool, folder: Location
+) -> list[Cell]:
     assert isinstance(rows.layout, Lossless)
-    pieces = []
+    cells = []
     for start in range(0, len(rows), WINDOW_ROWS):
         block = rows.block(start, start + WINDOW_ROWS)
         first, held = rows.start + start, len(block["position"])
         # Rounding the running total down meets the target, and leaves even a short last window one.
         count = (first + held) * target // total - first * target // total
-        shapes = shapes_of(block)
-        block = merge_groups(block, shapes, choose_groups(block, shapes, count), count)
-        pieces.append(RecordSpan(folder / f"window-{first // WINDOW_ROWS}", 0, count))
-        pieces[-1].file.write(records_of(block, rows.layout))
-        del block, shapes
-    return pieces
+        drawn, file = (
+            min(held, _MOST_DRAWN * count) * refits,
+            folder / f"window-{first // WINDOW_ROWS}",
+        )
+        blocks, box = [_fewer(block, count)], np.zeros((2, 3))
+        if refits:
+            box = box_of_splats(blocks[0]["position"], shapes_of(blocks[0]))
+            blocks.append(_fewer(block, drawn) if drawn < held else block)
+        del block
+        file.write(*[records_of(each, rows.layout) for each in blocks])
+        cells.append(Cell(RecordSpan(file, count, drawn), RecordSpan(file, 0, count), box))
+        del blocks
+    return cells
+
+
+def _fewer(block: Block, count: int) -> Block:
+    shapes = shapes_of(block)
+    return merge_groups(block, shapes, choose_groups(block, shapes, count), count)

@@ -45,16 +45,21 @@ _BLUR = 0.005
 _FARTHEST = 1e8
 
 
-def choose_groups(block: Block, shapes: Table, count: int) -> NDArray[np.int32]:
+def choose_groups(
+    block: Block, shapes: Table, count: int, importance: Table | None = None
+) -> NDArray[np.int32]:
     """Return a group from 0 to `count` - 1 for each of up to 65,536 valid splats.
 
     The rows must be in a spatial order. Groups are numbered by their first row, so they keep it.
+    `importance`, around 1, multiplies each splat's weight.
     """
     rows = len(shapes)
     leader = np.arange(rows, dtype=np.int32)
     if rows == count:
         return leader
     traits, cells = _traits(block, shapes)
+    if importance is not None:
+        traits[:, _WEIGHT] *= importance
     spare = np.empty_like(traits)
     alive, spare_alive = leader.copy(), leader.copy()
     keys = np.empty(rows, np.int64)  # The row is in the low 16 bits, so no two are equal.

@@ -48,6 +48,8 @@ class BuiltTile(NamedTuple):
     """How many of its splats were saved in pieces, for being too wide."""
     shrunk: int
     """How many of those the pieces do not wholly cover."""
+    own: RecordSpan | None = None
+    """Its splats, if `coarser` is to be refitted to them."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class TileBuilder:
     """Writes a node's splats under its name."""
     place: Callable[[Block], Block]
     """Moves the source's splats to the tree's frame."""
+    refits: bool = False
 
     def leaves(self, rows: Rows) -> list[BuiltTile]:
         nodes = []
@@ -96,8 +99,17 @@ class TileBuilder:
                 *(shown["position"], shapes_of(shown)) if wide else (position, shapes)
             )
             coarser, saved = RecordSpan(file, start, fewer), self.save(name, shown)
-            nodes.append(BuiltTile(name, len(position), box, coarser, blur, saved, wide, shrunk))
-            start += fewer
+            node, start = (
+                BuiltTile(name, len(position), box, coarser, blur, saved, wide, shrunk),
+                start + fewer,
+            )
+            if self.refits:
+                records.append(records_of(splats, self.layout))
+                node, start = (
+                    node._replace(own=RecordSpan(file, start, node.count)),
+                    start + node.count,
+                )
+            nodes.append(node)
         file.write(*records)
         return nodes
 

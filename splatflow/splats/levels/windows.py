@@ -24,6 +24,15 @@ class RecordSpan(NamedTuple):
     rows: int
 
 
+class Cell(NamedTuple):
+    """Up to 65,536 valid splats in a spatial order, and those that they were merged to."""
+
+    original: RecordSpan
+    merged: RecordSpan
+    box: Array
+    """Around the merged ones."""
+
+
 def merging_sink(cloud: Cloud, copies: float, *, with_environment: bool = False) -> Sink:
     """Return the sink of a task that takes a window at a time and holds `copies` of it."""
     marks = [ENVIRONMENT] * (with_environment and cloud.has(ENVIRONMENT))

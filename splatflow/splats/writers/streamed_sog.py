@@ -31,7 +31,7 @@ from splatflow.splats.levels.leaves import (
     window_file,
 )
 from splatflow.splats.levels.tree import LEAF_ROWS, join_leaves, short_box
-from splatflow.splats.levels.windows import RecordSpan, merging_sink, read_pieces
+from splatflow.splats.levels.windows import Cell, RecordSpan, merging_sink, read_pieces
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless
 from splatflow.splats.writers import lossy
@@ -44,6 +44,8 @@ FILE_ROWS = 1 << 18
 # A file's positions share 16 bits per axis, so leaves this much wider than most go apart.
 _STRAY_SIZE = 16
 _SKY_FOLDER = "environment"
+# A level is refitted to the nearest finer one of which it has at most this share.
+_FITTED_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ def _job(
     levels: int | None = None,
     level_ratio: float = DEFAULT_RATIO,
     statistics: bool | LodRules = False,
+    refit: bool = False,
 ) -> Job[Written]:
     style, rules = SogStyle.of(cloud, sog_version), rules_asked_by(statistics)
     if levels is not None:
@@ -100,6 +103,7 @@ def _job(
             + files * requests_to_write(destination),
             purpose="encoding a file of streamed SOG",
         )
+        fitting = _refitting(held, layout, counts, level_ratio, context) if refit else None
         audits = []
         if rules:
             from splatflow.lod.audit import audit_plan
@@ -125,6 +129,8 @@ def _job(
                 )
             level_count(in_levels, levels, level_ratio)
             leaves = _Leaves(spilled, folder)
+            if fitting:
+                fitting.run(workspace, leaves)
             files = leaves.files()
             encode = partial(Call, _encode, layout, style)
             calls = [encode(leaves.pieces(file), root.parent / file.folder) for file in files]
@@ -142,7 +148,7 @@ def _job(
             return written
 
         return Plan(
-            [merging, encoding, *audits],
+            [merging, *filter(None, [fitting]), encoding, *audits],
             run,
             output_bytes=int(sum(counts) * (15 + style.coeffs * 2 / 3)),
             files=files + 1,
@@ -154,6 +160,32 @@ def _job(
     return rows.job(destination, plan, companions=companions)
 
 
+def _refitting(
+    cloud: Cloud, layout: Lossless, counts: list[int], ratio: float, context: PlanContext
+) -> Plan[None]:
+    """Plan the fitting of each coarser level to a finer one. `run(workspace, leaves)` does it."""
+    from splatflow.splats.levels.refit.pieces import Refitter
+    from splatflow.splats.levels.refit.viewing import surveying_views
+
+    if len(counts) == 1:
+        return Plan([], lambda *_: progress.note("There is one level, so none is refitted."))
+    back = next(
+        (steps for steps in range(1, MAX_LEVELS) if ratio**steps <= _FITTED_SHARE), MAX_LEVELS
+    )
+    pairs = [(max(level - back, 0), level) for level in range(1, len(counts))]
+    refitter, survey = Refitter(layout), surveying_views(cloud, context)
+    rows = [(counts[finer], counts[level]) for finer, level in pairs]
+    stage = refitter.stage(rows, ceil_div(counts[0], LEAF_ROWS // 2), context)
+
+    def run(workspace: Workspace, leaves: _Leaves) -> None:
+        viewing = survey.run(workspace)
+        for finer, level in pairs:
+            cells = refitter.run(workspace, stage, leaves.cells(finer, level), viewing)
+            leaves.replace_level(level, cells)
+
+    return Plan([survey, stage], run)
+
+
 class _Leaves:
     """Every window's leaves, in Morton order."""
 
@@ -161,12 +193,26 @@ class _Leaves:
         self.counts = np.hstack([window.counts for window in windows])
         self._low = np.vstack([window.low for window in windows])
         self._high = np.vstack([window.high for window in windows])
-        self._starts = np.hstack(
+        starts = np.hstack(
             [np.cumsum(w.counts).reshape(w.counts.shape) - w.counts for w in windows]
         )
-        self._sources = [
-            window_file(folder, window.index) for window in windows for _ in window.low
+        sources = [window_file(folder, window.index) for window in windows for _ in window.low]
+        self._spans = [
+            list(map(RecordSpan, sources, *level))
+            for level in zip(starts.tolist(), self.counts.tolist(), strict=True)
         ]
+
+    def cells(self, finer: int, level: int) -> list[Cell]:
+        boxes = np.stack([self._low, self._high], axis=1)
+        return list(map(Cell, self._spans[finer], self._spans[level], boxes))
+
+    def replace_level(self, level: int, cells: list[Cell]) -> None:
+        boxes = np.array([cell.box for cell in cells])
+        self._low, self._high = (
+            np.minimum(self._low, boxes[:, 0]),
+            np.maximum(self._high, boxes[:, 1]),
+        )
+        self._spans[level] = [cell.merged for cell in cells]
 
     def files(self) -> list[_LevelFile]:
         """Share each level's leaves evenly among files of about `FILE_ROWS` splats at most."""
@@ -189,12 +235,11 @@ class _Leaves:
     def pieces(self, file: _LevelFile) -> list[RecordSpan]:
         pieces: list[RecordSpan] = []
         for leaf in file.leaves:
-            start, rows = int(self._starts[file.level, leaf]), int(self.counts[file.level, leaf])
-            last = pieces[-1] if pieces else None
-            if last and (last.file, last.start + last.rows) == (self._sources[leaf], start):
-                pieces[-1] = last._replace(rows=last.rows + rows)
+            span, last = self._spans[file.level][leaf], pieces[-1] if pieces else None
+            if last and (last.file, last.start + last.rows) == (span.file, span.start):
+                pieces[-1] = last._replace(rows=last.rows + span.rows)
             else:
-                pieces.append(RecordSpan(self._sources[leaf], start, rows))
+                pieces.append(span)
         return pieces
 
     def nodes(self, files: list[_LevelFile], errors: list[Array]) -> list[LodNode]:

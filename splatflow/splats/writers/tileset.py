@@ -1,9 +1,10 @@
 """Write 3D Tiles: a tree of SPZ-compressed glTF tiles that refine by replacement."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from splatflow.core import progress
 from splatflow.core.errors import warn
 from splatflow.core.sizes import ceil_div, slices
+from splatflow.core.tokens import token
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
@@ -26,7 +28,7 @@ from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.edits.transforms import with_coeffs
 from splatflow.splats.levels.pyramid import MOST_ROWS, SHRINKING, BuiltTile, TileBuilder, siblings
 from splatflow.splats.levels.tree import LEAF_ROWS, short_box
-from splatflow.splats.levels.windows import merging_sink
+from splatflow.splats.levels.windows import Cell, merging_sink, read_pieces
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless
 from splatflow.splats.writers import lossy
@@ -59,6 +61,11 @@ class _Subtree(NamedTuple):
     children: Sequence["_Subtree"] = ()
 
 
+_Refit = Callable[[list[BuiltTile]], list[BuiltTile]]
+"""Adjusts the splats that the parents of a level's nodes will hold."""
+_AS_MERGED = Plan[_Refit]([], lambda *_: list)
+
+
 def write(
     cloud: Cloud,
     destination: Location,
@@ -66,6 +73,7 @@ def write(
     heading: float | None = None,
     height_offset: float | None = None,
     statistics: bool | LodRules = False,
+    refit: bool = False,
 ) -> Job[Written]:
     placement = GltfPlacement.on_globe(cloud, location, heading, height_offset)
     held, rules = with_coeffs(cloud, MOST_COEFFS), rules_asked_by(statistics)
@@ -79,7 +87,11 @@ def write(
         spill, save = requests_to_write(context.scratch), requests_to_write(destination)
         tiling = rows.ranges(
             "Tiling",
-            scratch_bytes=4 * layout.words * rows.count // (SHRINKING - 1),
+            scratch_bytes=4
+            * layout.words
+            * rows.count
+            * (1 + SHRINKING * refit)
+            // (SHRINKING - 1),
             requests=ceil_div(rows.count, WINDOW_ROWS) * spill + widths[0] * save,
         )
         coarsening = Stage(
@@ -89,6 +101,7 @@ def write(
             requests=(sum(widths) - 1) * requests_to_read(context.scratch)
             + sum(widths[1:]) * (save + spill),
         )
+        fitting = _refitting(held, layout, rows.count, widths, context) if refit else _AS_MERGED
         audits = []
         if rules:
             from splatflow.lod.audit import audit_plan
@@ -99,18 +112,21 @@ def write(
             _say_what_is_lost(cloud, placement)
             root = workspace.staged(destination)
             saving = partial(_save, root.parent, is_mip)
-            builder = TileBuilder(layout, workspace.folder("levels"), saving, placement.to_gltf)
+            folder = workspace.folder("levels")
+            builder = TileBuilder(layout, folder, saving, placement.to_gltf, refit)
             leaves = [node for nodes in tiling.run(workspace, builder.leaves) for node in nodes]
             rows.discard_runs()
             written = lossy.written(rows, [*map(_tally, leaves)], "SPZ")
-            tops = _coarsened(workspace, coarsening, builder, leaves)
+            tops = _coarsened(
+                workspace, coarsening, builder, leaves, fitting.run(workspace, leaves)
+            )
             root.write(joined(_json(tops, placement)))
             for audit in audits:
                 progress.note(audit.run(workspace).text())
             return written
 
         return Plan(
-            [tiling, coarsening, *audits],
+            [tiling, fitting, coarsening, *audits],
             run,
             output_bytes=int(rows.count * (17 + held.coeffs) * SHRINKING / (SHRINKING - 1)),
             files=sum(widths) + 1,
@@ -120,6 +136,32 @@ def write(
 
     companions = ["tiles", *(AUDIT_FILES if rules else ())]
     return rows.job(destination, plan, companions=companions)
+
+
+def _refitting(
+    cloud: Cloud, layout: Lossless, count: int, widths: list[int], context: PlanContext
+) -> Plan[_Refit]:
+    """`run(workspace, leaves)` surveys those, which unlike the cloud are in the tree's frame."""
+    from splatflow.splats.levels.refit.pieces import Refitter
+    from splatflow.splats.levels.refit.viewing import surveying_views
+
+    counts = [ceil_div(count, SHRINKING**level) for level in range(len(widths))]
+    refitter = Refitter(layout)
+    stage = refitter.stage(list(pairwise(counts)), widths[0], context)
+
+    def run(workspace: Workspace, leaves: list[BuiltTile]) -> _Refit:
+        parts = [(at.count, partial(read_pieces, [at.own], layout)) for at in leaves if at.own]
+        placed = Cloud.of(token(leaves[0].coarser.file.url), parts, cloud.coeffs, None, cloud.attrs)
+        viewing = workspace.execute(surveying_views(placed, context, "y"))
+
+        def refit(nodes: list[BuiltTile]) -> list[BuiltTile]:
+            cells = [Cell(node.own, node.coarser, node.box) for node in nodes if node.own]
+            cells = refitter.run(workspace, stage, cells, viewing)
+            return [node._replace(coarser=at.merged) for node, at in zip(nodes, cells, strict=True)]
+
+        return refit
+
+    return Plan([surveying_views(cloud.stand_in(), context, "y"), stage], run)
 
 
 def _say_what_is_lost(cloud: Cloud, placement: GltfPlacement) -> None:
@@ -140,7 +182,7 @@ def _tally(leaf: BuiltTile) -> lossy.WriteCounts:
 
 
 def _coarsened(
-    workspace: Workspace, stage: Stage, builder: TileBuilder, leaves: list[BuiltTile]
+    workspace: Workspace, stage: Stage, builder: TileBuilder, leaves: list[BuiltTile], refit: _Refit
 ) -> list[_Subtree]:
     """Return the tiles of the coarsest level."""
     tiles, level = [_Subtree(node, node.box, 0.0) for node in leaves], 0
@@ -148,7 +190,8 @@ def _coarsened(
         # Wider splats would only be split again, into as many pieces.
         if 2 * sum(tile.node.wide for tile in tiles) > sum(tile.node.count for tile in tiles):
             break
-        level += 1
+        level, refitted = level + 1, refit([tile.node for tile in tiles])
+        tiles = [tile._replace(node=node) for tile, node in zip(tiles, refitted, strict=True)]
         families = [tiles[at.start : at.stop] for at in siblings([tile.node for tile in tiles])]
         counts = [sum(tile.node.count for tile in family) for family in families]
         least = max(counts) / _STRAY_RATIO

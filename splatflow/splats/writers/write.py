@@ -9,7 +9,7 @@ from splatflow.core.records import Output, load, output_for, taking_options_of
 from splatflow.core.resources import Resources
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.splats.catalog import OUTPUTS
+from splatflow.splats.catalog import OUTPUTS, has_levels, merges
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import from_dataset
 from splatflow.splats.frames import stating_up
@@ -49,6 +49,11 @@ def write_cloud(
 def cloud_job(cloud: Cloud, destination: PathLike | Location, **options: Any) -> Job[Written]:
     location = Location.of(destination)
     format, options = output_for(OUTPUTS, location.name, location, options)
+    if "refit" in options and not merges(format, options):
+        raise SplatflowError(
+            f"There is nothing to refit, since no splats are merged for {location}. Give --refit "
+            "with --decimate, with --max-size, or for an output with levels."
+        )
     cloud = converted(stating_up(cloud, options.pop("up", None)), format.conventions)
     write = partial(_job, format, options, location=location)
     if any(option == format.conventions.unnamed_with for option in options.items()):
@@ -61,6 +66,7 @@ def _job(format: Output, options: dict[str, Any], cloud: Cloud, location: Locati
         from splatflow.splats.quality.size_limit import limited_job
 
         ours = {"max_size"} if _draws(format) else {"max_size", "cameras"}
+        ours |= set() if has_levels(format) else {"refit"}
         others = {name: value for name, value in options.items() if name not in ours}
         write, reopens = partial(_job, format, others), "open_cloud" in format.readers
         return limited_job(

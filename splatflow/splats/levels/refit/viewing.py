@@ -1,0 +1,215 @@
+"""Where a scene is seen from and how large, and random views of one of its pieces.
+
+A picture of the fitting is a sparse grid of samples of a viewer's screen. So its cost follows the
+splats in it, while the viewer's blur keeps its true size. Only + - * / and square roots are used.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from splatflow.engine.plan import Plan, PlanContext
+from splatflow.formats.splat_values import Array, Block
+from splatflow.place.axes import Up, direction_of, turned
+from splatflow.splats.cloud import Cloud
+from splatflow.splats.render.project import SPECK_VARIANCE
+from splatflow.splats.scene.occupancy import Occupancy
+from splatflow.splats.scene.sample import BODY_TAIL, trimmed
+from splatflow.splats.scene.survey import Scene, known_up, surveying
+
+Vector = tuple[float, float, float]
+
+TILE, _MOST_TILES = 32, 32
+_BLUR, _MIP_BLUR = 0.3, 0.1
+# The smallest screen: the pixels across a whole object, and its focal length outside and inside.
+_ACROSS, _FOCAL, _FOCAL_INSIDE = 400, 600, 330
+# Larger screens and closer looks magnify it by up to the square of this.
+_ROOT_OF_ZOOM = 1.7
+# In pixels. A scene whose usual splat would be smaller is looked at a part at a time.
+_SMALLEST_SPLAT = 0.3
+_RAYS, _EYES, _FEWEST_SIGHTLINES = 48, 1024, 16
+# The shares of a place's views that are along a sightline, and from any other standing place.
+_ALONG_SIGHTLINES, _FROM_STANDING = 0.65, 0.2
+_WIDEST_TANGENT, _TAIL = 1.0, 0.001
+
+
+class Lens(NamedTuple):
+    """A view in a piece's units. Its picture is `across` by `down` tiles of samples."""
+
+    right: Vector
+    below: Vector
+    forward: Vector
+    eye: Vector
+    zoom: float
+    """Samples per unit, at a depth of 1."""
+    x: float
+    y: float
+    """Where the axis meets the picture."""
+    across: int
+    down: int
+    blur: float
+    least_variance: float
+    most_variance: float
+    mip: bool
+
+
+@dataclass(frozen=True)
+class Viewing:
+    """Points are in the cloud's positions."""
+
+    mode: str
+    body: Array
+    """The corners of the subject."""
+    pixel: float
+    """The length that a pixel covers in the farthest view from outside."""
+    above: Array | None = None
+    """The side from which a site or a place is mostly seen."""
+    sightlines: Array = field(default_factory=lambda: np.empty((0, 2, 3)))
+    """In a place: eyes in its standing room, each with a point that it sees."""
+    cell: float = 0.0
+    """How exact those are."""
+
+    @classmethod
+    def of(cls, scene: Scene, mode: str) -> "Viewing":
+        viewing = cls._sized(mode, scene.sample.body, scene.sample.subject.longest)
+        if scene.kind != "object":
+            viewing = replace(viewing, above=direction_of(scene.likely_up))
+        if scene.is_walked and scene.floor and scene.eye_height > 0:
+            space = Occupancy.of(scene.dense.subject, scene.floor, scene.eye_height)
+            lines = _sightlines(space, bool(scene.floor.storey)).reshape(-1, 3)
+            lines = turned(scene.floor.axes.T, lines).reshape(-1, 2, 3)
+            viewing = replace(viewing, sightlines=lines, cell=float(space.grid.cell[0]))
+        return viewing
+
+    @classmethod
+    def around(cls, block: Block, mode: str = "") -> "Viewing":
+        """Return the views from all sides of some splats, with no survey."""
+        body = np.array(trimmed(block["position"].astype(np.float64), BODY_TAIL))
+        return cls._sized(mode, body, np.exp(block["log_scale"].max(axis=1).clip(max=80)))
+
+    @classmethod
+    def _sized(cls, mode: str, body: Array, longest: Array) -> "Viewing":
+        usual = float(np.median(longest))
+        pixel = min(
+            (float(np.ptp(body, axis=0).max()) + 4 * usual) / _ACROSS, usual / _SMALLEST_SPLAT
+        )
+        # Rounding hides what differs between maths libraries.
+        return cls(mode, body, float(f"{pixel or 1:.3g}"))
+
+    def in_units(self, centre: Array, length: float) -> "Viewing":
+        body, lines = ((points - centre) / length for points in (self.body, self.sightlines))
+        sizes = {"pixel": self.pixel / length, "cell": self.cell / length}
+        return Viewing(self.mode, body, above=self.above, sightlines=lines, **sizes)
+
+
+def surveying_views(cloud: Cloud, context: PlanContext, up: Up | None = None) -> Plan[Viewing]:
+    survey = surveying(cloud, context, up or known_up(cloud))
+    mode = str(cloud.attrs.get("render_mode"))
+    return Plan([survey], lambda workspace: Viewing.of(survey.run(workspace), mode))
+
+
+def _sightlines(space: Occupancy, is_roofed: bool) -> Array:
+    """Return (line, end, axis), along the grid's axes. Rays go every way, but most are level."""
+    random, room = np.random.default_rng(0), np.flatnonzero(space.standing_room(is_roofed))
+    lines = [np.empty((0, 2, 3))]
+    for eyes in (
+        np.split(room[(random.random(_EYES) * len(room)).astype(int)], 8) if len(room) else ()
+    ):
+        rays = np.array(
+            [_unit(_direction(random) * (1, 1, 0.6) - (0, 0, 0.1)) for _ in range(_RAYS)]
+        )
+        cells, distances = space.hits(eyes, rays, 12 * space.eye)
+        ends = np.stack(np.broadcast_arrays(eyes[:, None], cells), axis=-1)
+        ends = ends[(cells >= 0) & (distances >= 0.5 * space.eye)]
+        places = np.stack(np.unravel_index(ends, space.grid.shape), axis=-1)
+        lines.append(space.grid.low + (places + 0.5) * space.grid.cell)
+    return np.concatenate(lines)
+
+
+@dataclass
+class Views:
+    """An endless series of views of one piece, each framed on a part of it."""
+
+    viewing: Viewing
+    points: Array
+    """A sample of the piece's splats."""
+    reaches: Array
+    sightlines: Array
+    """Those that end on it."""
+    samples: float
+    """What a picture of all of it would have."""
+    random: np.random.Generator
+
+    def next(self) -> Lens:
+        (eye, aim, focal), draw = self._pose(), self.random.random
+        focal *= (1 + (_ROOT_OF_ZOOM - 1) * draw() * draw()) ** 2
+        forward = _unit(aim - eye)
+        right = _unit(np.cross(forward, _direction(self.random)))
+        axes = np.array([right, np.cross(forward, right), forward])
+        low, high, share = self._frame(turned(axes, self.points - eye))
+        sides = np.maximum(high - low, 8 / focal)
+        zoom = min(
+            math.sqrt(max(self.samples * share, TILE * TILE) / sides.prod()),
+            focal,
+            _MOST_TILES * TILE / sides.max(),
+        )
+        tiles = np.rint(sides * zoom / TILE).clip(1, _MOST_TILES)
+        x, y = tiles * TILE / 2 - (low + high) / 2 * zoom + draw(2)
+        is_mip, pixel_area = self.viewing.mode == "mip", zoom * zoom / (focal * focal)
+        return Lens._make(
+            (
+                *(tuple(row.tolist()) for row in (*axes, eye)),
+                *map(float, (zoom, x, y)),
+                *map(int, tiles),
+                float((_MIP_BLUR if is_mip else _BLUR) * pixel_area),
+                float(SPECK_VARIANCE * pixel_area),
+                float(zoom * zoom * 0.3),
+                is_mip,
+            )
+        )
+
+    def _pose(self) -> tuple[Array, Array, float]:
+        """Return an eye, a point to look at, and the smallest screen's focal length."""
+        viewing, random, kind = self.viewing, self.random, self.random.random()
+        aim = self._any(self.points)
+        if len(viewing.sightlines) and kind < _ALONG_SIGHTLINES + _FROM_STANDING:
+            if kind < _ALONG_SIGHTLINES and len(self.sightlines) >= _FEWEST_SIGHTLINES:
+                eye, aim = self._any(self.sightlines)
+            else:
+                eyes = np.array([self._any(viewing.sightlines)[0] for _ in range(6)])
+                eye = eyes[((eyes - aim) ** 2).sum(axis=1).argmin()]
+            return eye + viewing.cell * _direction(random), aim, _FOCAL_INSIDE
+        side = _direction(random)
+        if viewing.above is not None and (side * viewing.above).sum() < 0 and random.random() < 0.9:
+            side = -side
+        # A background is seen from near the subject.
+        return aim.clip(*viewing.body) + side * (_FOCAL * viewing.pixel), aim, _FOCAL
+
+    def _frame(self, local: Array) -> tuple[Array, Array, float]:
+        """Return the tangents that bound the splats nearest the axis, and their share of all."""
+        off_axis = np.maximum(abs(local[:, 0]), abs(local[:, 1]))
+        ahead = np.flatnonzero(off_axis < _WIDEST_TANGENT * local[:, 2])
+        if not len(ahead):
+            return np.zeros(2), np.zeros(2), 0.0
+        count = math.ceil(len(ahead) * min(0.5 + self.random.random(), 1))
+        rows = ahead[np.argsort(off_axis[ahead] / local[ahead, 2], kind="stable")[:count]]
+        places, reaches, depths = local[rows, :2], self.reaches[rows, None], local[rows, 2:]
+        low = trimmed((places - reaches) / depths, _TAIL)[0].clip(-_WIDEST_TANGENT)
+        high = trimmed((places + reaches) / depths, _TAIL)[1].clip(max=_WIDEST_TANGENT)
+        margin = 0.03 * (high - low).max()
+        return low - margin, high + margin, count / len(local)
+
+    def _any(self, rows: Array) -> Array:
+        return np.asarray(rows[int(self.random.random() * len(rows))])
+
+
+def _direction(random: np.random.Generator) -> Array:
+    while not 0.01 < ((point := 2 * random.random(3) - 1) ** 2).sum() < 1:
+        pass
+    return _unit(point)
+
+
+def _unit(vector: Array) -> Array:
+    return np.asarray(vector / (math.sqrt((vector * vector).sum()) or 1))
