@@ -9,6 +9,7 @@ from contextlib import suppress
 
 PLY_START = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*+ply[ \t]*(\r\n|\r|\n)", re.IGNORECASE)
 ZIP_MAGIC, GZIP_MAGIC, SPZ_MAGIC = b"PK\x03\x04", b"\x1f\x8b", b"NGSP"
+RAD_MAGIC, RAD_CHUNK_MAGIC = b"RAD0", b"RADC"
 
 _NO_SPLATS = "which holds no Gaussian splats. Export the splats themselves, as PLY"
 _MARKUP = re.compile(rb"<(?:!doctype|!--|\?xml|[a-z][a-z0-9]+[\s>][\t\n\r -~]{8})")
@@ -44,6 +45,11 @@ def is_spz(name: str, start: bytes) -> bool:
     with suppress(zlib.error):
         start = zlib.decompressobj(wbits=31).decompress(start, len(SPZ_MAGIC))
     return start.startswith(SPZ_MAGIC)
+
+
+def is_rad(name: str, start: bytes) -> bool:
+    # `.splat` has no signature, and its first float may be any.
+    return start.startswith((RAD_MAGIC, RAD_CHUNK_MAGIC)) and not name.endswith(".splat")
 
 
 def is_zip(name: str, start: bytes) -> bool:

@@ -33,7 +33,10 @@ def parse_target(text: str) -> dict[str, Any]:
 
 
 LEVEL = Option(
-    "level", "level to read from a streamed SOG or a tileset (default: 0, the finest)", int, "N"
+    "level",
+    "level to read from a streamed SOG, a tileset or a .rad (default: 0, the finest)",
+    int,
+    "N",
 )
 
 NO_ENVIRONMENT = Option("no_environment", "leave out a streamed SOG's environment, such as its sky")
@@ -71,6 +74,7 @@ INPUTS = [
     ),
     Input("glTF", ".splats.sources.gltf:open_gltf", (".glb", ".gltf"), sniff.is_gltf),
     Input("SPZ", ".splats.sources.spz:open_spz", (".spz",), sniff.is_spz),
+    Input("Spark's .rad", ".splats.sources.rad:open_rad", (".rad",), sniff.is_rad, [LEVEL]),
     Input("SOG", ".splats.sources.sog:open_sog", (".sog", "meta.json"), sniff.is_json),
     Input(
         "a zip of SOG or of one PLY",
@@ -136,6 +140,9 @@ REFIT = Option(
 LEVELS = Option("levels", "levels of a streamed SOG (default: enough for its size)", int, "N")
 RATIO = Option(
     "level_ratio", "share of splats that each coarser level keeps (default: 0.5)", float, "R"
+)
+SPLIT = Option(
+    "split", "give each chunk of a .rad a file of its own, for hosts that serve no byte ranges"
 )
 UP = Option(
     "up",
@@ -266,6 +273,8 @@ OUTPUTS = [
     _levels("lod-meta.json", "writers.streamed_sog", _SOG, SOG_VERSION, LEVELS, RATIO, AUDIT),
     _splats(".glb", "writers.glb", _GLTF, ORDER),
     _levels("tileset.json", "writers.tileset", _GLTF, LOCATION, HEADING, HEIGHT_OFFSET, AUDIT),
+    # An origin stays out of the positions, which Spark holds as float16.
+    _splats(".rad", "writers.rad", Conventions("level"), SPLIT),
     _splats(".html", "viewer.embedded", Conventions(limits_opacity=True), VIEWER, readers=()),
     *MAPS,
     PICTURE,

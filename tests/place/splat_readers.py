@@ -18,6 +18,7 @@ from plyfile import PlyData
 
 from tests.splats.reference import drawn_positions, rotation_matrices, tables
 from tests.support.node import run_node
+from tests.support.rad import read_rad
 
 # Rows that point east, north and up, for each up axis.
 LEVEL = {
@@ -88,6 +89,12 @@ def streamed_sog(path):
     return _sog((path.parent / scene["filenames"][0]).parent, scene.get("comments"))
 
 
+def rad(path):
+    header, nodes = read_rad(path)
+    leaves = nodes["center"][nodes["child_count"] == 0].astype(float)
+    return _commented(leaves, header.get("comment", "").splitlines())
+
+
 def _glb(path):
     data = path.read_bytes()
     (size,) = struct.unpack_from("<I", data, 12)
@@ -152,6 +159,7 @@ READERS = {
     "lod-meta.json": streamed_sog,
     ".glb": glb,
     "tileset.json": tileset,
+    ".rad": rad,
     ".html": page,
     ".tif": surface_model,
     ".tiff": surface_model,

@@ -1,0 +1,185 @@
+"""Write Spark's `.rad`: build the tree in tiers, and encode its sections, the coarsest first."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, count
+
+import numpy as np
+
+from splatflow.core.errors import SplatflowError, warn
+from splatflow.core.sizes import batches, ceil_div, packed, touched
+from splatflow.core.written import Written
+from splatflow.engine.calls import Call
+from splatflow.engine.job import Job
+from splatflow.engine.plan import Plan, PlanContext, Stage
+from splatflow.engine.workspace.joining import joining
+from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.ply.comments import format_comments
+from splatflow.formats.rad.container import (
+    CHUNK_ROWS,
+    MOST_DEGREE,
+    MOST_STREAMED_HEADER,
+    header_bytes,
+)
+from splatflow.formats.rad.encode import ENCODING_BYTES, encode_chunk
+from splatflow.formats.rad.values import CHILD_COUNT, CHILD_START, displaced_by_float16
+from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
+from splatflow.splats.cloud import WINDOW_ROWS, Cloud
+from splatflow.splats.edits.transforms import with_coeffs
+from splatflow.splats.levels.nodes import (
+    NODES_PER_SPLAT,
+    ROOT_SECTION,
+    SECTION,
+    TIER_RATIO,
+    Branch,
+    TreeBuilder,
+    node_layout,
+    tier_shares,
+)
+from splatflow.splats.levels.windows import RecordSpan, merging_sink, read_pieces
+from splatflow.splats.sort.arrange import Arrangement
+from splatflow.splats.sort.records import Lossless
+from splatflow.splats.writers import lossy
+from splatflow.splats.writers.labels import warn_of_extras
+from splatflow.storage.location import Location
+from splatflow.storage.pieces import Span
+from splatflow.storage.requests import requests_to_read, requests_to_write
+
+_NOTICEABLE_SHARE = 0.05
+
+Sections = dict[int, RecordSpan]
+"""By their numbers, in the order of the file."""
+
+
+def write(cloud: Cloud, destination: Location, split: bool = False) -> Job[Written]:
+    held = with_coeffs(cloud, COEFFS_BY_DEGREE[MOST_DEGREE])
+    sink, degree = merging_sink(held, 5), COEFFS_BY_DEGREE.index(held.coeffs)
+    rows = Arrangement(held, "morton", sink)
+    assert isinstance(sink.layout, Lossless)
+    layout, comments = node_layout(sink.layout), format_comments(cloud.origin, cloud.attrs)
+    folder = f"{destination.name.rpartition('.')[0]}-chunks"
+
+    def header(nodes: int, sizes: Sequence[int]) -> bytes:
+        files = [f"{folder}/{index}.radc" for index in range(len(sizes)) if split]
+        if len(data := header_bytes(nodes, degree, sizes, files, comments)) > MOST_STREAMED_HEADER:
+            raise SplatflowError(
+                f"{rows.count:,} splats need {len(sizes):,} chunks, more than fit the 1 MiB that "
+                "Spark reads of a header. Decimate the cloud, or crop it into parts."
+            )
+        return data
+
+    def plan(context: PlanContext) -> Plan[Written]:
+        shares, windows = tier_shares(rows.count), ceil_div(rows.count, WINDOW_ROWS)
+        nodes, record_bytes = int(rows.count * NODES_PER_SPLAT), 4 * layout.words
+        chunks, size = ceil_div(nodes, CHUNK_ROWS), int(nodes * (20 + 2.2 * held.coeffs)) + 2000
+        if rows.is_counted:
+            header(nodes, [size // chunks] * chunks)
+        read = requests_to_read(context.scratch)
+        spill = requests_to_write(context.scratch, min(nodes, 85_000) * record_bytes)
+        merging = rows.ranges(
+            "Merging",
+            scratch_bytes=(nodes + rows.count // (TIER_RATIO - 1)) * record_bytes,
+            requests=windows * spill,
+        )
+        upper = 1 + sum(ceil_div(windows, TIER_RATIO**tier) for tier in range(1, len(shares)))
+        coarsening = Stage(
+            "Coarsening",
+            range(upper),
+            sink.fixed_bytes,
+            requests=(windows + upper - 1) * read + upper * spill,
+        )
+        home = destination if split else context.scratch
+        encoding = Stage(
+            "Encoding",
+            range(chunks),
+            min(nodes, CHUNK_ROWS) * (3 * record_bytes + ENCODING_BYTES),
+            scratch_bytes=0 if split else size,
+            requests=(windows + upper + chunks - 1) * read
+            + chunks * requests_to_write(home, size // chunks),
+        )
+        file = joining(destination, 100 * chunks if split else size, chunks * (not split), context)
+
+        def run(workspace: Workspace) -> Written:
+            warn_of_extras(cloud)
+            if held.coeffs < cloud.coeffs:
+                warn("Dropped the fourth band of harmonics, which .rad cannot hold.")
+            builder = TreeBuilder(layout, workspace.folder("sections"))
+            ranges = merging.run(workspace, builder.windows, shares[0])
+            rows.discard_runs()
+            lowest = {number: branch for branches in ranges for number, branch in branches}
+            lossy.valid_count([lossy.WriteCounts(branch.given) for branch in lowest.values()])
+            sections = _coarsened(workspace, coarsening, builder, lowest, shares[1:])
+            place = workspace.staged(destination).parent / folder
+            place = place if split else workspace.folder("chunks")
+            calls = list(_encodings(sections, layout, place))
+            encoded = workspace.run(replace(encoding, tasks=calls))
+            sizes, tallies, displaced = zip(*encoded, strict=True)
+            written = lossy.written(rows, tallies, ".rad")
+            _warn_of_float16(sum(displaced) / written.count)
+            spans = [Span(place / f"{at}.radc", 0, size) for at, size in enumerate(sizes)]
+            total = sum(span.rows for span in sections.values())
+            file.run(workspace, [header(total, sizes), *(() if split else spans)])
+            return written
+
+        beside = {"output_bytes": size, "files": chunks, "folders": 1} if split else {}
+        return Plan([merging, coarsening, encoding, file], run, **beside)
+
+    return rows.job(destination, plan, companions=[folder] * split)
+
+
+def _coarsened(
+    workspace: Workspace,
+    stage: Stage,
+    builder: TreeBuilder,
+    tier: dict[int, Branch],
+    shares: Sequence[float],
+) -> Sections:
+    """Build the tiers above the lowest, and the root."""
+    sections = {number: branch.section for number, branch in tier.items()}
+    numbers, cuts = count(max(tier) + 1), [branch.cut for branch in tier.values()]
+    for share in shares:
+        groups = dict(zip(numbers, packed([cut.rows for cut in cuts], WINDOW_ROWS), strict=False))
+        calls = [
+            Call(builder.tier, [cuts[at] for at in group], share, number)
+            for number, group in groups.items()
+        ]
+        tier = dict(zip(groups, workspace.run(replace(stage, tasks=calls)), strict=True))
+        sections = {number: branch.section for number, branch in tier.items()} | sections
+        cuts = [branch.cut for branch in tier.values()]
+    (root,) = workspace.run(replace(stage, tasks=[Call(builder.root, cuts)]))
+    return {ROOT_SECTION: root} | sections
+
+
+def _encodings(sections: Sections, layout: Lossless, folder: Location) -> Iterator[Call]:
+    spans = list(sections.values())
+    edges = [0, *accumulate(span.rows for span in spans)]
+    starts = np.zeros(max(sections) + 1, np.uint32)
+    starts[list(sections)] = edges[:-1]
+    for index, rows in enumerate(batches(edges[-1], CHUNK_ROWS)):
+        pieces = []
+        for at in touched(edges, rows):
+            first, stop = max(rows.start, edges[at]), min(rows.stop, edges[at + 1])
+            pieces += [RecordSpan(spans[at].file, first - edges[at], stop - first)] * (stop > first)
+        yield Call(_encode, pieces, layout, starts, rows.start, folder / f"{index}.radc")
+
+
+def _encode(
+    pieces: list[RecordSpan], layout: Lossless, starts: Array, base: int, file: Location
+) -> tuple[int, lossy.WriteCounts, int]:
+    """Write a chunk. Return its size, its leaves, and how many of those float16 would displace."""
+    nodes = read_pieces(pieces, layout)
+    is_leaf = nodes[CHILD_COUNT] == 0
+    nodes[CHILD_START] = np.where(is_leaf, 0, nodes[CHILD_START] + starts[nodes[SECTION]])
+    displaced = displaced_by_float16(nodes["position"], nodes["log_scale"]) & is_leaf
+    data, clamped = encode_chunk(nodes, base)
+    tally = lossy.WriteCounts(int(np.count_nonzero(is_leaf)), dict(clamped))
+    return file.write(data), tally, int(np.count_nonzero(displaced))
+
+
+def _warn_of_float16(share: float) -> None:
+    if share > _NOTICEABLE_SHARE:
+        warn(
+            f"By default Spark rounds positions to float16, which blurs {share:.0%} of these "
+            "splats. The file holds them exactly: give the page's SparkRenderer pagedExtSplats: "
+            "true and accumExtSplats: true."
+        )
