@@ -55,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="SOURCE",
-        help="path or URL of a tileset.json, a glTF or GLB file, a Cogs .asset or a lod-meta.json",
+        help="path or URL of a tileset.json, a glTF or GLB file, a Cogs .asset, a lod-meta.json or "
+        "a .rad",
     )
     parser.add_argument(
         "folder",

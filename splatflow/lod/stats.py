@@ -38,8 +38,8 @@ def lod_stats(
     in world space, in the asset's units (metres in 3D Tiles and glTF).
 
     Args:
-        source: Path or URL of a 3D Tiles tileset, a glTF or GLB file, a Cogs ``.asset``, or the
-            ``lod-meta.json`` of streamed SOG.
+        source: Path or URL of a 3D Tiles tileset, a glTF or GLB file, a Cogs ``.asset``, the
+            ``lod-meta.json`` of streamed SOG, or Spark's ``.rad``.
         resources: The memory that reading may take. `check_lod` also computes with them.
         allow_hosts: Other hosts that the asset may refer to, or ``"*"`` for any.
         allow_local_files: Whether a remote asset may refer to files on this machine.

@@ -274,7 +274,7 @@ OUTPUTS = [
     _splats(".glb", "writers.glb", _GLTF, ORDER),
     _levels("tileset.json", "writers.tileset", _GLTF, LOCATION, HEADING, HEIGHT_OFFSET, AUDIT),
     # An origin stays out of the positions, which Spark holds as float16.
-    _splats(".rad", "writers.rad", Conventions("level"), SPLIT),
+    _levels(".rad", "writers.rad", Conventions("level"), SPLIT, AUDIT),
     _splats(".html", "viewer.embedded", Conventions(limits_opacity=True), VIEWER, readers=()),
     *MAPS,
     PICTURE,

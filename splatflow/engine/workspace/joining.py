@@ -43,16 +43,19 @@ def filling(target: Location, size: int, writes: Sequence[int], context: PlanCon
     return Plan([join], run, requests=requests, scratch_bytes=size)
 
 
-def joining(target: Location, size: int, spans: int, context: PlanContext) -> Plan[None]:
+def joining(
+    target: Location, size: int, spans: int, context: PlanContext, *, is_read: bool = False
+) -> Plan[None]:
     """Plan a file of about `size` bytes, from about this many `spans` of scratch and some bytes.
 
-    `run(workspace, pieces)` goes by their true size.
+    `run(workspace, pieces)` goes by their true size. A file that `is_read` before the commit is
+    staged even on object storage.
     """
     stage = _stage(target, size)
     reads = (spans + ceil_div(size, part_bytes(size)) - 1) * requests_to_read(context.scratch)
     is_upload = stage.name == "Uploading"
     requests = reads + requests_to_write(target, size) + is_upload * _REQUESTS_PER_JOIN
-    run = partial(_join, target)
+    run = partial(_join, target, is_read)
     return Plan([stage], run, output_bytes=size, files=int(not is_upload), requests=requests)
 
 
@@ -62,12 +65,12 @@ def _stage(target: Location, size: int) -> Stage:
     return Stage("Joining", [None], 3 * min(size, PART_BYTES))
 
 
-def _join(target: Location, workspace: Workspace, pieces: Sequence[Piece]) -> None:
+def _join(target: Location, is_read: bool, workspace: Workspace, pieces: Sequence[Piece]) -> None:
     output, size, staged = workspace.output, sum(map(size_of, pieces)), workspace.staged(target)
     assert output
     if (stage := _stage(target, size)).name == "Joining":
         workspace.run(stage, lambda _: Call(concatenate, pieces, staged))
-    elif target == output.destination:
+    elif target == output.destination and not is_read:
         output.finish, output.unstaged_bytes = _upload(workspace, stage, pieces, target), size
     elif not staged.exists():
         _upload(workspace, stage, pieces, staged)()

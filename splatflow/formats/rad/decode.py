@@ -42,6 +42,15 @@ def decode_nodes(chunk: Chunk, header: RadHeader, palette: Array | None) -> Bloc
     return {name: np.ascontiguousarray(values, np.float32) for name, values in block.items()}
 
 
+def check_looks(chunk: Chunk, header: RadHeader) -> None:
+    """Refuse a chunk whose colours, opacities or rotations cannot be read."""
+    _values(chunk, "rgb", 3), _values(chunk, "alpha", 1), _rotations(chunk)
+    if header.degree and header.codes:
+        _values(chunk, "sh_label", 1)
+    elif header.degree:
+        _harmonics(chunk, header.degree, "", chunk.count)
+
+
 def decode_palette(first: Chunk, header: RadHeader) -> Array:
     return _harmonics(first, header.degree, "_code", header.codes)
 

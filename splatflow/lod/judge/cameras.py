@@ -82,14 +82,14 @@ class AssetExtent:
             )
         self.low, self.high = low[rows].min(axis=0), high[rows].max(axis=0)
         """Along the tree's axes."""
-        points = tree.tiles["splat_count" if tree.tables.is_sog else "point_count"][leaves]
+        points = tree.tiles["splat_count" if tree.tables.is_streamed else "point_count"][leaves]
         if points.any() and not np.any(tree.tiles.get("triangle_count", 0)):
             bulk = _least_but_few(low[leaves], points), -_least_but_few(-high[leaves], points)
             if (self.high - self.low).max() > _FLOATER_SPREAD * (bulk[1] - bulk[0]).max():
                 self.low, self.high = bulk
         sides, middle = self.high - self.low, (self.low + self.high) / 2
         self.centre, self.radius = middle @ tree.axes, float(np.linalg.norm(sides)) / 2 or 1.0
-        up = 1 if tree.tables.kind in ("glTF", "streamed SOG") else 2
+        up = 1 if tree.tables.kind in ("glTF", "streamed SOG", "Spark .rad") else 2
         if (thin := flat_axis(sides)) is not None and not is_near_the_ground(self.centre):
             up = thin
         self.compass = COMPASSES[up]

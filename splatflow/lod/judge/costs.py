@@ -7,6 +7,7 @@ import numpy as np
 
 from splatflow.core.arrays import Array
 from splatflow.lod.judge.cameras import AssetExtent
+from splatflow.lod.judge.chunks import select_chunks
 from splatflow.lod.judge.transitions import Transitions, distance_per_error
 from splatflow.lod.judge.traversal import Selection, TilesetTraversal, select_by_distance
 from splatflow.lod.judge.tree import TileTree
@@ -93,6 +94,8 @@ class Viewer:
             visibilities = [
                 visibility_of(tree, camera, self.rules, fitted) for camera in self._cameras
             ]
+        if tree.tables.is_rad:
+            return [select_chunks(tree, camera, self.rules) for camera in self._cameras]
         if not self._traversal:
             near, far = self.transitions.near, self.transitions.far
             return [select_by_distance(tree, seen, near, far) for seen in visibilities]
@@ -108,13 +111,14 @@ class Viewer:
             coarsest &= selection.loaded
         else:
             coarsest &= tree.gathered(selection.loaded, np.logical_or)
-        return Selection(coarsest, coarsest, selection.indexed & (tree.coarser < 0))
+        indexed = selection.indexed & (tree.coarser < 0)
+        return Selection(coarsest, coarsest, indexed, selection.splats)
 
     def _cost(self, selection: Selection) -> Cost:
-        tiles, is_sog = self.tree.tiles, self.tree.tables.is_sog
-        drawn, loaded, indexed = map(np.flatnonzero, selection)
+        tiles, is_streamed = self.tree.tiles, self.tree.tables.is_streamed
+        drawn, loaded, indexed = map(np.flatnonzero, selection[:3])
         fetched = loaded
-        if is_sog:
+        if self.tree.tables.is_sog:
             # A file comes whole for any of its nodes. Their rows are together, and the first
             # counts its requests.
             files = np.cumsum(tiles["file_count"] > 0)
@@ -125,14 +129,16 @@ class Viewer:
 
         images = self.textures.total(selection.loaded)
         splats = total("splat_count", drawn)
+        if selection.splats is not None:
+            splats = round(selection.splats[drawn].sum())
         return Cost(
             len(drawn),
             len(loaded),
             total("index_count", indexed) + total("file_count", fetched) + images["file_count"],
             total("index_bytes", indexed) + total("byte_count", fetched) + images["file_bytes"],
             total("triangle_count", drawn),
-            0 if is_sog else total("point_count", drawn) - splats,
+            0 if is_streamed else total("point_count", drawn) - splats,
             splats,
-            int(splats > 0) if is_sog else total("primitive_count", drawn),
+            int(splats > 0) if is_streamed else total("primitive_count", drawn),
             total("geometry_gpu_bytes", fetched) + images["gpu_bytes"],
         )

@@ -36,7 +36,7 @@ def _files(viewer: Viewer) -> Iterator[RuleCheck]:
         "Restore or export these files again, or remove the references to them.",
         faulty=True, names_itself=True,
     )  # fmt: skip
-    if viewer.tree.tables.is_sog:
+    if viewer.tree.tables.is_streamed:
         return
     damaged, unknown = tiles["damaged_texture"] != "", tiles["unknown_texture"] != ""
     yield RuleCheck(

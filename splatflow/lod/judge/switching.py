@@ -134,7 +134,7 @@ def _best_factor(least: Array, most: Array) -> tuple[float, bool]:
 def _distance_rules(viewer: Viewer) -> Iterator[DistanceRule]:
     tree, rules, at = viewer.tree, viewer.rules, viewer.transitions
     # Its distances are the viewer's, and its nodes keep one size while those triple at each level.
-    if tree.tables.is_sog:
+    if tree.tables.is_streamed:
         return
     low, high = rules.split_point_screen_cover_min, rules.split_point_screen_cover_max
     exempt = exemptions(viewer)

@@ -47,7 +47,7 @@ def transitions_of(tree: TileTree, rules: LodRules) -> Transitions:
 
     near_scale, far_scale = scale_at(near, tree.is_node), scale_at(far, tree.level > 0)
     cover = tiles["node_size"] / rules.reference_screen_size
-    detail = tiles["splat_size_mean" if tree.tables.is_sog else "triangle_max_edge_mean"]
+    detail = tiles["splat_size_mean" if tree.tables.is_streamed else "triangle_max_edge_mean"]
     return Transitions(
         near, far, cover * near_scale, cover * far_scale, detail * near_scale, _growth(tree)
     )
@@ -65,12 +65,18 @@ def _distances(tree: TileTree, rules: LodRules) -> tuple[Array, Array]:
         far = zoom * rules.lod_base_distance * rules.lod_multiplier ** tiles["lod"]
         near = np.where(tiles["level"] < tiles["level"].max(), far / rules.lod_multiplier, 0)
         return near, np.where(tiles["level"] > 0, far, np.inf)
+    if tree.tables.is_rad:
+        far, near = tiles["opening_size"] * pixels_per_unit(1.0, rules), np.zeros(tree.count)
+        np.maximum.at(near, tree.parent[1:], far[1:])
+        return near, np.where(tree.parent < 0, np.inf, far)
     return tiles["min_distance"], tiles["max_distance"]
 
 
 def _growth(tree: TileTree) -> Array:
     """Return what is drawn after each tile refines, as a multiple of what was drawn before."""
     tiles, coarser, adds = tree.tiles, tree.coarser, tree.adds
+    if tree.tables.is_rad:  # Its nodes refine one by one, so no chunk replaces another.
+        return np.full(tree.count, np.nan)
     counts = tiles[f"{tree.tables.unit}_count"]
     children = tree.over_finer(counts)
     # Under ADD ancestors stay drawn. Each child takes a share of them in proportion to its own.

@@ -16,6 +16,8 @@ class Selection(NamedTuple):
     loaded: Array
     indexed: Array
     """Whether the tileset and subtree files that describe it were fetched."""
+    splats: Array | None = None
+    """How many it adds to the picture, if a viewer may draw only some of a tile's."""
 
 
 class TilesetTraversal:

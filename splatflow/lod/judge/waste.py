@@ -18,7 +18,7 @@ _SPHERE_AROUND_CUBE = 3**0.5
 def waste(viewer: Viewer) -> Iterator[RuleCheck]:
     tables = viewer.tree.tables
     yield from _heavy_tiles(viewer)
-    if not tables.is_sog:
+    if not tables.is_streamed:
         yield from _textures(viewer)
     if tables.is_tileset:
         yield _fan_out(viewer)
@@ -42,7 +42,7 @@ def _heavy_tiles(viewer: Viewer) -> Iterator[RuleCheck]:
 
     splats = tiles["splat_count"]
     yield too_many("TooManySplatsInTile", "splats", splats, rules.max_points_per_tile, split)
-    if viewer.tree.tables.is_sog:
+    if viewer.tree.tables.is_streamed:
         return
     triangles, points = tiles["triangle_count"], tiles["point_count"] - splats
     yield too_many(

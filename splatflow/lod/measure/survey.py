@@ -20,12 +20,14 @@ from splatflow.formats.tiles.content import MAGICS
 from splatflow.lod.measure import streamed
 from splatflow.lod.measure.figures import PARTS, LevelTally, level_rows
 from splatflow.lod.measure.meshes import BatchContext, measure_meshes
+from splatflow.lod.measure.rad import measure_chunks
 from splatflow.lod.sources.boxes import asset_axes, oriented_boxes
 from splatflow.lod.sources.cogs import AssetWalk, cogsbin_refusal
 from splatflow.lod.sources.files import Access, File, refusals_naming
 from splatflow.lod.sources.hierarchy import Content, Hierarchy, Kind, Tile, TileList
 from splatflow.lod.sources.memory import Allowance, Ledger
 from splatflow.lod.sources.nesting import doubtful_ancestors
+from splatflow.lod.sources.rad import is_rad, walk_rad
 from splatflow.lod.sources.tileset import PARSED_JSON_GROWTH, TilesetWalk
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
@@ -122,6 +124,9 @@ def _walk(access: Access, room: int, keeps_json: bool) -> Hierarchy:
     try:
         with refusals_naming(str(root)), np.errstate(all="ignore"):
             with Ledger(allowance) as ledger:
+                if is_rad(access):
+                    walk_rad(File(access, root.url, ledger), tiles, name)
+                    return tiles.finish("Spark .rad", name)
                 data, _ = File(access, root.url, ledger).open("")
                 if data[:4] in MAGICS:
                     document = {"meshes": ()}
@@ -167,7 +172,8 @@ def _kind_of(document: dict[str, Any]) -> Kind:
 
 def _unreadable(problem: str) -> SplatflowError:
     return SplatflowError(
-        f"{problem}. Give a whole tileset.json, glTF or GLB file, Cogs .asset or lod-meta.json."
+        f"{problem}. Give a whole tileset.json, glTF or GLB file, .rad, Cogs .asset or "
+        "lod-meta.json."
     )
 
 
@@ -176,6 +182,8 @@ def _measure(
 ) -> Measured:
     if kind == "streamed SOG":
         rows = streamed.measure_splats(tiles, access, allowance)
+    elif kind == "Spark .rad":
+        rows = measure_chunks(tiles, access, allowance)
     else:
         rows = measure_meshes(tiles, access, allowance, context)
     if kind == "glTF" and rows["missing_count"][0]:

@@ -38,10 +38,19 @@ class Tables:
     def is_sog(self) -> bool:
         return self.kind == "streamed SOG"
 
+    @property
+    def is_rad(self) -> bool:
+        return self.kind == "Spark .rad"
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether it holds nothing but splats, whose levels its viewer picks by its own rules."""
+        return self.is_sog or self.is_rad
+
     @cached_property
     def unit(self) -> str:
         """What the asset is made of, in the singular."""
-        only_splats = self.is_sog or (
+        only_splats = self.is_streamed or (
             self.tiles["splat_count"].any() and not self.tiles["triangle_count"].any()
         )
         return "splat" if only_splats else "triangle"
@@ -49,7 +58,7 @@ class Tables:
     @property
     def noun(self) -> str:
         """What its format calls a tile."""
-        return "node" if self.is_sog else "tile"
+        return "node" if self.is_sog else "chunk" if self.is_rad else "tile"
 
 
 def level_columns(kind: Kind, rows: Any) -> dict[str, Any]:
@@ -86,6 +95,8 @@ def declared_columns(hierarchy: Hierarchy) -> dict[str, Array]:
                 columns |= _volume_columns(f"{name}_volume", volumes)
     elif hierarchy.kind == "streamed SOG":
         columns["lod"] = tiles["near"].astype(np.int32)
+    elif hierarchy.kind == "Spark .rad":
+        columns["opening_size"], columns["openings"] = tiles["far"], tiles["openings"]
     else:
         columns["min_distance"], columns["max_distance"] = tiles["near"], tiles["far"]
     return columns
@@ -111,6 +122,6 @@ def _volume_columns(name: str, volumes: Array) -> dict[str, Array]:
 
 
 def _applies(column: str, kind: Kind) -> bool:
-    if kind == "streamed SOG":
+    if kind in ("streamed SOG", "Spark .rad"):
         return not any(word in column for word in ("triangle", "texture", "point", "primitive"))
     return "splat_size" not in column

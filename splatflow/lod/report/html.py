@@ -88,7 +88,7 @@ def _charts(audit: Audit) -> Iterator[Chart | None]:
     ]
     coarsest = Limit(rules.split_point_screen_cover_furthest_split_max, is_upper=True, stop=1)
     share = "Share of the screen at the switch to the {} level."
-    near_range = [coarsest, *cover_range] * (not tables.is_sog)
+    near_range = [coarsest, *cover_range] * (not tables.is_streamed)
     exempt = passing("NearScreenCoverOutOfRange", "NearScreenCoverAtCoarsestLodTooBig")
     yield chart("Near cover", share.format("finer"), spread(view.near_cover), near_range, exempt)
     far_range = [limit._replace(first=2) for limit in near_range[1:]]
@@ -100,7 +100,7 @@ def _charts(audit: Audit) -> Iterator[Chart | None]:
         spread(tables.tiles[f"{unit}_count"]),
         [Limit(rules.max_triangles_per_tile if is_mesh else rules.max_points_per_tile, True)],
     )
-    if not tables.is_sog:
+    if not tables.is_streamed:
         yield chart(
             "Draw calls in one tile",
             "One for each primitive of each node.",

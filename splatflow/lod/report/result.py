@@ -82,7 +82,7 @@ class Audit:
         """Return a pattern that the names of a level's files fit."""
         tree = self.viewer.tree
         names = tree.tiles["name"][tree.is_node & (tree.level == level)]
-        paths = [re.sub(r" \(node \d+\)$", "", name).split("/") for name in names]
+        paths = [re.sub(r" \((node|chunk) \d+\)$", "", name).split("/") for name in names]
         if len(set(map(len, paths))) > 1:
             return _pattern(set(map("/".join, paths)), "**")
         return "/".join(_pattern(set(parts), "*") for parts in zip(*paths, strict=True))
@@ -161,7 +161,7 @@ class Audit:
 
         cells = self._level(level) | {f"{self.tables.noun}s": f"{total('node_count'):,}"}
         cells |= {name: f"{counts[level]:,}" for name, counts in self._units.items()}
-        if not self.tables.is_sog:
+        if not self.tables.is_streamed:
             cells["draw calls"] = f"{total('primitive_count'):,}"
         cells["bytes"] = format_size(total("byte_count", "texture_file_bytes"))
         if "texture_count" in levels and levels["texture_count"].any():
@@ -180,7 +180,7 @@ class Audit:
             "distance": " to ".join(map(number, self.distances(level))),
             "node size": number(levels["node_size_mean"][level]),
         }
-        if self.tables.is_sog:
+        if self.tables.is_streamed:
             cells["splat size"] = number(levels["splat_size_mean"][level])
             cells["splat px"] = median(at.detail_pixels)
         elif "triangles" in self._units:

@@ -23,7 +23,7 @@ _BYTES_PER_KEPT_TILE = 3500
 
 _TILES_AT_ONCE = 2**12
 
-Kind = Literal["3D Tiles", "glTF", "Cogs asset", "streamed SOG"]
+Kind = Literal["3D Tiles", "glTF", "Cogs asset", "streamed SOG", "Spark .rad"]
 
 
 class Content(NamedTuple):
@@ -34,7 +34,7 @@ class Content(NamedTuple):
     volume: Volume | None = None
     part: int | None = None
     rows: tuple[int, int] = (0, 0)
-    """The offset and count of a node's splats."""
+    """The offset and count of a node's splats, or of a chunk's bytes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +81,8 @@ class Tile(NamedTuple):
     implicit: bool = False
     request_volume: Volume | None = None
     """In the tile's own space."""
+    openings: str = ""
+    """For a chunk of a `.rad`, a sample of the nodes whose children it holds."""
 
 
 _ROW = np.dtype(
@@ -90,7 +92,7 @@ _ROW = np.dtype(
         ("up_axis", "U1"), ("adds", "?"), ("externals", "i4"), ("problem", "O"),
         ("tileset_error", "f8"), ("index_count", "i4"), ("index_bytes", "i8"),
         ("error_absent", "?"), ("implicit", "?"), ("request_volume", "O"),
-        ("content_count", "i4"), ("node_size", "f8"),
+        ("openings", "O"), ("content_count", "i4"), ("node_size", "f8"),
     ]
 )  # fmt: skip
 _PACKED_AT_ONCE = 4096

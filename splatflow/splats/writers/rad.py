@@ -6,6 +6,7 @@ from itertools import accumulate, count
 
 import numpy as np
 
+from splatflow.core import progress
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.sizes import batches, ceil_div, packed, touched
 from splatflow.core.written import Written
@@ -24,6 +25,7 @@ from splatflow.formats.rad.container import (
 from splatflow.formats.rad.encode import ENCODING_BYTES, encode_chunk
 from splatflow.formats.rad.values import CHILD_COUNT, CHILD_START, displaced_by_float16
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
+from splatflow.lod.rules import AUDIT_FILES, LodRules, rules_asked_by
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.edits.transforms import with_coeffs
 from splatflow.splats.levels.nodes import (
@@ -51,8 +53,10 @@ Sections = dict[int, RecordSpan]
 """By their numbers, in the order of the file."""
 
 
-def write(cloud: Cloud, destination: Location, split: bool = False) -> Job[Written]:
-    held = with_coeffs(cloud, COEFFS_BY_DEGREE[MOST_DEGREE])
+def write(
+    cloud: Cloud, destination: Location, split: bool = False, statistics: bool | LodRules = False
+) -> Job[Written]:
+    held, rules = with_coeffs(cloud, COEFFS_BY_DEGREE[MOST_DEGREE]), rules_asked_by(statistics)
     sink, degree = merging_sink(held, 5), COEFFS_BY_DEGREE.index(held.coeffs)
     rows = Arrangement(held, "morton", sink)
     assert isinstance(sink.layout, Lossless)
@@ -97,7 +101,12 @@ def write(cloud: Cloud, destination: Location, split: bool = False) -> Job[Writt
             requests=(windows + upper + chunks - 1) * read
             + chunks * requests_to_write(home, size // chunks),
         )
-        file = joining(destination, 100 * chunks if split else size, chunks * (not split), context)
+        length, spans = (100 * chunks, 0) if split else (size, chunks)
+        file, audits = joining(destination, length, spans, context, is_read=bool(rules)), []
+        if rules:
+            from splatflow.lod.audit import audit_plan
+
+            audits.append(audit_plan(destination, rules, None, chunks, context))
 
         def run(workspace: Workspace) -> Written:
             warn_of_extras(cloud)
@@ -119,12 +128,16 @@ def write(cloud: Cloud, destination: Location, split: bool = False) -> Job[Writt
             spans = [Span(place / f"{at}.radc", 0, size) for at, size in enumerate(sizes)]
             total = sum(span.rows for span in sections.values())
             file.run(workspace, [header(total, sizes), *(() if split else spans)])
+            for audit in audits:
+                progress.note(audit.run(workspace).text())
             return written
 
         beside = {"output_bytes": size, "files": chunks, "folders": 1} if split else {}
-        return Plan([merging, coarsening, encoding, file], run, **beside)
+        return Plan([merging, coarsening, encoding, file, *audits], run, **beside)
 
-    return rows.job(destination, plan, companions=[folder] * split)
+    return rows.job(
+        destination, plan, companions=[*[folder] * split, *(AUDIT_FILES if rules else ())]
+    )
 
 
 def _coarsened(
