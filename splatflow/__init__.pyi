@@ -32,6 +32,8 @@ from .splats.quality.compare import compare as compare
 from .splats.quantities import colour as colour
 from .splats.quantities import opacity as opacity
 from .splats.quantities import scale as scale
+from .splats.registration.aligning import Alignment as Alignment
+from .splats.registration.aligning import align_to as align_to
 from .splats.render.picture import render as render
 from .splats.sources.open import open_cloud as open_cloud
 from .splats.writers.packing import Packed as Packed

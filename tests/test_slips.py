@@ -32,6 +32,7 @@ def test_no_switch_takes_text_for_true(name, keyword):
     cloud, land = random_cloud(9), xr.DataArray(np.zeros((9, 9)), dims=("y", "x"))
     scene = "tileset.json" * (keyword == "statistics")
     arguments = {
+        "align_to": (cloud, cloud),
         "apply_matrix": (cloud, np.eye(4)),
         "compare": (cloud, cloud),
         "convert_each": ("a.ply", "{name}/tileset.json"),

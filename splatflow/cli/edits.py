@@ -33,6 +33,7 @@ def edits_from(
         if needed and flag not in shared and not any(other.spelling in needed for other in given):
             arguments.parser.error(f"{flag.spelling} needs {' or '.join(needed)}")
     edits = [{"step": step.name, **call} for step in EDITS for call in _calls(step, arguments)]
+    edits = _with_start(edits)
     if getattr(arguments, "--control-points"):
         # They describe the input, which has another frame once it is placed.
         edits[0] |= {name: getattr(arguments, f"--{name}", None) for name in ("up", "cameras")}
@@ -41,13 +42,26 @@ def edits_from(
         return edits
     # `--up` is that of the cloud as it reaches `--straighten`, and without that of the result.
     asked = {flag.spelling for flag in given}
-    is_turned = "--matrix" in asked or ("--rotate" in asked and "--straighten" not in asked)
+    is_turned = bool({"--matrix", "--align-to"} & asked)
+    is_turned |= "--rotate" in asked and "--straighten" not in asked
     return [
         {"up": up, **edit}
         if edit["step"] == "straighten" or ("polygon" in edit and not is_turned)
         else edit
         for edit in edits
     ]
+
+
+def _with_start(edits: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Give an alignment its start. It takes over `--matrix`, so that it prints the whole move."""
+    by_step = {edit["step"]: edit for edit in edits}
+    if not (align := by_step.get("align_to")):
+        return edits
+    if "georeference" in by_step:
+        align["from_here"] = True
+    if start := by_step.get("apply_matrix"):
+        align["matrix"] = start["matrix"]
+    return [edit for edit in edits if edit is not start]
 
 
 def _flags() -> list[Option]:

@@ -47,11 +47,15 @@ class Command(Pipeline):
                 )
             step = by_name[choice("edit", edit["step"], by_name)]
             arguments = {name: value for name, value in edit.items() if name != "step"}
+            signature = inspect.signature(load(step.function))
             try:
-                inspect.signature(load(step.function)).bind(None, **arguments)
+                signature.bind(None, **arguments)
             except TypeError as error:
                 raise SplatflowError(f"The edit {step.name} cannot be called: {error}.") from None
-            cloud = self.add(step, cloud, **arguments)
+            # Any further cloud that an edit takes is given by its path.
+            others = list(signature.parameters)[1 : step.arity]
+            opened = [self.add(OPEN, paths=arguments.pop(name)) for name in others]
+            cloud = self.add(step, cloud, *opened, **arguments)
         return cloud
 
     def convert(self, paths: Any, output: Location, edits: Edits, **options: Any) -> "Command":

@@ -22,7 +22,7 @@ from splatflow.pipeline.estimates import key_of
 from splatflow.pipeline.paths import resolve
 from splatflow.pipeline.steps import Key
 from splatflow.splats import catalog as splats
-from splatflow.storage.address import redact
+from splatflow.storage.address import PathLike, redact
 from splatflow.terrain import catalog as terrain
 
 MOST_COORDINATES = 2**21
@@ -144,6 +144,8 @@ def _edits(value: Any, document: PipelineFile, key: Key) -> list[dict[str, Any]]
     for table in map(dict, value):
         if (name := str(table.pop("step", ""))) in steps:
             _, *keys = parameters_of(steps[name]).items()
+            for at in range((steps[name].arity or 1) - 1):  # A further cloud goes by its path.
+                keys[at] = keys[at][0], keys[at][1].replace(annotation=PathLike)
             edits.append({"step": name, **arguments_for(dict(keys), table, document, key)})
         else:
             document.report(key, f"has no step {name!r:.80}. {suggest(name[:80], steps)}")

@@ -414,6 +414,23 @@ _MATRIX = Option(
     "NUMBERS|FILE",
     once=True,
 )
+_ALIGN = [
+    Option(
+        "reference",
+        "turn, scale and shift onto this scan of the same place, and take its frame; --matrix or "
+        "control points then give a rough start",
+        str,
+        "REFERENCE",
+        flag="--align-to",
+        once=True,
+    ),
+    Option(
+        "from_here",
+        "it lies roughly on the reference already (default: if both are on a map)",
+        modifies=("--align-to",),
+    ),
+    Option("keep_scale", "align without changing the size", modifies=("--align-to",)),
+]
 _STRAIGHTEN = Option(
     "straighten",
     "level the floor, with -y up and any walls along the axes; --up then only tells roughly which "
@@ -487,6 +504,9 @@ EDITS = [
         ".splats.edits.matrix:apply_matrix",
         [_MATRIX, _KEEP_ORIGIN],
         also_reads="matrix",
+    ),
+    Step(
+        "align_to", ".splats.registration.aligning:aligning", _ALIGN, arity=2, also_reads="matrix"
     ),
     Step("straighten", ".splats.edits.straighten:straighten", [_STRAIGHTEN]),
     Step("transform", ".splats.edits.transforms:transform", _TRANSFORM),

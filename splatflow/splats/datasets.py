@@ -62,7 +62,7 @@ def on_datasets(
 
     @wraps(edit)
     def public(cloud: "xr.Dataset", *args: Any, **options: Any) -> "xr.Dataset":
-        edited = edit(_as_cloud(cloud), *args, **options)
+        edited = edit(as_cloud(cloud), *args, **options)
         return to_dataset(finished(edited, options.get("resources")))
 
     plain = inspect.signature(edit)
@@ -78,7 +78,7 @@ def from_dataset(dataset: "xr.Dataset", load: Loader | None = None) -> Cloud:
 
     `load` gives the values of a slice of any variable that is not in dask.
     """
-    cloud = _as_cloud(dataset, load)
+    cloud = as_cloud(dataset, load)
     if load or any(_OPENED in dataset.variables[name].encoding for name in cloud.variables):
         return cloud
     rotation = cloud.columns["rotation"]
@@ -99,7 +99,7 @@ def _unmasked(rotation: Array, colour: Array, kept: Array | bool = True) -> Arra
     return rotation
 
 
-def _as_cloud(dataset: "xr.Dataset", load: Loader | None = None) -> Cloud:
+def as_cloud(dataset: "xr.Dataset", load: Loader | None = None) -> Cloud:
     dataset = _checked(dataset)
     names = [name for name in DIMS if name in dataset.variables]
     rows = _rows([dataset.variables[name] for name in (*names, *({"keep"} & {*dataset.variables}))])

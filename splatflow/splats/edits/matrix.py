@@ -52,7 +52,7 @@ def apply_matrix(
     >>> rows = [[0, -2, 0, 10], [2, 0, 0, 0], [0, 0, 2, 0], [0, 0, 0, 1]]
     >>> aligned = splatflow.apply_matrix(splatflow.open_cloud("scan.ply"), rows)
     """
-    keep_origin, (rows, motion) = switch("keep_origin", keep_origin), _similarity(matrix)
+    keep_origin, (rows, motion) = switch("keep_origin", keep_origin), similarity_in(matrix)
     origin, crs = np.array(cloud.origin or (0.0, 0.0, 0.0)), frame_of(cloud).crs
     # A cloud near zero is not yet on its map: the matrix is what puts it there.
     is_placed = bool(crs) and abs(origin).max() > LONGEST_SHIFT
@@ -84,7 +84,7 @@ def apply_matrix(
     return labelled(moved, up=None if crs else nearest_axis(motion.turn @ up))
 
 
-def _similarity(matrix: Any) -> tuple[Array, Motion]:
+def similarity_in(matrix: Any) -> tuple[Array, Motion]:
     """Return the first three rows and the motion nearest to them, or say why there is none."""
     is_file = isinstance(matrix, str | Path | Location)
     name = f"The matrix in {Location.of(matrix)}" if is_file else "The matrix"

@@ -20,7 +20,7 @@ _NAMES = "position", "log_scale", "opacity_logit"
 _SAMPLED, _TASKS_PER_SLOT = 16_384, 3
 # A dense sample has this share of the splats, up to about this many.
 _DENSE_SHARE, _MOST_DENSE = 1 / 8, 131_072
-_UNUSABLE = 2**64 - 1
+UNUSABLE = 2**64 - 1
 _OF_ENVIRONMENT = np.uint64(2**63)
 """No hash has this bit, so with it the environment ranks last."""
 # The subject lies within three quarters of a side of the box that holds all but these tails.
@@ -148,13 +148,11 @@ class Sampler:
         """`total` is at most the cloud's kept splats. Knowing it keeps a dense part small."""
         self._dense, self._total, self.kept = dense, total, 0
         self._hashes, self._values = [np.empty(0, np.uint64)], [np.empty((0, 7), np.float32)]
-        self._ceiling = np.uint64(_UNUSABLE)
+        self._ceiling = np.uint64(UNUSABLE)
 
     def read(self, block: Block) -> None:
         rows = kept_rows(block)
-        found = np.empty(len(rows), np.uint64)
-        flats, strides = zip(*(flat_rows(block[name], np.uint32) for name in _NAMES), strict=True)
-        _hash(flats, strides, rows, found)
+        found = hashes_of(block, rows)
         if ENVIRONMENT in block:
             found[block[ENVIRONMENT][rows]] |= _OF_ENVIRONMENT
         low = np.flatnonzero(found < self._ceiling)
@@ -172,7 +170,7 @@ class Sampler:
         share = self._dense * min(_DENSE_SHARE, _MOST_DENSE / max(self.kept, self._total, 1))
         joined, limit = np.concatenate(self._hashes), np.uint64(share * 2**63)
         order = np.argsort(joined)
-        first = order[np.diff(joined[order], prepend=np.uint64(_UNUSABLE)) != 0]
+        first = order[np.diff(joined[order], prepend=np.uint64(UNUSABLE)) != 0]
         first = first[: max(_SAMPLED, np.searchsorted(joined[first], limit))]
         self._hashes, self._values = [joined[first]], [np.concatenate(self._values).take(first, 0)]
         if len(first) >= _SAMPLED:
@@ -187,6 +185,14 @@ class Sampler:
         a, b, c = sizes = np.exp(rows[:, 3:6].clip(max=80)).T
         radius = (((a * b) ** 2 + (b * c) ** 2 + (c * a) ** 2) / 3) ** 0.25
         return Sample(self.kept, rows[:, :3], radius, sizes.max(axis=0), opacity_of(rows[:, 6]))
+
+
+def hashes_of(block: Block, rows: Array) -> Array:
+    """Return 63 bits of each splat's position, size and opacity, or `UNUSABLE` for a NaN."""
+    found = np.empty(len(rows), np.uint64)
+    flats, strides = zip(*(flat_rows(block[name], np.uint32) for name in _NAMES), strict=True)
+    _hash(flats, strides, rows, found)
+    return found
 
 
 def _sampled(blocks: Iterator[Block], _: Sequence[int], dense: bool, total: int) -> SamplePart:
@@ -211,4 +217,4 @@ def _hash(columns: tuple[Array, ...], strides: tuple[int, ...], rows: Array, has
             usable &= (size & magnitude < infinity) | (size == 0xFF800000)
             mixed = (mixed ^ mixed >> u(32) ^ u(at) << u(32) ^ u(size)) * u(0xD6E8FEB86659FD93)
         mixed = (mixed ^ mixed >> u(32)) * u(0x9E3779B97F4A7C15)
-        hashes[j] = mixed >> u(1) if usable else u(_UNUSABLE)
+        hashes[j] = mixed >> u(1) if usable else u(UNUSABLE)
