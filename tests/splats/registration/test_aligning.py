@@ -62,7 +62,7 @@ def test_a_flight_takes_the_frame_of_another_despite_new_light_and_a_heap():
     assert found.scale == pytest.approx(1 / 0.6, rel=0.001)
     assert found.overlap == pytest.approx(24 / 62, abs=0.1)
     assert 0 < found.residual < 0.05
-    assert error(sf.apply_matrix(moved, found.matrix), world(aligned)) < 0.001
+    assert error(aligned, world(moved) @ found.matrix[:3, :3].T + found.matrix[:3, 3]) < 0.001
 
 
 @slow
