@@ -281,7 +281,7 @@ OUTPUTS = [
     *COLLISION,
 ]
 
-LEVELLED = ["lod-meta.json", "tileset.json"]
+LEVELLED = ["lod-meta.json", "tileset.json", ".rad"]
 """The outputs whose `write` merges splats for coarser levels, and takes `refit`."""
 
 

@@ -1,17 +1,10 @@
-"""A tree in which every node is a splat, for a viewer that opens the largest node first.
+"""A tree in which every node is a splat, for a viewer that opens the largest node first."""
 
-It is built in tiers. A task merges up to a window of nodes, and cuts the result as the viewer would
-from afar. The nodes on the cut go on to the next tier, and those under it are a *section*: a run of
-the file that belongs to one place, and that no view needs until it sees the cut's size there.
-"""
-
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from splatflow.core.sizes import ceil_div
-from splatflow.formats.rad.container import CHUNK_ROWS
 from splatflow.formats.rad.values import CHILD_COUNT, CHILD_START, MOST_OPACITY, lod_size
 from splatflow.formats.splat_values import (
     EXCESS,
@@ -21,29 +14,18 @@ from splatflow.formats.splat_values import (
     split_opacity,
     whole_opacity,
 )
-from splatflow.splats.cloud import WINDOW_ROWS
 from splatflow.splats.levels.moments import OPACITY, merge_groups, shapes_of
 from splatflow.splats.levels.pairing import choose_groups
-from splatflow.splats.levels.windows import RecordSpan, read_pieces, records_of
-from splatflow.splats.sort.records import Lossless, RecordField, Rows
-from splatflow.splats.validity import only_valid
-from splatflow.storage.location import Location
+
+if TYPE_CHECKING:
+    from splatflow.splats.levels.refit.viewing import Viewing
 
 SECTION = "section"
 """Which section holds a node's children. Its `child_start` counts from the start of that."""
-ROOT_SECTION = 0
-TIER_RATIO = 4
-NODES_PER_SPLAT = 1.4
-"""For plans. It is never above 1.5."""
+LINKS = CHILD_COUNT, CHILD_START, SECTION
 
-_LINKS = CHILD_COUNT, CHILD_START, SECTION
 # Halving looks no better on any budget, and takes a sixth more nodes.
 _LEVEL_RATIO = 3
-# So many, with all that is merged from them, fit the first chunk.
-_MOST_UNDER_ROOT = 2 * CHUNK_ROWS // 3 - 1000
-_ROOT_CHILDREN = 16
-# Merging goes on to this share of a cut, which can then take coarser nodes where they are small.
-_PAST_THE_CUT = 6
 # A node that lies this many times its parent's size away is given to an ancestor. The viewer judges
 # by the parent's distance, so a speck of sky could otherwise hide what is close to the camera.
 _STRAY_SIZES = 4
@@ -51,88 +33,14 @@ _STRAY_SIZES = 4
 # this share of the finest merged nodes is widened to one size, at which they are opened together.
 _WIDENED_SHARE = 0.25
 # `merge_groups` widens a splat whose opacity would pass 1. Spark draws such opacities, which looks
-# 1.5 dB better, so they are all divided by this for the merge.
+# 1.4 dB better, so they are all divided by this for the merge.
 _DIMMING = 8192
+# The fitting draws an opacity above 1 as a Gaussian that is cut off at 1, which covers as much as
+# Spark's pile if that has this many times the excess.
+_PILED_EXCESS = 1.53
 
 
-class Branch(NamedTuple):
-    """What a task leaves in scratch."""
-
-    section: RecordSpan
-    cut: RecordSpan
-    given: int
-    """The nodes that it began with."""
-
-
-def node_layout(splats: Lossless) -> Lossless:
-    columns, words = dict(splats.columns), splats.words
-    for name in (EXCESS, *_LINKS):
-        if name not in columns:
-            columns[name] = RecordField(words, (), "float32" if name == EXCESS else "uint32")
-            words += 1
-    return Lossless(columns, words)
-
-
-def tier_shares(splats: int) -> list[float]:
-    """Return the share of its nodes that each tier under the root's passes on."""
-    shares, left = [], float(splats)
-    while left > _MOST_UNDER_ROOT * TIER_RATIO:
-        shares.append(1 / TIER_RATIO)
-        left /= TIER_RATIO
-    return [*shares, min(_MOST_UNDER_ROOT / left, 1)]
-
-
-@dataclass(frozen=True)
-class TreeBuilder:
-    layout: Lossless
-    folder: Location
-
-    def windows(self, rows: Rows, share: float) -> list[tuple[int, Branch]]:
-        """Build the lowest tier of a range, by section. A window with no valid splat has none."""
-        branches = []
-        for start in range(0, len(rows), WINDOW_ROWS):
-            block = only_valid(rows.block(start, start + WINDOW_ROWS))
-            if count := len(block["position"]):
-                block.setdefault(EXCESS, np.zeros(count, np.float32))
-                block |= {name: np.zeros(count, np.uint32) for name in _LINKS}
-                section = ROOT_SECTION + 1 + (rows.start + start) // WINDOW_ROWS
-                branches.append((section, self._branch(block, share, section)))
-        return branches
-
-    def tier(self, cuts: list[RecordSpan], share: float, section: int) -> Branch:
-        return self._branch(read_pieces(cuts, self.layout), share, section)
-
-    def root(self, cuts: list[RecordSpan]) -> RecordSpan:
-        """Build the first section, which begins with the root."""
-        tree = _Tree(read_pieces(cuts, self.layout))
-        tree.merge_down_to(_ROOT_CHILDREN)
-        tree.crown()
-        tree.rehome_strays()
-        rows = tree.link(tree.parent >= 0, ROOT_SECTION, first=1)
-        return self._spilled(tree, ROOT_SECTION, np.append(tree.top, rows))
-
-    def _branch(self, block: Block, share: float, section: int) -> Branch:
-        tree = _Tree(block)
-        given = len(tree.top)
-        kept = max(1, int(given * share))
-        if kept < given:
-            tree.merge_down_to(ceil_div(kept, _PAST_THE_CUT))
-            tree.rehome_strays()
-        is_open = np.append(tree.opened_for(kept), True)
-        is_under = ~is_open[tree.parent]
-        rows, cut = tree.link(is_under, section), np.flatnonzero(~is_under & ~is_open[:-1])
-        tree.widen_smallest(rows)
-        cut = cut[np.argsort(tree.place[cut], kind="stable")]
-        file = self._spilled(tree, section, np.append(rows, cut)).file
-        return Branch(RecordSpan(file, 0, len(rows)), RecordSpan(file, len(rows), len(cut)), given)
-
-    def _spilled(self, tree: "_Tree", section: int, rows: Array) -> RecordSpan:
-        file = self.folder / f"section-{section}"
-        file.write(records_of(tree.nodes, self.layout).take(rows, axis=0))
-        return RecordSpan(file, 0, len(rows))
-
-
-class _Tree:
+class NodeTree:
     """Some nodes, and after them those that are merged from them. A parent follows its children."""
 
     def __init__(self, nodes: Block) -> None:
@@ -176,11 +84,15 @@ class _Tree:
         """Widen the smallest merged nodes among these, if they stand for splats of the scan."""
         rows = rows[rows >= self.given]
         if len(rows) and not self.nodes[CHILD_COUNT][: self.given].any():
-            least = np.quantile(self.size[rows], _WIDENED_SHARE, method="lower")
-            rows = rows[self.size[rows] < least]
-            growth = np.minimum(least / self.size[rows], 2)
+            merged = _taken(
+                {n: self.nodes[n] for n in ("log_scale", "opacity_logit", EXCESS)}, rows
+            )
+            opacity = whole_opacity(merged)
+            sizes = lod_size(merged["log_scale"], opacity)
+            least = np.quantile(sizes, _WIDENED_SHARE, method="lower")
+            rows, opacity, sizes = (at[sizes < least] for at in (rows, opacity, sizes))
+            growth = least / np.maximum(sizes, least / 2)
             self.nodes["log_scale"][rows] += np.log(growth)[:, None]
-            opacity = whole_opacity(_taken(self.nodes, rows))
             _set_opacity(self.nodes, rows, np.where(opacity > 1, opacity, opacity / growth))
 
     def opened_for(self, budget: int) -> Array:
@@ -195,6 +107,34 @@ class _Tree:
         is_open[merged[drawn <= budget]] = True
         return is_open
 
+    def refit(self, most: int, fewest: int, viewing: "Viewing") -> None:
+        """Fit the merged nodes of each cut, from `most` by halves, to the given ones under them."""
+        from splatflow.splats.levels.refit.fitting import refit
+
+        is_fitted = np.arange(len(self.parent)) < self.given
+        budgets = [most >> step for step in range(32) if most >> step > 1.4 * fewest] + [fewest]
+        for budget in budgets:
+            is_open = np.append(self.opened_for(budget), True)
+            is_drawn = is_open[self.parent] & ~is_open[:-1]
+            if not len(rows := np.flatnonzero(is_drawn & ~is_fitted)):
+                continue
+            is_under = np.append(is_drawn & ~is_fitted, False)
+            while (is_under[self.parent] & ~is_under[:-1]).any():
+                is_under[:-1] |= is_under[self.parent]
+            original = self._to_fit(np.flatnonzero(is_under[: self.given]))
+            halo = np.flatnonzero(is_drawn & is_fitted)
+            rows = rows[np.argsort(self.place[rows], kind="stable")]
+            around = self._to_fit(halo) if len(halo) else None
+            fitted = refit(original, self._to_fit(rows), viewing, around)
+            fitted[EXCESS] *= _PILED_EXCESS
+            for name, values in fitted.items():
+                self.nodes[name][rows] = values
+            is_fitted[rows] = True
+
+    def _to_fit(self, rows: Array) -> Block:
+        splats = _taken({name: at for name, at in self.nodes.items() if name not in LINKS}, rows)
+        return splats | {EXCESS: splats[EXCESS] / np.float32(_PILED_EXCESS)}
+
     def link(self, is_held: Array, section: int, first: int = 0) -> Array:
         """Return a section's rows, with families in order of place, and point parents at them."""
         rows = np.flatnonzero(is_held)
@@ -203,7 +143,7 @@ class _Tree:
         starts = np.flatnonzero(np.diff(self.parent[rows], prepend=-1))
         parents = self.parent[rows[starts]]
         links = np.diff(starts, append=len(rows)), first + starts, section
-        for name, values in zip(_LINKS, links, strict=True):
+        for name, values in zip(LINKS, links, strict=True):
             self.nodes[name][parents] = values
         return rows
 

@@ -28,10 +28,10 @@ from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
 from splatflow.lod.rules import AUDIT_FILES, LodRules, rules_asked_by
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.edits.transforms import with_coeffs
-from splatflow.splats.levels.nodes import (
+from splatflow.splats.levels.nodes import SECTION
+from splatflow.splats.levels.tiers import (
     NODES_PER_SPLAT,
     ROOT_SECTION,
-    SECTION,
     TIER_RATIO,
     Branch,
     TreeBuilder,
@@ -54,10 +54,21 @@ Sections = dict[int, RecordSpan]
 
 
 def write(
-    cloud: Cloud, destination: Location, split: bool = False, statistics: bool | LodRules = False
+    cloud: Cloud,
+    destination: Location,
+    split: bool = False,
+    statistics: bool | LodRules = False,
+    refit: bool = False,
 ) -> Job[Written]:
     held, rules = with_coeffs(cloud, COEFFS_BY_DEGREE[MOST_DEGREE]), rules_asked_by(statistics)
     sink, degree = merging_sink(held, 5), COEFFS_BY_DEGREE.index(held.coeffs)
+    if refit:
+        from splatflow.splats.levels.refit.fitting import SECONDS_PER_SPLAT, fitting_bytes
+        from splatflow.splats.levels.refit.viewing import surveying_views
+
+        window = min(cloud.count, WINDOW_ROWS)
+        fitting = fitting_bytes(window, window // 2, held.coeffs)
+        sink = replace(sink, fixed_bytes=sink.fixed_bytes + fitting)
     rows = Arrangement(held, "morton", sink)
     assert isinstance(sink.layout, Lossless)
     layout, comments = node_layout(sink.layout), format_comments(cloud.origin, cloud.attrs)
@@ -80,10 +91,12 @@ def write(
             header(nodes, [size // chunks] * chunks)
         read = requests_to_read(context.scratch)
         spill = requests_to_write(context.scratch, min(nodes, 85_000) * record_bytes)
+        survey = surveying_views(held, context) if refit else Plan([], lambda _: None)
         merging = rows.ranges(
             "Merging",
             scratch_bytes=(nodes + rows.count // (TIER_RATIO - 1)) * record_bytes,
             requests=windows * spill,
+            cpu_seconds=SECONDS_PER_SPLAT * (nodes - rows.count) if refit else 0,
         )
         upper = 1 + sum(ceil_div(windows, TIER_RATIO**tier) for tier in range(1, len(shares)))
         coarsening = Stage(
@@ -112,7 +125,7 @@ def write(
             warn_of_extras(cloud)
             if held.coeffs < cloud.coeffs:
                 warn("Dropped the fourth band of harmonics, which .rad cannot hold.")
-            builder = TreeBuilder(layout, workspace.folder("sections"))
+            builder = TreeBuilder(layout, workspace.folder("sections"), survey.run(workspace))
             ranges = merging.run(workspace, builder.windows, shares[0])
             rows.discard_runs()
             lowest = {number: branch for branches in ranges for number, branch in branches}
@@ -133,7 +146,7 @@ def write(
             return written
 
         beside = {"output_bytes": size, "files": chunks, "folders": 1} if split else {}
-        return Plan([merging, coarsening, encoding, file, *audits], run, **beside)
+        return Plan([survey, merging, coarsening, encoding, file, *audits], run, **beside)
 
     return rows.job(
         destination, plan, companions=[*[folder] * split, *(AUDIT_FILES if rules else ())]
