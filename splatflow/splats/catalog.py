@@ -212,13 +212,15 @@ CAMERAS = Option(
     type=str | os.PathLike[str],
 )
 _POINT = tuple[float, float, float]
+EYE = numbers("eye", "X,Y,Z", "look from here in perspective, in world coordinates", type=_POINT)
+TARGET = numbers(
+    "target", "X,Y,Z", "look at this point (default: the middle of the scene)", type=_POINT
+)
 CAMERA = [
     Option("azimuth", "orbit the camera to the right (default: 30)", float, "DEGREES"),
     Option("elevation", "raise the camera; 90 looks straight down (default: 25)", float, "DEGREES"),
-    numbers("eye", "X,Y,Z", "look from here in perspective, in world coordinates", type=_POINT),
-    numbers(
-        "target", "X,Y,Z", "look at this point (default: the middle of the scene)", type=_POINT
-    ),
+    EYE,
+    TARGET,
     Option("fov", "vertical field of view, for perspective (with --eye: 45)", float, "DEGREES"),
     Option("inside", "look from the best place to stand in an interior or on a site"),
     Option("grid", "draw a sheet of six views: those of --inside, of --cameras or of compare"),
@@ -229,6 +231,13 @@ VOXEL_SIZE = Option(
     "voxel_size", "side of a voxel of collision data (default: 0.05)", float, "METRES"
 )
 _WALK = [VOXEL_SIZE, *(option for option in CAMERA if option.name in ("eye", "target")), UP]
+PAGE = [
+    EYE,
+    TARGET,
+    Option("walk", "start a page on foot, with a floor and walls that hold"),
+    VOXEL_SIZE,
+    VIEWER,
+]
 
 
 def _splats(name: str, module: str, conventions: Conventions, *own: Option, **more: Any) -> Output:
@@ -275,7 +284,7 @@ OUTPUTS = [
     _levels("tileset.json", "writers.tileset", _GLTF, LOCATION, HEADING, HEIGHT_OFFSET, AUDIT),
     # An origin stays out of the positions, which Spark holds as float16.
     _levels(".rad", "writers.rad", Conventions("level"), SPLIT, AUDIT),
-    _splats(".html", "viewer.embedded", Conventions(limits_opacity=True), VIEWER, readers=()),
+    _splats(".html", "viewer.embedded", Conventions(limits_opacity=True), *PAGE, readers=()),
     *MAPS,
     PICTURE,
     *COLLISION,

@@ -1,7 +1,7 @@
 """What other programs find in each splat output: its points, and what it says of their place."""
 
-import base64
 import gzip
+import io
 import json
 import re
 import struct
@@ -17,6 +17,7 @@ from PIL import Image
 from plyfile import PlyData
 
 from tests.splats.reference import drawn_positions, rotation_matrices, tables
+from tests.splats.viewer.client import files_inside, first_view
 from tests.support.node import run_node
 from tests.support.rad import read_rad
 
@@ -122,11 +123,8 @@ def tileset(path):
 
 
 def page(path):
-    text = path.read_text()
-    scene = path.with_suffix(".ply")
-    scene.write_bytes(base64.b64decode(re.search(r'class="scene">(.*?)<', text)[1]))
-    turn = json.loads(re.search(r'"turn": (\[.*?\])', text)[1])
-    return Seen(compressed_ply(scene).points @ rotation_matrices([np.roll(turn, 1)])[0].T, "y")
+    scene = _sog(zipfile.Path(io.BytesIO(files_inside(path)["0.sog"])))
+    return Seen(scene.points @ rotation_matrices([np.roll(first_view(path)["turn"], 1)])[0].T, "y")
 
 
 def surface_model(path):

@@ -2,14 +2,16 @@
 
 import os
 import posixpath
+import re
 import socketserver
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from splatflow.core import progress
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MB, batches
 from splatflow.splats.viewer.files import Files, stays_inside
@@ -19,6 +21,8 @@ SCENE_URL, VIEWER_URL = "/scene/", "/viewer/"
 
 _HOST = "127.0.0.1"
 _PIECE_BYTES = 4 * MB
+_RANGE = re.compile(r"bytes=([0-9]{1,18})-([0-9]{0,18})")
+_LONGEST_PROBLEM, _MOST_PROBLEMS = 2000, 1000
 # Not `mimetypes`, which on Windows takes from the registry types that browsers refuse.
 _TYPES = {
     ".css": "text/css",
@@ -39,6 +43,8 @@ class Site(NamedTuple):
     """The scratch that holds its files."""
     make: Callable[[str], bytes | None] | None = None
     """Gives the parts of a scene that has no files, by name."""
+    others: Mapping[str, Location] = {}
+    """Single files, by the path of their URL."""
 
 
 class Server(socketserver.ThreadingTCPServer):
@@ -50,6 +56,7 @@ class Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = os.name != "nt"  # There it would take a port that is in use.
 
     def __init__(self, port: int) -> None:
+        self.problems: set[str] = set()
         try:
             super().__init__((_HOST, port), _Handler)
         except OSError as error:
@@ -70,9 +77,29 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):  # A viewer drops the requests that it no longer needs.
             super().handle()
 
-    def do_GET(self) -> None:
+    def _is_for_us(self) -> bool:
         # A page elsewhere could point its own host name at this address, and read the scene.
-        if self.headers.get("Host", "").partition(":")[0].lower() not in (_HOST, "localhost"):
+        return self.headers.get("Host", "").partition(":")[0].lower() in (_HOST, "localhost")
+
+    def do_POST(self) -> None:
+        """Print what our page tells its user of a file. No other page may write to the terminal."""
+        if not self._is_for_us():
+            return self.send_error(HTTPStatus.MISDIRECTED_REQUEST)
+        if self.path != "/problem" or self.headers["Origin"] != f"http://{self.headers['Host']}":
+            return self.send_error(HTTPStatus.FORBIDDEN)
+        size = self.headers.get("Content-Length", "")
+        if not re.fullmatch("[0-9]{1,9}", size) or int(size) > _LONGEST_PROBLEM:
+            return self.send_error(HTTPStatus.BAD_REQUEST)
+        # A file's name may hold a terminal's control codes.
+        sent = self.rfile.read(int(size)).decode(errors="replace")
+        text, told = "".join(c if c.isprintable() else "?" for c in sent), self.server.problems
+        if text not in told and len(told) < _MOST_PROBLEMS:
+            told.add(text)
+            progress.say(f"The page says: {text}")
+        return self._send("text/plain", b"")
+
+    def do_GET(self) -> None:
+        if not self._is_for_us():
             return self.send_error(HTTPStatus.MISDIRECTED_REQUEST)
         path, site = unquote(self.path.partition("?")[0]), self.server.site
         if path == "/":
@@ -86,25 +113,43 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send("text/plain; charset=utf-8", text, HTTPStatus.INTERNAL_SERVER_ERROR)
         file = stat = None
         with suppress(SplatflowError):
-            if path.startswith(SCENE_URL):
+            if path in site.others:
+                file = site.others[path]
+            elif path.startswith(SCENE_URL):
                 file = site.files.find(path.removeprefix(SCENE_URL)) if site.files else None
             elif site.viewer and stays_inside(name := path.removeprefix(VIEWER_URL)):
                 file = site.viewer / name
             stat = file and file.stat()
         if not (file and stat) or stat.is_folder:
             return self.send_error(HTTPStatus.NOT_FOUND)
-        self._begin(kind, stat.size)
+        return self._send_file(kind, file, stat.size)
+
+    def _send_file(self, kind: str, file: Location, size: int) -> None:
+        start, stop = 0, size
+        if asked := _RANGE.fullmatch(self.headers.get("Range", "")):
+            start, stop = int(asked[1]), min(int(asked[2] or size) + 1, size)
+            if start >= stop:
+                return self._begin(kind, 0, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE, f"*/{size}")
+            self._begin(
+                kind, stop - start, HTTPStatus.PARTIAL_CONTENT, f"{start}-{stop - 1}/{size}"
+            )
+        else:
+            self._begin(kind, size)
         with suppress(SplatflowError):  # The browser sees that it was cut short.
-            for piece in batches(stat.size, _PIECE_BYTES):
-                self.wfile.write(file.read(piece.start, piece.stop))
+            for piece in batches(stop - start, _PIECE_BYTES):
+                self.wfile.write(file.read(start + piece.start, start + piece.stop))
         return None
 
     def _send(self, kind: str, data: bytes, status: HTTPStatus = HTTPStatus.OK) -> None:
         self._begin(kind, len(data), status)
         self.wfile.write(data)
 
-    def _begin(self, kind: str, size: int, status: HTTPStatus = HTTPStatus.OK) -> None:
+    def _begin(
+        self, kind: str, size: int, status: HTTPStatus = HTTPStatus.OK, part: str = ""
+    ) -> None:
         self.send_response(status)
+        if part:
+            self.send_header("Content-Range", f"bytes {part}")
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(size))
         self.send_header("Cache-Control", "no-store")  # The next scene may have the same URLs.

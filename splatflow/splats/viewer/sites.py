@@ -1,13 +1,14 @@
 """What `view` serves for a path: a streamed output as it is, or any other cloud converted."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import numpy as np
 
+from splatflow.core.arguments import Triple
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import load, output_for
 from splatflow.engine.job import Job
@@ -20,21 +21,22 @@ from splatflow.formats.sog.streamed import LodMeta, parse_lod_meta
 from splatflow.splats.catalog import OUTPUTS
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.render.framing import origin_of
-from splatflow.splats.render.views import OwnCameras
 from splatflow.splats.scene.survey import Scene, known_up, surveying
 from splatflow.splats.sources.open import FIRST_BYTES, expand
-from splatflow.splats.viewer.embedded import SCENE, viewable
+from splatflow.splats.viewer.embedded import viewable
 from splatflow.splats.viewer.files import Files
-from splatflow.splats.viewer.packages import CESIUM, SUPERSPLAT, Package
-from splatflow.splats.viewer.pages import first_view, page
+from splatflow.splats.viewer.first_view import FirstView
+from splatflow.splats.viewer.packages import CESIUM, SUPERSPLAT, Links, Package
+from splatflow.splats.viewer.pages import page
 from splatflow.splats.viewer.server import SCENE_URL, VIEWER_URL, Site
+from splatflow.splats.viewer.tilesets import tileset_view
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 
 MOST_UNSTREAMED = 5_000_000
 """A larger cloud gets levels of detail, which a browser needs to draw it."""
 
-_STREAMED, _TILESET = "lod-meta.json", "tileset.json"
+_CONVERTED, _STREAMED, _TILESET = "scene.compressed.ply", "lod-meta.json", "tileset.json"
 
 
 def streamed_output(paths: Sequence[str]) -> Location | None:
@@ -43,12 +45,21 @@ def streamed_output(paths: Sequence[str]) -> Location | None:
     return None if others else _manifest(first)
 
 
-def is_tileset(manifest: Location) -> bool:
-    return manifest.name != _STREAMED
+def is_streamed_sog(manifest: Location) -> bool:
+    return manifest.name == _STREAMED
 
 
-def tileset_site(manifest: Location, title: str, viewer: PathLike | None = None) -> Site:
-    return _site("tileset", title, manifest, CESIUM, _copy_of(CESIUM, viewer))
+def tileset_job(
+    manifest: Location,
+    title: str,
+    up: str | None = None,
+    eye: Triple | None = None,
+    target: Triple | None = None,
+    viewer: PathLike | None = None,
+) -> Job[Site]:
+    view = tileset_view(manifest, up, eye, target)
+    site = _Viewer.of([CESIUM], viewer).site("tileset", title, manifest, view=view)
+    return Job(lambda _: Plan([], lambda _: site, subject="a tileset, served as it is"))
 
 
 def streamed_scene(manifest: Location) -> LodMeta:
@@ -61,44 +72,40 @@ def site_job(
     title: str,
     manifest: Location | None = None,
     up: str | None = None,
-    cameras: PathLike | None = None,
     viewer: PathLike | None = None,
+    **start: Any,
 ) -> Job[Site]:
     """Convert the cloud into scratch, unless it is a level of the streamed scene at `manifest`."""
-    upward, local, shift = known_up(cloud, up), _copy_of(SUPERSPLAT, viewer), np.zeros(3)
+    upward, shown_by, shift = known_up(cloud, up), _Viewer.of([SUPERSPLAT], viewer), np.zeros(3)
     if manifest:
         # Opening gives an origin to positions that lie far out. The viewer takes them as they are.
         stated = parse_comments(streamed_scene(manifest).comments, manifest)[0]
         shift = origin_of(cloud) - (stated or 0)
-    own, cloud = OwnCameras.of(cloud, cameras), cloud if manifest else viewable(cloud)
+    cloud = cloud if manifest else viewable(cloud)
+    first = FirstView.of(cloud, shift, **start)
 
     def converting(context: PlanContext, found: Scene | None) -> Plan[Site]:
-        name = (
-            SCENE if (found.dense.kept if found else cloud.count) <= MOST_UNSTREAMED else _STREAMED
-        )
+        count, opening = found.dense.kept if found else cloud.count, first.plan(found, context)
+        name = _CONVERTED if count <= MOST_UNSTREAMED else _STREAMED
         write = load(output_for(OUTPUTS, name, name, {})[0].function)
         writing = [] if manifest else [nested(lambda folder: write(cloud, folder / name), context)]
 
         def run(workspace: Workspace) -> Site:
-            assert found
+            view, voxels = opening.run(workspace)
             scene = manifest or workspace.folder("scene") / name
-            view = first_view(found, own.photos, shift)
             for plan in writing:
                 plan.run(workspace, scene.parent)
-            site = _site("cloud", title, scene, SUPERSPLAT, local, view=view, name=scene.name)
-            return site._replace(keeps=workspace.folders)
+            site = shown_by.site("cloud", title, scene, view=view, name=scene.name)
+            others = {f"/{name}": file for name, file in voxels.items()}
+            return site._replace(keeps=workspace.folders, others={**site.others, **others})
 
-        return Plan(writing, run, provisional=True)
+        return Plan([opening, *writing], run, provisional=True)
 
     return Job(
         lambda context: surveyed(surveying(cloud, context, upward), partial(converting, context)),
-        identity=("view", cloud.kept_blocks(cloud.variables).name),
+        identity=("view", cloud.kept_blocks(cloud.variables).name, first.identity, repr(upward)),
         inputs=cloud.inputs,
     )
-
-
-def _copy_of(package: Package, viewer: PathLike | None) -> Location | None:
-    return None if viewer is None else package.copy_in(viewer)
 
 
 def _manifest(path: Location) -> Location | None:
@@ -115,14 +122,22 @@ def _manifest(path: Location) -> Location | None:
     return None
 
 
-def _site(
-    template: str,
-    title: str,
-    manifest: Location,
-    package: Package,
-    local: Location | None,
-    **values: Any,
-) -> Site:
-    links = package.own_links(lambda name: VIEWER_URL + name) if local else package.cdn_links()
-    text = page(template, title, links, url=SCENE_URL + quote(manifest.name), **values)
-    return Site(text, Files(manifest.parent, manifest.name), local)
+class _Viewer(NamedTuple):
+    """Where a page gets its viewer, and what of that the server gives."""
+
+    links: Links
+    folder: Location | None = None
+    files: Mapping[str, Location] = {}
+
+    @classmethod
+    def of(cls, packages: Sequence[Package], folder: PathLike | None) -> "_Viewer":
+        if folder is None:
+            return cls({name: at for each in packages for name, at in each.cdn_links().items()})
+        copies = [package.copy_in(folder) for package in packages]
+        links = {name: at for copy in copies for name, at in copy.links(VIEWER_URL).items()}
+        files = {VIEWER_URL + name: file for copy in copies for name, file in copy.files.items()}
+        return cls(links, copies[0].folder, files)
+
+    def site(self, template: str, title: str, manifest: Location, **values: Any) -> Site:
+        text = page(template, title, self.links, url=SCENE_URL + quote(manifest.name), **values)
+        return Site(text, Files(manifest.parent, manifest.name), self.folder, others=self.files)

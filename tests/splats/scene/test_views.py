@@ -1,7 +1,6 @@
 """Pictures, scores and pages of a place are taken from inside it, or through the user's cameras."""
 
 import json
-import re
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ import splatflow as sf
 from tests.splats.reference import save_ply
 from tests.splats.render.scenes import globe
 from tests.splats.scene.places import FURNITURE, HEIGHT, flat
+from tests.splats.viewer import client
 
 EYES = [(1, 3.5, 1.5), (8, 0.5, 1.5)]
 
@@ -78,7 +78,7 @@ def test_a_users_cameras_give_the_views(cameras, cli, tmp_path):
 def test_a_page_opens_inside(cameras, tmp_path):
     def first_view(**options):
         sf.write_cloud(flat(), page := tmp_path / "flat.html", overwrite=True, **options)
-        view = json.loads(re.search(r"mode \} = (.*);", page.read_text(encoding="utf-8"))[1])
+        view = client.first_view(page)
         x, y, z = view["eye"]  # The page has y up.
         return (x, -z, y), view["mode"]
 

@@ -1,13 +1,15 @@
 import queue
 import threading
 import webbrowser
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 
 import pytest
 
 from splatflow.cli.main import main
+from splatflow.splats.viewer import packages
 from splatflow.splats.viewer.server import Server
+from tests.splats.viewer.browser import Browser, Cdn
 
 
 @pytest.fixture
@@ -39,3 +41,17 @@ def serving(monkeypatch):
 @pytest.fixture
 def viewing(serving):
     return partial(serving, "view")
+
+
+@pytest.fixture(scope="session")
+def browser(chromium):
+    with closing(Browser(chromium)) as shared:
+        yield shared
+
+
+@pytest.fixture
+def cdn(monkeypatch):
+    with Cdn() as server:
+        monkeypatch.setattr(packages, "CDN", server.url)
+        yield server
+        server.shutdown()

@@ -1,4 +1,4 @@
-"""`view` serves an output and nothing else, and its pages and `.html` draw in a real browser."""
+"""What a `.html` holds, and that `view` serves an output and nothing else."""
 
 import base64
 import hashlib
@@ -7,21 +7,17 @@ import re
 import socket
 from pathlib import Path
 
-import DracoPy
-import numpy as np
 import pytest
-from PIL import Image
+from scipy.spatial import KDTree
 
 import splatflow as sf
-from splatflow.splats.viewer import embedded, sites
-from splatflow.splats.viewer.packages import CESIUM, SUPERSPLAT
+from splatflow.splats.viewer import embedded, inlining, pieces, sites
+from splatflow.splats.viewer.packages import CESIUM, SPARK, SUPERSPLAT, THREE
 from splatflow.splats.viewer.pages import page
-from tests.lod.assets import Model, grid_arrays, save, tile, tileset
-from tests.splats.edits.scenes import georeferenced
-from tests.splats.reference import save_ply
-from tests.splats.render.scenes import globe, painted
-from tests.splats.viewer.client import get
-from tests.support.node import run_node
+from tests.lod.assets import save, tile, tileset
+from tests.splats.reference import random_cloud, save_ply
+from tests.splats.render.scenes import globe
+from tests.splats.viewer.client import files_inside, get, post
 from tests.support.outside import absent, node_modules
 
 
@@ -96,19 +92,72 @@ def test_every_file_of_other_peoples_tilesets_is_reached(name, viewing, real_dat
         assert {path: get(url, f"/scene/{path}") for path in order} == own
 
 
-def test_a_page_holds_the_compressed_ply(scheduler, tmp_path, monkeypatch):
-    monkeypatch.setattr(embedded, "_PART_BYTES", 9000)
-    sf.write_cloud(globe(), expected := tmp_path / "expected.compressed.ply")
-    sf.write_cloud(globe(), first := tmp_path / "scene.html")
-    parts = re.findall(r'class="scene">([^<]*)</script>', first.read_text(encoding="utf-8"))
-    assert len(parts) == 6
-    assert b"".join(map(base64.b64decode, parts)) == expected.read_bytes()
+def test_a_page_holds_every_splat_as_sog_does(scheduler, tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_ROWS", 1024)
+    monkeypatch.setattr(inlining, "PART_BYTES", 9000)
+    cloud = random_cloud(2500, 3)
+    sf.write_cloud(cloud, first := tmp_path / "scene.html")
+    files = files_inside(first)
+    assert list(files) == ["0.sog", "1.sog", "2.sog", "lod-meta.json"]
+    save(tmp_path / "inside", files)
+    held = sf.open_cloud(tmp_path / "inside" / "*.sog").compute()
+    nearest = KDTree(cloud.position.values).query(held.position.values)[1]
+    assert sorted(nearest) == list(range(2500))
+    for name in ("sh_dc", "sh_rest"):
+        given = cloud[name].values[nearest]
+        assert abs(held[name].values - given).mean() < 0.1 * abs(given).mean()
     cluster, second = sf.Resources(scheduler=scheduler), tmp_path / "other" / "scene.html"
-    sf.write_cloud(globe().chunk(splat=701), second, resources=cluster)
+    sf.write_cloud(cloud.chunk(splat=701), second, resources=cluster)
     assert files_in(second.parent) == {"scene.html": first.read_bytes()}
 
 
-@pytest.mark.parametrize("template", ["cloud", "tileset"])
+@pytest.mark.slow
+@pytest.mark.parametrize("coeffs", [0, 15])
+def test_a_page_is_little_larger_than_a_sog_and_needs_far_less_memory(coeffs, tmp_path):
+    cloud = sf.open_cloud(save_ply(random_cloud(140_000, coeffs), tmp_path / "scan.ply"))
+    small = sf.Resources(memory="70MB" if coeffs else "41MB")
+    with pytest.raises(sf.SplatflowError, match="one SOG file"):
+        sf.write_cloud(cloud, tmp_path / "a.sog", resources=small)
+    written = sf.write_cloud(cloud, tmp_path / "a.html", resources=small)
+    assert written.bytes < 1.4 * sf.write_cloud(cloud, tmp_path / "a.sog").bytes
+
+
+def test_a_file_is_served_by_ranges(viewing, tmp_path):
+    data = save(tmp_path, {"tileset.json": tileset(tile())}).read_bytes()
+    with viewing(tmp_path) as url:
+        ranges = "3-9", "20-", "20-9999", f"{len(data)}-", "9-3", "-"
+        found = [get(url, "/scene/tileset.json", Range=f"bytes={each}") for each in ranges]
+    assert found == [data[3:10], data[20:], data[20:], 416, 416, data]
+
+
+def test_only_our_page_is_heard_in_the_terminal(viewing, tmp_path, capsys):
+    with viewing(save(tmp_path, {"tileset.json": tileset(tile())})) as url:
+        own = url.rstrip("/")
+        assert post(url, "/problem", "a\x1b[2J\n.glb", Origin=own) == b""
+        assert post(url, "/problem", "a\x1b[2J\n.glb", Origin=own) == b""
+        assert post(url, "/problem", "", Origin="http://elsewhere.invalid") == 403
+        assert post(url, "/problem", "") == post(url, "/other", "", Origin=own) == 403
+        assert post(url, "/problem", "", Origin="http://a.invalid", Host="a.invalid") == 421
+        assert post(url, "/problem", "", Origin=own, **{"Content-Length": "9999"}) == 400
+    assert capsys.readouterr().err == "The page says: a?[2J?.glb\n"
+
+
+def test_a_tileset_is_checked_before_it_is_served(cli, tmp_path):
+    def answer(document, *flags):
+        done = cli("view", save(tmp_path, {"tileset.json": document}), "--dry-run", *flags)
+        return done.out + done.err
+
+    whole, on_earth = tileset(tile()), {"sphere": [6_378_137, 0, 0, 10]}
+    assert "[view] a tileset, served as it is" in answer(whole, "--up", "y")
+    assert re.search(
+        r"tileset.json is not valid JSON.* Export", answer(json.dumps(whole).encode()[:70])
+    )
+    assert "tileset.json is malformed: 'root' is missing" in answer({"asset": {}})
+    assert "lies on the Earth" in answer(tileset(tile(boundingVolume=on_earth)), "--up", "y")
+    assert "both at (1, 2, 3)" in answer(whole, "--eye", "1,2,3", "--target", "1,2,3")
+
+
+@pytest.mark.parametrize("template", ["cloud", "tileset", "rad"])
 def test_names_stay_text(template):
     name = "</title></script><b x='1' y=\"2\">"
     text = page(template, name, CESIUM.cdn_links(), url=name, name=name, view={}).decode()
@@ -126,12 +175,27 @@ def test_refusals(cli, tmp_path, monkeypatch):
         assert (
             "npm install @playcanvas/supersplat-viewer@" in cli(*command, "--viewer", tmp_path).err
         )
-    monkeypatch.setattr(embedded, "LARGEST_PAGE", 50_000)
-    assert re.search(r"3,000 splats would have 6\d.* is 50 kB", cli("convert", scan, out).err)
+        assert "both at (1, 2, 3)" in cli(*command, "--eye", "1,2,3", "--target", "1,2,3").err
+        assert "either cameras or eye" in cli(*command, "--eye", "1,2,3", "--cameras", scan).err
+        assert "Add --walk" in cli(*command, "--voxel-size", 0.1).err
+
+    monkeypatch.setattr(embedded, "LARGEST_PAGE", 40_000)
+    assert re.search(r"3,000 splats would have 5\d.* is 40 kB", cli("convert", scan, out).err)
     assert list(tmp_path.iterdir()) == [scan]
 
 
-@pytest.mark.parametrize("package", [SUPERSPLAT, CESIUM], ids=lambda package: package.name)
+def test_a_cut_off_copy_of_the_viewer_is_refused(cli, tmp_path):
+    described = {"name": SUPERSPLAT.name, "version": SUPERSPLAT.version}
+    save(tmp_path, {"package.json": described, "public/index.js": b"const"})
+    scan = save_ply(globe(), tmp_path / "scan.ply")
+    for command in (("view", scan), ("convert", scan, tmp_path / "a.html")):
+        said = cli(*command, "--viewer", tmp_path).err
+        assert re.search(r"index.js is missing, cut short or altered.* run `npm install", said)
+
+
+@pytest.mark.parametrize(
+    "package", [SUPERSPLAT, CESIUM, SPARK, THREE], ids=lambda package: package.name
+)
 def test_the_hashes_are_those_of_the_published_package(package):
     if not (root := node_modules() / package.name).exists():
         absent(f"{package.name} is not installed: set SPLATFLOW_NODE_MODULES")
@@ -139,111 +203,5 @@ def test_the_hashes_are_those_of_the_published_package(package):
     files = {name: (root / package.folder / name).read_bytes() for name in package.hashes}
     digests = {name: hashlib.sha256(data).digest() for name, data in files.items()}
     assert package.hashes == {name: base64.b64encode(d).decode() for name, d in digests.items()}
-    decoders = re.findall(r'wasmBinaryFile:"(.*?)"', files[package.script].decode())
-    assert {package.style, *decoders} <= set(files)
-
-
-def report_on(chromium, package, url, folder, *altered):
-    script = Path(__file__).with_name("visit.mjs")
-    return run_node(script, package.name, chromium, url, folder, *altered)
-
-
-def visit(chromium, package, url, folder, *, from_cdn=False):
-    """Return the page's title, and its picture, which a drag must change."""
-    report = report_on(chromium, package, url, folder)
-    assert (report["problem"], report["outside"], report["errors"]) == ("", [], [])
-    # Once each, since a second request would be one with no hash.
-    hashed = sorted(package.cdn + name for name in package.hashes)
-    assert sorted(report["fromCdn"]) == (hashed if from_cdn else [])
-    before, after = (
-        np.asarray(Image.open(folder / f"{name}.png").convert("RGB"), float) / 255
-        for name in ("before", "after")
-    )
-    assert (abs(before - after).max(axis=2) > 0.05).mean() > 0.03
-    return report["title"], before
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "from_cdn"),
-    [
-        ("it's &amp; more.html", False),
-        ("a.html", True),
-        ("scan.zarr", False),
-        ("lod-meta.json", True),
-    ],
-)
-def test_a_cloud_is_drawn_framed_and_upright_and_dragging_turns_it(
-    name, from_cdn, chromium, viewing, tmp_path
-):
-    # A floater far enough to put the camera inside the scene's box.
-    cloud = georeferenced(sf.merge_clouds([globe(), painted([(90, -90, 90)], (1, 1, 1))]))
-    path, viewer = tmp_path / "out" / name, None if from_cdn else node_modules()
-    if name.endswith(".html"):
-        sf.write_cloud(cloud, path, viewer=viewer)
-        title, picture = visit(chromium, SUPERSPLAT, path.as_uri(), tmp_path, from_cdn=from_cdn)
-        assert title == path.stem
-    else:
-        sf.write_cloud(cloud, path)
-        with viewing(path, *(["--viewer", viewer] if viewer else [])) as url:
-            title, picture = visit(chromium, SUPERSPLAT, url, tmp_path, from_cdn=from_cdn)
-        assert title == str(path)
-    expected = sf.render(cloud, size=(360, 360), fov=45).colour.values
-    assert abs(picture[:, 60:-60] - expected).mean() < 0.02
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("place", [{}, {"crs": "EPSG:32633", "origin": (500_000, 5_000_000)}])
-def test_a_terrain_is_drawn_whole_in_cesium(place, chromium, viewing, tmp_path):
-    sf.write_terrain(sf.heightfield(257, 257, seed=7), tmp_path / "out" / "tileset.json", **place)
-    with viewing(tmp_path / "out", "--viewer", node_modules()) as url:
-        _, picture = visit(chromium, CESIUM, url, tmp_path)
-    ground = abs(picture - picture[0, 0]).max(axis=2) > 0.05
-    assert ground.mean() == pytest.approx(ground[5:-5, 5:-5].sum() / ground.size)
-    assert ground.mean() > 0.08
-
-
-@pytest.mark.slow
-def test_a_tileset_of_splats_is_framed_on_its_bulk_in_cesium(chromium, viewing, tmp_path):
-    ball = sf.transform(globe(), translate=(5, 2, 7))
-    cloud = sf.merge_clouds([ball, painted([(90, -90, 90)], (1, 1, 1))])
-    sf.write_cloud(cloud, tmp_path / "out" / "tileset.json", location=(11, 48, 500), up="z")
-    with viewing(tmp_path / "out") as url:
-        _, picture = visit(chromium, CESIUM, url, tmp_path, from_cdn=True)
-    expected = sf.render(ball, size=(480, 360), fov=46, up="z", elevation=30).colour.values
-    assert abs(picture - expected).mean() < 0.04
-
-
-def draco_tileset(folder):
-    positions, faces = grid_arrays(4)
-    model = Model().mesh(positions, faces)
-    packing = {
-        "bufferView": model.view(DracoPy.encode(positions, faces)),
-        "attributes": {"POSITION": 0},
-    }
-    model.json["meshes"][0]["primitives"][0]["extensions"] = {"KHR_draco_mesh_compression": packing}
-    model.json["extensionsUsed"] = ["KHR_draco_mesh_compression"]
-    model.json["accessors"][0] |= {"min": [0, 0, 0], "max": [1, 1, 0]}
-    for accessor in model.json["accessors"]:
-        del accessor["bufferView"]
-    return save(folder, {"tileset.json": tileset(tile("a.glb")), "a.glb": model.glb()})
-
-
-@pytest.mark.slow
-def test_cesium_decodes_draco_with_the_checked_decoder(chromium, viewing, tmp_path):
-    with viewing(draco_tileset(tmp_path)) as url:
-        visit(chromium, CESIUM, url, tmp_path, from_cdn=True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("altered", ["index.js", "index.css", "Cesium.js", "draco_decoder.wasm"])
-def test_a_file_that_the_cdn_has_altered_is_not_run(altered, chromium, viewing, tmp_path):
-    if altered in SUPERSPLAT.hashes:
-        sf.write_cloud(globe(), path := tmp_path / "scene.html")
-        report = report_on(chromium, SUPERSPLAT, path.as_uri(), tmp_path, altered)
-    else:
-        with viewing(draco_tileset(tmp_path)) as url:
-            report = report_on(chromium, CESIUM, url, tmp_path, altered)
-    assert any(url.endswith(altered) for url in report["fromCdn"])
-    assert report["title"] != "ran"
-    assert "is not as it was published" in report["problem"]
+    decoders = re.findall(r'wasmBinaryFile:"(.*?)"', files[package.entries[0]].decode())
+    assert {*package.entries, *decoders} <= set(files)

@@ -1,0 +1,130 @@
+"""The splats of a page: runs of the Morton order, each a small SOG, under a manifest of one level.
+
+One SOG would need the whole cloud in memory. A piece has the same length on any budget, and needs
+no more than the sort does.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from splatflow.core.sizes import ceil_div
+from splatflow.engine.plan import Plan, PlanContext
+from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.sog.archive import zip_files
+from splatflow.formats.sog.encode import MAX_PALETTE, encode_bytes, encode_sog
+from splatflow.formats.sog.streamed import LeafRows, LodMeta, LodNode, dump_lod_meta
+from splatflow.formats.splat_values import Array, Block, unit_quaternions
+from splatflow.splats.cloud import Cloud, splat_bytes
+from splatflow.splats.levels.tree import short_box
+from splatflow.splats.sort.arrange import Arrangement, Sink
+from splatflow.splats.sort.records import Lossless, RecordField, Rows
+from splatflow.splats.viewer.inlining import inlined, inlined_size
+from splatflow.splats.writers.sog import SogStyle
+from splatflow.storage.location import Location
+from splatflow.storage.pieces import Piece, Span, spilled
+from splatflow.storage.requests import requests_to_write
+
+MANIFEST = "lod-meta.json"
+PIECE_ROWS = 1 << 16
+
+_FEWEST_ENTRIES, _MOST_ENTRIES = 1 << 11, 1 << 13
+_MOST_HARMONIC = 4.0
+_MOST_HALF = 60_000
+
+
+@dataclass(frozen=True)
+class _Narrow(Lossless):
+    """Records with exact positions, and other values only somewhat finer than SOG's 8 bits."""
+
+    @classmethod
+    def for_cloud(cls, cloud: Cloud) -> "_Narrow":
+        columns, offset = {}, 0
+        for name in cloud.variables:
+            dtype = {"position": "float32", "sh_rest": "int8"}.get(name, "float16")
+            columns[name] = RecordField(offset, cloud.columns[name].shape, dtype)
+            offset += columns[name].words
+        return cls(columns, offset)
+
+    def pack(self, block: Block, rows: Array, records: Array, slots: Array) -> None:
+        with np.errstate(all="ignore"):  # Invalid splats are in the block, but not among its rows.
+            narrow = {name: _narrowed(name, block[name]) for name in self.columns}
+        super().pack(narrow, rows, records, slots)
+
+
+def _narrowed(name: str, values: Array) -> Array:
+    if name == "position":
+        return values
+    if name == "sh_rest":
+        # By their roots, since most are small.
+        roots = np.sqrt(np.abs(values).clip(max=_MOST_HARMONIC) * (127**2 / _MOST_HARMONIC))
+        return np.asarray(np.rint(np.copysign(roots, values, out=roots), out=roots).astype(np.int8))
+    values = unit_quaternions(values) if name == "rotation" else values
+    return np.asarray(values.clip(-_MOST_HALF, _MOST_HALF).astype(np.float16))
+
+
+def _widened(block: Block) -> Block:
+    wide = {name: values.astype(np.float32, copy=False) for name, values in block.items()}
+    for channel in wide["sh_rest"].transpose(1, 0, 2) if "sh_rest" in wide else ():
+        channel *= np.abs(channel) * np.float32(_MOST_HARMONIC / 127**2)
+    return wide
+
+
+class _Encoded(NamedTuple):
+    text: Span
+    count: int  # type: ignore[assignment]
+    low: Array
+    high: Array
+
+
+def arrangement(cloud: Cloud) -> Arrangement:
+    """The splats must be valid."""
+    rows = min(cloud.count, PIECE_ROWS)
+    encoding = encode_bytes(rows, cloud.coeffs, most_palette=_MOST_ENTRIES)
+    fixed = rows * splat_bytes(cloud.coeffs) + encoding
+    return Arrangement(cloud, "morton", Sink(_Narrow.for_cloud(cloud), PIECE_ROWS, 0, fixed))
+
+
+def expected_size(count: int, coeffs: int) -> int:
+    entries = ceil_div(count, PIECE_ROWS) * min(count, _palette_for(count))
+    return inlined_size(int(count * 13.5) + (2 * count + 3 * coeffs * entries) * (coeffs > 0))
+
+
+def encoding(rows: Arrangement, context: PlanContext) -> Plan[list[Piece]]:
+    """Plan the text of the pieces, in scratch. That of the manifest comes last."""
+    size, pieces = expected_size(rows.count, rows.cloud.coeffs), ceil_div(rows.count, PIECE_ROWS)
+    writes = pieces * requests_to_write(context.scratch, size // pieces)
+    stages = rows.ranges("Encoding", scratch_bytes=size, requests=writes)
+
+    def run(workspace: Workspace) -> list[Piece]:
+        model, folder = SogStyle.of(rows.cloud, 2).model, workspace.folder("encoded")
+        ranges = stages.run(workspace, _encode, model, _palette_for(rows.count), folder)
+        found: list[_Encoded] = [piece for some in ranges for piece in some]
+        leaves = tuple(
+            LodNode(*short_box(piece.low, piece.high), lods={0: LeafRows(at, 0, piece.count)})
+            for at, piece in enumerate(found)
+        )
+        corners = np.array([(piece.low, piece.high) for piece in found]).reshape(-1, 3)
+        tree = LodNode(*short_box(corners.min(axis=0), corners.max(axis=0)), children=leaves)
+        names = tuple(f"/{at}.sog" for at in range(len(found)))
+        manifest = dump_lod_meta(LodMeta(1, names, tree, model=model))
+        return [*(piece.text for piece in found), inlined(MANIFEST, manifest)]
+
+    return replace(stages, run=run)
+
+
+def _palette_for(count: int) -> int:
+    """Pieces share out the entries of one SOG. Their shorter labels pay for some more."""
+    return min(max(MAX_PALETTE * PIECE_ROWS // count, _FEWEST_ENTRIES), _MOST_ENTRIES)
+
+
+def _encode(rows: Rows, model: str | None, palette: int, folder: Location) -> list[_Encoded]:
+    def piece(start: int) -> _Encoded:
+        block = _widened(rows.block(start, start + PIECE_ROWS))
+        name, position = f"{(rows.start + start) // PIECE_ROWS}.sog", block["position"]
+        sog = zip_files(encode_sog(block, model=model, most_palette=palette))
+        text, along = spilled(folder / name, inlined(name, sog)), np.asfortranarray(position)
+        return _Encoded(text, len(position), along.min(axis=0), along.max(axis=0))
+
+    return [piece(start) for start in range(0, len(rows), PIECE_ROWS)]
