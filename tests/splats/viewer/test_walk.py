@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 # It is under the 5 m that the viewer asks of a place to walk in.
 SIDES = 4.5, 4, HEIGHT
 WALK = """seconds => {
-  const keys = (type) => dispatchEvent(new KeyboardEvent(type, { code: 'ArrowUp', key: 'ArrowUp' }));
+  const keys = (type) => dispatchEvent(new KeyboardEvent(type, { code: 'ArrowUp', key: '' }));
   if (seconds) keys('keydown');
   for (let frame = 0; frame < 30 * seconds; frame++) app.update(1 / 30);
   keys('keyup');
