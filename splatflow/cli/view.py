@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _CLOUD = Step("view", ".splats.viewer.sites:site_job", gives=None)
 _TILESET = Step("view", ".splats.viewer.sites:tileset_job", takes=None, gives=None)
+_RAD = Step("view", ".splats.viewer.sites:rad_job", takes=None, gives=None)
 _PAGE = [VIEW_UP, CAMERAS, *PAGE]
 
 
@@ -64,6 +65,8 @@ def _steps(arguments: argparse.Namespace) -> "Pipeline":
         # The coarsest level will do for a first view, but its splats would narrow a door.
         level = levels[0 if "walk" in given else -1]
         command.add(_CLOUD, command.open(manifest, level=level), manifest=manifest, **given)
+    elif sites.is_rad(manifest):
+        command.add(_RAD, manifest=manifest, **given)
     elif unusable := given.keys() & {"cameras", "voxel_size"}:
         flag = min(unusable).replace("_", "-")
         raise SplatflowError(f"{manifest} is a tileset, which takes no --{flag}.")

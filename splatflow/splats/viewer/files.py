@@ -15,11 +15,12 @@ from splatflow.core.errors import SplatflowError
 from splatflow.storage.location import Location
 
 _TEXT = rb'"(?:[^"\\]|\\.){1,4096}"'
-# In 3D Tiles and glTF, and then in SOG. Binary formats hold their JSON as it is.
+# In 3D Tiles and glTF, and then in SOG and .rad. Binary formats hold their JSON as it is.
 _NAMING = re.compile(
-    rb'"(?:uri|url|schemaUri|environment|filenames|files)"\s*:\s*(\[[^]]*]|%s)' % _TEXT
+    rb'"(?:uri|url|schemaUri|environment|filenames?|files)"\s*:\s*(\[[^]]*]|%s)' % _TEXT
 )
 _BINARIES = ".gltf", ".glb", ".b3dm", ".i3dm", ".cmpt", ".subtree"
+_LONGEST_RAD_HEADER = 2**20  # Spark reads no more.
 _COORDINATE = re.compile(r"\{(?:level|x|y|z)}")
 
 
@@ -64,7 +65,8 @@ def stays_inside(path: str) -> bool:
 
 def _names(file: Location) -> Iterator[str]:
     with suppress(SplatflowError):
-        data = file.read()
+        is_rad = file.name.lower().endswith(".rad")
+        data = file.read(0, _LONGEST_RAD_HEADER) if is_rad else file.read()
         for value in _NAMING.findall(data):
             for text in re.findall(_TEXT, value):
                 with suppress(ValueError):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -16,17 +17,21 @@ from splatflow.engine.nested import nested
 from splatflow.engine.plan import Plan, PlanContext, surveyed
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply.comments import parse_comments
+from splatflow.formats.rad.container import CHUNK_ROWS, RadHeader, read_header
 from splatflow.formats.sog.json_fields import check_json_size
 from splatflow.formats.sog.streamed import LodMeta, parse_lod_meta
+from splatflow.formats.splat_values import Array
 from splatflow.splats.catalog import OUTPUTS
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.render.framing import origin_of
 from splatflow.splats.scene.survey import Scene, known_up, surveying
+from splatflow.splats.sources.gltf_tables import naming
 from splatflow.splats.sources.open import FIRST_BYTES, expand
+from splatflow.splats.sources.rad import coarsest
 from splatflow.splats.viewer.embedded import viewable
 from splatflow.splats.viewer.files import Files
 from splatflow.splats.viewer.first_view import FirstView
-from splatflow.splats.viewer.packages import CESIUM, SUPERSPLAT, Links, Package
+from splatflow.splats.viewer.packages import CESIUM, SPARK, SUPERSPLAT, THREE, Links, Package
 from splatflow.splats.viewer.pages import page
 from splatflow.splats.viewer.server import SCENE_URL, VIEWER_URL, Site
 from splatflow.splats.viewer.tilesets import tileset_view
@@ -40,13 +45,17 @@ _CONVERTED, _STREAMED, _TILESET = "scene.compressed.ply", "lod-meta.json", "tile
 
 
 def streamed_output(paths: Sequence[str]) -> Location | None:
-    """Return the first file of the one streamed SOG or tileset that the paths name."""
+    """Return the first file of the one streamed SOG, .rad or tileset that the paths name."""
     first, *others = expand(paths)
     return None if others else _manifest(first)
 
 
 def is_streamed_sog(manifest: Location) -> bool:
     return manifest.name == _STREAMED
+
+
+def is_rad(manifest: Location) -> bool:
+    return manifest.name.lower().endswith(".rad")
 
 
 def tileset_job(
@@ -60,6 +69,34 @@ def tileset_job(
     view = tileset_view(manifest, up, eye, target)
     site = _Viewer.of([CESIUM], viewer).site("tileset", title, manifest, view=view)
     return Job(lambda _: Plan([], lambda _: site, subject="a tileset, served as it is"))
+
+
+def rad_job(
+    manifest: Location,
+    title: str,
+    up: str | None = None,
+    viewer: PathLike | None = None,
+    **start: Any,
+) -> Job[Site]:
+    """The first view is chosen from the first chunk, so no other is read."""
+    header, cloud = _rad_header(manifest), coarsest(manifest)
+    upward, shown_by = known_up(cloud, up), _Viewer.of([SPARK, THREE], viewer)
+    first = FirstView.of(cloud, _shift(cloud, header.comments, manifest), **start)
+    more = {"chunks": len(header.chunks), "antialiased": cloud.attrs.get("render_mode") == "mip"}
+
+    def serving(context: PlanContext, found: Scene | None) -> Plan[Site]:
+        opening = first.plan(found, context)
+
+        def run(workspace: Workspace) -> Site:
+            return shown_by.site("rad", title, manifest, view=opening.run(workspace).view | more)
+
+        return Plan([opening], run)
+
+    def plan(context: PlanContext) -> Plan[Site]:
+        survey = surveyed(surveying(viewable(cloud), context, upward), partial(serving, context))
+        return replace(survey, subject=f"{header.count:,} nodes, served as they are")
+
+    return Job(plan, inputs=cloud.inputs)
 
 
 def streamed_scene(manifest: Location) -> LodMeta:
@@ -78,9 +115,7 @@ def site_job(
     """Convert the cloud into scratch, unless it is a level of the streamed scene at `manifest`."""
     upward, shown_by, shift = known_up(cloud, up), _Viewer.of([SUPERSPLAT], viewer), np.zeros(3)
     if manifest:
-        # Opening gives an origin to positions that lie far out. The viewer takes them as they are.
-        stated = parse_comments(streamed_scene(manifest).comments, manifest)[0]
-        shift = origin_of(cloud) - (stated or 0)
+        shift = _shift(cloud, streamed_scene(manifest).comments, manifest)
     cloud = cloud if manifest else viewable(cloud)
     first = FirstView.of(cloud, shift, **start)
 
@@ -108,10 +143,25 @@ def site_job(
     )
 
 
+def _shift(cloud: Cloud, comments: Sequence[str], manifest: Location) -> Array:
+    """Opening gives an origin to positions that lie far out. A viewer takes them as they are."""
+    return origin_of(cloud) - (parse_comments(comments, manifest)[0] or 0)
+
+
+def _rad_header(file: Location) -> RadHeader:
+    with naming(file):
+        return read_header(file.read, file.existing().size)
+
+
 def _manifest(path: Location) -> Location | None:
     """Return the first file of a streamed output, if the path is that or its folder."""
     if path.name == _STREAMED:
         return path
+    if is_rad(path):
+        header = _rad_header(path)
+        # Spark streams no other kind.
+        is_paged = len(header.chunks) == 1 or header.chunk_rows == CHUNK_ROWS
+        return path if header.has_tree and is_paged else None
     if path.name.lower().endswith(".json"):
         start = path.read(0, FIRST_BYTES)
         return path if path.name == _TILESET or b'"geometricError"' in start else None

@@ -7,7 +7,8 @@ import pytest
 import splatflow as sf
 from splatflow.splats.viewer.packages import CESIUM
 from tests.lod.assets import Model, grid_arrays, save, tile, tileset
-from tests.splats.render.scenes import globe
+from tests.splats.edits.scenes import ball
+from tests.splats.render.scenes import globe, painted
 from tests.support.outside import node_modules
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::splatflow.SplatflowWarning")]
@@ -82,6 +83,15 @@ def test_each_bad_file_of_a_streamed_sog_is_named(browser, viewing, told, tmp_pa
         cut_off(tmp_path / "3_0" / "scales.webp")
         with browser.at(url) as page:
             told(page.note(2), "3_0/quats.webp is missing", "3_0/scales.webp is cut short", AGAIN)
+
+
+def test_a_missing_chunk_of_a_rad_is_named_and_the_rest_is_drawn(browser, viewing, told, tmp_path):
+    cloud = painted(ball(60_000), (1, 1, 1), 0.01)
+    sf.write_cloud(cloud, path := tmp_path / "a.rad", split=True)
+    (tmp_path / "a-chunks" / "1.radc").unlink()
+    with viewing(path, "--viewer", node_modules()) as url, browser.at(url, 120, 90) as page:
+        told(page.note(), "a-chunks/1.radc is missing", AGAIN)
+        assert page.picture().max() > 0.5
 
 
 @pytest.mark.parametrize("name", ["tileset.json", "lod-meta.json", "a.rad"])
