@@ -82,7 +82,7 @@ def numbers(name: str, form: str, help: str, kind: type = float, **more: Any) ->
 class Conventions:
     """What a format of splats means by its coordinates, and what it can say of their place."""
 
-    axes: Literal["as given", "level", "-y up", "named", "y up"] = "as given"
+    axes: Literal["as given", "level", "-y up", "named", "y up", "z up"] = "as given"
     """"level" is any axes, but upright if they are the Earth's. "named" must say which is up."""
     holds_origin: bool = True
     """Whether an origin with no CRS can be recorded."""

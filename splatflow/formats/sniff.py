@@ -17,9 +17,8 @@ _SIGNATURES = {
     (b"\x1f\x8b", b"7z\xbc\xaf", b"Rar!", b"\xfd7zXZ", b"BZh", b"\x28\xb5\x2f\xfd"): (
         "is a compressed archive. Unpack it, and give the splat file inside"
     ),
-    (b"LASF",): f"is a LAS point cloud, {_NO_SPLATS}",
-    (b"ASTM-E57",): f"is an E57 point cloud, {_NO_SPLATS}",
-    (b"# .PCD",): f"is a PCD point cloud, {_NO_SPLATS}",
+    (b"ASTM-E57",): "is an E57 point cloud. Export it as LAS, LAZ or PLY",
+    (b"# .PCD",): "is a PCD point cloud. Export it as LAS, LAZ or PLY",
     (b"solid ", b"Kaydara FBX", b"OFF\n", b"mtllib "): f"is a mesh, {_NO_SPLATS}",
     (b"\x89PNG", b"\xff\xd8\xff"): "is a picture; {known}",
     (b"ncols", b"NCOLS"): f"is an Esri ASCII grid of heights, {_NO_SPLATS}",
@@ -50,6 +49,10 @@ def is_spz(name: str, start: bytes) -> bool:
 def is_rad(name: str, start: bytes) -> bool:
     # `.splat` has no signature, and its first float may be any.
     return start.startswith((RAD_MAGIC, RAD_CHUNK_MAGIC)) and not name.endswith(".splat")
+
+
+def is_las(name: str, start: bytes) -> bool:
+    return start.startswith(b"LASF") and not name.endswith(".splat")
 
 
 def is_zip(name: str, start: bytes) -> bool:

@@ -2,15 +2,16 @@
 
 import csv
 import io
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from splatflow.formats.damage import DamagedError
 
 DELIMITERS = ",;\t| "
-_MOST_TITLE_LINES = 50
+_MOST_TITLE_LINES, _MOST_JUDGED = 50, 500
+_NOT_FINITE = re.compile(r"(?:[-+]?(?:nan|inf|infinity))?", re.IGNORECASE | re.ASCII)
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
 _SPACES = str.maketrans({"−": "-", "–": "-", "’": "'", "\xa0": " ", "\u202f": " ", "\u2009": " "})
 
@@ -92,14 +93,37 @@ def numbers_of(columns: Mapping[str, Sequence[Cell]], delimiter: str) -> dict[st
     for name, by_mark in readings.items():
         first, *others = by_mark.values()
         for cell, *values in zip(columns[name], first, *others, strict=True):
-            if cell.text and len(set(values)) > 1 and len(marks) != 1:
+            if max(map(abs, values)) > min(map(abs, values)) and len(marks) != 1:
                 raise DamagedError(
                     f"has {cell.text!r:.40} as {name} in line {cell.line:,}, which may be "
-                    f"{min(values):g} or {max(values):.0f}. Save the numbers with no mark for "
-                    "thousands, and with more or fewer than three decimals"
+                    f"{min(values, key=abs):g} or {max(values, key=abs):.0f}. Save the numbers "
+                    "with no mark for thousands, and with more or fewer than three decimals"
                 )
         found[name] = by_mark[min(marks)] if others and len(marks) == 1 else first
     return found
+
+
+def decimal_mark(columns: Mapping[str, Sequence[Cell]], delimiter: str) -> str:
+    """Return the one mark of a table that may have NaN too, or refuse an ambiguous one."""
+    marked = {
+        name: [cell for cell in cells if "," in cell.text or "." in cell.text][:_MOST_JUDGED]
+        for name, cells in columns.items()
+    }
+    if not any("," in cell.text for cells in marked.values() for cell in cells):
+        return "."
+    values = numbers_of(marked, delimiter)
+    readings = (zip(marked[name], values[name], strict=True) for name in marked)
+    return "." if all(number_of(at.text, ".") == it for at, it in chain(*readings)) else ","
+
+
+def number_of(text: str, mark: str) -> float | None:
+    """Return a cell's value, which may be NaN or infinite, or None if it has none by this mark."""
+    text = text.strip().translate(_SPACES).removeprefix("'")
+    if _NOT_FINITE.fullmatch(text):
+        return float(text or "nan")
+    if not _NUMBERS[mark].fullmatch(text):
+        return None
+    return float(re.sub(rf"[^-+eE0-9{mark}]", "", text).replace(",", "."))
 
 
 def as_text(name: str) -> str:
@@ -121,14 +145,12 @@ def _readings(name: str, cells: Sequence[Cell]) -> dict[str, list[float]]:
     """Return a column's values under each decimal mark that all of them allow."""
     found: dict[str, list[float]] = {mark: [] for mark in _NUMBERS}
     for line, given in cells:
-        text = given.translate(_SPACES).removeprefix("'")
-        fitting = [mark for mark, number in _NUMBERS.items() if number.fullmatch(text) or not given]
+        fitting = {mark: at for mark in _NUMBERS if (at := number_of(given, mark)) is not None}
         if not (found := {mark: found[mark] for mark in found if mark in fitting}):
             fault = "whose decimal mark is not that of the lines above" if fitting else ""
             raise DamagedError(
                 f"has {given!r:.40} as {name} in line {line:,}, {fault or 'which is no number'}"
             )
         for mark, values in found.items():
-            plain = re.sub(rf"[^-+eE0-9{mark}]", "", text).replace(",", ".")
-            values.append(float(plain) if given else math.nan)
+            values.append(fitting[mark])
     return found

@@ -55,6 +55,8 @@ LINEAR = Option(
     choices=("none", "sizes", "opacity", "both"),
 )
 
+KEEP_NOISE = Option("keep_noise", "keep the points that a LAS marks as noise or as withheld")
+
 # The first that recognises a file opens it.
 INPUTS = [
     Input("PLY", ".splats.sources.ply.open:open_ply", (".ply",), sniff.is_ply, [ORIGIN, LINEAR]),
@@ -75,6 +77,8 @@ INPUTS = [
     Input("glTF", ".splats.sources.gltf:open_gltf", (".glb", ".gltf"), sniff.is_gltf),
     Input("SPZ", ".splats.sources.spz:open_spz", (".spz",), sniff.is_spz),
     Input("Spark's .rad", ".splats.sources.rad:open_rad", (".rad",), sniff.is_rad, [LEVEL]),
+    # Before SOG, as CloudCompare's begins with //, like JSON with a comment.
+    Input("CSV", ".splats.sources.points.csv:open_csv", (".csv", ".tsv"), options=[LINEAR]),
     Input("SOG", ".splats.sources.sog:open_sog", (".sog", "meta.json"), sniff.is_json),
     Input(
         "a zip of SOG or of one PLY",
@@ -82,6 +86,9 @@ INPUTS = [
         (),
         sniff.is_zip,
         [ORIGIN, LINEAR],
+    ),
+    Input(
+        "LAS", ".splats.sources.points.las:open_las", (".las", ".laz"), sniff.is_las, [KEEP_NOISE]
     ),
     Input(".ksplat", ".splats.sources.ksplat:open_ksplat", (".ksplat",)),
     Input(".splat (by that ending)", ".splats.sources.dot_splat:open_dot_splat", (".splat",)),
@@ -114,8 +121,8 @@ PLACING = [
 
 ORDER = Option(
     "order",
-    "order of the splats (default: tight for .compressed.ply, morton for .zarr and SOG, keep for "
-    "the others)",
+    "order of the splats (default: tight for .compressed.ply, morton for .zarr, SOG and LAZ, keep "
+    "for the others)",
     str,
     choices=("tight", "morton", "keep"),
 )
@@ -123,6 +130,7 @@ SPZ_VERSION = Option("spz_version", "SPZ version (default: 4)", int, choices=(2,
 EXTRAS = Option(
     "extra_properties", "give a .ply the extra variables, which strict importers refuse"
 )
+ALL_SPLATS = Option("all_splats", "write faint and huge splats to a .las or .laz too")
 TWO_SCALES = Option("two_scales", "leave the third scale out of a .ply, as 2DGS trainers expect")
 OPACITY_LOGITS = Option(
     "opacity_logits",
@@ -246,6 +254,11 @@ def _splats(name: str, module: str, conventions: Conventions, *own: Option, **mo
     return Output(name, f".splats.{module}:write", options, conventions=conventions, **more)
 
 
+def _points(name: str, module: str, conventions: Conventions, *own: Option) -> Output:
+    function = f".splats.writers.points.{module}:write"
+    return Output(name, function, [ORDER, *own, UP], conventions=conventions)
+
+
 def _raster(name: str, module: str, *own: Option) -> Output:
     return Output(name, f".splats.{module}:write", [*own, UP], (), counts="pixels")
 
@@ -285,6 +298,9 @@ OUTPUTS = [
     # An origin stays out of the positions, which Spark holds as float16.
     _levels(".rad", "writers.rad", Conventions("level"), SPLIT, AUDIT),
     _splats(".html", "viewer.embedded", Conventions(limits_opacity=True), *PAGE, readers=()),
+    _points(".las", "las", Conventions("z up"), ALL_SPLATS),
+    _points(".laz", "las", Conventions("z up"), ALL_SPLATS),
+    _points(".csv", "csv", Conventions("-y up", limits_opacity=True)),
     *MAPS,
     PICTURE,
     *COLLISION,

@@ -11,6 +11,7 @@ import numpy as np
 
 import splatflow as sf
 from tests.lod import assets
+from tests.splats.points import lidar
 from tests.splats.sources import plies
 from tests.support.outside import ROOT, data_folder
 from tests.support.web_formats import random_block
@@ -88,6 +89,16 @@ def polygon(_):
     features = [{"type": "Feature", "geometry": parts}]
     documents = parts, {"type": "FeatureCollection", "crs": named, "features": features}
     return [{"area.json": json.dumps(document).encode()} for document in documents]
+
+
+def las(folder):
+    keys = lidar.geo_keys({1024: 1, 3072: 25832, 4096: 7837, 4099: 9002})
+    old = lidar.save_las(folder / "old.las", lidar.ground(20), 3, "1.2", keys).read_bytes()
+    return [{"old.las": old}, written(folder, "a.las"), written(folder, "a.laz")]
+
+
+def table(folder):
+    return [written(folder, "a.csv"), {"points.csv": b"X;Y;Z;R;G;B;id\n1,5;2;3;9;9;9;a\n" * 2}]
 
 
 def control_points(_):

@@ -75,6 +75,8 @@ TARGETS = {
     "ply": (samples.ply, read_cloud),
     "spz": (samples.splat_and_spz, read_cloud),
     "sog": (samples.sog, read_cloud),
+    "las": (samples.las, read_cloud),
+    "csv": (samples.table, read_cloud),
     "ksplat": (samples.ksplat_and_zip, read_cloud),
     "gltf": (samples.gltf, read_cloud),
     "polygon": (samples.polygon, crop_to),

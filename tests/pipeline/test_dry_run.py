@@ -198,7 +198,7 @@ def assert_as_planned(text, run, s3, *flags):
 @pytest.mark.parametrize(
     ("name", "more"),
     [
-        *((name, "") for name in CLOUDS),
+        *((name, "all_splats = true" * name.endswith((".las", ".laz"))) for name in CLOUDS),
         ("a.spz", "spz_version = 3"),
         ("lod-meta.json", "statistics = true"),
     ],

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from urllib.parse import unquote
 
+import laspy
 import numpy as np
 import xarray as xr
 from PIL import Image
@@ -145,6 +146,16 @@ def picture(path):
     return Seen(np.column_stack([columns, 0 * rows, rows.max() - rows]), "z")
 
 
+def las(path):
+    found = laspy.read(path)
+    crs = found.header.parse_crs()
+    return Seen(found.xyz, "z", None, crs and crs.to_wkt())
+
+
+def table(path):
+    return Seen(np.loadtxt(path, delimiter=",", skiprows=1)[:, :3])
+
+
 READERS = {
     ".png": picture,
     ".ply": ply,
@@ -159,6 +170,9 @@ READERS = {
     "tileset.json": tileset,
     ".rad": rad,
     ".html": page,
+    ".las": las,
+    ".laz": las,
+    ".csv": table,
     ".tif": surface_model,
     ".tiff": surface_model,
 }

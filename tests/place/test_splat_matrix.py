@@ -53,6 +53,12 @@ class Case(NamedTuple):
         return self.positions + (self.origin or 0)
 
     @property
+    def on_a_map(self):
+        """A map has x to the right."""
+        level = self.world if self.crs else self.world @ LEVEL[self.axis].T
+        return level * (-1, -1, 1) if not self.crs and self.axis == "-y" else level
+
+    @property
     def on_earth(self):
         flat = pyproj.CRS(self.crs).to_2d()
         lon, lat = exactly(self.world[:, :2], flat, 4326).T
@@ -100,7 +106,9 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 def every(formats):
-    return pytest.mark.parametrize("format", formats, ids=[format.name for format in formats])
+    slow = {".las": pytest.mark.slow, ".laz": pytest.mark.slow}
+    cases = [pytest.param(at, id=at.name, marks=slow.get(at.name, ())) for at in formats]
+    return pytest.mark.parametrize("format", cases)
 
 
 def path_of(format, folder):
@@ -148,10 +156,10 @@ def test_what_other_programs_find(case, format, written):
         tip = seen.points[seen.points[:, 2] > 0.5 * seen.points[:, 2].max()]
         assert np.ptp(tip[:, 0]) < 0.2 * np.ptp(seen.points[:, 0])
     elif format.name.startswith(".tif"):
-        top = case.world[-1] if case.crs else case.world[-1] @ LEVEL[case.axis].T
-        if not case.crs and case.axis == "-y":  # A map has x to the right.
-            top = top * (-1, -1, 1)
-        np.testing.assert_allclose(seen.points[0], top, 0, 0.2)
+        np.testing.assert_allclose(seen.points[0], case.on_a_map[-1], 0, 0.2)
+        assert (seen.crs and pyproj.CRS(seen.crs)) == (case.crs and pyproj.CRS(case.crs))
+    elif axes == "z up":
+        assert_same_points(seen.points, case.on_a_map, 0.001)
         assert (seen.crs and pyproj.CRS(seen.crs)) == (case.crs and pyproj.CRS(case.crs))
     elif format.name == ".html":
         assert_same_shape_and_upright(seen._replace(points=seen.points * _units_as_y_up(case)))
@@ -163,7 +171,9 @@ def test_what_other_programs_find(case, format, written):
             heights = seen.points @ LEVEL[seen.up][2]
             np.testing.assert_allclose(heights.max(), case.world[-1] @ LEVEL[case.axis][2], 0, 0.01)
     elif axes == "-y up" and case.crs:
-        assert_same_points(seen.points + case.origin, case.world)
+        assert_same_points(
+            seen.points + np.array(case.origin) * (format.name != ".csv"), case.world
+        )
     elif axes == "-y up" and case.is_stated:
         assert_same_points(seen.points @ LEVEL["-y"].T, case.world @ LEVEL[case.axis].T)
     else:
@@ -179,11 +189,16 @@ def _units_as_y_up(case):
 @every_case
 def test_each_output_opens_in_its_place(case, format, written, tmp_path):
     cloud, axes = sf.open_cloud(written(case, format)), format.conventions.axes
-    if not case.crs and (axes != "-y up" or not case.is_stated):
+    if axes == "z up":
+        world = cloud.position.values + cloud.get("origin", np.zeros(3)).data
+        assert_same_points(world, case.on_a_map, 0.001)
+    elif not case.crs and (axes != "-y up" or not case.is_stated):
         assert cloud.attrs.get("up") == (case.axis if case.is_stated else None)
         assert_same_points(
             cloud.position.values + cloud.get("origin", np.zeros(3)).data, case.world
         )
+    if format.name == ".csv":  # With no CRS, a map's coordinates would pass for the Earth's.
+        cloud = cloud.drop_vars("origin", errors="ignore")
     needs_offset = case.geoid and cloud.attrs.get("crs") == case.crs
     placing = {"height_offset": case.geoid} if needs_offset else {}
     sf.write_cloud(cloud, tmp_path / "tileset.json", **placing)

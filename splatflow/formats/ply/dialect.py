@@ -36,7 +36,7 @@ class Dialect:
     properties: dict[str, tuple[int, ...]]
     """The properties of each variable, by their place among those that are not lists."""
     white: float | None
-    """If `sh_dc` holds plain colour, the value of white."""
+    """If `sh_dc` holds plain colour, the value of white. Of points, only if the type tells."""
     above_one: bool
     """Whether it has `opacity_linear`, which may pass 1."""
     extras: dict[str, int]
@@ -52,10 +52,17 @@ class Dialect:
 
     @property
     def flat(self) -> bool:
-        return len(self.properties["log_scale"]) == 2
+        return len(self.properties.get("log_scale", ())) == 2
+
+    @property
+    def is_points(self) -> bool:
+        """Whether it has only positions and any colours, which stay as the file has them."""
+        return "log_scale" not in self.properties
 
     def interpret(self, raw: Block) -> Block:
         """Turn the float32 columns of each variable, as the file has them, into a block."""
+        if self.is_points:
+            return raw
         block = dict(raw)
         count = len(raw["position"])
         block["opacity_logit"] = raw["opacity_logit"][:, 0]
@@ -88,8 +95,8 @@ def dialect_of(header: Header, vertex: Element, name: str) -> Dialect:
     places: dict[str, list[int]] = {}
     for index, prop in enumerate(scalars):
         places.setdefault(_CLOUDCOMPARE_PREFIX.sub("", prop.name.lower()), []).append(index)
-    if not places.keys() & _SPLATS_ONLY:
-        raise _not_splats(header, vertex, name)
+    if is_points := not places.keys() & _SPLATS_ONLY:
+        _refuse_all_but_points(header, vertex, places.keys() >= {*"xyz"}, name)
 
     harmonics = sum(bool(_HARMONIC.fullmatch(known)) for known in places)
     if harmonics / 3 not in splat_values.COEFFS_BY_DEGREE:
@@ -109,6 +116,9 @@ def dialect_of(header: Header, vertex: Element, name: str) -> Dialect:
         wanted["log_scale"].pop()
     if "filter_3d" in places:
         wanted["filter"] = ["filter_3d"]
+    reserved = [known for names in wanted.values() for known in names]
+    if is_points:
+        wanted = {"position": wanted["position"], "sh_dc": rgb or []}
     needed = [known for names in wanted.values() for known in names]
     if missing := [known for known in needed if known not in places]:
         raise SplatflowError(
@@ -122,7 +132,9 @@ def dialect_of(header: Header, vertex: Element, name: str) -> Dialect:
         prop = scalars[first]
         if others and scalars[others[0]].name == prop.name:
             raise SplatflowError(f"{name} has the property {prop.name} twice. Export it again.")
-        if rgb and known in rgb:
+        if is_points:
+            fits = True
+        elif rgb and known in rgb:
             fits = prop.type in _WHITE and prop.type == scalars[places[rgb[0]][0]].type
         else:
             fits = prop.type[0] == "f" or known in wanted["position"]
@@ -136,12 +148,14 @@ def dialect_of(header: Header, vertex: Element, name: str) -> Dialect:
     properties = {key: tuple(map(place_of, names)) for key, names in wanted.items() if names}
     used = {index for indices in properties.values() for index in indices}
     used.update(index for normal in _NORMALS for index in places.get(normal, ()))
-    extras = _extras({at: prop.name for at, prop in enumerate(scalars) if at not in used}, needed)
+    others = {at: prop.name for at, prop in enumerate(scalars) if at not in used}
+    extras = usable_extras(others, reserved)
+    colour = scalars[properties["sh_dc"][0]].type if rgb else ""
     used.update(extras.values())
     return Dialect(
         properties=properties,
-        white=_WHITE[scalars[properties["sh_dc"][0]].type] if rgb else None,
-        above_one="opacity_linear" in places,
+        white=None if is_points and colour != "u1" else _WHITE.get(colour),
+        above_one="opacity_linear" in places and not is_points,
         extras=extras,
         ignored=(
             *(prop.name for index, prop in enumerate(scalars) if index not in used),
@@ -150,7 +164,7 @@ def dialect_of(header: Header, vertex: Element, name: str) -> Dialect:
     )
 
 
-def _extras(names: dict[int, str], taken: Sequence[str]) -> dict[str, int]:
+def usable_extras(names: dict[int, str], taken: Sequence[str]) -> dict[str, int]:
     """Choose the properties whose names suit a variable, and a folder of a store on any system."""
     extras: dict[str, int] = {}
     seen = {*taken, *_RESERVED}
@@ -162,16 +176,19 @@ def _extras(names: dict[int, str], taken: Sequence[str]) -> dict[str, int]:
     return extras
 
 
-def _not_splats(header: Header, vertex: Element, name: str) -> SplatflowError:
-    faces = header.element("face") or header.element("tristrips")
+def _refuse_all_but_points(header: Header, vertex: Element, has_axes: bool, name: str) -> None:
+    faces, names = header.element("face") or header.element("tristrips"), listed(vertex.names)
     if faces and faces.count:
-        kind = f"a mesh of {vertex.count:,} vertices and {faces.count:,} faces"
-    else:
-        kind = f"a plain point cloud of {vertex.count:,} points"
-    return SplatflowError(
-        f"{name} is {kind}, not Gaussian splats: it has {listed(vertex.names) or 'no properties'}, "
-        "but no scale_0 or rot_0. Export the splats themselves from the trainer or scanner app."
-    )
+        raise SplatflowError(
+            f"{name} is a mesh of {vertex.count:,} vertices and {faces.count:,} faces, not "
+            f"Gaussian splats: it has {names or 'no properties'}, but no scale_0 or rot_0. Export "
+            "the splats themselves from the trainer or scanner app."
+        )
+    if not has_axes:
+        raise SplatflowError(
+            f"{name} holds neither splats nor points: it has {names or 'no properties'}, but not "
+            "x, y and z. Export it again."
+        )
 
 
 def _fold_filter(block: Block, width: Array) -> None:

@@ -117,7 +117,7 @@ def _row_numbers(start: int, length: int) -> Array:
 
 
 @dataclass(frozen=True)
-class _Windows:
+class Windows:
     """The sorted points in scratch. A window's file holds its points, then their source rows."""
 
     folder: Location
@@ -150,7 +150,7 @@ def _finding(
     )
     searching = Stage(
         "Searching",
-        _searches(points.count, context.budget),
+        searches(points.count, context.budget),
         _search_bytes(points.count),
         requests=_REQUESTS_PER_WINDOW * window_count * request,
         purpose="finding floaters",
@@ -171,14 +171,14 @@ def _finding(
         indexed = indexing.run(workspace, _index, work, step)
         points.discard_runs()
         assert points.morton is not None
-        windows, cuts = _Windows(work, points.morton.finite), np.empty((0, len(edges)), np.int64)
+        windows, cuts = Windows(work, points.morton.finite), np.empty((0, len(edges)), np.int64)
         if windows.count > NEIGHBOURS:
             (work / "outlines").write(np.array([box for boxes, _ in indexed for box in boxes]))
             gaps = sum((gaps for _, gaps in indexed), LogHistogram())
             widest = isolation.widest_gap(gaps, strength)
             calls = [
                 Call(_search, windows, group, widest, edges, work / f"floaters-{task}")
-                for task, group in enumerate(_searches(windows.count, context.budget))
+                for task, group in enumerate(searches(windows.count, context.budget))
             ]
             cuts = np.array(workspace.run(replace(searching, tasks=calls)))
 
@@ -197,7 +197,7 @@ def _search_bytes(count: int) -> int:
     return _SEARCH_BYTES_PER_ROW * min(WINDOW_ROWS, count) + 1000 * ceil_div(count, WINDOW_ROWS)
 
 
-def _searches(count: int, budget: Budget) -> list[range]:
+def searches(count: int, budget: Budget) -> list[range]:
     windows = ceil_div(count, WINDOW_ROWS)
     step = min(ceil_div(windows, _SEARCHES_PER_SLOT * budget.slots), _MOST_WINDOWS_PER_SEARCH)
     return batches(windows, step)
@@ -224,7 +224,7 @@ def _index(rows: Rows, folder: Location, step: int) -> tuple[list[Array], LogHis
 
 
 def _search(
-    windows: _Windows, group: range, widest: float, edges: Array, file: Location
+    windows: Windows, group: range, widest: float, edges: Array, file: Location
 ) -> list[int]:
     """Write the source rows of these windows' floaters, and return where each bitmap's begin."""
     outlines = windows.outlines()
@@ -235,7 +235,7 @@ def _search(
     return list(np.searchsorted(rows, edges).tolist())
 
 
-def _floaters_in(windows: _Windows, outlines: Array, window: int, widest: float) -> Array:
+def _floaters_in(windows: Windows, outlines: Array, window: int, widest: float) -> Array:
     tree = windows.tree(window)
     rows = np.flatnonzero(~plainly_crowded(tree.points, isolation.GAP_RANK, widest))
     nearest = Neighbours.within(tree, rows)

@@ -46,7 +46,8 @@ def open_cloud(
     """Open splat files or stores as one lazy, chunked cloud.
 
     It reads PLY in any dialect, compressed PLY, `.splat`, `.ksplat`, SPZ, SOG, streamed SOG,
-    glTF, 3D Tiles, a zip of one PLY, and zarr stores.
+    glTF, 3D Tiles, CSV, a zip of one PLY, and zarr stores. The points of LAS, LAZ and plain PLY
+    become splats that are sized from their neighbours.
 
     Args:
         paths: A path, URL or glob, or several. They are merged as by `merge_clouds`, in the order
@@ -58,7 +59,7 @@ def open_cloud(
         to_crs: Move each input to this CRS, as `reproject` does with `height_offset`.
         trim_overlap: As for `merge_clouds`.
         resources: Used to trim, and by large inputs that cannot be read in pieces (text PLY, SPZ,
-            SOG). These are unpacked now, into scratch that lives as long as the cloud.
+            SOG, CSV, points). These are unpacked now, into scratch that lives as long as the cloud.
 
     >>> cloud = splatflow.open_cloud("scan.ply")
     >>> cloud.position.dims

@@ -27,6 +27,6 @@ def warn_of_lost_attributes(
 def warn_of_extras(cloud: Cloud) -> None:
     if cloud.extras:
         warn(
-            f"Left out {listed(cloud.extras)}: only a .zarr store holds extra variables, or a "
-            ".ply with --extra-properties."
+            f"Left out {listed(cloud.extras)}: only a .zarr store, LAS and CSV hold extra "
+            "variables, or a .ply with --extra-properties."
         )

@@ -49,7 +49,7 @@ def test_a_failed_download(tmp_path, refused, name, content, cause):
         (b"ply\nformat ascii 1.0\nelement gaussian 5\nend_header\n", "no 'vertex'.*gaussian"),
         ("ply\nformat ascii 1.0\n".encode("utf-16"), "UTF-16"),
         (gzip.compress(b"ply\n"), "compressed archive"),
-        (b"LASF" + bytes(300), "LAS point cloud"),
+        (b"ASTM-E57" + bytes(300), "E57 point cloud"),
         (b'<?xml version="1.0"?><Error><Code>NoSuchKey</Code></Error>', "XML page"),
         (bytes(5000), "nothing but zeros"),
         (b"x,y,z\n1,2,3\n", "not a splat file"),
@@ -62,12 +62,11 @@ def test_other_content(tmp_path, refused, content, cause):
 
 
 @pytest.mark.parametrize("text", [False, True])
-def test_a_point_cloud_and_a_mesh(tmp_path, refused, text):
+def test_a_mesh_and_vertices_with_no_place(tmp_path, refused, text):
     points = {name: np.ones(9, "f4") for name in "xyz"}
     points |= {name: np.ones(9, "u1") for name in ("red", "green", "blue")}
-    no_faces = element("face", {"vertex_indices": ragged(0)})
     faces = element("face", {"vertex_indices": ragged(4)})
-    refused(save(tmp_path / "a.ply", points, after=[no_faces], text=text), "plain point cloud of 9")
+    refused(save(tmp_path / "a.ply", {"u": points["x"]}, text=text), "neither splats nor points")
     refused(save(tmp_path / "a.ply", points, after=[faces], text=text), "mesh of 9 .* 4 faces")
 
 

@@ -14,7 +14,7 @@ from splatflow.core.sizes import batches, ceil_div
 from splatflow.core.tokens import token
 from splatflow.core.wording import listed
 from splatflow.engine.columns import Part, Source, mapped
-from splatflow.engine.job import Job
+from splatflow.engine.job import Job, gathered
 from splatflow.engine.plan import Plan, PlanContext
 from splatflow.formats.ply.comments import Origin, parse_comments, with_origin
 from splatflow.formats.ply.dialect import Dialect, dialect_of
@@ -68,19 +68,45 @@ def open_ply(
         return cloud
     dialect = dialect_of(header, vertex, str(location))
     body = (text_body if header.byte_order == "=" else binary_body)(found, header, vertex, dialect)
-    cloud_of = partial(_cloud, replace(found, start=start), header, dialect)
-    if isinstance(body, Body):
-        return cloud_of(body, linear)
+    return cloud_of_rows(replace(found, start=start), header, dialect, linear, body)
 
-    def plan(context: PlanContext) -> Plan[Cloud]:
-        finding = body.plan(context)
+
+def cloud_of_rows(
+    found: ProbedFile,
+    header: Header,
+    dialect: Dialect,
+    linear: str | None,
+    body: Body | Job[Body],
+    *,
+    is_counted: bool = True,
+) -> Cloud | Job[Cloud]:
+    """Return the splats of rows with a PLY's properties, or splats that stand for their points."""
+    if dialect.is_points and linear not in (None, "none"):
+        raise SplatflowError(f"{found.location} holds points, to which --linear cannot apply.")
+    cloud_of, identity = (
+        partial(_cloud, found, header, dialect),
+        (found.token, header.comments, linear),
+    )
+    linear = "none" if dialect.is_points else linear
+
+    def plan(job: Job[Body], context: PlanContext) -> Plan[Cloud]:
+        finding = job.plan(context)
         return Plan([finding], lambda space: cloud_of(finding.run(space), linear, space.folders))
 
-    return Job(
-        plan,
-        identity=(found.token, origin, linear),
-        expected=lambda at: cloud_of(body.expected(at), "none"),
+    def expected(job: Job[Body], scratch: Location) -> Cloud:
+        return replace(cloud_of(job.expected(scratch), "none"), exact=is_counted)
+
+    def splats_of(points: Sequence[Cloud]) -> Job[Cloud]:
+        from splatflow.splats.sources.points.sizing import sized
+
+        return sized(found, points[0], "sh_dc" in dialect.properties, dialect.white)
+
+    rows = (
+        cloud_of(body, linear)
+        if isinstance(body, Body)
+        else Job(partial(plan, body), identity=identity, expected=partial(expected, body))
     )
+    return gathered([rows], splats_of, identity=identity) if dialect.is_points else rows
 
 
 def expected_ply(found: ProbedFile, origin: Origin | None) -> Cloud:

@@ -1,0 +1,1 @@
+"""LAS and LAZ, through laspy and lazrs."""

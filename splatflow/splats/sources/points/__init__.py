@@ -1,0 +1,1 @@
+"""Point clouds and tables as inputs: LAS, LAZ and CSV."""
