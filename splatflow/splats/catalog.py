@@ -78,7 +78,7 @@ INPUTS = [
     Input("SPZ", ".splats.sources.spz:open_spz", (".spz",), sniff.is_spz),
     Input("Spark's .rad", ".splats.sources.rad:open_rad", (".rad",), sniff.is_rad, [LEVEL]),
     # Before SOG, as CloudCompare's begins with //, like JSON with a comment.
-    Input("CSV", ".splats.sources.points.csv:open_csv", (".csv", ".tsv"), options=[LINEAR]),
+    Input("CSV", ".splats.sources.ply.csv:open_csv", (".csv", ".tsv"), options=[LINEAR]),
     Input("SOG", ".splats.sources.sog:open_sog", (".sog", "meta.json"), sniff.is_json),
     Input(
         "a zip of SOG or of one PLY",

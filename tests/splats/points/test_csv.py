@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import splatflow as sf
-from splatflow.splats.sources.points import csv as reader
+from splatflow.splats.sources.ply import csv as reader
 from tests.splats.geodesy import site
 from tests.splats.points.lidar import world
 from tests.splats.reference import random_cloud, save_ply

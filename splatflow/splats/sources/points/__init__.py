@@ -1,1 +1,1 @@
-"""Point clouds and tables as inputs: LAS, LAZ and CSV."""
+"""Points as inputs: LAS and LAZ, and the splats that stand for any points."""
