@@ -233,6 +233,24 @@ CAMERA = [
     Option("inside", "look from the best place to stand in an interior or on a site"),
     Option("grid", "draw a sheet of six views: those of --inside, of --cameras or of compare"),
     CAMERAS,
+    Option(
+        "turntable",
+        "draw so many frames once around the scene, or on the spot inside a place (default for "
+        ".mp4: 120)",
+        int,
+        "N",
+    ),
+    Option(
+        "track",
+        "draw a frame for each camera of a file like that of --cameras, or an animation of "
+        "SuperSplat or nerfstudio",
+        str,
+        "FILE",
+        type=str | os.PathLike[str],
+    ),
+    Option("frames", "spread so many frames smoothly along the --track", int, "N"),
+    Option("fps", "frames per second of a .mp4 or .webp (default: the track's, or 30)", float, "N"),
+    Option("panorama", "draw all that is around the eye, equirectangular (default size: 2048)"),
     Option("background", "colour behind the splats (default: '#181a20')", str, "'#RRGGBB'"),
 ]
 VOXEL_SIZE = Option(
@@ -277,7 +295,10 @@ _SOG = Conventions("level", position_bits=20)
 _GLTF = Conventions("y up", limits_opacity=True)
 _levels = partial(_splats, readers=("open_cloud", "lod_stats"))
 
-PICTURE = _raster(".png", "render.picture", SIZE, *CAMERA)
+PICTURES = [
+    _raster(name, "render.picture", SIZE, *CAMERA)
+    for name in (".png", ".jpg", ".jpeg", ".webp", ".mp4")
+]
 MAPS = [_raster(name, "maps.geotiff", *_MAP) for name in (".tif", ".tiff")]
 COLLISION = [
     Output(".voxel.json", ".splats.collision.voxel_output:write", _WALK, (), _PLY, "nodes"),
@@ -302,7 +323,7 @@ OUTPUTS = [
     _points(".laz", "las", Conventions("z up"), ALL_SPLATS),
     _points(".csv", "csv", Conventions("-y up", limits_opacity=True)),
     *MAPS,
-    PICTURE,
+    *PICTURES,
     *COLLISION,
 ]
 
@@ -558,7 +579,7 @@ EACH = Step(
     writes_many=True,
 )
 WRITE = Step("write_cloud", ".splats.writers.write:cloud_job", gives=None, formats=OUTPUTS)
-RENDER = replace(WRITE, name="render", formats=[PICTURE])
+RENDER = replace(WRITE, name="render", formats=PICTURES, also_reads="track")
 COMPARE = Step(
     "compare",
     ".splats.quality.compare:comparison_job",

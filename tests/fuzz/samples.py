@@ -110,6 +110,20 @@ def control_points(_):
     return [{"points.csv": text.encode()} for text in texts]
 
 
+def tracks(_):
+    pose = {"position": [3, 1, 0], "target": [0, 0, 0], "fov": 50}
+    values = {"position": [3, 1, 0, 0, 2, 4], "target": [0] * 6, "fov": [50, 60]}
+    animation = {"duration": 1, "frameRate": 2, "keyframes": {"times": [0, 2], "values": values}}
+    camera = {"camera_to_world": [1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 5, 0, 0, 0, 1], "fov": 50}
+    documents = [
+        {"timeline": {"frames": 3}, "poseSets": [{"poses": [pose, {"frame": 2, **pose}]}]},
+        {"animTracks": [{**animation, "loopMode": "repeat"}]},
+        {"frameRate": 24, "frames": [pose, {**pose, "up": [0, 0, 1]}]},
+        {"render_width": 64, "render_height": 48, "fps": 24, "camera_path": [camera]},
+    ]
+    return [{"track.json": json.dumps(document).encode()} for document in documents]
+
+
 def store(_):
     stores = ROOT / "tests" / "stores" / "format-1"
     return [

@@ -57,6 +57,11 @@ def place_by(path):
     sf.georeference(site(20).drop_vars("origin"), path, up="z")
 
 
+def film_along(path):
+    frames = sf.render(site(20), track=path, frames=2, size=16, resources=sf.Resources(workers=1))
+    assert frames.sizes["frame"] == 2
+
+
 def audit(path):
     command("lod-stats", path, "audit", "--workers", 1)
 
@@ -81,6 +86,7 @@ TARGETS = {
     "gltf": (samples.gltf, read_cloud),
     "polygon": (samples.polygon, crop_to),
     "control": (samples.control_points, place_by),
+    "track": (samples.tracks, film_along),
     "store": (samples.store, read_store),
     "heights": (samples.heights, read_heights),
     "content": (samples.content, audit),

@@ -170,7 +170,8 @@ def terrain(destination, more="", *, stored=None):
 
 CLOUDS = [format.name if format.name[0] != "." else f"a{format.name}" for format in CLOUD_OUTPUTS]
 # The tasks that draw a map or a picture, or make collision data, depend on where its splats are.
-CLOUDS = [name for name in CLOUDS if not name.endswith((".tif", ".tiff", ".png"))]
+DRAWN = ".tif", ".tiff", ".png", ".jpg", ".jpeg", ".webp", ".mp4"
+CLOUDS = [name for name in CLOUDS if not name.endswith(DRAWN)]
 CLOUDS = [name for name in CLOUDS if not name.endswith((".voxel.json", ".collision.glb"))]
 TERRAINS = ["a.zarr", "a.tif", "a.png", "a.r16", "tileset.json"]
 SMALL = "window = [0, 0, 1300, 700]\n"

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 import laspy
 import numpy as np
+import pytest
 import xarray as xr
 from PIL import Image
 from plyfile import PlyData
@@ -156,8 +157,15 @@ def table(path):
     return Seen(np.loadtxt(path, delimiter=",", skiprows=1)[:, :3])
 
 
+def first_frame(path):
+    with pytest.importorskip("av").open(str(path)) as video:
+        next(video.decode()).to_image().save(file := io.BytesIO(), "PNG")
+    return picture(file)
+
+
 READERS = {
-    ".png": picture,
+    **dict.fromkeys((".png", ".jpg", ".jpeg", ".webp"), picture),
+    ".mp4": first_frame,
     ".ply": ply,
     ".compressed.ply": compressed_ply,
     ".zarr": store,

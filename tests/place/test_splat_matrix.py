@@ -10,7 +10,7 @@ import pytest
 from scipy.spatial import KDTree
 
 import splatflow as sf
-from splatflow.splats.catalog import COLLISION, INPUTS
+from splatflow.splats.catalog import COLLISION, INPUTS, PICTURES
 from splatflow.splats.catalog import OUTPUTS as ALL_OUTPUTS
 from tests.place.splat_readers import LEVEL, READERS, Seen, tileset
 from tests.splats.geodesy import exactly
@@ -82,7 +82,9 @@ class Case(NamedTuple):
     def written(self, format, folder):
         path = path_of(format, folder / "out")
         options = {"height_offset": self.geoid, "surface": True, "pixel_size": 0.1}
-        options |= {"elevation": 0, "size": 128}
+        options |= {"elevation": 0, "size": 128} | (
+            {"turntable": 1} if format.name == ".mp4" else {}
+        )
         options = {at.name: options[at.name] for at in format.options if at.name in options}
         sf.write_cloud(sf.open_cloud(self.saved(folder), crs=self.crs), path, **options)
         return path
@@ -152,7 +154,7 @@ def written(tmp_path_factory):
 @every_case
 def test_what_other_programs_find(case, format, written):
     seen, axes = READERS[format.name](written(case, format)), format.conventions.axes
-    if format.name == ".png":
+    if format in PICTURES:
         tip = seen.points[seen.points[:, 2] > 0.5 * seen.points[:, 2].max()]
         assert np.ptp(tip[:, 0]) < 0.2 * np.ptp(seen.points[:, 0])
     elif format.name.startswith(".tif"):

@@ -15,7 +15,7 @@ from splatflow.core.intrinsics import copy_items
 from splatflow.core.jit import kernel
 from splatflow.core.sizes import ceil_div, packed
 from splatflow.formats.splat_values import Array, Block
-from splatflow.splats.render.blend import PLANES, WORDS, Canvas, depth_keys
+from splatflow.splats.render.blend import MOST_FLARE, PLANES, WORDS, Canvas, Face, depth_keys
 from splatflow.splats.render.camera import Camera
 from splatflow.splats.render.project import project
 from splatflow.splats.sort.radix import stable_argsort
@@ -38,6 +38,7 @@ class Tiling(NamedTuple):
     height: int
     pictures: int
     side: int
+    face: Face | None = None
 
     @property
     def across(self) -> int:
@@ -100,12 +101,32 @@ def spill(
                 shown = project(
                     block, rows, camera, mode, tiling.side, records[held:], boxes[held:]
                 )
+                if tiling.face:
+                    shown = _on_a_face(tiling, records[held:][:shown], boxes[held:][:shown])
                 if number:
                     boxes[held : held + shown, 2:] += number * tiling.down
                 held += shown
         del block  # Or it is held while the next is read.
     flush()
     return runs
+
+
+def _on_a_face(tiling: Tiling, records: Array, boxes: Array) -> int:
+    """Turn depths into distances, and fit the boxes to a `Face`. Return how many still show."""
+    assert tiling.face
+    (middle, zoom), values = tiling.face, records.view(np.float32)
+    x, y, (wide, lean, tall) = values[:, 0] - middle, values[:, 1] - middle, values[:, 3:6].T
+    off = x * x + y * y
+    values[:, 2] *= np.sqrt(1 + off / zoom**2)
+    flare = np.sqrt((x * wide) ** 2 + ((x * lean + y) * tall) ** 2) / (off + zoom**2)
+    kept = np.flatnonzero(off - flare * zoom**2 <= middle * (abs(x) + abs(y)) * (1 + flare))
+    growth = 1.01 / (1 - flare.clip(max=MOST_FLARE))
+    for at, half in enumerate((np.sqrt(wide * wide + (lean * tall) ** 2), tall)):
+        for end, edge in enumerate((values[:, at] - half * growth, values[:, at] + half * growth)):
+            boxes[:, 2 * at + end] = edge.clip(0, tiling.width - 1).astype(np.int32) // tiling.side
+    if len(kept) < len(records):
+        records[: len(kept)], boxes[: len(kept)] = records[kept], boxes[kept]
+    return len(kept)
 
 
 @kernel
@@ -169,7 +190,9 @@ class Strip:
             is_held = counts[group[0]] <= self.capacity
             records, moved = self._read(bounds) if is_held else (None, bounds)
             for index, tile in enumerate(group):
-                canvas = Canvas(*(box := self.tiling.box(self.tiles[tile : tile + 1])))
+                canvas = Canvas(
+                    *(box := self.tiling.box(self.tiles[tile : tile + 1])), self.tiling.face
+                )
                 if records is None:
                     self._merge_into(canvas, bounds)
                 elif counts[tile]:

@@ -52,11 +52,24 @@ _REACHES = np.sqrt(np.clip(_REACHES, 0, 1)).astype(np.float32)
 _REACHES[0] = 1  # Those with a core.
 
 
+Face = tuple[float, float]
+"""The middle and the focal length of a panorama's face, in pixels.
+
+A footprint is right only at its centre, so two faces would draw a large one differently. On a face
+it lies in the plane that is square to its own direction, which is the same for every face.
+"""
+MOST_FLARE = 0.99
+"""Of a footprint's reach in that plane: at 1 it would run to the face's horizon."""
+
+
 class Canvas:
     """A tile of `side` pixels, of which `width` by `height` lie in the picture."""
 
-    def __init__(self, left: int, top: int, width: int, height: int) -> None:
+    def __init__(
+        self, left: int, top: int, width: int, height: int, face: Face | None = None
+    ) -> None:
         assert max(width, height) <= LARGEST_SIDE
+        self._face = face
         self._corner, self._width, groups = (left, top), width, -(-width // _LANES)
         self._values = np.zeros((height, groups, _LAYERS, _LANES), np.float32)
         self._values[:, :, _CLEAR:], self._values[:, :, _DEPTH] = 1, np.nan
@@ -69,7 +82,7 @@ class Canvas:
     def blend(self, records: Array, order: Array) -> None:
         """Draw `records[order]` behind what is there."""
         words, values = records.reshape(-1), self._values.reshape(-1)
-        _blend(words, order, *self._corner, self._values.shape[1], values, self._open)
+        _blend(words, order, *self._corner, self._values.shape[1], values, self._open, self._face)
 
     def planes(self) -> Array:
         """Return (plane, row, column). Depth is where alpha reached a half, or else the last."""
@@ -142,6 +155,9 @@ class _Lanes:
     def __mul__(self, other: Any) -> "_Lanes":
         return self._with(self.builder.fmul, other)
 
+    def __truediv__(self, other: Any) -> "_Lanes":
+        return self._with(self.builder.fdiv, other)
+
     def __gt__(self, other: Any) -> Any:
         return self.builder.fcmp_ordered(">", self.value, _Lanes(self.builder, other).value)
 
@@ -187,12 +203,16 @@ else:
             places = [builder.gep(first, [ir.IntType(32)(plane)]) for plane in range(_LAYERS)]
             layers = [_Lanes(builder, builder.load(place, align=4)) for place in places]
             colours, (clear, depth), ceilings = layers[:3], layers[3:PLANES], layers[PLANES:]
-            left, x, lean, narrowness, room, peak, own_depth, slope, *own_colours = (
+            left, x, lean, narrowness, room, peak, own_depth, slope, *rest = (
                 _Lanes(builder, builder.extract_value(given[3], k)) for k in range(len(numbers))
             )
             across = left + [lane + 0.5 for lane in range(_LANES)] - x
             out = (across - lean) * narrowness
-            inside = _past_core(room - out * out, given[2])
+            own_colours, inside, one = rest[:3], room - out * out, _Lanes(builder, 1)
+            if rest[3:]:
+                away = rest[3] + rest[4] * across
+                inside = (one - (one - inside) / (away * away)).where(away > 0, 0)
+            inside = _past_core(inside, given[2])
             alpha = _growth(inside) * peak
             shows = builder.and_(builder.and_(inside > 0, alpha > FAINTEST), clear > _OPAQUE)
             weight = (alpha * clear).where(shows, 0)
@@ -230,7 +250,14 @@ def _groups(start: Any, stop: Any, left: int, groups: int) -> np.uint64:
 
 @kernel
 def _blend(
-    records: Array, order: Array, left: int, top: int, groups: int, values: Array, open_: Array
+    records: Array,
+    order: Array,
+    left: int,
+    top: int,
+    groups: int,
+    values: Array,
+    open_: Array,
+    face: Face | None,
 ) -> None:
     u, f = np.uint64, np.float32
     for index in range(len(order)):
@@ -253,6 +280,13 @@ def _blend(
         slope_x, slope_y = _float(slopes << 16), _float(slopes & 0xFFFF0000)
 
         reach, narrowness, flatness = _REACHES[u(other >> 24)], f(1) / wide, f(1) / tall
+        flare_x = flare_y = f(0)
+        if face is not None:
+            off_x, off_y = x - f(face[0]), y - f(face[0])
+            squared = f(face[1] * face[1]) + off_x * off_x + off_y * off_y
+            flare_x, flare_y = off_x / squared, off_y / squared
+            flare = reach * np.hypot(flare_x * wide, (flare_x * lean + flare_y) * tall)
+            reach /= f(1) - min(flare, f(MOST_FLARE))
         half_width = reach * np.sqrt(wide * wide + lean * tall * lean * tall)
         box = _groups(x - half_width, x + half_width, left, groups)
         first = max(int(y - reach * tall + f(0.49)) - top, 0)
@@ -271,6 +305,11 @@ def _blend(
                 todo &= todo - u(1)
                 start = f(left + _LANES * group)
                 own = start, x, shift, narrowness, room, peak, own_depth, slope_x, red, green, blue
-                is_open = _blend_lanes(values, (row * groups + group) * _LAYERS * _LANES, core, own)
+                lanes = (row * groups + group) * _LAYERS * _LANES
+                if face is None:
+                    is_open = _blend_lanes(values, lanes, core, own)
+                else:
+                    flaring = f(1) + flare_y * down, flare_x
+                    is_open = _blend_lanes(values, lanes, core, own + flaring)
                 closed |= u(not is_open) << u(group)
             open_[u(row)] &= ~closed

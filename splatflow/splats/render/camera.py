@@ -32,6 +32,8 @@ class Camera:
     so that must also pass the picture."""
     skips_specks: bool = False
     """Whether to leave out splats far smaller than a pixel, as viewers do."""
+    is_face: bool = False
+    """Whether it is one face of a panorama. Its depths are distances from the eye."""
 
     @property
     def fov(self) -> float:

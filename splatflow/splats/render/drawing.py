@@ -11,7 +11,7 @@ from splatflow.core.sizes import MB, batches, ceil_div, packed
 from splatflow.engine.calls import Call
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
-from splatflow.formats.splat_values import Array
+from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.render import bins
 from splatflow.splats.render.bins import Run, Strip, Tiling
@@ -77,7 +77,7 @@ def projecting(
 ) -> Plan[Footprints]:
     """Plan the projection for cameras of one size. Without a sample, it is an outline."""
     scan, mode = Scan(cloud, cloud.variables), str(cloud.attrs.get("render_mode"))
-    tiling, expected = _tiling(cameras, sample, scan.rows)
+    tiling, expected = tiling_for(cameras, sample, scan.rows)
     least = max(_FEWEST_HELD, tiling.across * tiling.down)
     block_bytes = scan.plan("", 1, context).stages()[-1].task_bytes
     room = (context.budget.task_bytes - block_bytes) // bins.SPILLING_BYTES
@@ -140,6 +140,25 @@ def drawing(
         return pictures
 
     return Plan([projection, stage], run)
+
+
+def drawn_alone(
+    blocks: Iterator[Block],
+    cameras: Sequence[Camera],
+    mode: str,
+    tiling: Tiling,
+    capacity: int,
+    develop: Develop,
+    folder: Location,
+) -> list[list[Patch]]:
+    """Do within one task what `drawing` plans."""
+    runs = bins.spill(blocks, [0], cameras, mode, tiling, min(capacity, _MOST_HELD), folder)
+    footprints, pictures = Footprints(tiling, folder, runs), [list[Patch]() for _ in cameras]
+    for tiles in _strips(footprints, 1):
+        patch = Patch(folder / f"patch-{tiles.start}", *tiling.box(tiles))
+        _draw(footprints.strip(tiles, capacity), develop, None, patch.file)
+        pictures[tiles.start // (tiling.across * tiling.down)].append(patch)
+    return pictures
 
 
 def strips_of(camera: Camera) -> int:
@@ -207,16 +226,17 @@ def _strips(footprints: Footprints, tasks: int) -> Iterator[range]:
                 yield range(tiles[0], tiles[-1] + 1)
 
 
-def _tiling(cameras: Sequence[Camera], sample: Sample | None, rows: int) -> tuple[Tiling, int]:
+def tiling_for(cameras: Sequence[Camera], sample: Sample | None, rows: int) -> tuple[Tiling, int]:
     """Choose the tiles, which change the work and never a pixel. Also estimate the footprints."""
     width, height = cameras[0].width, cameras[0].height
     side = 64 if rows < _DENSE_SPLATS_PER_PIXEL * width * height else 32
     if sample is None:
         return Tiling(width, height, len(cameras), 256), rows * len(cameras)
     boxes = np.concatenate([_boxes(camera, sample) for camera in cameras])
+    face = (width / 2, cameras[0].zoom) if cameras[0].is_face else None
     weight = sample.kept / len(sample.position)
     while True:
-        tiling = Tiling(width, height, len(cameras), side)
+        tiling = Tiling(width, height, len(cameras), side, face)
         copies = float((boxes[:, 1] // side - boxes[:, 0] // side + 1).prod(axis=1).sum())
         are_few = copies <= max(_MOST_COPIES * len(boxes), _FEW_FOOTPRINTS / weight)
         if side == LARGEST_SIDE or (are_few and tiling.tiles <= _MOST_TILES):

@@ -19,7 +19,7 @@ SMALLEST_SIZE, LARGEST_SIZE = 16, 8192
 AZIMUTH, ELEVATION, FOV = 30.0, 25.0, 45.0
 
 # The frame takes in all but the strays, unless that puts it far from the body, as a haze would.
-_STRAYS, _BODY_REACH, _MARGIN = 0.001, 0.25, 0.03
+_STRAYS, _BODY_REACH, MARGIN = 0.001, 0.25, 0.03
 # A corner holds as few splats as the strays are, over this share of a side.
 _TIP = 0.05
 
@@ -57,22 +57,22 @@ class View:
         if self.eye is not None:
             return looking(sample, self.size, up, self.eye, self.target, self.fov or FOV)
         axes, subject = orbit_axes(up, self.azimuth, self.elevation), sample.subject
-        start, stop = _frame(subject, axes)
+        start, stop = frame_around(subject, axes)
         middle = (start + stop) / 2
         if self.target is not None:
             middle = turned(axes, np.array([self.target]))[0]
         if self.fov:
-            width, height = _sides(self.size)
-            zoom = _focal_length(height, self.fov)
+            width, height = sides_of(self.size)
+            zoom = focal_length(height, self.fov)
             aim = None if self.target is None else middle
             middle = _eye_that_fits(subject, axes, np.array([width, height]) / zoom, aim)
         else:
             sides = (stop - start)[:2]
-            sides += 2 * _MARGIN * sides.max() or np.ptp(sample.fence, axis=0).max() / 2
-            zoom = float((np.array(_sides(self.size)) / sides).min())
+            sides += 2 * MARGIN * sides.max() or np.ptp(sample.fence, axis=0).max() / 2
+            zoom = float((np.array(sides_of(self.size)) / sides).min())
             longer = self.size if isinstance(self.size, int) else 0
             fitted = (max(round(zoom * side), longer // 2) for side in sides)
-            width, height = fitted if longer else _sides(self.size)
+            width, height = fitted if longer else sides_of(self.size)
             middle[2] = (sample.fence * axes[2]).min(axis=0).sum()
         eye, is_deep = turned(axes.T, middle[None])[0], bool(self.fov)
         camera = Camera(width, height, axes, eye, zoom, perspective=is_deep, fence=sample.fence)
@@ -90,16 +90,14 @@ def looking(
 
 
 def posed(sample: Sample, size: int | tuple[int, int], axes: Array, eye: Any, fov: float) -> Camera:
-    width, height = _sides(size)
-    camera = Camera(
-        width, height, axes, np.array(eye), _focal_length(height, fov), perspective=True
-    )
+    width, height = sides_of(size)
+    camera = Camera(width, height, axes, np.array(eye), focal_length(height, fov), perspective=True)
     return as_in_a_viewer(replace(camera, enormous=enormous_for(sample)), sample)
 
 
 def stand_in_camera(size: int | tuple[int, int]) -> Camera:
     """Return a camera of this size, for a plan that is made before the survey."""
-    return Camera(*_sides(size), np.eye(3), np.zeros(3), 1.0)
+    return Camera(*sides_of(size), np.eye(3), np.zeros(3), 1.0)
 
 
 def middle_of_view(camera: Camera, sample: Sample) -> Array:
@@ -147,7 +145,7 @@ def as_in_a_viewer(camera: Camera, sample: Sample) -> Camera:
     return replace(camera, skips_specks=bool(2 * specks <= areas.sum()))
 
 
-def _frame(subject: Sample, axes: Array) -> tuple[Array, Array]:
+def frame_around(subject: Sample, axes: Array) -> tuple[Array, Array]:
     """Return the corners of what the picture must hold, along its axes."""
     seen = turned(axes, subject.position)
     reach = (subject.reach * (subject.longest <= enormous_for(subject)))[:, None]
@@ -161,22 +159,30 @@ def _frame(subject: Sample, axes: Array) -> tuple[Array, Array]:
 
 def _eye_that_fits(subject: Sample, axes: Array, spans: Array, aim: Array | None) -> Array:
     """Return the nearest eye, along the axes, for a picture that spans this much at depth 1."""
-    start, stop = _frame(subject, axes)
-    seen, slopes = turned(axes, subject.position).clip(start, stop), spans / (2 + 4 * _MARGIN)
+    start, stop = frame_around(subject, axes)
+    seen, slopes = turned(axes, subject.position).clip(start, stop), spans / (2 + 4 * MARGIN)
     flare = slopes * seen[:, 2:]
     low = trimmed(np.maximum(seen - subject.usual_reach, start)[:, :2] + flare, _STRAYS / 4)[0]
     high = trimmed(np.minimum(seen + subject.usual_reach, stop)[:, :2] - flare, _STRAYS / 4)[1]
     middle = (low + high) / 2 if aim is None else aim[:2]
     back = (np.maximum(high - middle, middle - low) / slopes).max()
-    clear = _MARGIN * (stop - start).max() or 1.0
+    clear = MARGIN * (stop - start).max() or 1.0
     return np.array([*middle, min(-back, start[2] - clear)])
 
 
-def _sides(size: int | tuple[int, int]) -> tuple[int, int]:
+def sides_of(size: int | tuple[int, int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else size
 
 
-def _focal_length(height: int, fov: float) -> float:
+def in_shape(size: int | tuple[int, int], shape: tuple[float, float]) -> tuple[int, int]:
+    """A size of one number is the longer side of a picture of this shape."""
+    if not isinstance(size, int):
+        return size
+    width, height = (max(round(size * side / max(shape)), SMALLEST_SIZE) for side in shape)
+    return width, height
+
+
+def focal_length(height: int, fov: float) -> float:
     return height / 2 / math.tan(math.radians(fov) / 2)
 
 

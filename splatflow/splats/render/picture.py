@@ -1,8 +1,9 @@
-"""`render`, and the PNG output, which `preview` writes."""
+"""`render`, and the outputs that `preview` writes: pictures, still or moving."""
 
-import io
+import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,15 +16,20 @@ from splatflow.core.sizes import MB
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, PlanContext, Result, Stage, surveyed
+from splatflow.engine.plan import Plan, PlanContext, Stage, surveyed
 from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats.pictures import encoded, video_library
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import from_dataset
-from splatflow.splats.render.camera import Camera
-from splatflow.splats.render.drawing import Develop, Patch, assembled, drawing, strips_of
+from splatflow.splats.render.blend import PLANES
+from splatflow.splats.render.drawing import Develop, Patch, drawing, strips_of
+from splatflow.splats.render.filming import filming, takes_for
 from splatflow.splats.render.framing import whereabouts
-from splatflow.splats.render.shot import Shot
+from splatflow.splats.render.movie import STILL_PIXEL_BYTES, movie, numbered
+from splatflow.splats.render.panorama import BAND_BYTES
+from splatflow.splats.render.shot import Shot, Still
+from splatflow.splats.scene.sample import Sample
 from splatflow.splats.scene.survey import Scene, surveying
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
@@ -33,6 +39,9 @@ if TYPE_CHECKING:
     import xarray as xr
 
 BACKGROUND = "#181a20"
+
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".mp4": "MP4"}
+_TURNTABLE = 120
 
 
 def render(
@@ -48,6 +57,10 @@ def render(
     inside: bool = False,
     grid: bool = False,
     cameras: PathLike | None = None,
+    turntable: int | None = None,
+    track: PathLike | None = None,
+    frames: int | None = None,
+    panorama: bool = False,
     background: str = BACKGROUND,
     resources: Resources | None = None,
 ) -> "xr.Dataset":
@@ -66,12 +79,17 @@ def render(
         inside: Look from the best place to stand in an interior or on a site.
         grid: Draw a sheet of six views: those of `inside`, of `cameras`, or else of `compare`.
         cameras: Look through the first camera of a COLMAP model, transforms.json or cameras.json.
+        turntable: Draw so many frames once around the cloud, or on the spot inside a place.
+        track: Draw a frame for each of those cameras, or a SuperSplat or nerfstudio animation.
+        frames: Spread so many frames smoothly along the track instead.
+        panorama: Draw all that is around the eye, equirectangular and half as high as wide.
         background: The colour behind the splats, as "#RRGGBB".
         resources: The memory, workers and scratch to use. The picture comes on top of the memory.
 
     Returns:
         Float32 over (y, x), top row first: `colour` by `channel` and `alpha`, both from 0 to 1,
         and `depth` along the view, where alpha reaches a half. It is NaN where nothing is drawn.
+        With `turntable` or `track` they are over `frame` first.
 
     >>> picture = splatflow.render(splatflow.open_cloud("scan.ply"), size=(320, 200), fov=50)
     >>> picture.colour.shape
@@ -81,51 +99,92 @@ def render(
 
     splats, develop = from_dataset(cloud), partial(_layers, checked_colour(background))
     placing = {"eye": eye, "target": target, "fov": fov, "azimuth": azimuth, "elevation": elevation}
+    switches = {"inside": inside, "grid": grid, "panorama": panorama}
+    shot = Shot.of(splats, size, up, cameras, turntable, track, frames, None, **placing, **switches)
+    drawn: list[Array] = []
 
-    def then(camera: Camera, _: PlanContext) -> Plan[Array]:
-        return Plan([], lambda _, patches: assembled(patches, camera, develop))
+    def then(stills: list[Still], sample: Sample | None, context: PlanContext) -> Plan[bool]:
+        whole, takes = stills[0].whole, takes_for(len(stills), 4 * context.budget.slots)
+        picturing = drawing(splats, stills[0].cameras, sample, develop, context)
+        if shot.moves:
+            held = 2 * 4 * PLANES * stills[0].pixels
+            film = filming(splats, stills, sample, develop, takes, held, context)
 
-    shot = Shot.of(splats, size, up, inside, grid, cameras, **placing)
-    plan = partial(_plan, splats, shot, develop, then)
-    layers = Job(plan, inputs=[*splats.inputs, *shot.own.files]).run(resources)
+        def one(workspace: Workspace) -> bool:
+            drawn.append(stills[0].picture(patches := picturing.run(workspace), develop))
+            return any(patches)
+
+        def many(workspace: Workspace) -> bool:
+            folders, shows = film.run(workspace, _keep_layers)
+            drawn.append(np.empty((len(stills), whole.height, whole.width, PLANES), np.float32))
+            for folder, take in zip(folders, takes, strict=True):
+                for number in take:
+                    (folder / str(number)).read_into(drawn[0][number])
+            return bool(shows)
+
+        return Plan([film], many) if shot.moves else Plan([picturing], one)
+
+    Job(partial(_plan, splats, shot, then), inputs=[*splats.inputs, *shot.files]).run(resources)
+    (layers,), dims = drawn, ("frame",) * shot.moves + ("y", "x")
     return xr.Dataset(
         {
-            "colour": (("y", "x", "channel"), layers[..., :3]),
-            "alpha": (("y", "x"), layers[..., 3]),
-            "depth": (("y", "x"), layers[..., 4]),
+            "colour": ((*dims, "channel"), layers[..., :3]),
+            "alpha": (dims, layers[..., 3]),
+            "depth": (dims, layers[..., 4]),
         }
     )
 
 
 def write(
-    cloud: Cloud,
-    target: Location,
-    /,
-    size: int | tuple[int, int] = 1024,
-    background: str = BACKGROUND,
-    **placing: Any,
+    cloud: Cloud, target: Location, /, background: str = BACKGROUND, **placing: Any
 ) -> Job[Written]:
-    """Write what `render` draws as a PNG."""
-    shot = Shot.of(cloud, size, **placing)
+    """Write what `render` draws, in the format that the name tells."""
+    format = _FORMATS[os.path.splitext(f"_{target.name}")[1].lower()]
+    if format == "MP4":
+        video_library()
+        if not placing.keys() & {"turntable", "track"}:
+            if still := placing.keys() & {"panorama", "grid", "cameras"}:
+                raise SplatflowError(
+                    f"{target} is a video, and {min(still)} alone gives one picture. Give --track, "
+                    "or end the name in .jpg, .png or .webp."
+                )
+            placing["turntable"] = _TURNTABLE
+    shot = Shot.of(cloud, **{"size": 2048 if "panorama" in placing else 1024, **placing})
     develop = partial(colour_bytes, checked_colour(background))
+    is_numbered = shot.moves and format in ("PNG", "JPEG")
+    if "fps" in placing and (is_numbered or not shot.moves):
+        raise SplatflowError("fps is for a turntable or a track in a .mp4 or a .webp.")
 
-    def then(camera: Camera, context: PlanContext) -> Plan[Written]:
-        pixels = camera.width * camera.height
-        purpose = f"a preview of {camera.width:,}x{camera.height:,} pixels"
-        # The picture as an array, as Pillow's image and as a PNG.
-        stage = Stage("Joining", [None], 10 * pixels + 2 * MB, purpose=purpose)
+    def then(stills: list[Still], sample: Sample | None, context: PlanContext) -> Plan[bool]:
+        if shot.moves:
+            return movie(cloud, target, format, shot.fps, develop, stills, sample, context)
+        (still,), cameras = stills, stills[0].cameras
+        picturing = drawing(cloud, cameras, sample, develop, context)
+        purpose = f"a preview of {still.whole.width:,}x{still.whole.height:,} pixels"
+        held = (10 if format == "PNG" else STILL_PIXEL_BYTES) * still.pixels + 2 * MB
+        held += BAND_BYTES * (still.kind == "panorama")
+        stage = Stage("Joining", [None], held, purpose=purpose)
 
-        def run(workspace: Workspace, patches: list[Patch]) -> Written:
-            staged = workspace.staged(target)
-            workspace.run(stage, lambda _: Call(_write_png, patches, camera, develop, staged))
-            return Written(path="", count=pixels, bytes=0)
+        def run(workspace: Workspace) -> bool:
+            patches, staged = picturing.run(workspace), workspace.staged(target)
+            workspace.run(stage, lambda _: Call(_write, still, patches, develop, format, staged))
+            return any(patches)
 
-        requests = strips_of(camera) * requests_to_read(context.scratch) + requests_to_write(target)
-        return Plan([stage], run, output_bytes=3 * pixels, files=1, requests=requests)
+        reads = len(cameras) * strips_of(cameras[0]) * requests_to_read(context.scratch)
+        figures = {"output_bytes": 3 * still.pixels, "requests": reads + requests_to_write(target)}
+        return Plan([picturing, stage], run, files=1, **figures)
 
-    plan, name = partial(_plan, cloud, shot, develop, then), cloud.kept_blocks(cloud.variables).name
-    inputs = [*cloud.inputs, *shot.own.files]
-    return Job(plan, identity=(name, shot.own.identity), inputs=inputs, destination=target)
+    if format == "MP4":
+        shot = replace(shot, has_even_sides=True)
+    *others, last = numbered(target, shot.frames) if is_numbered else [target.name]
+    return Job(
+        partial(_plan, cloud, shot, then),
+        identity=(cloud.kept_blocks(cloud.variables).name, shot.identity),
+        inputs=[*cloud.inputs, *shot.files],
+        destination=target.parent / last if is_numbered else target,
+        companions=others,
+        named=target.name if is_numbered else None,
+    )
 
 
 def checked_colour(colour: object) -> Triple:
@@ -150,33 +209,27 @@ def colour_bytes(background: Triple, planes: Array) -> Array:
 
 
 def png_of(pixels: Array) -> memoryview:
-    from PIL import Image
-
-    Image.fromarray(pixels).save(encoded := io.BytesIO(), "PNG", compress_level=3)
-    return encoded.getbuffer()
+    return encoded(pixels, "PNG")
 
 
 def _plan(
     cloud: Cloud,
     shot: Shot,
-    develop: Develop,
-    then: Callable[[Camera, PlanContext], Plan[Result]],
+    then: Callable[[list[Still], Sample | None, PlanContext], Plan[bool]],
     context: PlanContext,
-) -> Plan[Result]:
-    """Plan a survey, and the picture that follows from it. `then` plans the use of its patches."""
+) -> Plan[Written]:
+    """Plan a survey, and the pictures that follow from it. `then` tells if any splat shows."""
 
-    def rest(scene: Scene | None) -> Plan[Result]:
-        (cameras, whole), sample = shot.cameras(scene), scene.sample if scene else None
-        picturing, using = drawing(cloud, cameras, sample, develop, context), then(whole, context)
+    def rest(scene: Scene | None) -> Plan[Written]:
+        stills, sample = shot.stills(scene), scene.sample if scene else None
+        picturing = then(stills, sample, context)
 
-        def run(workspace: Workspace) -> Result:
-            patches = shot.laid_out(picturing.run(workspace))
-            if sample and not patches:
+        def run(workspace: Workspace) -> Written:
+            if not picturing.run(workspace) and sample:
                 warn(f"No splat shows in this view. {whereabouts(cloud, sample)}")
-            result: Result = using.run(workspace, patches)
-            return result
+            return Written(path="", count=len(stills) * stills[0].pixels, bytes=0)
 
-        return Plan([picturing, using], run)
+        return Plan([picturing], run)
 
     return surveyed(surveying(cloud, context, shot.up), rest)
 
@@ -185,5 +238,13 @@ def _layers(background: Triple, planes: Array) -> Array:
     return np.concatenate([over(background, planes), planes[3:]]).transpose(1, 2, 0)
 
 
-def _write_png(patches: list[Patch], camera: Camera, develop: Develop, target: Location) -> None:
-    target.write(png_of(assembled(patches, camera, develop)))
+def _keep_layers(frames: Iterator[Array], take: range, folder: Location) -> Location:
+    for number, layers in zip(take, frames, strict=True):
+        (folder / str(number)).write(layers)
+    return folder
+
+
+def _write(
+    still: Still, patches: list[list[Patch]], develop: Develop, format: str, target: Location
+) -> None:
+    target.write(encoded(still.picture(patches, develop), format, still.kind == "panorama"))

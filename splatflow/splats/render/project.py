@@ -87,7 +87,7 @@ def project(
             mode == "mip",
             float(mode != "2dgs"),
             SPECK_VARIANCE * camera.skips_specks,
-            (shorter / REACH) ** 2 if camera.perspective else math.inf,
+            (shorter / REACH) ** 2 if camera.perspective and not camera.is_face else math.inf,
             _LEAST_MIP_SHARE * (not camera.skips_specks),
             float(camera.enormous),
             float(longer**2 * np.isinf(camera.fence).all()),

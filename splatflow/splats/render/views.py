@@ -14,9 +14,9 @@ from splatflow.splats.cloud import Cloud
 from splatflow.splats.render.camera import Camera, orbit_axes
 from splatflow.splats.render.framing import (
     FOV,
-    SMALLEST_SIZE,
     View,
     as_in_a_viewer,
+    in_shape,
     looking,
     middle_of_view,
     origin_of,
@@ -78,10 +78,7 @@ def viewpoints(scene: Scene, size: Size, photos: Sequence[Photo] = ()) -> list[V
 
 def of_photos(scene: Scene, size: Size, photos: Sequence[Photo]) -> list[Viewpoint]:
     """A size of one number is the longer side, in the first photo's shape."""
-    if isinstance(size, int):
-        sides = np.array([photos[0].width, photos[0].height])
-        width, height = np.rint(size * sides / sides.max()).clip(SMALLEST_SIZE).astype(int).tolist()
-        size = width, height
+    size = in_shape(size, (photos[0].width, photos[0].height))
     found, sample = [], scene.sample
     for photo in photos:
         fov = 2 * math.degrees(math.atan(photo.height / 2 / photo.fy))
@@ -95,15 +92,24 @@ def of_photos(scene: Scene, size: Size, photos: Sequence[Photo]) -> list[Viewpoi
 
 def from_inside(scene: Scene, size: Size, fov: float | None = None) -> list[Viewpoint]:
     if not scene.standpoints:
-        reason = "it is an object" if scene.kind == "object" else "no free floor was found in it"
-        raise SplatflowError(
-            f"There is no place to stand in this scan: {reason}. Give --eye and --target, or "
-            "--cameras."
-        )
+        raise _no_place(scene)
     return [
         Viewpoint(looking(scene.sample, size, scene.up, *at, fov or standpoints.FOV), at.target)
         for at in scene.standpoints
     ]
+
+
+def from_the_centre(scene: Scene, size: Size, fov: float | None) -> Camera:
+    if not scene.centre:
+        raise _no_place(scene)
+    return looking(scene.sample, size, scene.up, *scene.centre, fov or standpoints.FOV)
+
+
+def _no_place(scene: Scene) -> SplatflowError:
+    reason = "it is an object" if scene.kind == "object" else "no free floor was found in it"
+    return SplatflowError(
+        f"There is no place to stand in this scan: {reason}. Give --eye and --target, or --cameras."
+    )
 
 
 def evenly(items: Sequence[Item], most: int) -> list[Item]:

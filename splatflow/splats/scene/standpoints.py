@@ -22,6 +22,8 @@ _ELEVATIONS = np.radians(_PITCH + np.linspace(-0.45, 0.45, 9) * FOV)
 # In eye heights: how far a walker looks, and nearer than what a thing is only in the way.
 _REACH, _TOO_NEAR = 12, 0.7
 _CELLS_IN_A_REGION = 3
+# In eye heights: what a direction that shows nothing counts as, and the most that any does.
+_BLANK, _ROOM_ENOUGH = 0.1, 3
 
 
 class Standpoint(NamedTuple):
@@ -31,17 +33,9 @@ class Standpoint(NamedTuple):
 
 def choose_standpoints(space: Occupancy, axes: Array, is_roofed: bool) -> list[Standpoint]:
     """Return them best first. `axes` are those of the grid, as rows."""
-    if not len(eyes := _spread_out(space.standing_room(is_roofed))):
+    if not (sights := _sights(space, is_roofed)):
         return []
-    azimuths = np.arange(_AZIMUTHS) * math.tau / _AZIMUTHS
-    rays = _direction(azimuths[:, None], _ELEVATIONS).reshape(-1, 3)
-    cells, distances = space.hits(eyes, rays, _REACH * space.eye)
-    if not (is_hit := cells >= 0).any():
-        return []
-    # A trainer makes splats small near its cameras, so good places see small ones.
-    fineness = distances / space.size.reshape(-1)[cells]
-    worth = (fineness / np.median(fineness[is_hit])).clip(0, 1) * is_hit
-    worth *= distances >= _TOO_NEAR * space.eye
+    eyes, cells, distances, worth = sights
     regions, detail = _regions(space)
 
     half = int(FOV / 2 / 360 * _AZIMUTHS)
@@ -55,10 +49,43 @@ def choose_standpoints(space: Occupancy, axes: Array, is_roofed: bool) -> list[S
     for view in _greedily(seen, worth, detail):
         cell = np.array(np.unravel_index(eyes[view // _HEADINGS], space.grid.shape))
         eye = space.grid.low + (cell + 0.5) * space.grid.cell
-        ahead = _direction(azimuths[headings[view % _HEADINGS]], np.radians(_PITCH))
+        ahead = _direction(headings[view % _HEADINGS] * math.tau / _AZIMUTHS, np.radians(_PITCH))
         far = max(float(np.median(distances[view])), space.eye) * space.grid.cell[0]
         found.append(Standpoint(*turned(axes.T, np.array([eye, eye + far * ahead]))))
     return found
+
+
+def choose_centre(space: Occupancy, axes: Array, is_roofed: bool) -> Standpoint | None:
+    """Return the place with the most to see all around. The best single view is from a corner."""
+    if not (sights := _sights(space, is_roofed)):
+        return None
+    eyes, _, distances, worth = sights
+    # Or it would favour the top of a hedge, which sees furthest.
+    room = (distances / space.eye).clip(max=_ROOM_ENOUGH)
+    by_azimuth = (worth * room).reshape(len(eyes), _AZIMUTHS, -1).mean(axis=2)
+    best = int(np.log(by_azimuth + _BLANK).round(9).sum(axis=1).argmax())
+    cell = np.array(np.unravel_index(eyes[best], space.grid.shape))
+    eye = space.grid.low + (cell + 0.5) * space.grid.cell
+    ahead = _direction(by_azimuth[best].argmax() * math.tau / _AZIMUTHS, np.radians(_PITCH))
+    return Standpoint(
+        *turned(axes.T, np.array([eye, eye + space.eye * space.grid.cell[0] * ahead]))
+    )
+
+
+def _sights(space: Occupancy, is_roofed: bool) -> tuple[Array, Array, Array, Array] | None:
+    """Return the free places, and for each one's rays the cell, the distance and the worth."""
+    if not len(eyes := _spread_out(space.standing_room(is_roofed))):
+        return None
+    azimuths = np.arange(_AZIMUTHS) * math.tau / _AZIMUTHS
+    rays = _direction(azimuths[:, None], _ELEVATIONS).reshape(-1, 3)
+    cells, distances = space.hits(eyes, rays, _REACH * space.eye)
+    if not (is_hit := cells >= 0).any():
+        return None
+    # A trainer makes splats small near its cameras, so good places see small ones.
+    fineness = distances / space.size.reshape(-1)[cells]
+    worth = (fineness / np.median(fineness[is_hit])).clip(0, 1) * is_hit
+    worth *= distances >= _TOO_NEAR * space.eye
+    return eyes, cells, distances, worth
 
 
 def _direction(azimuth: Array, elevation: Array) -> Array:

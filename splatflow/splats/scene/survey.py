@@ -17,7 +17,7 @@ from splatflow.splats.scene.grid import quantiles_by_square
 from splatflow.splats.scene.occupancy import Occupancy
 from splatflow.splats.scene.planes import Facets, frame_around
 from splatflow.splats.scene.sample import BODY_TAIL, Sample, sampling, trimmed
-from splatflow.splats.scene.standpoints import Standpoint, choose_standpoints
+from splatflow.splats.scene.standpoints import Standpoint, choose_centre, choose_standpoints
 from splatflow.splats.scene.verticals import FLAT
 
 _FEWEST_POINTS, _MOST_POINTS = 512, 65_536
@@ -109,10 +109,19 @@ class Scene:
     @cached_property
     def standpoints(self) -> list[Standpoint]:
         """The free places at eye height from which it is seen well, best first."""
+        return choose_standpoints(*self._space) if self._space else []
+
+    @cached_property
+    def centre(self) -> Standpoint | None:
+        """The free place from which to look all around."""
+        return choose_centre(*self._space) if self._space else None
+
+    @cached_property
+    def _space(self) -> tuple[Occupancy, Array, bool] | None:
         if not self.floor or self._is_compact(self.floor) or not self.eye_height > 0:
-            return []
+            return None
         space = Occupancy.of(self.dense.subject, self.floor, self.eye_height)
-        return choose_standpoints(space, self.floor.axes, bool(self.floor.storey))
+        return space, self.floor.axes, bool(self.floor.storey)
 
     @property
     def is_seen_from_inside(self) -> bool:

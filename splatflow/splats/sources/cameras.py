@@ -1,5 +1,6 @@
 """Find and read the user's own cameras: a COLMAP model, a transforms.json or a cameras.json."""
 
+import io
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,20 +12,24 @@ import numpy as np
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.cameras import colmap, trainers
 from splatflow.formats.cameras.photo import Photo
+from splatflow.formats.cameras.tracks import Track, track_in, track_of_photos
 from splatflow.formats.damage import MALFORMED, DamagedError, explained
 from splatflow.formats.lenient_json import parse_object, parse_value
 from splatflow.formats.sniff import describe_impostor
+from splatflow.formats.zips import Archive
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 from splatflow.storage.ranged_file import as_file
 
-__all__ = ["Photo", "camera_files", "read_cameras"]
+__all__ = ["Photo", "camera_files", "read_cameras", "read_track"]
 
 MOST_JSON_BYTES = 64_000_000
 _TRAINING = "dataparser_transforms.json"
 _MODEL_FILE = re.compile(r"(?:cameras|images|points3d|rigs|frames|project)(\.(?:bin|txt|ply|ini))")
 _MODEL_FOLDERS = "sparse/0", "sparse", "0", "colmap/sparse/0"
 _KNOWN = "a COLMAP model, nerfstudio's transforms.json or 3DGS's cameras.json"
+_TRACKS = f"an animation of SuperSplat or nerfstudio, a list of views, {_KNOWN}"
+_PROJECT = "document.json"
 # A disk skips the 2D points for nothing, but a request for each photo is slower than reading them.
 _LOCAL_BUFFER, _REMOTE_BUFFER = 2**16, 2**22
 
@@ -38,6 +43,27 @@ def read_cameras(path: PathLike | Location) -> list[Photo]:
     if not photos:
         raise SplatflowError(f"{Location.of(path)} holds no cameras.")
     return sorted(photos, key=attrgetter("name"))
+
+
+def read_track(path: PathLike | Location) -> tuple[Track, list[Location]]:
+    """Return an animation, or one through all the photos in turn, and the files that it is from."""
+    file = Location.of(path)
+    if file.name.lower().endswith(".ssproj") and file.is_local and file.existing().is_folder:
+        file /= _PROJECT
+    if (name := file.name.lower()).endswith((".json", ".ssproj")):
+        with _opened(file, _TRACKS) as data, np.errstate(all="ignore"):
+            if name.endswith(".ssproj"):
+                pieces = Archive(data, str(file)).pieces(_PROJECT, MOST_JSON_BYTES, 2**20)
+                data = io.BytesIO(b"".join(pieces))
+            if track := track_in(_parsed(data, parse_value)):
+                return track, [file]
+    return track_of_photos(sorted(read_cameras(file), key=_by_numbers)), camera_files(file)
+
+
+def _by_numbers(photo: Photo) -> list[Any]:
+    """So that frame_9 comes before frame_10."""
+    parts = re.split("([0-9]{1,18})", photo.name)
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)]
 
 
 def camera_files(path: PathLike | Location) -> list[Location]:
@@ -112,7 +138,7 @@ def _parsed(file: IO[bytes], parse: Callable[[bytes], Any]) -> Any:
 
 
 @contextmanager
-def _opened(location: Location) -> Iterator[IO[bytes]]:
+def _opened(location: Location, known: str = _KNOWN) -> Iterator[IO[bytes]]:
     """Yield a file, and name it in the error if it turns out to be damaged."""
     buffer = _LOCAL_BUFFER if location.is_local else _REMOTE_BUFFER
     try:
@@ -122,4 +148,4 @@ def _opened(location: Location) -> Iterator[IO[bytes]]:
             raise
         if impostor := describe_impostor(location.read(0, 1024)):
             raise SplatflowError(f"{location} {impostor}.") from None
-        raise SplatflowError(f"{location} {cause}. Give {_KNOWN}, as it was saved.") from None
+        raise SplatflowError(f"{location} {cause}. Give {known}, as it was saved.") from None

@@ -161,7 +161,7 @@ def test_preview_command(cli, scan, tmp_path):
     assert cli("preview", scan, picture, *view).status == 0
     assert max(Image.open(picture).size) == 64
     assert "already exists" in cli("preview", scan, picture).err
-    assert "must end in .png" in cli("preview", scan, tmp_path / "scan.jpg").err
+    assert ".png, .jpg" in cli("preview", scan, tmp_path / "scan.bmp").err
 
 
 def test_terrain_stores_have_info_and_previews_too(cli, tmp_path):

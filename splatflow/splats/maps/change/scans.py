@@ -81,7 +81,7 @@ def comparable(a: Surveyed, b: Surveyed, scene: Scene, shift: Array) -> tuple[Su
         cloud = replace(cloud, origin=tuple((origin_of(b.cloud) + shift).tolist()))
     # A scan from the globe that is compared in its level frame has left that CRS.
     crs = None if frames[0].is_earth_centred else frames[0].crs
-    if not (frames[0].crs or frames[1].up) and scene.likely_up == "z":
+    if not frames[0].crs and frames[1].up in (None, "z") and scene.likely_up == "z":
         crs = frames[1].crs
     return Surveyed(labelled(cloud, crs=crs), a.sample), b
 
