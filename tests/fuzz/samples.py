@@ -14,6 +14,7 @@ from tests.lod import assets
 from tests.splats.points import lidar
 from tests.splats.sources import plies
 from tests.support.outside import ROOT, data_folder
+from tests.support.rad import foreign_rad
 from tests.support.web_formats import random_block
 
 
@@ -75,6 +76,12 @@ def ksplat_and_zip(folder):
     with zipfile.ZipFile(folder / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a.ply", written(folder, "a.ply")["a.ply"])
     return [*samples, {"a.zip": (folder / "a.zip").read_bytes()}]
+
+
+def rad(folder):
+    """Ours, single and split, and one with a palette whose columns are not compressed."""
+    foreign = {"a.rad": foreign_rad(random_block(20, 3), {"sh": "palette"}, compression=None)}
+    return [written(folder, "a.rad"), written(folder, "a.rad", split=True), foreign]
 
 
 def gltf(folder):

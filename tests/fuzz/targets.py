@@ -66,6 +66,11 @@ def audit(path):
     command("lod-stats", path, "audit", "--workers", 1)
 
 
+def read_and_audit(path):
+    audit(path)
+    read_cloud(path)
+
+
 def dry_run(path):
     command("run", path, "--dry-run")
 
@@ -83,6 +88,7 @@ TARGETS = {
     "las": (samples.las, read_cloud),
     "csv": (samples.table, read_cloud),
     "ksplat": (samples.ksplat_and_zip, read_cloud),
+    "rad": (samples.rad, read_and_audit),
     "gltf": (samples.gltf, read_cloud),
     "polygon": (samples.polygon, crop_to),
     "control": (samples.control_points, place_by),

@@ -201,6 +201,7 @@ def assert_as_planned(text, run, s3, *flags):
     [
         *((name, "all_splats = true" * name.endswith((".las", ".laz"))) for name in CLOUDS),
         ("a.spz", "spz_version = 3"),
+        ("a.rad", "split = true"),
         ("lod-meta.json", "statistics = true"),
     ],
 )

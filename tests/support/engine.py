@@ -68,6 +68,19 @@ def draw_tiles(tileset, place, eye, target):
             return np.asarray(image.convert("RGB")), json.loads(run.stdout)
 
 
+def draw_spark(path, eye, target=(0, 0, 0), *flags):
+    """Return Spark's picture from `draw`'s camera, and the splats, requests and bytes it took."""
+    with tempfile.TemporaryDirectory() as folder:
+        png, script = Path(folder) / "picture.png", RENDERER.with_name("render_spark.mjs")
+        camera = [",".join(str(float(value)) for value in point) for point in (eye, target)]
+        command = ["node", script, Path(path).resolve(), png, *camera, *map(str, flags)]
+        run = subprocess.run(command, cwd=_node_modules().parent, capture_output=True, text=True)
+        if run.returncode:
+            raise RuntimeError(f"Spark could not draw {path}:\n{run.stderr}")
+        with Image.open(png) as image:
+            return np.asarray(image.convert("RGB")), json.loads(run.stdout)
+
+
 def psnr(picture, reference):
     """Return the peak signal-to-noise ratio in dB, which is infinite for equal pictures."""
     error = np.mean((picture.astype(np.float64) - reference) ** 2)

@@ -4,6 +4,7 @@ import heapq
 import json
 import struct
 import zlib
+from functools import partial
 from urllib.parse import unquote
 
 import numpy as np
@@ -137,3 +138,38 @@ def rad_bytes(count, columns, **more):
     return (
         _framed(b"RAD0", fields | {"chunks": [{"offset": 0, "bytes": len(chunk)}]} | more) + chunk
     )
+
+
+def foreign_rad(block, encodings=None, children=None, alpha=None, compression="gz"):
+    """Return splats of degree 1 in the given encodings. `children` are counts and starts."""
+    chosen = dict.fromkeys(("center", "alpha", "rgb", "scales", "orientation", "sh"), "f32")
+    chosen |= encodings or {}
+    count, column = len(block["position"]), partial(stored, compression=compression)
+    turn = block["rotation"] / np.linalg.norm(block["rotation"], axis=1, keepdims=True)
+    alpha = 1 / (1 + np.exp(-block["opacity_logit"])) if alpha is None else alpha
+    columns = [
+        column("center", chosen["center"], block["position"]),
+        column("alpha", chosen["alpha"], alpha, 0, 2),
+        column("rgb", chosen["rgb"], 0.5 + 0.28209479 * block["sh_dc"], -0.25, 1.25),
+        column("scales", chosen["scales"], np.exp(block["log_scale"]), -8, -1),
+        column("orientation", chosen["orientation"], turn[:, 1:] * np.sign(turn[:, :1])),
+    ]
+    harmonics, more = block["sh_rest"].transpose(0, 2, 1), {"maxSh": 1}
+    if chosen["sh"] == "palette":
+        more["shCodeCount"] = count
+        columns.append(column("sh1_code", "f16", harmonics[::-1]))
+        columns.append(column("sh_label", chosen.get("label", "u16"), np.arange(count)[::-1]))
+    else:
+        columns.append(column("sh1", chosen["sh"], harmonics, -0.5, 0.5))
+    if children is not None:
+        more["lodTree"] = True
+        columns.append(column("child_count", "u16", children[0]))
+        columns.append(column("child_start", "u32", children[1]))
+    return rad_bytes(count, columns, **more)
+
+
+def with_header(data, change):
+    """Return a file whose header's fields `change` has edited in place."""
+    fields, end = _json_at(data, 0, b"RAD0")
+    change(fields)
+    return _framed(b"RAD0", fields) + data[end:]
