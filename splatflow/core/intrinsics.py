@@ -27,3 +27,11 @@ def gather_columns(columns: Any, source: Any, stride: Any, rows: Any, width: Any
 
 def gather_cached_columns(columns: Any, source: Any, stride: Any, rows: Any, width: Any) -> None:
     """The same without prefetching, which doubles the cost where `source` is in cache."""
+
+
+def nearest_column(table: Any, rows: Any, width: Any, column: Any, ranks: Any) -> Any:
+    """Return the least `distance << 8 | ranks[j]` over the columns j of a flat table of bytes.
+
+    The distance to `column` is a sum of absolute differences that stops at 255. `ranks` is uint16,
+    and `rows` and `width` are constants.
+    """

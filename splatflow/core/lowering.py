@@ -124,3 +124,29 @@ def _gather_columns(fetches: bool, context: Any, builder: Any, signature: Any, v
 
 _code_of(intrinsics.gather_columns, types.void)(partial(_gather_columns, True))
 _code_of(intrinsics.gather_cached_columns, types.void)(partial(_gather_columns, False))
+
+
+@_code_of(intrinsics.nearest_column, types.uint16)
+def _nearest_column(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    kinds, number = signature.args, cgutils.intp_t
+    rows, width = kinds[1].literal_value, kinds[2].literal_value
+    table, ranks = (context.make_array(kinds[n])(context, builder, values[n]).data for n in (0, 4))
+    column = context.cast(builder, values[3], kinds[3], types.intp)
+    narrow, wide = (ir.VectorType(ir.IntType(bits), width) for bits in (8, 16))
+
+    def call(name: str, result: Any, *given: Any) -> Any:
+        kind = ir.FunctionType(result, [value.type for value in given])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), given)
+
+    total = narrow(None)
+    for row in range(rows):
+        start = builder.gep(table, [number(row * width)])
+        line = builder.load(builder.bitcast(start, narrow.as_pointer()), align=1)
+        own = builder.load(builder.gep(start, [column]))
+        own = builder.insert_element(narrow(None), own, ir.IntType(32)(0))
+        own = builder.shuffle_vector(own, own, ir.VectorType(ir.IntType(32), width)(None))
+        ends = (call(f"llvm.{end}.v{width}i8", narrow, line, own) for end in ("umax", "umin"))
+        total = call(f"llvm.uadd.sat.v{width}i8", narrow, total, builder.sub(*ends))
+    keys = builder.shl(builder.zext(total, wide), wide([8] * width))
+    keys = builder.or_(keys, builder.load(builder.bitcast(ranks, wide.as_pointer()), align=2))
+    return call(f"llvm.vector.reduce.umin.v{width}i16", wide.element, keys)

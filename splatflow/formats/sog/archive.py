@@ -48,11 +48,12 @@ class SogArchive(Archive):
 
 
 def zip_files(files: Mapping[str, bytes]) -> memoryview:
-    """Store the files as they are, with no time or system that could differ between runs."""
+    """Store the images as they are, with no time or system that could differ between runs."""
     out = io.BytesIO()
     with zipfile.ZipFile(out, "w") as archive:
         for name, data in files.items():
             entry = zipfile.ZipInfo(name)
             entry.create_system, entry.external_attr = 3, 0o100644 << 16
-            archive.writestr(entry, data)
+            method = zipfile.ZIP_DEFLATED if name == META_NAME else zipfile.ZIP_STORED
+            archive.writestr(entry, data, method)
     return out.getbuffer()

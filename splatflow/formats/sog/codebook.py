@@ -11,16 +11,18 @@ _KNEE = 8.0
 """Bins are even well below this magnitude and widen past it, so that no outlier coarsens them."""
 _POLISH_ROUNDS = 8
 _TILE = 512
+# A pixel's blur hides an axis as it gets shorter than the longest.
+_FADING, _THINNEST = 0.3, 0.15
 
 
-def fit_codebook(values: Array, weights: Array) -> tuple[Array, Array]:
+def fit_codebook(values: Array, weights: Array, are_scales: bool = False) -> tuple[Array, Array]:
     """Return 256 rising float32 entries, and the byte that stands for each value.
 
     `values` are finite float32 rows, and `weights` say how much an error in each row matters.
-    Values that came from a codebook, or from bytes, are kept exactly.
+    Of three log scales, the smaller matter less. Values that came from a codebook, or from bytes, are kept exactly.
     """
     sums = np.zeros((_BINS, 2))
-    _fill_bins(values, weights, sums)
+    _fill_bins(values, weights, are_scales, sums)
     used = np.flatnonzero(sums[:, 0] != 0)
     mass, moment = sums.take(used, axis=0).T.copy()
     starts, means = _merge_neighbours(mass, moment), moment / mass
@@ -78,15 +80,19 @@ def _find_bins(values: Array, bins: Array) -> None:
 
 
 @kernel
-def _fill_bins(values: Array, weights: Array, sums: Array) -> None:
-    width = values.shape[1]
+def _fill_bins(values: Array, weights: Array, are_scales: bool, sums: Array) -> None:
+    u, width = np.uint64, values.shape[1]
     bins = np.empty(_TILE * width, np.uint32)
     for start in range(0, len(values), _TILE):
         some = values[start : start + _TILE].ravel()
         _find_bins(some, bins)
         for row in range(len(some) // width):
-            weight = np.float64(weights[start + row])
-            for at in range(np.uint64(row * width), np.uint64(row * width + width)):
+            first, whole = np.uint64(row * width), np.float64(weights[start + row])
+            top = max(some[first], some[first + u(1)], some[first + u(2)]) if are_scales else 0.0
+            for at in range(first, first + u(width)):
+                weight = whole
+                if are_scales:
+                    weight *= max(1 - _FADING * (top - some[at]), _THINNEST) ** 3
                 sums[bins[at], 0] += weight
                 sums[bins[at], 1] += weight * some[at]
 

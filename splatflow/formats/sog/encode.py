@@ -3,35 +3,41 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
+from splatflow.core.sizes import ceil_div
 from splatflow.core.version import __version__
-from splatflow.formats import splat_values
-from splatflow.formats.sog import decode
+from splatflow.formats import ellipsoids, splat_values
+from splatflow.formats.ellipsoids import FLAT_LOG_SCALE
+from splatflow.formats.sog import coarse, decode, rotation
 from splatflow.formats.sog.codebook import fit_codebook
 from splatflow.formats.sog.decode import MAX_COUNT, META_NAME, PALETTE_COLUMNS, from_log
 from splatflow.formats.sog.json_fields import dump_json
-from splatflow.formats.sog.noisy_webp import encode_noisy_webp
+from splatflow.formats.sog.noisy_webp import BAND_ROWS, encode_noisy_webp
+from splatflow.formats.sog.ordering import reorder
 from splatflow.formats.sog.palette import Map, fit_palette
-from splatflow.formats.sog.rotation import encode_rotations
-from splatflow.formats.sog.webp import encode_webp
-from splatflow.formats.splat_values import EXCESS, Array, Block, opacity_of, to_bytes
+from splatflow.formats.sog.webp import MAX_SIDE, encode_webp
+from splatflow.formats.splat_values import EXCESS, Array, Block, opacity_of
 
 MAX_COEFFS = {2: 15, 3: 24}
 MAX_PALETTE = 65536
-FLAT_LOG_SCALE = -30.0
-"""Stands for -inf, which JSON cannot hold, and for anything smaller: 1e-13 is flat at any scale."""
 _MAX_HARMONIC = 1e15
 """Scores are sums of squares in float32."""
 _SLICE_ROWS = 1 << 14
 _FEW_PIXELS = 1 << 13
-"""libwebp is soon done with so few, and writes its tables more briefly."""
+"""libwebp is soon done with so few, and may find more in them."""
 _AREA_POWER = 0.25
 """Large splats cover more pixels, but far less than their area says: most are far away."""
+_IMAGES = "means_l", "means_u", "quats", "scales", "sh0", "shN_labels"
+_OPAQUE = np.uint32(0xFF000000)
+_BITS_OF_A_HARMONIC = 3
+_ERROR_OF_A_BIT = math.log(2) / 6
+"""The squared error, in squared steps, that rounding trades for one bit."""
 
 
 def encode_sog(
@@ -40,74 +46,170 @@ def encode_sog(
     version: int = 2,
     model: str | None = None,
     comments: Sequence[str] = (),
-    most_palette: int = MAX_PALETTE,
+    runs: Sequence[int] = (),
+    steps: Block | None = None,
     each: Map = map,
 ) -> dict[str, bytes]:
     """Return the files of a SOG folder by name, with `meta.json` last.
 
-    The splats must be valid. They keep their order, and neighbours in space should be neighbours
-    in it, which makes the images smaller. Version 2 has no place for a fourth band, nor for
-    opacity above 1.
+    The splats must be valid, and neighbours in space should be neighbours in the block, which
+    makes the images smaller. They keep their order, but between any two rows that follow one
+    another in `runs`. Version 2 has no place for a fourth band, nor for opacity above 1.
+
+    `steps` says how coarse each splat's position, log_scale, rotation, sh_dc and opacity may be.
+    That saves most where long runs of splats have like steps.
     """
     count = len(block["position"])
     check_count(count)
     checked = [name for name in block if name != EXCESS]
     list(each(_check_values, checked, map(block.get, checked)))
-    excess = np.minimum(splat_values.excess_in(block), splat_values.MOST_EXCESS * (version == 3))
     coeffs = min(splat_values.coeffs_of(block), MAX_COEFFS[version])
-    weights = _normalized(_by_slices(_visibility, block["log_scale"], block["opacity_logit"]))
-    low, high = _log_bounds(block["position"])
-    books: dict[str, list[float]] = {}
-
-    def means() -> dict[str, bytes]:
-        steps = _by_slices(lambda rows: _position_steps(rows, low, high), block["position"])
-        return {"means_l": _image(steps), "means_u": _image(steps >> 8)}
-
-    def shapes() -> dict[str, bytes]:
-        log_scale = _plain(np.maximum(block["log_scale"], FLAT_LOG_SCALE))
-        quats = _image(encode_rotations(_plain(block["rotation"]), log_scale, version))
-        book, codes = fit_codebook(log_scale, np.square(weights))
-        books["scales"] = _short(book)
-        return {"quats": quats, "scales": _image(codes)}
-
-    def colours() -> dict[str, bytes]:
-        book, codes = fit_codebook(_plain(block["sh_dc"]), weights)
-        books["sh0"] = _short(book)
-        alpha = _by_slices(partial(_alpha, version), block["opacity_logit"], excess)
-        return {"sh0": _image(codes, alpha)}
-
-    parts = each(operator.call, (means, shapes, colours))
-    images = {name: image for part in parts for name, image in part.items()}
-    harmonics: dict[str, Any] | None = None
-    if coeffs:
-        rest = block["sh_rest"][:, :, :coeffs]
-        book, centroids, labels = _palette(rest, weights, most_palette, each)
-        # These repeat themselves, and the pixel above tells of a centroid.
-        tables = _rgba(centroids, width=PALETTE_COLUMNS * coeffs), _rgba(labels)
-        images["shN_centroids"], images["shN_labels"] = each(encode_webp, tables)
-        harmonics = {
-            "count": len(centroids) // coeffs,
-            "bands": splat_values.COEFFS_BY_DEGREE.index(coeffs),
-            "codebook": _short(book),
-            "files": ["shN_centroids.webp", "shN_labels.webp"],
-        }
-    files = {f"{name}.webp": image for name, image in images.items()}
+    height, width = _sides(count)
+    pixels = np.empty((len(_IMAGES) - (not coeffs), height * width), "<u4")
+    if steps:
+        weights = _plain(1 / np.square(steps["sh_dc"]))
+    else:
+        weights = _normalized(_by_slices(_visibility, block["log_scale"], block["opacity_logit"]))
+    bands = coarse.Bands(count, BAND_ROWS * width)
+    tables = _Tables(block, version, weights, steps, bands, pixels[:, :count])
+    jobs = tables.means, partial(tables.shapes, model == decode.MODELS["2dgs"]), tables.colours
+    means, scales, (sh0, most_opacity) = each(operator.call, jobs)
+    harmonics, centroids = tables.harmonics(coeffs, each) if coeffs else (None, None)
+    if len(runs):
+        edges = np.union1d(runs, bands.edges if steps else np.arange(0, count, 8 * _SLICE_ROWS))
+        parts = np.array_split(np.arange(len(edges) - 1), ceil_div(count, 8 * _SLICE_ROWS))
+        list(each(partial(reorder, pixels), (edges[np.append(at, at[-1:] + 1)] for at in parts)))
+    pixels[:, count:] = pixels[:, count - 1 : count]
+    images = {
+        name: partial(_image, image, tables.kinds.get(name))
+        for name, image in zip(_IMAGES, pixels.reshape(-1, height, width), strict=False)
+    }
+    if centroids is not None:  # These repeat themselves, and the pixel above tells of a centroid.
+        images["shN_centroids"] = partial(encode_webp, centroids)
+        images["shN_labels"] = partial(_smaller, *images.pop("shN_labels").args)
+    encoded = each(operator.call, images.values())
+    files = {f"{name}.webp": image for name, image in zip(images, encoded, strict=True)}
     files[META_NAME] = dump_json(
         {
             "version": int(version),
             "asset": {"generator": f"splatflow {__version__}"},
             "count": count,
             "model": model,
-            "means": {"mins": low.tolist(), "maxs": high.tolist(), "files": [*files][:2]},
-            "scales": {"codebook": books["scales"], "files": ["scales.webp"]},
+            "means": {**means, "files": [*files][:2]},
+            "scales": {"codebook": scales, "files": ["scales.webp"]},
             "quats": {"files": ["quats.webp"]},
-            "sh0": {"codebook": books["sh0"], "files": ["sh0.webp"]},
-            "opacity": {"max": 1 + float(excess.max())} if excess.any() else None,
+            "sh0": {"codebook": sh0, "files": ["sh0.webp"]},
+            "opacity": {"max": most_opacity} if most_opacity > 1 else None,
             "shN": harmonics,
             "comments": list(comments) or None,
         }
     )
     return files
+
+
+@dataclass
+class _Tables:
+    """Each method fills in the pixels of some images, and returns what `meta.json` says of them."""
+
+    block: Block
+    version: int
+    weights: Array
+    steps: Block | None
+    bands: coarse.Bands
+    pixels: Array
+    kinds: dict[str, Array] = field(default_factory=dict)
+    """By image, a number for each band that is the same where the strides are."""
+
+    def means(self) -> dict[str, list[float]]:
+        position, strides = self.block["position"], None
+        low, high = _log_bounds(position)
+        if self.steps:
+            units = (1 + abs(position.T)) * _log_step(low, high)[:, None]
+            wanted = self.steps["position"] / units
+            strides = np.array([self.bands.strides(at, coarse.POSITION_STRIDES) for at in wanted])
+            self.kinds["means_l"] = _kinds(*strides.clip(max=256))
+            self.kinds["means_u"] = _kinds(*strides.clip(min=256))
+            strides = np.array([self.bands.spread(at) for at in strides])
+        for rows in self._slices():
+            codes = _position_codes(position[rows], low, high)
+            if strides is not None:
+                codes = coarse.rounded(codes, strides[:, rows], 0, 65535)
+            x, y, z = np.rint(codes).astype(np.uint32)
+            self.pixels[0, rows] = x & 255 | (y & 255) << 8 | (z & 255) << 16 | _OPAQUE
+            self.pixels[1, rows] = x >> 8 | y & 0xFF00 | (z & 0xFF00) << 8 | _OPAQUE
+        return {"mins": low.tolist(), "maxs": high.tolist()}
+
+    def shapes(self, is_2dgs: bool) -> list[float]:
+        given, steps = self.block["rotation"], self.steps
+        ways = ellipsoids.SAME_THIRD if is_2dgs else ellipsoids.ANY_WAY
+        strides = np.ones(len(given), np.float32)
+        if steps:
+            per_radian = (rotation.V3_STEPS if self.version == 3 else rotation.V2_STEPS) / 2
+            self.kinds["quats"] = self.bands.strides(steps["rotation"] * per_radian)
+            strides = self.bands.spread(self.kinds["quats"])
+        elif rotation.is_held_exactly(given[:: 1 + len(given) // 512], self.version):
+            # Any other way would round them a second time.
+            ways = ellipsoids.AS_GIVEN if self.version == 3 else ellipsoids.SAME_SCALES
+        log_scale = np.maximum(self.block["log_scale"], FLAT_LOG_SCALE, dtype=np.float32, order="C")
+        for rows in self._slices():
+            turned, log_scale[rows] = ellipsoids.least_turned(given[rows], log_scale[rows], ways)
+            own = turned, log_scale[rows], self.version, strides[rows]
+            self.pixels[2, rows] = rotation.encode_rotations(*own)
+        if steps:
+            found = coarse.coarse_scales(log_scale, steps["log_scale"], self.bands)
+            book, codes, self.kinds["scales"] = found
+        else:
+            book, codes = fit_codebook(log_scale, np.square(self.weights), are_scales=True)
+        _fill(self.pixels[3], codes)
+        return _short(book)
+
+    def colours(self) -> tuple[list[float], float]:
+        """Also return the greatest opacity, if that passes 1."""
+        block, is_v3 = self.block, self.version == 3
+        excess = np.minimum(splat_values.excess_in(block), splat_values.MOST_EXCESS * is_v3)
+        alpha = _by_slices(partial(_alpha, self.version), block["opacity_logit"], excess)
+        if steps := self.steps:
+            book, codes, strides = coarse.coarse_codebook(block["sh_dc"], steps["sh_dc"], self.bands)
+            full = decode.V3_FULL_OPACITY if is_v3 else 255
+            per_unit = full * full / 2 / np.maximum(alpha, 1) if is_v3 else 255
+            # Full opacity stays exact, and no splat vanishes.
+            own = self.bands.strides(steps["opacity"] * per_unit)
+            alpha = full + coarse.rounded(alpha - np.float32(full), self.bands.spread(own), 1 - full, 255 - full)
+            self.kinds["sh0"] = _kinds(strides, own)
+        else:
+            book, codes = fit_codebook(_plain(block["sh_dc"]), self.weights)
+        _fill(self.pixels[4], codes, alpha)
+        return _short(book), 1 + float(excess.max())
+
+    def harmonics(self, coeffs: int, each: Map) -> tuple[dict[str, Any], Array]:
+        """Also return the image of the centroids."""
+        count, weights = len(self.weights), self.weights
+        points = _plain(self.block["sh_rest"][:, :, :coeffs]).reshape(count, -1)
+        size = min(MAX_PALETTE, 1 << (count.bit_length() - 1))
+        prices = _ERROR_OF_A_BIT * bool(self.steps) * np.array([1, 3 * coeffs * _BITS_OF_A_HARMONIC])
+        entries, labels = fit_palette(points, weights, size, each, *prices)
+        use = (np.bincount(labels, weights, len(entries)) + weights.min()).astype(np.float32)
+        if self.steps:
+            whole = coarse.Bands(len(entries), len(entries))
+            book, codes, _ = coarse.coarse_codebook(entries, use**-0.5, whole)
+            # The pixel to the left does not tell of a label, but its band's splats use like ones.
+            self.kinds["shN_labels"] = self.kinds["sh0"]
+        else:
+            book, codes = fit_codebook(entries, use)
+        self.pixels[5] = labels.astype(np.uint32) | _OPAQUE
+        centroids = np.full((ceil_div(len(codes), PALETTE_COLUMNS), PALETTE_COLUMNS * coeffs), _OPAQUE, "<u4")
+        by_channel = codes.reshape(-1, 3, coeffs).transpose(0, 2, 1).reshape(-1, 3)
+        _fill(centroids.reshape(-1)[: len(by_channel)], by_channel)
+        described = {
+            "count": len(entries),
+            "bands": splat_values.COEFFS_BY_DEGREE.index(coeffs),
+            "codebook": _short(book),
+            "files": ["shN_centroids.webp", "shN_labels.webp"],
+        }
+        return described, centroids
+
+    def _slices(self) -> list[slice]:
+        return [slice(at, at + _SLICE_ROWS) for at in range(0, len(self.weights), _SLICE_ROWS)]
 
 
 def encode_bytes(count: int, coeffs: int, threads: int = 1, most_palette: int = MAX_PALETTE) -> int:
@@ -131,7 +233,7 @@ def displaced_share(block: Block) -> float:
     low, high = _log_bounds(block["position"])
     sample = slice(None, None, max(1, len(block["position"]) // _SLICE_ROWS))
     position = block["position"][sample]
-    found = from_log(low + (high - low) / 65535 * _position_steps(position, low, high))
+    found = from_log(low + (high - low) / 65535 * np.rint(_position_codes(position, low, high).T))
     moved = np.linalg.norm(found - position, axis=1)
     return float(np.mean(np.log(moved + 1e-30) > block["log_scale"][sample].max(axis=1)))
 
@@ -166,7 +268,7 @@ def _plain(values: Array) -> Array:
 
 def _short(codebook: Array) -> list[float]:
     """Return the shortest decimals that read back as these float32 values."""
-    return [float(str(entry)) for entry in codebook]
+    return [float(str(entry)) for entry in codebook.astype(np.float32)]
 
 
 def _by_slices(function: Callable[..., Array], *arrays: Array) -> Array:
@@ -175,23 +277,33 @@ def _by_slices(function: Callable[..., Array], *arrays: Array) -> Array:
     return np.concatenate([function(*(a[i : i + _SLICE_ROWS] for a in arrays)) for i in starts])
 
 
-def _image(*tables: Array) -> bytes:
-    rgba = _rgba(*tables)
-    return (encode_noisy_webp if len(tables[0]) > _FEW_PIXELS else encode_webp)(rgba)
+def _sides(count: int) -> tuple[int, int]:
+    """Return a height and a width with few pixels to spare. Viewers expect multiples of four."""
+    side = math.ceil(math.sqrt(count) / 4)
+    shapes = [(ceil_div(count, 16 * across), across) for across in range(side, side * 7 // 8, -1)]
+    # A phone's textures end at a power of two, which a square image would not pass.
+    most = min(1 << (side - 1).bit_length(), MAX_SIDE // 4)
+    down, across = min(shapes, key=lambda at: (at[0] > most, at[0] * at[1]))
+    return 4 * down, 4 * across
 
 
-def _rgba(*tables: Array, width: int | None = None) -> Array:
-    """Return an image whose channels are the low bytes of these tables' columns."""
-    count = len(tables[0])
-    height = -(-count // width) if width else 0
-    if not width:
-        # Viewers expect sides that are multiples of four.
-        width = 4 * math.ceil(math.sqrt(count) / 4)
-        height = 4 * math.ceil(count / width / 4)
-    rgba = np.full(height * width, 0xFF000000, "<u4").view(np.uint8).reshape(-1, 4)
-    for channel, column in enumerate(at for table in tables for at in table.reshape(count, -1).T):
-        rgba[:count, channel] = column
-    return rgba.reshape(height, width, 4)
+def _fill(pixels: Array, codes: Array, alpha: Array | int = 255) -> None:
+    # A word from the start of each row of three bytes is several times faster than three columns.
+    pixels[:-1] = np.ndarray(len(codes) - 1, "<u4", np.ascontiguousarray(codes), strides=3)
+    channels = pixels.view(np.uint8).reshape(-1, 4)
+    channels[-1, :3], channels[:, 3] = codes[-1], alpha
+
+
+def _kinds(*strides: Array) -> Array:
+    return np.unique(np.column_stack(strides), axis=0, return_inverse=True)[1].reshape(-1)
+
+
+def _image(pixels: Array, kinds: Array | None) -> bytes:
+    return (_smaller if pixels.size <= _FEW_PIXELS else encode_noisy_webp)(pixels, kinds)
+
+
+def _smaller(pixels: Array, kinds: Array | None) -> bytes:
+    return min(encode_noisy_webp(pixels, kinds), encode_webp(pixels), key=len)
 
 
 def _visibility(log_scale: Array, logit: Array) -> Array:
@@ -220,24 +332,17 @@ def _log_bounds(position: Array) -> tuple[Array, Array]:
     return low, high
 
 
-def _position_steps(position: Array, low: Array, high: Array) -> Array:
-    scale = 65535 / np.where(high > low, high - low, 1)
-    # By columns, since numpy is slow to broadcast over rows of three.
-    steps = (_to_log(np.ascontiguousarray(position.T)) - low[:, None]) * scale[:, None]
-    return np.asarray(np.rint(steps), np.uint16).T
+def _log_step(low: Array, high: Array) -> Array:
+    return np.where(high > low, high - low, 1) / 65535
+
+
+def _position_codes(position: Array, low: Array, high: Array) -> Array:
+    """Return them unrounded and by axis, since numpy is slow to broadcast over rows of three."""
+    logs = _to_log(np.ascontiguousarray(position.T))
+    return np.asarray((logs - low[:, None]) * (1 / _log_step(low, high))[:, None])
 
 
 def _alpha(version: int, logit: Array, excess: Array) -> Array:
     opacity = opacity_of(logit) + excess
-    return to_bytes(np.sqrt(opacity) * decode.V3_FULL_OPACITY if version == 3 else opacity * 255)
-
-
-def _palette(sh_rest: Array, weights: Array, most: int, each: Map) -> tuple[Array, Array, Array]:
-    """Return the codebook, and the pixels of the centroids and of the labels."""
-    count, _, coeffs = sh_rest.shape
-    size = min(most, 1 << (count.bit_length() - 1))
-    entries, labels = fit_palette(_plain(sh_rest).reshape(count, -1), weights, size, each)
-    use = np.bincount(labels, weights, len(entries)) + weights.min()
-    codebook, codes = fit_codebook(entries, use.astype(np.float32))
-    centroids = codes.reshape(-1, 3, coeffs).transpose(0, 2, 1).reshape(-1, 3)
-    return codebook, centroids, labels.astype("<u2").view(np.uint8).reshape(count, 2)
+    scaled = np.sqrt(opacity) * decode.V3_FULL_OPACITY if version == 3 else opacity * 255
+    return splat_values.to_bytes(scaled)

@@ -1,8 +1,9 @@
 """Write lossless WebP (RFC 9649) for images that are mostly noise.
 
-A splat's pixel seldom repeats an earlier one, and only the pixel to its left tells anything of it.
-So this leaves out the searches on which libwebp spends its time: it takes the best of four
-filters, and gives each channel a Huffman code. The files are as small, in a tenth of the time.
+Only the pixel to its left tells anything of a splat's. So this leaves out the searches on which
+libwebp spends its time: it takes the best of four filters, and gives each channel a Huffman code.
+Where filtered pixels take few values, the format's colour cache codes each as one symbol. The files
+are as small, in a tenth of the time.
 """
 
 import itertools
@@ -10,150 +11,199 @@ import struct
 
 import numpy as np
 
-from splatflow.core.jit import kernel
+from splatflow.core.jit import inline, kernel
+from splatflow.core.sizes import ceil_div
+from splatflow.formats.sog.prefix_codes import (
+    Field,
+    described,
+    field_of,
+    fit_code,
+    joined,
+    only_symbol,
+)
 from splatflow.formats.splat_values import Array
 
-_RED, _GREEN, _BLUE, _ALPHA = range(4)
-_LONGEST_CODE = 15
-_GREEN_SYMBOLS = 280
-_SAMPLE_STEP = 16
-# In the format's order, the lengths of a code that gives each length from 0 to 15 four bits.
-_LENGTH_CODE = [0, 0, 4, 4, 4, 4, 4, 4, 0, *[4] * 10]
-_REVERSED_NIBBLES = np.array([int(f"{value:04b}"[::-1], 2) for value in range(16)], np.uint8)
+BAND_ROWS = 4
+"""The fewest rows that can have codes of their own."""
 
-Field = tuple[int, int]
-"""A value and its number of bits."""
+_CACHE_BITS, _LONGEST_COPY = 10, 4096
+# One table holds the symbols of all channels. Green's go on with copies and the cache's slots.
+_RED, _BLUE, _ALPHA, _GREEN = range(0, 1024, 256)
+_COPIES = _GREEN + 256
+_SLOTS = _COPIES + 24
+_SYMBOLS = _SLOTS + (1 << _CACHE_BITS)
+_CHANNELS = slice(_GREEN, None), *(slice(at, at + 256) for at in (_RED, _BLUE, _ALPHA))
+_SAMPLE_PIXELS, _BITS_TO_DESCRIBE = 1 << 14, 6
 
 
-def encode_noisy_webp(rgba: Array) -> bytes:
-    """Encode (height, width, 4) bytes."""
-    height, width, _ = rgba.shape
-    sample = np.ascontiguousarray(rgba[::_SAMPLE_STEP])
-    less_green, less_left = min(
-        itertools.product((False, True), repeat=2),
-        key=lambda choice: _entropy(_filtered(sample, *choice)[1]),
-    )
-    pixels, counts = _filtered(rgba, less_green, less_left)
+def encode_noisy_webp(pixels: Array, kinds: Array | None = None) -> bytes:
+    """Encode (height, width) RGBA words. Bands of one of the `kinds` share their codes."""
+    height, width = pixels.shape
+    bands = np.zeros(ceil_div(height, BAND_ROWS), int) if kinds is None else kinds
+    bands = np.unique(bands, return_inverse=True)[1]
+    groups = np.repeat(bands, BAND_ROWS)[:height]
+    (less_green, less_left), is_cached = _best_way(pixels, groups)
+    coded = _filtered(pixels, less_green, less_left)
+    counts = _counted(coded, groups, is_cached)
     fields = [(0x2F, 8), (width - 1, 14), (height - 1, 14), (1, 1), (0, 3)]
     if less_green:
         fields += [(1, 1), (2, 2)]
     if less_left:  # An image of predictors, in which every one is number 1.
-        fields += [(1, 1), (0, 2), (7, 3), (0, 1), *map(_only_symbol, (1, 0, 0, 0, 0))]
-    fields.append((0, 3))  # No other transform, no colour cache, and one group of codes.
-    lengths, codes = np.zeros((2, 4, 256), np.uint64)
-    for channel in (_GREEN, _RED, _BLUE, _ALPHA):
-        if len(used := np.flatnonzero(counts[channel])) == 1:
-            fields.append(_only_symbol(int(used[0])))
-        else:
-            rising = used[np.argsort(counts[channel, used], kind="stable")]
-            _huffman(counts[channel], rising, lengths[channel], codes[channel])
-            fields += _code_lengths(lengths[channel], _GREEN_SYMBOLS if channel == _GREEN else 256)
-    fields.append(_only_symbol(0))  # The code of distances, which no pixel uses.
-    head, head_bits = 0, 0
-    for value, bits in fields:
-        head, head_bits = head | value << head_bits, head_bits + bits
-    size = (head_bits + int((counts * lengths.astype(np.int64)).sum()) + 7) // 8
+        fields += [(1, 1), (0, 2), (7, 3), (0, 1), *map(only_symbol, (1, 0, 0, 0, 0))]
+    fields += [(0, 1), (1 | _CACHE_BITS << 1, 5) if is_cached.any() else (0, 1)]
+    fields += [(1, 4), *_map_of(bands, ceil_div(width, BAND_ROWS))] if bands.any() else [(0, 1)]
+    codes, symbols = np.zeros(counts.shape, np.uint32), _SYMBOLS if is_cached.any() else _SLOTS
+    for code, own in zip(codes[:, :symbols], counts[:, :symbols], strict=True):
+        for channel in _CHANNELS:
+            code[channel] = fit_code(own[channel])
+            fields += described(code[channel], own[channel])
+        fields.append(only_symbol(0))  # The code of distances, which no pixel uses.
+    head, head_bits = joined(fields)
+    size = (head_bits + int((counts * (codes >> 16)).sum()) + 7) // 8
     words = np.empty(size // 8 + 2, "<u8")
     start = np.frombuffer(head.to_bytes(8 * (head_bits // 64 + 1), "little"), "<u8")
     words[: len(start)] = start
-    _pack(pixels, lengths, codes, head_bits, words)
+    _pack(coded, groups, is_cached, bool(is_cached.any()), codes, head_bits, words)
     padded = size + size % 2
     riff = struct.pack("<4sI8sI", b"RIFF", 12 + padded, b"WEBPVP8L", size)
     return b"".join([riff, words.view(np.uint8)[:padded].data])
 
 
-def _filtered(rgba: Array, less_green: bool, less_left: bool) -> tuple[Array, Array]:
-    """Return the pixels as they are coded, and how often each channel has each value."""
-    source = rgba.view("<u4")[..., 0]
-    pixels, counts = np.empty_like(source), np.zeros((4, 256), np.int64)
-    _filter(source, less_green, less_left, pixels, counts)
-    return pixels.reshape(-1), counts
+def _best_way(pixels: Array, groups: Array) -> tuple[tuple[bool, bool], Array]:
+    """Return whether to subtract green and the pixel to the left, and who uses the cache."""
+    sizes = np.bincount(groups)
+    steps = np.maximum(1, sizes * pixels.shape[1] // _SAMPLE_PIXELS)
+    rows = np.concatenate([np.flatnonzero(groups == at)[::step] for at, step in enumerate(steps)])
+    sample, groups, costs = pixels[rows], groups[rows], {}
+    for way in itertools.product((False, True), (False, True)):
+        coded = _filtered(sample, *way)
+        both = (_counted(coded, groups, np.full(len(sizes), cached)) for cached in (False, True))
+        costs[way] = np.array([_bits(counts, steps) for counts in both])
+    best = min(costs, key=lambda way: costs[way].min(axis=0).sum())
+    # The cache takes time, so it must save something.
+    return best, costs[best][1] < 0.99 * costs[best][0]
 
 
-def _entropy(counts: Array) -> int:
-    """Return bits, less a constant. In whole numbers, which every processor rounds alike."""
+def _bits(counts: Array, repeats: Array) -> Array:
+    """Return about the bits of each group, if its pixels came so many times."""
+    bits = np.zeros(len(counts), np.int64)
+    for channel in _CHANNELS:
+        own = counts[:, channel]
+        total = own.sum(axis=1, keepdims=True)
+        # No symbol takes less than a bit, unless it is the only one.
+        lengths = np.maximum(_log2(total) - _log2(own), 4096 * (own < total))
+        bits += (own * lengths).sum(axis=1) // 4096
+    return np.asarray(bits * repeats + _BITS_TO_DESCRIBE * np.count_nonzero(counts, axis=1))
+
+
+def _log2(counts: Array) -> Array:
+    """In 4096ths, plus a constant. As whole numbers, which every processor rounds alike."""
     fraction, exponent = np.frexp(counts)
-    return -int((counts * np.rint(4096 * (exponent + (4 - 4 / 3 * fraction) * fraction))).sum())
+    return np.asarray(4096 * (exponent + (4 - 4 / 3 * fraction) * fraction), np.int64)
 
 
-def _only_symbol(symbol: int) -> Field:
-    return 0b101 | symbol << 3, 11
+def _map_of(bands: Array, across: int) -> list[Field]:
+    """Return the image of each tile's group: for a run of bands, one tile and copies of it."""
+    symbols: list[tuple[int, Field]] = []
+    for group, run in itertools.groupby(bands.tolist()):
+        symbols.append((group, (0, 0)))
+        for left in range(across * len([*run]) - 1, 0, -_LONGEST_COPY):
+            more = min(left, _LONGEST_COPY) - 1
+            bits = max(0, more.bit_length() - 2)
+            symbols.append((256 + 2 * bits + (more >> bits), (more & (1 << bits) - 1, bits)))
+    counts = np.bincount([symbol for symbol, _ in symbols], minlength=_SLOTS - _GREEN)
+    code = fit_code(counts)
+    # No cache. Red, blue and alpha are 0, and the only distance is that of the tile to the left.
+    head = [(0, 1), *described(code, counts), *map(only_symbol, (0, 0, 0, 1))]
+    return [*head, *(at for symbol, more in symbols for at in (field_of(code, symbol), more))]
 
 
-def _code_lengths(lengths: Array, symbols: int) -> list[Field]:
-    nibbles = _REVERSED_NIBBLES[np.pad(lengths, (0, symbols - len(lengths)))]
-    listed = int.from_bytes((nibbles[::2] | nibbles[1::2] << 4).tobytes(), "little")
-    return [(0, 1), (15, 4), *((bits, 3) for bits in _LENGTH_CODE), (0, 1), (listed, 4 * symbols)]
+def _filtered(pixels: Array, less_green: bool, less_left: bool) -> Array:
+    if less_green or less_left:
+        _filter(source := pixels, less_green, less_left, pixels := np.empty_like(source))
+    return pixels
+
+
+def _counted(coded: Array, groups: Array, is_cached: Array) -> Array:
+    counts = np.zeros((len(is_cached), _SYMBOLS), np.int64)
+    _count(coded, groups, is_cached, bool(is_cached.any()), counts)
+    return counts
+
+
+@inline
+def _minus(a: int, b: int) -> int:
+    """Each byte wraps by itself."""
+    tops = np.uint32(0x80808080)
+    return np.uint32(((a | tops) - (b & ~tops)) ^ ((a ^ ~b) & tops))  # type: ignore[return-value]
 
 
 @kernel
-def _filter(source: Array, less_green: bool, less_left: bool, pixels: Array, counts: Array) -> None:
+def _filter(source: Array, less_green: bool, less_left: bool, pixels: Array) -> None:
     u = np.uint32
-    tops, green_mask = u(0x80808080), u(0xFF * less_green)
+    green_mask, left_mask = u(0xFF * less_green), u(0xFFFFFFFF * less_left)
     for row in range(len(source)):
         line, out = source[row], pixels[row]
         # A row's first pixel follows the one above it, and the image's an opaque black.
-        first = u((source[row - 1, 0] if row else 0xFF000000) * less_left)
-        for at in range(len(line)):
-            a, b = line[at], u(line[at - 1] * less_left) if at else first
-            # Each byte wraps by itself.
-            a = u(((a | tops) - (b & ~tops)) ^ ((a ^ ~b) & tops))
-            b = u((a >> 8 & green_mask) * 0x10001)
-            out[at] = u(((a | tops) - (b & ~tops)) ^ ((a ^ ~b) & tops))
+        out[0] = _minus(line[0], u((source[row - 1, 0] if row else 0xFF000000) & left_mask))
+        later, outs = line[1:], out[1:]
+        for at in range(len(later)):
+            outs[at] = _minus(later[at], u(line[at] & left_mask))
         for at in range(len(out)):
-            for channel in range(4):
-                counts[channel, out[at] >> 8 * channel & 0xFF] += 1
+            out[at] = _minus(out[at], u((out[at] >> 8 & green_mask) * 0x10001))
+
+
+@inline
+def _slot(pixel: int) -> np.uint64:
+    argb = pixel & 0xFF00FF00 | (pixel & 0xFF) << 16 | pixel >> 16 & 0xFF
+    return np.uint64(np.uint32(argb * 0x1E35A7BD) >> 32 - _CACHE_BITS)
 
 
 @kernel
-def _huffman(counts: Array, rising: Array, lengths: Array, codes: Array) -> None:
-    """Fill in the canonical code of the symbols in `rising`, with its bits in stream order."""
-    leaves, least, longest = len(rising), 1, _LONGEST_CODE + 1
-    weight, depth = np.empty(2 * leaves - 1, np.int64), np.empty(2 * leaves - 1, np.int64)
-    while longest > _LONGEST_CODE:
-        for leaf in range(leaves):
-            weight[leaf] = max(counts[rising[leaf]], least)
-        # Leaves and inner nodes both come in rising order. `depth` first holds each one's parent.
-        leaf, inner = 0, leaves
-        for node in range(leaves, len(weight)):
-            weight[node] = 0
-            for _ in range(2):
-                if leaf < leaves and (inner == node or weight[leaf] <= weight[inner]):
-                    child, leaf = leaf, leaf + 1
-                else:
-                    child, inner = inner, inner + 1
-                weight[node] += weight[child]
-                depth[child] = node
-        depth[-1], longest, least = 0, 0, 2 * least
-        for node in range(len(depth) - 2, -1, -1):
-            depth[node] = depth[depth[node]] + 1
-            longest = max(longest, depth[node])
-    for leaf in range(leaves):
-        lengths[rising[leaf]] = depth[leaf]
-    code = 0
-    for length in range(1, longest + 1):
-        for symbol in range(256):
-            if lengths[symbol] == length:
-                for bit in range(length):
-                    codes[symbol] |= np.uint64((code >> bit & 1) << (length - 1 - bit))
-                code += 1
-        code *= 2
+def _count(pixels: Array, groups: Array, is_cached: Array, has_cache: bool, counts: Array) -> None:
+    u, cache = np.uint64, np.zeros(1 << _CACHE_BITS, np.uint32)
+    for row in range(len(pixels)):
+        own, looks = counts[groups[row]], is_cached[groups[row]]
+        for pixel in pixels[row]:
+            is_new = 1
+            if has_cache:
+                slot = _slot(pixel)
+                is_new = 1 - (looks & (cache[slot] == pixel))
+                own[u(_SLOTS) + slot] += 1 - is_new
+                cache[slot] = pixel
+            own[u(_RED + (pixel & 0xFF))] += is_new
+            own[u(_GREEN + (pixel >> 8 & 0xFF))] += is_new
+            own[u(_BLUE + (pixel >> 16 & 0xFF))] += is_new
+            own[u(_ALPHA + (pixel >> 24))] += is_new
 
 
 @kernel
-def _pack(pixels: Array, lengths: Array, codes: Array, start: int, words: Array) -> None:
-    u = np.uint64
+def _pack(
+    pixels: Array,
+    groups: Array,
+    is_cached: Array,
+    has_cache: bool,
+    codes: Array,
+    start: int,
+    words: Array,
+) -> None:
+    u, cache = np.uint64, np.zeros(1 << _CACHE_BITS, np.uint32)
     word, filled = u(start >> 6), u(start & 63)
     held = words[word]
-    for pixel in pixels:
-        value, bits = u(0), u(0)
-        for channel in (_GREEN, _RED, _BLUE, _ALPHA):
-            symbol = u(pixel >> 8 * channel & 0xFF)
-            value |= codes[channel, symbol] << bits
-            bits += lengths[channel, symbol]
-        held |= value << filled
-        words[word] = held
-        is_full = (filled + bits) >> u(6)
-        held = (value >> u(1) >> (u(63) - filled)) | (held & (is_full - u(1)))
-        word, filled = word + is_full, (filled + bits) & u(63)
+    for row in range(len(pixels)):
+        own, looks = codes[groups[row]], is_cached[groups[row]]
+        for pixel in pixels[row]:
+            value, bits = u(0), u(0)
+            for first, shift in ((_GREEN, 8), (_RED, 0), (_BLUE, 16), (_ALPHA, 24)):
+                code = own[u(first + (pixel >> shift & 0xFF))]
+                value, bits = value | u(code & 0xFFFF) << bits, bits + u(code >> 16)
+            if has_cache:
+                slot = _slot(pixel)
+                code, is_known = own[u(_SLOTS) + slot], looks & (cache[slot] == pixel)
+                value = u(code & 0xFFFF) if is_known else value
+                bits, cache[slot] = u(code >> 16) if is_known else bits, pixel
+            held |= value << filled
+            words[word] = held
+            is_full = (filled + bits) >> u(6)
+            held = (value >> u(1) >> (u(63) - filled)) | (held & (is_full - u(1)))
+            word, filled = word + is_full, (filled + bits) & u(63)
     words[word], words[word + u(1)] = held, 0

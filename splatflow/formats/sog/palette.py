@@ -31,17 +31,27 @@ _SPLIT_PARTS = 64
 
 Map = Callable[..., Iterable[Any]]
 """`map`, or that of a pool of threads. The result is the same."""
+Prices = tuple[float, float]
 
 
-def fit_palette(points: Array, weights: Array, size: int, each: Map = map) -> tuple[Array, Array]:
+def fit_palette(
+    points: Array,
+    weights: Array,
+    size: int,
+    each: Map = map,
+    row_price: float = 0,
+    entry_price: float = 0,
+) -> tuple[Array, Array]:
     """Return at most `size` entries, and each row's label, with little weighted squared error.
 
     `points` are finite float32 rows and `weights` are positive. If the rows take no more than
-    `size` distinct values, they are kept exactly.
+    `size` distinct values, they are kept exactly, unless there are prices: the error that halving
+    a cluster must remove for each of its rows, and besides.
     """
-    coarse = _coarse_cells(points, weights, math.isqrt(size), each)
+    prices = row_price, entry_price
+    coarse = _coarse_cells(points, weights, math.isqrt(size), each, prices)
     probes = _nearest(points, coarse, min(_PROBES, len(coarse)), each)
-    labels, exact = _halve_clusters(points, weights, probes[:, 0], size, each)
+    labels, exact = _halve_clusters(points, weights, probes[:, 0], size, each, prices)
     entries = _means(points, weights, labels)
     if exact:
         return entries, labels
@@ -57,10 +67,11 @@ def fit_palette(points: Array, weights: Array, size: int, each: Map = map) -> tu
     return entries, labels
 
 
-def _coarse_cells(points: Array, weights: Array, cells: int, each: Map) -> Array:
+def _coarse_cells(points: Array, weights: Array, cells: int, each: Map, prices: Prices) -> Array:
     stride = max(1, len(points) // (cells * _COARSE_SAMPLE))
     points, weights = (np.ascontiguousarray(array[::stride]) for array in (points, weights))
-    labels, _ = _halve_clusters(points, weights, np.zeros(len(points), np.uint16), cells, each)
+    whole, prices = np.zeros(len(points), np.uint16), (prices[0], prices[1] / stride)
+    labels, _ = _halve_clusters(points, weights, whole, cells, each, prices)
     centres = _means(points, weights, labels)
     for _ in range(_COARSE_ROUNDS):
         labels = _nearest(points, centres, 1, each)[:, 0].astype(np.int32)
@@ -75,14 +86,14 @@ def _grouped(cells: Array, count: int) -> tuple[Array, Array]:
 
 
 def _halve_clusters(
-    points: Array, weights: Array, cells: Array, size: int, each: Map
+    points: Array, weights: Array, cells: Array, size: int, each: Map, prices: Prices
 ) -> tuple[Array, bool]:
     """Split the cells into `size` clusters; also say whether each holds one value alone."""
     order, edges = _grouped(cells, 0)
     edges = np.unique(edges)
     # A cluster is a range of `order`, already arranged as its two halves.
     starts, stops = edges[:-1].copy(), edges[1:].copy()
-    plan_splits = partial(_plan_splits, points, weights, order, each)
+    plan_splits = partial(_plan_splits, points, weights, order, each, prices)
     middles, gains = plan_splits(starts, stops)
     while (room := size - len(starts)) and gains.any():
         # In small batches, so that a half which gains much gets its turn before the room is gone.
@@ -99,11 +110,11 @@ def _halve_clusters(
     labels = np.empty(len(points), np.int32)
     sizes = np.diff(np.sort(starts), append=len(points))
     labels[order] = np.repeat(np.arange(len(starts), dtype=np.int32), sizes)
-    return labels, not gains.any()
+    return labels, not (gains.any() or any(prices))
 
 
 def _plan_splits(
-    points: Array, weights: Array, order: Array, each: Map, starts: Array, stops: Array
+    points: Array, weights: Array, order: Array, each: Map, prices: Prices, starts: Array, stops: Array
 ) -> tuple[Array, Array]:
     middles, gains = starts.copy(), np.zeros(len(starts))
 
@@ -112,7 +123,7 @@ def _plan_splits(
         _split(points, weights, order, *own, *np.empty((3, points.shape[1])))
 
     list(each(split, batches(len(starts), ceil_div(len(starts), _SPLIT_PARTS))))
-    return middles, gains
+    return middles, (gains - prices[0] * (stops - starts) - prices[1]).clip(0)
 
 
 def _means(points: Array, weights: Array, labels: Array, before: Array | None = None) -> Array:

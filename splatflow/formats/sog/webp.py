@@ -37,10 +37,10 @@ def decode_webp(data: bytes, name: str, *, max_pixels: int) -> Array:
     )
 
 
-def encode_webp(rgba: Array) -> bytes:
-    """Encode (height, width, 4) bytes."""
-    height, width, _ = rgba.shape
-    image = Image.frombuffer("RGBA", (width, height), rgba, "raw", "RGBA", 0, 1)
+def encode_webp(pixels: Array) -> bytes:
+    """Encode (height, width) RGBA words."""
+    height, width = pixels.shape
+    image = Image.frombuffer("RGBA", (width, height), pixels, "raw", "RGBA", 0, 1)
     out = io.BytesIO()
     # Without `exact`, libwebp discards the colour under an alpha of zero. Its default effort
     # takes five times as long as this, to save 1%.

@@ -1,0 +1,84 @@
+"""Choose among the 24 ways to write one ellipsoid, by naming and pointing its axes differently.
+
+The way that turns least keeps every rotation near the identity, and gives neighbours on one surface
+the same thin axis. Both make a file smaller, and the splat is the same.
+"""
+
+import itertools
+import math
+
+import numpy as np
+from numpy import float32 as f32
+
+from splatflow.core.jit import kernel
+from splatflow.formats.splat_values import Array
+
+# How many of the ways may be taken. Each set holds those before it.
+AS_GIVEN, SAME_SCALES, SAME_THIRD, ANY_WAY = 1, 4, 8, 24
+FLAT_LOG_SCALE = -30.0
+"""Stands for -inf, which JSON cannot hold, and for anything smaller: 1e-13 is flat at any scale."""
+
+_TILE = 256
+_W, _X, _Y, _Z, _WAYS, _MOST, _BEST = range(0, 7 * _TILE, _TILE)
+
+
+def _turns_of_a_cube() -> tuple[Array, Array]:
+    """Return them as quaternions, and for each the old axes that become x, y and z."""
+    turns = []
+    for signs in itertools.product((1, 0, -1), repeat=4):
+        if (used := np.count_nonzero(signs)) in (1, 2, 4) and next(filter(None, signs)) > 0:
+            w, x, y, z = turn = np.divide(signs, math.sqrt(used))
+            cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
+            axes = abs(np.eye(3) + 2 * w * cross + 2 * cross @ cross).argmax(axis=0).tolist()
+            turns.append((axes[2] != 2, axes, -signs[0], turn.tolist()))
+    turns.sort()
+    return np.array([at[3] for at in turns], f32), np.array([at[1] for at in turns], np.uint8)
+
+
+_TURNS, _AXES = _turns_of_a_cube()
+
+
+def least_turned(rotation: Array, log_scale: Array, ways: int | Array) -> tuple[Array, Array]:
+    """Return the same valid splats as unit quaternions with the largest w, and log scales.
+
+    `ways` is one of the sets, or one for each splat. A flat third axis stays third, where viewers
+    of 2DGS expect it.
+    """
+    limits = np.minimum(np.where(log_scale[:, 2] > FLAT_LOG_SCALE, ANY_WAY, SAME_THIRD), ways)
+    given = [np.require(at, f32, ["C", "A", "W"]).reshape(-1) for at in (rotation, log_scale)]
+    turned, scales = map(np.empty_like, given)
+    _turn(*given, limits.astype(f32), turned, scales)
+    return turned.reshape(-1, 4), scales.reshape(-1, 3)
+
+
+@kernel
+def _turn(rotation: Array, log_scale: Array, ways: Array, turned: Array, scales: Array) -> None:
+    u, tile = np.uint64, np.zeros(_BEST + _TILE, np.float32)
+    for start in range(0, len(ways), _TILE):
+        given, rows = rotation[4 * start :], min(_TILE, len(ways) - start)
+        for at in range(rows):
+            # In float64, since the squares of a valid float32 quaternion may underflow or overflow.
+            w, x = np.float64(given[u(4 * at)]), np.float64(given[u(4 * at + 1)])
+            y, z = np.float64(given[u(4 * at + 2)]), np.float64(given[u(4 * at + 3)])
+            unit = 1 / math.sqrt(w * w + x * x + y * y + z * z)
+            tile[_W + at], tile[_X + at], tile[_Y + at] = w * unit, x * unit, y * unit
+            tile[_Z + at], tile[_WAYS + at], tile[_MOST + at] = z * unit, ways[u(start + at)], -1
+        for way in range(ANY_WAY):
+            s, a, b, c = _TURNS[way, 0], _TURNS[way, 1], _TURNS[way, 2], _TURNS[way, 3]
+            for at in range(_TILE):
+                own = tile[_W + at] * s - tile[_X + at] * a - tile[_Y + at] * b - tile[_Z + at] * c
+                own = abs(own) if f32(way) < tile[_WAYS + at] else f32(-1)
+                most, best = tile[_MOST + at], tile[_BEST + at]
+                tile[_MOST + at], tile[_BEST + at] = max(own, most), f32(way) if own > most else best
+        for at in range(rows):
+            best, row = u(tile[_BEST + at]), start + at
+            s, a, b, c = _TURNS[best, 0], _TURNS[best, 1], _TURNS[best, 2], _TURNS[best, 3]
+            p, i, j, k = tile[_W + at], tile[_X + at], tile[_Y + at], tile[_Z + at]
+            real = p * s - i * a - j * b - k * c
+            sign = np.copysign(f32(1), real)
+            turned[u(4 * row)] = sign * real
+            turned[u(4 * row + 1)] = sign * (p * a + i * s + j * c - k * b)
+            turned[u(4 * row + 2)] = sign * (p * b + j * s + k * a - i * c)
+            turned[u(4 * row + 3)] = sign * (p * c + k * s + i * b - j * a)
+            for axis in range(3):
+                scales[u(3 * row + axis)] = log_scale[u(3 * row + _AXES[best, axis])]

@@ -1,0 +1,86 @@
+"""Coarser values in an ordinary SOG: each band of an image uses only every so many codes.
+
+A band has Huffman codes of its own, so the codes that it skips cost nothing.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from splatflow.formats.ellipsoids import FLAT_LOG_SCALE
+from splatflow.formats.sog.codebook import ENTRIES
+from splatflow.formats.splat_values import Array
+
+STRIDES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64])
+POSITION_STRIDES = 1 << np.arange(13)
+"""Any other would fill the low byte with noise."""
+
+# A codebook is even but for this many entries at each end, which serve this share of the values.
+_TAIL_ENTRIES, _TAIL = 16, 0.0005
+_MIDDLE = ENTRIES // 2
+_SAMPLED = 1 << 16
+# Below this share of the small splats' width, a pixel's blur hides how thin an axis is.
+_THIN, _SMALL = 0.5, 0.1
+
+
+class Bands(NamedTuple):
+    """The runs of splats that share their strides."""
+
+    count: int
+    length: int
+
+    @property
+    def edges(self) -> Array:
+        return np.append(np.arange(0, self.count, self.length), self.count)
+
+    def strides(self, steps: Array, choices: Array = STRIDES) -> Array:
+        """Return each band's stride: that with the error of its splats' `steps`, in codes."""
+        edges = self.edges
+        usual = np.add.reduceat(1 / np.square(steps, dtype=float), edges[:-1]) / np.diff(edges)
+        return np.asarray(choices[np.searchsorted(choices[1:] * choices[:-1], 1 / usual)])
+
+    def spread(self, strides: Array) -> Array:
+        """Return a float32 for each splat, from a value for each band."""
+        return np.repeat(strides.astype(np.float32), np.diff(self.edges))
+
+
+def coarse_codebook(values: Array, steps: Array, bands: Bands) -> tuple[Array, Array, Array]:
+    """Return 256 entries, the byte of each value in these rows, and the stride of each band."""
+    flat = values.reshape(-1)
+    ranked = np.sort(values[:: 1 + len(values) // _SAMPLED], axis=None).astype(np.float64)
+    shares = _TAIL * (np.arange(1, _TAIL_ENTRIES + 1) / _TAIL_ENTRIES) ** 2
+    tail = (shares * len(ranked)).astype(int)
+    low, high = ranked[tail], ranked[-1 - tail][::-1]
+    even = np.linspace(low[-1], max(high[0], low[-1] + 1e-3), ENTRIES - 2 * _TAIL_ENTRIES)
+    book = np.concatenate([[flat.min()], low[:-1], even, high[1:], [flat.max()]])
+    book, unit = np.maximum.accumulate(book), even[1] - even[0]
+    strides = bands.strides(steps / unit)
+    stride = bands.spread(strides)[:, None]
+    place = (values.clip(even[0], even[-1]) - np.float32(book[_MIDDLE])) / np.float32(unit)
+    codes = rounded(place, stride, _TAIL_ENTRIES - _MIDDLE, _MIDDLE - _TAIL_ENTRIES - 1)
+    codes = (codes + _MIDDLE).astype(np.uint8)
+    far = np.nonzero(abs(values - book.astype(np.float32)[codes]) > stride * np.float32(unit))
+    codes[far] = np.searchsorted((book[1:] + book[:-1]) / 2, values[far])
+    return book, codes, strides
+
+
+def coarse_scales(log_scale: Array, steps: Array, bands: Bands) -> tuple[Array, Array, Array]:
+    """The same for log scales, with wider steps for thin axes. A flat third axis stays flat."""
+    widths = np.sort(log_scale[:: 1 + len(log_scale) // _SAMPLED], axis=1)[:, 1]
+    thin = np.float32(np.quantile(widths, _SMALL) + np.log(_THIN))
+    blurred = np.logaddexp(0, 2 * (log_scale - thin), dtype=np.float64).astype(np.float32) / 2
+    book, codes, strides = coarse_codebook(blurred, steps, bands)
+    # A width of zero would hide the splat from an anti-aliased viewer.
+    least = np.maximum(book, (book[_MIDDLE + 1] - book[_MIDDLE]) / 4)
+    book = thin + least + np.log(-np.expm1(-2 * least)) / 2
+    if (is_flat := log_scale[:, 2] <= FLAT_LOG_SCALE).any():
+        book[:2] = FLAT_LOG_SCALE, book[0]
+        codes = np.maximum(codes, 1)
+        codes[is_flat, 2] = 0
+    return book, codes, strides
+
+
+def rounded(values: Array, stride: Array, least: float, most: float) -> Array:
+    """Return the nearest multiples of the stride within these limits."""
+    steps = np.rint(values / stride).clip(np.ceil(least / stride), np.floor(most / stride))
+    return np.asarray(steps * stride)

@@ -1,0 +1,1 @@
+"""Coarser values for the splats that show least."""
