@@ -121,8 +121,8 @@ PLACING = [
 
 ORDER = Option(
     "order",
-    "order of the splats (default: tight for .compressed.ply, morton for .zarr, SOG and LAZ, keep "
-    "for the others)",
+    "order of the splats (default: tight for .compressed.ply and SOG, morton for .zarr and LAZ, "
+    "keep for the others)",
     str,
     choices=("tight", "morton", "keep"),
 )
@@ -144,6 +144,13 @@ REFIT = Option(
     "adjust merged splats until they draw the original's pictures: those of --decimate, of a size "
     "limit and of coarser levels. It takes about 3 processor minutes per million of them",
     modifies=("--decimate",),
+)
+COARSENESS = Option(
+    "coarseness",
+    "from 0 to 10: store the splats of SOG or SPZ more coarsely, the less they show (default: 0, "
+    "or what --max-size or --min-psnr finds best)",
+    float,
+    "LEVEL",
 )
 LEVELS = Option("levels", "levels of a streamed SOG (default: enough for its size)", int, "N")
 RATIO = Option(
@@ -183,11 +190,14 @@ VIEWER = Option(
 )
 MAX_SIZE = Option(
     "max_size",
-    "write the best-looking output of at most this size, such as 25MB, with fewer splats or "
-    "fewer harmonics",
+    "write the best-looking output of at most this size, such as 25MB, with fewer splats, "
+    "fewer harmonics or coarser values",
     parse_size,
     "SIZE",
     type=int | str,
+)
+MIN_PSNR = Option(
+    "min_psnr", "write the smallest output that compare scores at least so high", float, "DB"
 )
 _MAP = [
     Option(
@@ -268,7 +278,7 @@ PAGE = [
 
 def _splats(name: str, module: str, conventions: Conventions, *own: Option, **more: Any) -> Output:
     """Return the record of a format that holds splats, and whose module has a function `write`."""
-    options = [*own, MAX_SIZE, REFIT, CAMERAS, UP]
+    options = [*own, MAX_SIZE, MIN_PSNR, REFIT, CAMERAS, UP]
     return Output(name, f".splats.{module}:write", options, conventions=conventions, **more)
 
 
@@ -310,10 +320,10 @@ OUTPUTS = [
     _splats(
         ".splat", "writers.dot_splat", replace(_PACKED, axes="-y up", holds_origin=False), ORDER
     ),
-    _splats(".spz", "writers.spz", _SPZ, ORDER, SPZ_VERSION, HEIGHT_OFFSET),
-    _splats(".sog", "writers.sog", _SOG, ORDER, SOG_VERSION),
-    _splats("meta.json", "writers.sog", _SOG, ORDER, SOG_VERSION),
-    _levels("lod-meta.json", "writers.streamed_sog", _SOG, SOG_VERSION, LEVELS, RATIO, AUDIT),
+    _splats(".spz", "writers.spz", _SPZ, ORDER, SPZ_VERSION, COARSENESS, HEIGHT_OFFSET),
+    _splats(".sog", "writers.sog", _SOG, ORDER, SOG_VERSION, COARSENESS),
+    _splats("meta.json", "writers.sog", _SOG, ORDER, SOG_VERSION, COARSENESS),
+    _levels("lod-meta.json", "writers.streamed_sog", _SOG, SOG_VERSION, LEVELS, RATIO, COARSENESS, AUDIT),
     _splats(".glb", "writers.glb", _GLTF, ORDER),
     _levels("tileset.json", "writers.tileset", _GLTF, LOCATION, HEADING, HEIGHT_OFFSET, AUDIT),
     # An origin stays out of the positions, which Spark holds as float16.

@@ -3,17 +3,12 @@
 A band has Huffman codes of its own, so the codes that it skips cost nothing.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
+from splatflow.formats.bands import Bands, rounded
 from splatflow.formats.ellipsoids import FLAT_LOG_SCALE
 from splatflow.formats.sog.codebook import ENTRIES
 from splatflow.formats.splat_values import Array
-
-STRIDES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64])
-POSITION_STRIDES = 1 << np.arange(13)
-"""Any other would fill the low byte with noise."""
 
 # A codebook is even but for this many entries at each end, which serve this share of the values.
 _TAIL_ENTRIES, _TAIL = 16, 0.0005
@@ -21,27 +16,6 @@ _MIDDLE = ENTRIES // 2
 _SAMPLED = 1 << 16
 # Below this share of the small splats' width, a pixel's blur hides how thin an axis is.
 _THIN, _SMALL = 0.5, 0.1
-
-
-class Bands(NamedTuple):
-    """The runs of splats that share their strides."""
-
-    count: int
-    length: int
-
-    @property
-    def edges(self) -> Array:
-        return np.append(np.arange(0, self.count, self.length), self.count)
-
-    def strides(self, steps: Array, choices: Array = STRIDES) -> Array:
-        """Return each band's stride: that with the error of its splats' `steps`, in codes."""
-        edges = self.edges
-        usual = np.add.reduceat(1 / np.square(steps, dtype=float), edges[:-1]) / np.diff(edges)
-        return np.asarray(choices[np.searchsorted(choices[1:] * choices[:-1], 1 / usual)])
-
-    def spread(self, strides: Array) -> Array:
-        """Return a float32 for each splat, from a value for each band."""
-        return np.repeat(strides.astype(np.float32), np.diff(self.edges))
 
 
 def coarse_codebook(values: Array, steps: Array, bands: Bands) -> tuple[Array, Array, Array]:
@@ -80,7 +54,3 @@ def coarse_scales(log_scale: Array, steps: Array, bands: Bands) -> tuple[Array, 
     return book, codes, strides
 
 
-def rounded(values: Array, stride: Array, least: float, most: float) -> Array:
-    """Return the nearest multiples of the stride within these limits."""
-    steps = np.rint(values / stride).clip(np.ceil(least / stride), np.floor(most / stride))
-    return np.asarray(steps * stride)

@@ -13,6 +13,7 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import ceil_div
 from splatflow.core.version import __version__
 from splatflow.formats import ellipsoids, splat_values
+from splatflow.formats.bands import POWERS, Bands, rounded
 from splatflow.formats.ellipsoids import FLAT_LOG_SCALE
 from splatflow.formats.sog import coarse, decode, rotation
 from splatflow.formats.sog.codebook import fit_codebook
@@ -46,8 +47,9 @@ def encode_sog(
     version: int = 2,
     model: str | None = None,
     comments: Sequence[str] = (),
-    runs: Sequence[int] = (),
+    runs: Sequence[int] | Array = (),
     steps: Block | None = None,
+    most_palette: int = MAX_PALETTE,
     each: Map = map,
 ) -> dict[str, bytes]:
     """Return the files of a SOG folder by name, with `meta.json` last.
@@ -70,11 +72,11 @@ def encode_sog(
         weights = _plain(1 / np.square(steps["sh_dc"]))
     else:
         weights = _normalized(_by_slices(_visibility, block["log_scale"], block["opacity_logit"]))
-    bands = coarse.Bands(count, BAND_ROWS * width)
+    bands = Bands(count, BAND_ROWS * width)
     tables = _Tables(block, version, weights, steps, bands, pixels[:, :count])
     jobs = tables.means, partial(tables.shapes, model == decode.MODELS["2dgs"]), tables.colours
     means, scales, (sh0, most_opacity) = each(operator.call, jobs)
-    harmonics, centroids = tables.harmonics(coeffs, each) if coeffs else (None, None)
+    harmonics, centroids = tables.harmonics(coeffs, most_palette, each) if coeffs else (None, None)
     if len(runs):
         edges = np.union1d(runs, bands.edges if steps else np.arange(0, count, 8 * _SLICE_ROWS))
         parts = np.array_split(np.arange(len(edges) - 1), ceil_div(count, 8 * _SLICE_ROWS))
@@ -115,7 +117,7 @@ class _Tables:
     version: int
     weights: Array
     steps: Block | None
-    bands: coarse.Bands
+    bands: Bands
     pixels: Array
     kinds: dict[str, Array] = field(default_factory=dict)
     """By image, a number for each band that is the same where the strides are."""
@@ -126,14 +128,14 @@ class _Tables:
         if self.steps:
             units = (1 + abs(position.T)) * _log_step(low, high)[:, None]
             wanted = self.steps["position"] / units
-            strides = np.array([self.bands.strides(at, coarse.POSITION_STRIDES) for at in wanted])
+            strides = np.array([self.bands.strides(at, POWERS) for at in wanted])
             self.kinds["means_l"] = _kinds(*strides.clip(max=256))
             self.kinds["means_u"] = _kinds(*strides.clip(min=256))
             strides = np.array([self.bands.spread(at) for at in strides])
         for rows in self._slices():
             codes = _position_codes(position[rows], low, high)
             if strides is not None:
-                codes = coarse.rounded(codes, strides[:, rows], 0, 65535)
+                codes = rounded(codes, strides[:, rows], 0, 65535)
             x, y, z = np.rint(codes).astype(np.uint32)
             self.pixels[0, rows] = x & 255 | (y & 255) << 8 | (z & 255) << 16 | _OPAQUE
             self.pixels[1, rows] = x >> 8 | y & 0xFF00 | (z & 0xFF00) << 8 | _OPAQUE
@@ -174,26 +176,24 @@ class _Tables:
             per_unit = full * full / 2 / np.maximum(alpha, 1) if is_v3 else 255
             # Full opacity stays exact, and no splat vanishes.
             own = self.bands.strides(steps["opacity"] * per_unit)
-            alpha = full + coarse.rounded(alpha - np.float32(full), self.bands.spread(own), 1 - full, 255 - full)
+            alpha = full + rounded(alpha - np.float32(full), self.bands.spread(own), 1 - full, 255 - full)
             self.kinds["sh0"] = _kinds(strides, own)
         else:
             book, codes = fit_codebook(_plain(block["sh_dc"]), self.weights)
         _fill(self.pixels[4], codes, alpha)
         return _short(book), 1 + float(excess.max())
 
-    def harmonics(self, coeffs: int, each: Map) -> tuple[dict[str, Any], Array]:
+    def harmonics(self, coeffs: int, most: int, each: Map) -> tuple[dict[str, Any], Array]:
         """Also return the image of the centroids."""
         count, weights = len(self.weights), self.weights
         points = _plain(self.block["sh_rest"][:, :, :coeffs]).reshape(count, -1)
-        size = min(MAX_PALETTE, 1 << (count.bit_length() - 1))
+        size = min(most, 1 << (count.bit_length() - 1))
         prices = _ERROR_OF_A_BIT * bool(self.steps) * np.array([1, 3 * coeffs * _BITS_OF_A_HARMONIC])
         entries, labels = fit_palette(points, weights, size, each, *prices)
         use = (np.bincount(labels, weights, len(entries)) + weights.min()).astype(np.float32)
         if self.steps:
-            whole = coarse.Bands(len(entries), len(entries))
+            whole = Bands(len(entries), len(entries))
             book, codes, _ = coarse.coarse_codebook(entries, use**-0.5, whole)
-            # The pixel to the left does not tell of a label, but its band's splats use like ones.
-            self.kinds["shN_labels"] = self.kinds["sh0"]
         else:
             book, codes = fit_codebook(entries, use)
         self.pixels[5] = labels.astype(np.uint32) | _OPAQUE

@@ -12,8 +12,8 @@ from splatflow.formats.splat_values import Array, Block, Clamped, coeffs_of, row
 
 USUAL_BITS = 12
 _LARGEST_FIXED = 2**23 - 1
-_COLOUR_SCALE = 0.15
-_ROTATION_STEPS = 511 * math.sqrt(2)
+COLOUR_SCALE = 0.15
+ROTATION_STEPS = 511 * math.sqrt(2)
 _FIRST_BAND_STEP, _HIGHER_BAND_STEP = 8, 16
 """Harmonics keep 5 and 4 bits of their bytes, as Niantic's library leaves them, to compress."""
 
@@ -45,7 +45,7 @@ def decode_spz(tables: Sequence[Array], fractional_bits: int) -> Block:
         "position": decode_positions(position, fractional_bits),
         "log_scale": scale * np.float32(1 / 16) - np.float32(10),
         "rotation": _rotations_v2(rotation) if rotation.shape[1] == 3 else _rotations(rotation),
-        "sh_dc": ((codes / 255 - 0.5) / _COLOUR_SCALE).astype(np.float32)[colour],
+        "sh_dc": ((codes / 255 - 0.5) / COLOUR_SCALE).astype(np.float32)[colour],
         "opacity_logit": splat_values.logit_of(codes / 255)[alpha[:, 0]],
     }
     for table in harmonics:
@@ -76,13 +76,13 @@ def encode_attributes(block: Block, version: int = 4) -> tuple[list[Array], Clam
     with np.errstate(over="ignore"):
         tables = [
             to_bytes(splat_values.opacity_of(block["opacity_logit"]) * 255)[:, None],
-            to_bytes(block["sh_dc"] * np.float32(255 * _COLOUR_SCALE) + np.float32(127.5)),
+            to_bytes(block["sh_dc"] * np.float32(255 * COLOUR_SCALE) + np.float32(127.5)),
             to_bytes((block["log_scale"] + np.float32(10)) * np.float32(16)),
             (_pack_rotations_v2 if version == 2 else _pack_rotations)(block["rotation"]),
         ]
         if coeffs_of(block):
             tables.append(_pack_harmonics(block["sh_rest"]))
-    colour_limit = 128 / (255 * _COLOUR_SCALE)
+    colour_limit = 128 / (255 * COLOUR_SCALE)
     clamped = {
         "a colour outside -0.44 to 1.44": rows_outside(block["sh_dc"], -colour_limit, colour_limit),
         "a log scale outside -10 to 5.94": rows_outside(block["log_scale"], -10.04, 5.97),
@@ -90,6 +90,14 @@ def encode_attributes(block: Block, version: int = 4) -> tuple[list[Array], Clam
     if coeffs_of(block):
         clamped["a harmonic outside -1 to 1"] = rows_outside(block["sh_rest"], -1.04, 1.04)
     return [np.ascontiguousarray(table) for table in tables], +Counter(clamped)
+
+
+def is_held_exactly(rotation: Array, version: int) -> Array:
+    """Return whether each quaternion is one that the version holds, as if read from it."""
+    parts = abs(np.ascontiguousarray(rotation.T))
+    codes = parts[1:] * np.float32(127.5) + np.float32(0.5) if version == 2 else parts * np.float32(ROTATION_STEPS)
+    with np.errstate(invalid="ignore"):
+        return np.asarray((abs(codes - np.rint(codes)) < 0.002).sum(axis=0) >= 3)
 
 
 def _rotations_v2(table: Array) -> Array:
@@ -100,7 +108,7 @@ def _rotations_v2(table: Array) -> Array:
 
 def _rotations(table: Array) -> Array:
     packed = np.ascontiguousarray(table).view("<u4")[:, 0]
-    values = np.concatenate([np.arange(512), -np.arange(512)]) / _ROTATION_STEPS
+    values = np.concatenate([np.arange(512), -np.arange(512)]) / ROTATION_STEPS
     a, b, c = (values[packed >> shift & 1023] for shift in (20, 10, 0))
     largest, dropped = np.sqrt(np.maximum(0, 1 - (a * a + b * b + c * c))), packed >> 30
     rotation = np.empty((len(table), 4), np.float32)
@@ -127,7 +135,7 @@ def _pack_rotations_v2(rotation: Array) -> Array:
 def _pack_rotations(rotation: Array) -> Array:
     unit = splat_values.unit_quaternions(rotation[:, [1, 2, 3, 0]])
     dropped = np.abs(unit).argmax(axis=1)
-    scale = np.copysign(_ROTATION_STEPS, unit[np.arange(len(unit)), dropped])
+    scale = np.copysign(ROTATION_STEPS, unit[np.arange(len(unit)), dropped])
     packed = dropped.astype("<u4")
     for index in range(3):
         steps = np.rint(np.where(index < dropped, unit[:, index], unit[:, index + 1]) * scale)

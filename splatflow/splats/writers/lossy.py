@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, pairwise
 
 import numpy as np
@@ -35,6 +35,8 @@ class WriteCounts:
     clamped: dict[str, int] = field(default_factory=dict)
     box: Array | None = None
     """Around an `encoding`'s first table, if that holds positions as floats."""
+    spared: int = 0
+    """Those of `count` that coarseness left out."""
 
 
 def sliced_sink(cloud: Cloud, row_bytes: int) -> Sink:
@@ -51,27 +53,30 @@ def encoding(
     stages = rows.ranges("Encoding", scratch_bytes=rows.count * row_bytes, requests=writes)
 
     def run(workspace: Workspace) -> tuple[list[list[Span]], Sequence[WriteCounts]]:
-        ranges = stages.run(workspace, _encode, encode, workspace.folder("encoded"))
+        step = max(_SLICE_ROWS, rows.sink.granule)
+        ranges = stages.run(workspace, _encode, encode, step, workspace.folder("encoded"))
         spans, tallies = zip(*ranges, strict=True)
         return [[at for at in table if at.size] for table in zip(*spans, strict=True)], tallies
 
     return Plan([stages], run)
 
 
-def _encode(rows: Rows, encode: Encoder, folder: Location) -> tuple[list[Span], WriteCounts]:
-    slices, count, clamped, corners = [], 0, Clamped(), []
-    for start in range(0, len(rows), _SLICE_ROWS):
-        block = only_valid(rows.block(start, start + _SLICE_ROWS))
+def _encode(rows: Rows, encode: Encoder, step: int, folder: Location) -> tuple[list[Span], WriteCounts]:
+    slices, count, kept, clamped, corners = [], 0, 0, Clamped(), []
+    for start in range(0, len(rows), step):
+        block = only_valid(rows.block(start, start + step))
+        valid = len(block["position"])
         tables, more = encode(block)
         slices.append(tables)
-        count, clamped = count + len(block["position"]), clamped + more
+        count, kept, clamped = count + valid, kept + len(tables[0]), clamped + more
         if tables[0].dtype.kind == "f" and len(along := np.asfortranarray(tables[0])):
             corners += [along.min(axis=0), along.max(axis=0)]
     by_table, file = list(zip(*slices, strict=True)), folder / str(rows.start)
     file.write(*chain(*by_table))
     ends = accumulate((sum(piece.nbytes for piece in table) for table in by_table), initial=0)
     box = np.array([np.min(corners, axis=0), np.max(corners, axis=0)]) if corners else None
-    return [Span(file, a, b - a) for a, b in pairwise(ends)], WriteCounts(count, dict(clamped), box)
+    tally = WriteCounts(count, dict(clamped), box, count - kept)
+    return [Span(file, a, b - a) for a, b in pairwise(ends)], tally
 
 
 def box_of(tallies: Sequence[WriteCounts]) -> Array:
@@ -93,4 +98,7 @@ def written(rows: Arrangement, tallies: Sequence[WriteCounts], format_name: str)
     if clamped:
         causes = "; ".join(f"{splats:,} with {what}" for what, splats in sorted(clamped.items()))
         warn(f"Splats were clamped to what {format_name} holds: {causes}. A .ply holds any value.")
-    return rows.written(count)
+    result = rows.written(count)
+    if spared := sum(tally.spared for tally in tallies):
+        return replace(result, count=count - spared, dropped={**result.dropped, "coarseness": spared})
+    return result

@@ -19,12 +19,15 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.joining import joining
 from splatflow.engine.workspace.workspace import Workspace
+from splatflow.formats import ellipsoids
 from splatflow.formats.splat_values import Array, Block, Clamped
 from splatflow.formats.spz import attributes, container
-from splatflow.splats.cloud import Cloud
+from splatflow.formats.spz.coarse import round_to_steps
+from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.frames import frame_of
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.writers import lossy
+from splatflow.splats.writers.coarse.steps import WINDOW_BYTES, checked_coarseness, coarsened
 from splatflow.splats.writers.labels import warn_of_lost_attributes
 from splatflow.splats.writers.spz_records import named_and_placed
 from splatflow.storage.location import Location
@@ -39,14 +42,20 @@ _SCALES, _SAMPLE_PLACES, _SAMPLE_ROWS = 3, 16, 4096
 def write(
     cloud: Cloud,
     destination: Location,
-    order: str = "keep",
+    order: str | None = None,
     spz_version: int = 4,
     height_offset: float | None = None,
+    coarseness: float = 0,
 ) -> Job[Written]:
+    coarseness = checked_coarseness(coarseness, order or "tight")
     cloud, axes = named_and_placed(cloud, spz_version, height_offset)
     row_bytes = _FLOAT_POSITION_BYTES + sum(attributes.row_widths(spz_version, cloud.coeffs)[1:])
     is_mip = cloud.attrs.get("render_mode") == "mip"
-    rows = Arrangement(cloud, order, lossy.sliced_sink(cloud, 2 * row_bytes))
+    is_2dgs, sink = cloud.attrs.get("render_mode") == "2dgs", lossy.sliced_sink(cloud, 2 * row_bytes)
+    if coarseness:
+        window = WINDOW_BYTES + WINDOW_ROWS * 24 * sink.layout.words
+        sink = replace(sink, granule=WINDOW_ROWS, fixed_bytes=window)
+    rows = Arrangement(cloud, "morton" if coarseness else order or "keep", sink)
 
     def plan(context: PlanContext) -> Plan[Written]:
         if rows.is_counted and rows.count > container.MAX_COUNT:
@@ -55,7 +64,7 @@ def write(
                 "Write streamed SOG (lod-meta.json) or a .zarr store."
             )
         header = container.SpzHeader(int(spz_version), rows.count, cloud.coeffs, 0, is_mip, axes)
-        encode = partial(_encode, int(spz_version))
+        encode = partial(_encode, int(spz_version), coarseness, is_2dgs)
         encoding, ranges = lossy.encoding(rows, encode, row_bytes, context), len(rows.spans())
 
         def run(workspace: Workspace) -> Written:
@@ -105,7 +114,18 @@ def _packing(
     return Plan([rounding, compressing, file], run)
 
 
-def _encode(version: int, block: Block) -> tuple[list[Array], Clamped]:
+def _encode(
+    version: int, coarseness: float, is_2dgs: bool, block: Block
+) -> tuple[list[Array], Clamped]:
+    ways: int | Array = ellipsoids.SAME_THIRD if is_2dgs else ellipsoids.ANY_WAY
+    if not coarseness:  # Any other way would round these a second time.
+        exact = ellipsoids.AS_GIVEN if version == 2 else ellipsoids.SAME_SCALES
+        ways = np.where(attributes.is_held_exactly(block["rotation"], version), exact, ways)
+    shape = ellipsoids.least_turned(block["rotation"], block["log_scale"], ways)
+    block["rotation"], block["log_scale"] = shape
+    if coarseness and len(block["position"]):
+        steps = coarsened(block, coarseness).steps
+        block = round_to_steps(block, steps, version)
     tables, clamped = attributes.encode_attributes(block, version)
     return [block["position"], *tables], clamped
 

@@ -16,8 +16,8 @@ from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
-from splatflow.formats.sog.decode import META_NAME
-from splatflow.formats.sog.encode import encode_bytes, position_error
+from splatflow.formats.sog.decode import META_NAME, decode_sog, parse_meta
+from splatflow.formats.sog.encode import position_error
 from splatflow.formats.sog.streamed import MAX_LEVELS, LeafRows, LodMeta, LodNode, dump_lod_meta
 from splatflow.formats.splat_values import Array
 from splatflow.lod.rules import AUDIT_FILES, LodRules, rules_asked_by
@@ -35,6 +35,7 @@ from splatflow.splats.levels.windows import Cell, RecordSpan, merging_sink, read
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless
 from splatflow.splats.writers import lossy
+from splatflow.splats.writers.coarse.steps import checked_coarseness
 from splatflow.splats.writers.sog import SogStyle, by_version
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
@@ -69,8 +70,10 @@ def _job(
     level_ratio: float = DEFAULT_RATIO,
     statistics: bool | LodRules = False,
     refit: bool = False,
+    coarseness: float = 0,
 ) -> Job[Written]:
-    style, rules = SogStyle.of(cloud, sog_version), rules_asked_by(statistics)
+    style = SogStyle.of(cloud, sog_version, checked_coarseness(coarseness))
+    rules = rules_asked_by(statistics)
     if levels is not None:
         whole_number("The number of levels", levels, 1, MAX_LEVELS)
     if not (isinstance(level_ratio, Real) and 0 < level_ratio < 1):
@@ -86,7 +89,7 @@ def _job(
 
     def file_bytes(splats: int) -> int:
         block = splats * 4 * layout.words
-        return block + max(2 * block, encode_bytes(splats, style.coeffs))
+        return block + max(2 * block, style.task_bytes(splats))
 
     def plan(context: PlanContext) -> Plan[Written]:
         counts = [round(rows.count * share) for share in shares(rows.count)]
@@ -133,8 +136,11 @@ def _job(
                 fitting.run(workspace, leaves)
             files = leaves.files()
             encode = partial(Call, _encode, layout, style)
-            calls = [encode(leaves.pieces(file), root.parent / file.folder) for file in files]
-            calls += [encode(sky, root.parent / _SKY_FOLDER)] if sky else []
+            calls = [
+                encode(leaves.pieces(at), leaves.counts[at.level, at.leaves], root.parent / at.folder)
+                for at in files
+            ]
+            calls += [encode(sky, [in_sky], root.parent / _SKY_FOLDER)] if sky else []
             stage = replace(encoding, tasks=calls, task_bytes=file_bytes(max(longest, in_sky)))
             stage.check(context.budget)
             errors = workspace.run(stage)[: len(files)]
@@ -257,10 +263,19 @@ class _Leaves:
         return [LodNode(*box, lods=runs) for box, runs in zip(boxes, lods, strict=True)]
 
 
-def _encode(layout: Lossless, style: SogStyle, pieces: list[RecordSpan], folder: Location) -> Array:
-    """Write one SOG folder, and return the farthest that it moves a splat along each axis."""
-    block = read_pieces(pieces, layout)
+def _encode(
+    layout: Lossless, style: SogStyle, pieces: list[RecordSpan], counts: Array, folder: Location
+) -> Array:
+    """Write one SOG folder, and return the most that it widens a leaf along each axis."""
+    block, edges = read_pieces(pieces, layout), np.append(0, np.cumsum(counts))
     block.pop(ENVIRONMENT, None)
-    for name, content in style.encode(block).items():
+    files = style.encode(block, edges.tolist())
+    for name, content in files.items():
         (folder / name).write(content)
-    return position_error(block["position"])
+    error = position_error(block["position"])
+    if style.coarseness:
+        found = decode_sog(parse_meta(files[META_NAME], META_NAME), files.__getitem__, ["position"])
+        for end in (np.minimum, np.maximum):
+            new, old = (end.reduceat(at["position"], edges[:-1]) for at in (found, block))
+            error = np.maximum(error, abs(new - old).max(axis=0))
+    return error

@@ -11,13 +11,10 @@ from numpy import float32 as f32
 
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.splat_values import SH_C0, Array, Block
-from splatflow.splats.edits.motion import matrix_of
 from splatflow.splats.levels.moments import OPACITY, shapes_of
 
-_GOLDEN = (1 + math.sqrt(5)) / 2
-# Through the corners of an icosahedron, which is turned so that no line runs along a wall.
-_LINES = np.array([np.roll([0, sign, _GOLDEN], at) for at in range(3) for sign in (1, -1)])
-_LINES = _LINES @ matrix_of(np.array([0.93, 0.21, 0.13, 0.27])) / math.hypot(1, _GOLDEN)
+# Through the corners of a cube, so that none runs along a wall.
+_LINES = np.array([(1, 1, 1), (1, -1, 1), (-1, 1, 1), (-1, -1, 1)]) / math.sqrt(3)
 _LONGEST_SIDE, _MARGIN, _STRAYS = 640, 32, 0.01
 _GAP = 64.0
 """In pixels, which are about as wide as a splat: a camera could stand in so much room."""
@@ -28,8 +25,6 @@ _BACKDROP_VARIANCE = 0.16
 # The columns of a footprint, and the layers of a pixel.
 _X, _Y, _DEPTH, _XX, _XY, _YY, _WIDE, _TALL, _PEAK, _COLOUR, _WORDS = *range(10), 12
 _CLEAR, _BARE, _LAST, _BEHIND, _LAYERS = 0, 1, 2, 3, 6
-EXPOSURE_BYTES = 4 * _LAYERS * _LONGEST_SIDE**2 + 2**16 * 300
-"""What one window takes."""
 
 
 def exposure(block: Block, pixel: float) -> tuple[Array, Array]:
@@ -81,7 +76,8 @@ def _project(
             along = x * axes[axis, 0] + y * axes[axis, 1] + z * axes[axis, 2]
             out[at, _X + axis] = min(max(along + middle, -1e8), 1e8)
             out[at, _COLOUR + axis] = colour[row, axis]
-        xx, xy, yy = _along(shape, right, right), _along(shape, right, down), _along(shape, down, down)
+        xx, yy = max(_along(shape, right, right), 0.0), max(_along(shape, down, down), 0.0)
+        xy = _along(shape, right, down)
         sharp = max(xx * yy - xy * xy, 0.0)
         blurred = sharp + _BLUR * (xx + yy + _BLUR)
         xx, yy, scale = xx + _BLUR, yy + _BLUR, 1 / (blurred * _REACH)
