@@ -2,6 +2,7 @@ from .core.errors import SplatflowError as SplatflowError
 from .core.errors import SplatflowWarning as SplatflowWarning
 from .core.resources import Resources as Resources
 from .core.version import __version__ as __version__
+from .core.written import Chosen as Chosen
 from .core.written import Written as Written
 from .lod.check import check_lod as check_lod
 from .lod.check import view_costs as view_costs

@@ -69,7 +69,10 @@ def _turn(rotation: Array, log_scale: Array, ways: Array, turned: Array, scales:
                 own = tile[_W + at] * s - tile[_X + at] * a - tile[_Y + at] * b - tile[_Z + at] * c
                 own = abs(own) if f32(way) < tile[_WAYS + at] else f32(-1)
                 most, best = tile[_MOST + at], tile[_BEST + at]
-                tile[_MOST + at], tile[_BEST + at] = max(own, most), f32(way) if own > most else best
+                tile[_MOST + at], tile[_BEST + at] = (
+                    max(own, most),
+                    f32(way) if own > most else best,
+                )
         for at in range(rows):
             best, row = u(tile[_BEST + at]), start + at
             s, a, b, c = _TURNS[best, 0], _TURNS[best, 1], _TURNS[best, 2], _TURNS[best, 3]

@@ -323,7 +323,9 @@ OUTPUTS = [
     _splats(".spz", "writers.spz", _SPZ, ORDER, SPZ_VERSION, COARSENESS, HEIGHT_OFFSET),
     _splats(".sog", "writers.sog", _SOG, ORDER, SOG_VERSION, COARSENESS),
     _splats("meta.json", "writers.sog", _SOG, ORDER, SOG_VERSION, COARSENESS),
-    _levels("lod-meta.json", "writers.streamed_sog", _SOG, SOG_VERSION, LEVELS, RATIO, COARSENESS, AUDIT),
+    _levels(
+        "lod-meta.json", "writers.streamed_sog", _SOG, SOG_VERSION, LEVELS, RATIO, COARSENESS, AUDIT
+    ),
     _splats(".glb", "writers.glb", _GLTF, ORDER),
     _levels("tileset.json", "writers.tileset", _GLTF, LOCATION, HEADING, HEIGHT_OFFSET, AUDIT),
     # An origin stays out of the positions, which Spark holds as float16.

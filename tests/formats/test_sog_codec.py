@@ -4,6 +4,7 @@ import json
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -18,7 +19,13 @@ from splatflow.formats.sog.noisy_webp import encode_noisy_webp
 from splatflow.formats.sog.palette import fit_palette
 from splatflow.formats.sog.streamed import LeafRows, LodMeta, LodNode, dump_lod_meta, parse_lod_meta
 from splatflow.formats.sog.webp import decode_webp, encode_webp
-from tests.support.web_formats import assert_within, damaged_copies, errors, random_block
+from tests.support.web_formats import (
+    assert_within,
+    damaged_copies,
+    errors,
+    random_block,
+    with_axes_of,
+)
 
 ODD_VALUES = [
     None,
@@ -94,7 +101,7 @@ def test_a_needle_points_truer_than_a_sphere_and_neither_turns_past_the_bound(ve
     def tilt(log_scale):
         block = random_block(5000)
         block["log_scale"][:] = log_scale
-        found = decoded(encode_sog(block, version=version), ["rotation"])["rotation"]
+        found = with_axes_of(decoded(encode_sog(block, version=version)), block)["rotation"]
         true = block["rotation"] / np.linalg.norm(block["rotation"], axis=1, keepdims=True)
         assert np.linalg.norm(np.abs(found) - np.abs(true), axis=1).max() < 3**0.5 * step * 1.01
         axes = [
@@ -315,12 +322,62 @@ def images():
 
 @pytest.mark.parametrize("rgba", images())
 def test_libwebp_reads_our_images_and_writes_them_no_smaller(rgba):
-    data = encode_noisy_webp(rgba)
+    data = encode_noisy_webp(pixels := rgba.view("<u4")[..., 0])
     np.testing.assert_array_equal(decode_webp(data, "it", max_pixels=10**6), rgba)
-    assert len(data) <= 1.05 * len(encode_webp(rgba)) + 600
+    assert len(data) <= 1.05 * len(encode_webp(pixels)) + 600
+
+
+def test_pixels_of_few_values_take_their_joint_entropy():
+    random = np.random.default_rng(0)
+    pixels = random.integers(2**32, size=8, dtype="<u4")[random.integers(8, size=(100, 200))]
+    data = encode_noisy_webp(pixels)
+    assert decode_webp(data, "it", max_pixels=10**6).tobytes() == pixels.tobytes()
+    assert 8 * len(data) < 3.2 * pixels.size
+
+
+@pytest.mark.parametrize("width", [4, 8, 200, 9000])
+def test_bands_of_a_kind_pay_only_for_their_own_values(width):
+    kinds = np.array([7, 7, 7, 2, 5, 2, 2, 0, 0, 0])
+    masks = np.repeat(0x010101 * (255 >> kinds << kinds), 4)[:, None].astype("<u4")
+    pixels = np.random.default_rng(0).integers(2**24, size=(40, width), dtype="<u4") & masks
+    data = encode_noisy_webp(pixels, kinds)
+    assert decode_webp(data, "it", max_pixels=10**6).tobytes() == pixels.tobytes()
+    assert len(data) < 3 * np.mean(8 - kinds) * pixels.size / 8 + 700
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_file_that_is_written_again_keeps_its_shapes(version):
+    first = decoded(encode_sog(random_block(500), version=version))
+    worst = errors(decoded(encode_sog(first, version=version)), first)
+    assert worst["log_scale"] == 0
+    assert np.sort(abs(decoded(encode_sog(first, version=version))["rotation"])) == pytest.approx(
+        np.sort(abs(first["rotation"])), abs=1e-6
+    )
+
+
+def test_the_third_axis_of_2dgs_stays_third_however_thick_it_is():
+    block = random_block(300)
+    found = decoded(encode_sog(block, model="2dgs"))
+    assert found["log_scale"][:, 2] == pytest.approx(block["log_scale"][:, 2], abs=0.1)
+    assert errors(found, block)["rotation"] < 0.011
+
+
+def test_reordering_keeps_each_splat_in_its_run_and_saves_bytes():
+    block, runs = random_block(12_000, 3), [0, 1, 700, 12_000]
+    block["position"] = block["position"][np.lexsort(block["position"].T // 2)]
+    plain, tight = encode_sog(block), encode_sog(block, runs=runs)
+    before, after = (
+        np.hstack([at.reshape(12_000, -1) for at in decoded(files).values()])
+        for files in (plain, tight)
+    )
+    for start, stop in pairwise(runs):
+        assert sorted(map(bytes, after[start:stop])) == sorted(map(bytes, before[start:stop]))
+    assert len(zip_files(tight)) < 0.995 * len(zip_files(plain))
 
 
 def test_threads_change_no_byte():
     block = random_block(70_000, 3)
     with ThreadPoolExecutor(3) as pool:
-        assert encode_sog(block, each=pool.map) == encode_sog(block)
+        assert encode_sog(block, runs=[0, 70_000], each=pool.map) == encode_sog(
+            block, runs=[0, 70_000]
+        )

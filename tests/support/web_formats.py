@@ -2,6 +2,7 @@
 
 import numpy as np
 from plyfile import PlyData, PlyElement
+from scipy.spatial.transform import Rotation
 
 COLUMNS = {
     "position": ["x", "y", "z"],
@@ -48,10 +49,26 @@ def load_ply(path):
     return block
 
 
+def with_axes_of(found, expected):
+    """Return the same ellipsoids, each in the one of its 24 forms that is nearest the expected."""
+    ours, theirs = (
+        Rotation.from_quat(np.asarray(at["rotation"], float)[:, [1, 2, 3, 0]])
+        for at in (found, expected)
+    )
+    cube = Rotation.create_group("O")
+    turns = cube[abs((ours.inv() * theirs).as_quat() @ cube.as_quat().T).argmax(axis=1)]
+    is_same = turns.magnitude()[:, None] < 0.1
+    rotation = np.where(is_same, found["rotation"], (ours * turns).as_quat()[:, [3, 0, 1, 2]])
+    log_scale = np.take_along_axis(found["log_scale"], abs(turns.as_matrix()).argmax(axis=1), 1)
+    return {**found, "rotation": rotation, "log_scale": log_scale}
+
+
 def errors(found, expected):
     """Return the largest difference in each variable, in terms that a viewer would notice."""
     assert found.keys() == expected.keys()
     worst = {}
+    if "rotation" in found and not np.array_equal(found["rotation"], expected["rotation"]):
+        found = with_axes_of(found, expected)
     for name in expected:
         a, b = (np.asarray(block[name], np.float64) for block in (found, expected))
         assert a.shape == b.shape

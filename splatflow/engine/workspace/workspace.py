@@ -81,6 +81,8 @@ class Workspace(Runner):
         super().__init__(resources, inputs=inputs)
         self.output, self.folders, self.resumed = output, Folders(), False
         self._identity = None if identity is None else token(__version__, identity)
+        self.outlasts_interrupt = False
+        """Whether the work so far is worth keeping after Ctrl-C."""
         self._attempt, self._names = "", Counter[str]()
         self._earlier_is_useful = self._committed = False
         self._planned: set[str] = set()
@@ -244,6 +246,9 @@ class Workspace(Runner):
 
     def _release(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         output, lost = self.output, isinstance(error, ResumableError)
+        if isinstance(error, KeyboardInterrupt) and self.outlasts_interrupt and self._identity:
+            progress.note_once("The work so far is kept. Run the same command again to carry on.")
+            lost = True
         spare(self.inputs, lost)
         if self._identity and not output and error is None:
             return

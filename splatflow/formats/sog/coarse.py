@@ -52,5 +52,3 @@ def coarse_scales(log_scale: Array, steps: Array, bands: Bands) -> tuple[Array, 
         codes = np.maximum(codes, 1)
         codes[is_flat, 2] = 0
     return book, codes, strides
-
-

@@ -19,7 +19,8 @@ def fit_codebook(values: Array, weights: Array, are_scales: bool = False) -> tup
     """Return 256 rising float32 entries, and the byte that stands for each value.
 
     `values` are finite float32 rows, and `weights` say how much an error in each row matters.
-    Of three log scales, the smaller matter less. Values that came from a codebook, or from bytes, are kept exactly.
+    Of three log scales, the smaller matter less. Values that came from a codebook, or from bytes,
+    are kept exactly.
     """
     sums = np.zeros((_BINS, 2))
     _fill_bins(values, weights, are_scales, sums)

@@ -171,12 +171,16 @@ class _Tables:
         excess = np.minimum(splat_values.excess_in(block), splat_values.MOST_EXCESS * is_v3)
         alpha = _by_slices(partial(_alpha, self.version), block["opacity_logit"], excess)
         if steps := self.steps:
-            book, codes, strides = coarse.coarse_codebook(block["sh_dc"], steps["sh_dc"], self.bands)
+            book, codes, strides = coarse.coarse_codebook(
+                block["sh_dc"], steps["sh_dc"], self.bands
+            )
             full = decode.V3_FULL_OPACITY if is_v3 else 255
             per_unit = full * full / 2 / np.maximum(alpha, 1) if is_v3 else 255
             # Full opacity stays exact, and no splat vanishes.
             own = self.bands.strides(steps["opacity"] * per_unit)
-            alpha = full + rounded(alpha - np.float32(full), self.bands.spread(own), 1 - full, 255 - full)
+            alpha = full + rounded(
+                alpha - np.float32(full), self.bands.spread(own), 1 - full, 255 - full
+            )
             self.kinds["sh0"] = _kinds(strides, own)
         else:
             book, codes = fit_codebook(_plain(block["sh_dc"]), self.weights)
@@ -188,7 +192,9 @@ class _Tables:
         count, weights = len(self.weights), self.weights
         points = _plain(self.block["sh_rest"][:, :, :coeffs]).reshape(count, -1)
         size = min(most, 1 << (count.bit_length() - 1))
-        prices = _ERROR_OF_A_BIT * bool(self.steps) * np.array([1, 3 * coeffs * _BITS_OF_A_HARMONIC])
+        prices = (
+            _ERROR_OF_A_BIT * bool(self.steps) * np.array([1, 3 * coeffs * _BITS_OF_A_HARMONIC])
+        )
         entries, labels = fit_palette(points, weights, size, each, *prices)
         use = (np.bincount(labels, weights, len(entries)) + weights.min()).astype(np.float32)
         if self.steps:
@@ -197,7 +203,9 @@ class _Tables:
         else:
             book, codes = fit_codebook(entries, use)
         self.pixels[5] = labels.astype(np.uint32) | _OPAQUE
-        centroids = np.full((ceil_div(len(codes), PALETTE_COLUMNS), PALETTE_COLUMNS * coeffs), _OPAQUE, "<u4")
+        centroids = np.full(
+            (ceil_div(len(codes), PALETTE_COLUMNS), PALETTE_COLUMNS * coeffs), _OPAQUE, "<u4"
+        )
         by_channel = codes.reshape(-1, 3, coeffs).transpose(0, 2, 1).reshape(-1, 3)
         _fill(centroids.reshape(-1)[: len(by_channel)], by_channel)
         described = {

@@ -114,7 +114,13 @@ def _halve_clusters(
 
 
 def _plan_splits(
-    points: Array, weights: Array, order: Array, each: Map, prices: Prices, starts: Array, stops: Array
+    points: Array,
+    weights: Array,
+    order: Array,
+    each: Map,
+    prices: Prices,
+    starts: Array,
+    stops: Array,
 ) -> tuple[Array, Array]:
     middles, gains = starts.copy(), np.zeros(len(starts))
 

@@ -95,7 +95,11 @@ def encode_attributes(block: Block, version: int = 4) -> tuple[list[Array], Clam
 def is_held_exactly(rotation: Array, version: int) -> Array:
     """Return whether each quaternion is one that the version holds, as if read from it."""
     parts = abs(np.ascontiguousarray(rotation.T))
-    codes = parts[1:] * np.float32(127.5) + np.float32(0.5) if version == 2 else parts * np.float32(ROTATION_STEPS)
+    codes = (
+        parts[1:] * np.float32(127.5) + np.float32(0.5)
+        if version == 2
+        else parts * np.float32(ROTATION_STEPS)
+    )
     with np.errstate(invalid="ignore"):
         return np.asarray((abs(codes - np.rint(codes)) < 0.002).sum(axis=0) >= 3)
 

@@ -25,12 +25,13 @@ class Score(NamedTuple):
     similarity: float
 
     @classmethod
-    def of(cls, first: Array, second: Array, shown: Array) -> "Score":
+    def of(cls, first: Array, second: Array, shown: Array, with_ssim: bool = True) -> "Score":
         """Score the `shown` pixels of two pictures, each (channel, row, column) from 0 to 1."""
         error = similarity = 0.0
         for a, b in zip(first, second, strict=True):
             error += float(np.square(a - b)[shown].sum(dtype=np.float64))
-            similarity += float(_similarity(a, b)[shown].sum(dtype=np.float64))
+            if with_ssim:  # It takes longer than drawing does.
+                similarity += float(_similarity(a, b)[shown].sum(dtype=np.float64))
         return cls(int(shown.sum()), error / len(first), similarity / len(first))
 
     @classmethod

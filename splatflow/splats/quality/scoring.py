@@ -55,7 +55,7 @@ class Views:
         cameras = [point.camera.moved(np.zeros(3) + shift) for point in self.points]
         return drawing(cloud, cameras, sample, _without_depth, context)
 
-    def scoring(self) -> Plan[list[Score]]:
+    def scoring(self, with_ssim: bool = True) -> Plan[list[Score]]:
         """Plan a score for each view: `run(workspace, reference, others)` takes their patches."""
         width, height = self.points[0].camera.width, self.points[0].camera.height
         purpose = f"comparing pictures of {width:,}x{height:,} pixels"
@@ -63,7 +63,9 @@ class Views:
         stage = Stage("Scoring", views, PIXEL_BYTES * width * height, purpose=purpose)
 
         def run(workspace: Workspace, *both: Patches) -> list[Score]:
-            calls = [Call(_score, *(self.picture(own, at) for own in both)) for at in views]
+            calls = [
+                Call(_score, with_ssim, *(self.picture(own, at) for own in both)) for at in views
+            ]
             scores = workspace.run(stage, calls.__getitem__)
             if not any(score.pixels for score in scores):
                 raise SplatflowError(
@@ -91,6 +93,6 @@ def _without_depth(planes: Array) -> Array:
     return planes[:4].transpose(1, 2, 0)
 
 
-def _score(first: Picture, second: Picture) -> Score:
+def _score(with_ssim: bool, first: Picture, second: Picture) -> Score:
     (a, shown_in_a), (b, shown_in_b) = first.load(), second.load()
-    return Score.of(a, b, shown_in_a | shown_in_b)
+    return Score.of(a, b, shown_in_a | shown_in_b, with_ssim)

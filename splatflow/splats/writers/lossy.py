@@ -61,7 +61,9 @@ def encoding(
     return Plan([stages], run)
 
 
-def _encode(rows: Rows, encode: Encoder, step: int, folder: Location) -> tuple[list[Span], WriteCounts]:
+def _encode(
+    rows: Rows, encode: Encoder, step: int, folder: Location
+) -> tuple[list[Span], WriteCounts]:
     slices, count, kept, clamped, corners = [], 0, 0, Clamped(), []
     for start in range(0, len(rows), step):
         block = only_valid(rows.block(start, start + step))
@@ -100,5 +102,7 @@ def written(rows: Arrangement, tallies: Sequence[WriteCounts], format_name: str)
         warn(f"Splats were clamped to what {format_name} holds: {causes}. A .ply holds any value.")
     result = rows.written(count)
     if spared := sum(tally.spared for tally in tallies):
-        return replace(result, count=count - spared, dropped={**result.dropped, "coarseness": spared})
+        return replace(
+            result, count=count - spared, dropped={**result.dropped, "coarseness": spared}
+        )
     return result

@@ -66,11 +66,18 @@ def by_version(
     return job(cloud, 3) if version == 3 else job(limit_opacity(cloud), 2)
 
 
-def _job(destination: Location, order: str, coarseness: float, cloud: Cloud, sog_version: int) -> Job[Written]:
-    style, zipped = SogStyle.of(cloud, sog_version, coarseness), destination.name.lower() != META_NAME
+def _job(
+    destination: Location, order: str, coarseness: float, cloud: Cloud, sog_version: int
+) -> Job[Written]:
+    style, zipped = (
+        SogStyle.of(cloud, sog_version, coarseness),
+        destination.name.lower() != META_NAME,
+    )
     is_tight = order == "tight"
     held = with_coeffs(cloud, style.coeffs)
-    rows = Arrangement(held, "morton" if is_tight else order, Sink(Lossless.of(held.columns, held.variables)))
+    rows = Arrangement(
+        held, "morton" if is_tight else order, Sink(Lossless.of(held.columns, held.variables))
+    )
 
     def plan(context: PlanContext) -> Plan[Written]:
         count, coeffs = rows.count, style.coeffs

@@ -51,7 +51,10 @@ def write(
     cloud, axes = named_and_placed(cloud, spz_version, height_offset)
     row_bytes = _FLOAT_POSITION_BYTES + sum(attributes.row_widths(spz_version, cloud.coeffs)[1:])
     is_mip = cloud.attrs.get("render_mode") == "mip"
-    is_2dgs, sink = cloud.attrs.get("render_mode") == "2dgs", lossy.sliced_sink(cloud, 2 * row_bytes)
+    is_2dgs, sink = (
+        cloud.attrs.get("render_mode") == "2dgs",
+        lossy.sliced_sink(cloud, 2 * row_bytes),
+    )
     if coarseness:
         window = WINDOW_BYTES + WINDOW_ROWS * 24 * sink.layout.words
         sink = replace(sink, granule=WINDOW_ROWS, fixed_bytes=window)

@@ -137,7 +137,9 @@ def _job(
             files = leaves.files()
             encode = partial(Call, _encode, layout, style)
             calls = [
-                encode(leaves.pieces(at), leaves.counts[at.level, at.leaves], root.parent / at.folder)
+                encode(
+                    leaves.pieces(at), leaves.counts[at.level, at.leaves], root.parent / at.folder
+                )
                 for at in files
             ]
             calls += [encode(sky, [in_sky], root.parent / _SKY_FOLDER)] if sky else []

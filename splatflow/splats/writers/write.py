@@ -9,7 +9,7 @@ from splatflow.core.records import Output, load, output_for, taking_options_of
 from splatflow.core.resources import Resources
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.splats.catalog import OUTPUTS, has_levels, merges
+from splatflow.splats.catalog import COARSENESS, OUTPUTS, has_levels, merges
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import from_dataset
 from splatflow.splats.frames import stating_up
@@ -19,6 +19,8 @@ from splatflow.storage.location import Location
 
 if TYPE_CHECKING:
     import xarray as xr
+
+_GOALS = {"max_size", "min_psnr"}
 
 
 @taking_options_of(OUTPUTS)
@@ -62,21 +64,37 @@ def cloud_job(cloud: Cloud, destination: PathLike | Location, **options: Any) ->
 
 
 def _job(format: Output, options: dict[str, Any], cloud: Cloud, location: Location) -> Job[Written]:
-    if "max_size" in options:
-        from splatflow.splats.quality.size_limit import limited_job
-
-        ours = {"max_size"} if _draws(format) else {"max_size", "cameras"}
-        ours |= set() if has_levels(format) else {"refit"}
-        others = {name: value for name, value in options.items() if name not in ours}
-        write, reopens = partial(_job, format, others), "open_cloud" in format.readers
-        return limited_job(
-            cloud, location, write, options["max_size"], reopens, options.get("cameras")
-        )
+    if options.keys() & _GOALS:
+        return _searching(format, options, cloud, location)
     if "cameras" in options and not _draws(format):
-        raise SplatflowError(f"For {location}, cameras only give the views of a max_size. Add one.")
+        raise SplatflowError(
+            f"For {location}, cameras only give the views of a max_size or a min_psnr. Add one."
+        )
     job: Job[Written] = load(format.function)(cloud, location, **options)
     settings = repr((sorted(options.items()), cloud.origin, cloud.attrs))
     return replace(job, identity=(job.identity, settings))
+
+
+def _searching(
+    format: Output, options: dict[str, Any], cloud: Cloud, location: Location
+) -> Job[Written]:
+    from splatflow.splats.quality.search.job import searching_job
+    from splatflow.splats.quality.search.trials import Format
+
+    ours = {name: options[name] for name in options.keys() & {*_GOALS, "cameras", "refit"}}
+    theirs = {"cameras"} if _draws(format) else set()
+    others = {name: at for name, at in options.items() if name not in ours.keys() - theirs}
+    coarseness = others.pop("coarseness", None)
+
+    def write(cloud: Cloud, location: Location, coarseness: float) -> Job[Written]:
+        given = others | {"coarseness": coarseness} if coarseness else others
+        return _job(format, given, cloud, location)
+
+    reopens = "open_cloud" in format.readers and not others.keys() & {"location", "height_offset"}
+    has_dial = COARSENESS in format.options and reopens and others.get("order", "tight") == "tight"
+    if coarseness is None and not has_dial:
+        coarseness = 0
+    return searching_job(cloud, location, Format(write, location.name, reopens), coarseness, **ours)
 
 
 def _draws(format: Output) -> bool:

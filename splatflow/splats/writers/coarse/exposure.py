@@ -66,7 +66,13 @@ def _along(shape: Array, a: Array, b: Array) -> float:
 
 @kernel
 def _project(
-    position: Array, shapes: Array, colour: Array, order: Array, axes: Array, middle: float, out: Array
+    position: Array,
+    shapes: Array,
+    colour: Array,
+    order: Array,
+    axes: Array,
+    middle: float,
+    out: Array,
 ) -> None:
     right, down = axes[0], axes[1]
     for at in range(len(order)):
@@ -120,7 +126,10 @@ def _sweep(
                 b = blue - canvas[at + u(_BEHIND + 2)]
                 weights, lights = weights + weight, lights + weight * clear * clear
                 gaps += weight * (r * r + g * g + b * b + f32(3 * _BACKDROP_VARIANCE) * bare * bare)
-                canvas[at + u(_CLEAR)], canvas[at + u(_BARE)] = clear - alpha * clear, bare - alpha * bare
+                canvas[at + u(_CLEAR)], canvas[at + u(_BARE)] = (
+                    clear - alpha * clear,
+                    bare - alpha * bare,
+                )
                 canvas[at + u(_LAST)] = depth
                 canvas[at + u(_BEHIND)] += alpha * r
                 canvas[at + u(_BEHIND + 1)] += alpha * g

@@ -25,7 +25,7 @@ WINDOW_BYTES = 32_000_000
 # Each value's squared effect on the pixels, over opacity, area and exposure. The first three are
 # integrals of a Gaussian. The last two are twice theirs, which real captures scored better with.
 _EFFECTS = {"sh_dc": 0.0265, "opacity": 1, "position": 1 / 9, "log_scale": 0.6, "rotation": 1 / 18}
-# Past these, errors no longer simply add. That of position is in splats, and of rotation in radians.
+# Past these, errors no longer simply add. Positions are in splats, and rotations in radians.
 _WIDEST = {"sh_dc": 1.5, "opacity": 0.3, "position": 3, "log_scale": 1, "rotation": 0.8}
 # No splat counts as wholly hidden, or as wholly like what is behind it.
 _LEAST_LIGHT, _LEAST_CONTRAST, _CONTRAST_IF_LOST = 0.008, 0.003, 0.02

@@ -1,4 +1,4 @@
-"""`max_size` fills the limit with whichever looks better: more splats, or more harmonics."""
+"""`max_size` fills its limit with what looks best, and `min_psnr` just reaches its score."""
 
 import re
 
@@ -7,14 +7,20 @@ import pytest
 
 import splatflow as sf
 from splatflow.core.errors import ResumableError
-from splatflow.splats.quality import size_limit
+from splatflow.splats.quality.search import job
+from splatflow.splats.quality.search.trials import Trials
 from tests.splats.reference import DIMS, save_ply
 from tests.splats.render.scenes import globe
 
 
 @pytest.fixture(autouse=True)
 def _small_pictures(monkeypatch):
-    monkeypatch.setattr(size_limit, "SIZE", 64)
+    monkeypatch.setattr(job, "SIZE", 64)
+
+
+def slow(name):
+    """Its search compiles the kernels of coarseness."""
+    return pytest.param(name, marks=pytest.mark.slow)
 
 
 def shiny(strength):
@@ -30,15 +36,15 @@ def test_it_keeps_what_shows(strength, keeps_harmonics, cli, tmp_path):
     found = sf.compare(scan, out, size=64)
     assert found.sh_degree[1] == keeps_harmonics
     count, degree, psnr = int(found["count"][1]), int(keeps_harmonics), float(found.psnr)
-    assert (
-        f"Chose {count:,} splats with harmonics of degree {degree}, 40 kB, PSNR {psnr:.2f}"
-        in done.err
-    )
+    said = f"Chose {count:,} splats with harmonics of degree {degree}, 40 kB, PSNR "
+    assert f"{said}{int(100 * psnr) / 100:.2f}" in done.err
     assert sorted(tmp_path.iterdir()) == [out, scan]
 
 
 @pytest.mark.filterwarnings("ignore::splatflow.SplatflowWarning")
-@pytest.mark.parametrize("name", ["a.spz", "a.sog", "a.splat", "a.html", "a.zarr", "lod-meta.json"])
+@pytest.mark.parametrize(
+    "name", ["a.splat", "a.html", "a.zarr", *map(slow, ["a.spz", "a.sog", "lod-meta.json"])]
+)
 def test_every_kind_of_output_fills_its_limit(name, tmp_path):
     limit = sf.write_cloud(globe(), tmp_path / "plain" / name).bytes * 2 // 3
     written = sf.write_cloud(globe(), tmp_path / "limited" / name, max_size=limit)
@@ -73,42 +79,83 @@ def test_filters_and_invalid_splats_on_a_cluster(scheduler, tmp_path):
     assert files[0].read_bytes() == files[1].read_bytes()
 
 
-@pytest.mark.parametrize("name", ["a.compressed.ply", "a.sog"])
+@pytest.mark.parametrize("name", ["a.compressed.ply", slow("a.sog")])
 def test_a_limit_that_no_file_meets(name, tmp_path):
     with pytest.raises(sf.SplatflowError, match=r"as small as 300 bytes: with one splat it has \d"):
         sf.write_cloud(shiny(0.1), tmp_path / name, max_size=300)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_search_that_was_cut_off_carries_on(monkeypatch, tmp_path):
-    scan, trials, write = (
-        save_ply(shiny(0.5), tmp_path / "scan.ply"),
-        [],
-        size_limit._Trials._written,
-    )
+@pytest.mark.parametrize("error", [ResumableError("The cluster is lost."), KeyboardInterrupt()])
+def test_a_search_that_was_cut_off_carries_on(error, monkeypatch, tmp_path):
+    scan, trials, write = save_ply(shiny(0.5), tmp_path / "scan.ply"), [], Trials._written
 
-    def written(self, degree, splats):
-        trials.append((degree, splats))
+    def written(self, setting):
+        trials.append(setting)
         if len(trials) == stop:
-            raise ResumableError("The cluster is lost.")
-        return write(self, degree, splats)
+            raise error
+        return write(self, setting)
 
     def convert(name):
         trials.clear()
-        sf.write_cloud(sf.open_cloud(scan), tmp_path / name, max_size="30kB")
+        sf.write_cloud(sf.open_cloud(scan), tmp_path / name, max_size="30kB", coarseness=0)
         return (tmp_path / name).read_bytes(), [*trials]
 
-    monkeypatch.setattr(size_limit._Trials, "_written", written)
+    monkeypatch.setattr(Trials, "_written", written)
     stop = 0
     expected, whole = convert("whole.spz")
     stop = len(whole)
-    with pytest.raises(ResumableError):
+    with pytest.raises(type(error)):
         convert("resumed.spz")
     stop = 0
     found, repeated = convert("resumed.spz")
     assert found == expected
     assert repeated[0] == whole[-1]
     assert len(repeated) <= 2 < len(whole)
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::splatflow.SplatflowWarning")
+@pytest.mark.parametrize("name", ["a.sog", "a.spz", "a.compressed.ply", "a.glb", "lod-meta.json"])
+def test_a_score_is_just_reached_and_its_flags_repeat_it(name, cli, tmp_path):
+    scan, out = save_ply(shiny(0.05), tmp_path / "scan.ply"), tmp_path / "found" / name
+    done = cli("convert", scan, out, "--min-psnr", 30)
+    assert 30 <= float(sf.compare(scan, out, size=64).psnr) < 31
+    flags = re.search(r"Chose .*, as with (.*)\.", done.err)[1].split()
+    cli("convert", scan, again := tmp_path / "again" / name, *flags)
+    assert again.read_bytes() == out.read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::splatflow.SplatflowWarning")
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.sog", {}), ("a.spz", {"spz_version": 2, "up": "z"})]
+)
+def test_coarseness_buys_a_better_score_and_the_choice_is_returned(name, options, tmp_path):
+    def written(folder, **more):
+        return sf.write_cloud(globe(), tmp_path / folder / name, max_size="20kB", **options, **more)
+
+    free, fine = written("free"), written("fine", coarseness=0)
+    assert free.chosen.coarseness > fine.chosen.coarseness == 0
+    assert free.chosen.psnr > fine.chosen.psnr + 0.5
+    source = globe().assign_attrs(up=options["up"]) if options else globe()
+    assert free.chosen.psnr == pytest.approx(float(sf.compare(source, free.path, size=64).psnr))
+
+
+@pytest.mark.parametrize(
+    ("goals", "message"),
+    [
+        ({"min_psnr": 99}, r"reaches 99 dB: the best scores \d\d\.\d\d dB"),
+        ({"min_psnr": 30, "max_size": "1kB"}, r"of 1 kB reaches 30 dB: that takes \d"),
+        ({"min_psnr": float("nan")}, "min_psnr"),
+        ({"min_psnr": 101}, "from 1 to 100"),
+    ],
+)
+def test_a_score_that_no_file_reaches(goals, message, tmp_path):
+    with pytest.raises(sf.SplatflowError, match=message):
+        sf.write_cloud(globe(), tmp_path / "a.compressed.ply", **goals)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_dry_run_expects_no_more_than_the_limit(cli, tmp_path):
