@@ -149,9 +149,10 @@ class _Tables:
             per_radian = (rotation.V3_STEPS if self.version == 3 else rotation.V2_STEPS) / 2
             self.kinds["quats"] = self.bands.strides(steps["rotation"] * per_radian)
             strides = self.bands.spread(self.kinds["quats"])
-        elif rotation.is_held_exactly(given[:: 1 + len(given) // 512], self.version):
-            # Any other way would round them a second time.
-            ways = ellipsoids.AS_GIVEN if self.version == 3 else ellipsoids.SAME_SCALES
+        elif self.version == 3:  # Its steps are widest near the identity.
+            ways = ellipsoids.AS_GIVEN
+        elif rotation.is_held_exactly(given[:: 1 + len(given) // 512]):
+            ways = ellipsoids.SAME_SCALES  # Any other would round them a second time.
         log_scale = np.maximum(self.block["log_scale"], FLAT_LOG_SCALE, dtype=np.float32, order="C")
         for rows in self._slices():
             turned, log_scale[rows] = ellipsoids.least_turned(given[rows], log_scale[rows], ways)

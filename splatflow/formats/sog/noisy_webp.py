@@ -1,7 +1,7 @@
 """Write lossless WebP (RFC 9649) for images that are mostly noise.
 
 Only the pixel to its left tells anything of a splat's. So this leaves out the searches on which
-libwebp spends its time: it takes the best of four filters, and gives each channel a Huffman code.
+libwebp spends its time: it takes the best of six filters, and gives each channel a Huffman code.
 Where filtered pixels take few values, the format's colour cache codes each as one symbol. The files
 are as small, in a tenth of the time.
 """
@@ -35,6 +35,10 @@ _SYMBOLS = _SLOTS + (1 << _CACHE_BITS)
 _CHANNELS = slice(_GREEN, None), *(slice(at, at + 256) for at in (_RED, _BLUE, _ALPHA))
 _SAMPLE_PIXELS, _BITS_TO_DESCRIBE = 1 << 14, 6
 
+Shares = tuple[int, int, int]
+"""In 32nds: what is taken of green from red, of green from blue, and of red from blue."""
+_NO_SHARES, _ALL_GREEN = (0, 0, 0), (32, 32, 0)
+
 
 def encode_noisy_webp(pixels: Array, kinds: Array | None = None) -> bytes:
     """Encode (height, width) RGBA words. Bands of one of the `kinds` share their codes."""
@@ -42,18 +46,20 @@ def encode_noisy_webp(pixels: Array, kinds: Array | None = None) -> bytes:
     bands = np.zeros(ceil_div(height, BAND_ROWS), int) if kinds is None else kinds
     bands = np.unique(bands, return_inverse=True)[1]
     groups = np.repeat(bands, BAND_ROWS)[:height]
-    (less_green, less_left), is_cached = _best_way(pixels, groups)
-    coded = _filtered(pixels, less_green, less_left)
+    (shares, less_left), is_cached = _best_way(pixels, groups)
+    coded = _filtered(pixels, shares, less_left)
     counts = _counted(coded, groups, is_cached)
     fields = [(0x2F, 8), (width - 1, 14), (height - 1, 14), (1, 1), (0, 3)]
-    if less_green:
-        fields += [(1, 1), (2, 2)]
     if less_left:  # An image of predictors, in which every one is number 1.
         fields += [(1, 1), (0, 2), (7, 3), (0, 1), *map(only_symbol, (1, 0, 0, 0, 0))]
+    if any(shares):  # An image of colour transforms, which are all the same too.
+        green_in_red, green_in_blue, red_in_blue = (share & 0xFF for share in shares)
+        symbols = green_in_blue, red_in_blue, green_in_red, 0, 0
+        fields += [(1, 1), (1, 2), (7, 3), (0, 1), *map(only_symbol, symbols)]
     fields += [(0, 1), (1 | _CACHE_BITS << 1, 5) if is_cached.any() else (0, 1)]
     fields += [(1, 4), *_map_of(bands, ceil_div(width, BAND_ROWS))] if bands.any() else [(0, 1)]
-    codes, symbols = np.zeros(counts.shape, np.uint32), _SYMBOLS if is_cached.any() else _SLOTS
-    for code, own in zip(codes[:, :symbols], counts[:, :symbols], strict=True):
+    codes, used = np.zeros(counts.shape, np.uint32), _SYMBOLS if is_cached.any() else _SLOTS
+    for code, own in zip(codes[:, :used], counts[:, :used], strict=True):
         for channel in _CHANNELS:
             code[channel] = fit_code(own[channel])
             fields += described(code[channel], own[channel])
@@ -69,19 +75,38 @@ def encode_noisy_webp(pixels: Array, kinds: Array | None = None) -> bytes:
     return b"".join([riff, words.view(np.uint8)[:padded].data])
 
 
-def _best_way(pixels: Array, groups: Array) -> tuple[tuple[bool, bool], Array]:
-    """Return whether to subtract green and the pixel to the left, and who uses the cache."""
+def _best_way(pixels: Array, groups: Array) -> tuple[tuple[Shares, bool], Array]:
+    """Return the shares, whether to subtract the pixel to the left, and who uses the cache."""
     sizes = np.bincount(groups)
     steps = np.maximum(1, sizes * pixels.shape[1] // _SAMPLE_PIXELS)
     rows = np.concatenate([np.flatnonzero(groups == at)[::step] for at, step in enumerate(steps)])
     sample, groups, costs = pixels[rows], groups[rows], {}
-    for way in itertools.product((False, True), (False, True)):
+    ways = [
+        (shares, less_left)
+        for less_left in (False, True)
+        for shares in (
+            _NO_SHARES,
+            _ALL_GREEN,
+            _fitted_shares(_filtered(sample, _NO_SHARES, less_left)),
+        )
+    ]
+    for way in dict.fromkeys(ways):
         coded = _filtered(sample, *way)
         both = (_counted(coded, groups, np.full(len(sizes), cached)) for cached in (False, True))
         costs[way] = np.array([_bits(counts, steps) for counts in both])
     best = min(costs, key=lambda way: costs[way].min(axis=0).sum())
     # The cache takes time, so it must save something.
     return best, costs[best][1] < 0.99 * costs[best][0]
+
+
+def _fitted_shares(coded: Array) -> Shares:
+    """By least squares, from sums of whole numbers."""
+    values = coded.view(np.int8).reshape(-1, 4)[::4, :3].astype(np.int64)
+    (rr, rg, rb), (_, gg, gb), _ = (values.T @ values + np.eye(3, dtype=int)).tolist()
+    both = rr * gg - rg * rg
+    shares = rg / gg, (gb * rr - rb * rg) / both, (rb * gg - gb * rg) / both
+    first, second, third = (min(max(round(32 * share), -128), 127) for share in shares)
+    return first, second, third
 
 
 def _bits(counts: Array, repeats: Array) -> Array:
@@ -118,9 +143,9 @@ def _map_of(bands: Array, across: int) -> list[Field]:
     return [*head, *(at for symbol, more in symbols for at in (field_of(code, symbol), more))]
 
 
-def _filtered(pixels: Array, less_green: bool, less_left: bool) -> Array:
-    if less_green or less_left:
-        _filter(source := pixels, less_green, less_left, pixels := np.empty_like(source))
+def _filtered(pixels: Array, shares: Shares, less_left: bool) -> Array:
+    if any(shares) or less_left:
+        _filter(source := pixels, shares, less_left, pixels := np.empty_like(source))
     return pixels
 
 
@@ -138,9 +163,14 @@ def _minus(a: int, b: int) -> int:
 
 
 @kernel
-def _filter(source: Array, less_green: bool, less_left: bool, pixels: Array) -> None:
+def _filter(source: Array, shares: Shares, less_left: bool, pixels: Array) -> None:
     u = np.uint32
-    green_mask, left_mask = u(0xFF * less_green), u(0xFFFFFFFF * less_left)
+    left_mask = u(0xFFFFFFFF * less_left)
+    green_in_red, green_in_blue, red_in_blue = (
+        np.int8(shares[0]),
+        np.int8(shares[1]),
+        np.int8(shares[2]),
+    )
     for row in range(len(source)):
         line, out = source[row], pixels[row]
         # A row's first pixel follows the one above it, and the image's an opaque black.
@@ -149,7 +179,11 @@ def _filter(source: Array, less_green: bool, less_left: bool, pixels: Array) -> 
         for at in range(len(later)):
             outs[at] = _minus(later[at], u(line[at] & left_mask))
         for at in range(len(out)):
-            out[at] = _minus(out[at], u((out[at] >> 8 & green_mask) * 0x10001))
+            red, green = np.int8(out[at]), np.int8(out[at] >> 8)
+            from_blue = (green_in_blue * green >> 5) + (red_in_blue * red >> 5)
+            out[at] = _minus(
+                out[at], u(green_in_red * green >> 5 & 0xFF | (from_blue & 0xFF) << 16)
+            )
 
 
 @inline

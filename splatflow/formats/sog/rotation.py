@@ -41,14 +41,9 @@ def encode_rotations(rotation: Array, log_scale: Array, version: int, strides: A
     return pixels
 
 
-def is_held_exactly(rotation: Array, version: int) -> bool:
-    """Whether most of these quaternions are ones that the version holds, as if read from it."""
-    unit = unit_quaternions(rotation)
-    if version == 3:
-        sine = np.linalg.norm(unit[:, 1:], axis=1, keepdims=True)
-        codes = unit[:, 1:] * np.arctan2(sine, abs(unit[:, :1])) / (sine + 1e-30) * V3_STEPS
-    else:
-        codes = np.sort(abs(unit), axis=1)[:, :3] * V2_STEPS + 0.5
+def is_held_exactly(rotation: Array) -> bool:
+    """Whether most of these quaternions are ones that version 2 holds, as if read from it."""
+    codes = np.sort(abs(unit_quaternions(rotation)), axis=1)[:, :3] * V2_STEPS + 0.5
     return bool(np.mean((abs(codes - np.rint(codes)) < 0.01).all(axis=1)) > 0.5)
 
 

@@ -21,7 +21,7 @@ from splatflow.storage.pieces import Span
 from splatflow.storage.requests import requests_to_write
 
 Encoder = Callable[[Block], tuple[list[Array], Clamped]]
-"""Turns valid splats into some rows of each of a format's tables."""
+"""Turns valid splats into rows of each of a format's tables. It may drop some from the block."""
 
 _SLICE_ROWS = 8192
 """Few enough that an encoder's temporaries stay in the cache."""
@@ -70,7 +70,7 @@ def _encode(
         valid = len(block["position"])
         tables, more = encode(block)
         slices.append(tables)
-        count, kept, clamped = count + valid, kept + len(tables[0]), clamped + more
+        count, kept, clamped = count + valid, kept + len(block["position"]), clamped + more
         if tables[0].dtype.kind == "f" and len(along := np.asfortranarray(tables[0])):
             corners += [along.min(axis=0), along.max(axis=0)]
     by_table, file = list(zip(*slices, strict=True)), folder / str(rows.start)

@@ -86,15 +86,18 @@ def _searching(
     others = {name: at for name, at in options.items() if name not in ours.keys() - theirs}
     coarseness = others.pop("coarseness", None)
 
-    def write(cloud: Cloud, location: Location, coarseness: float) -> Job[Written]:
-        given = others | {"coarseness": coarseness} if coarseness else others
-        return _job(format, given, cloud, location)
+    def write(cloud: Cloud, location: Location, coarseness: float, refit: bool) -> Job[Written]:
+        chosen = {"coarseness": coarseness, "refit": refit and has_levels(format)}
+        return _job(
+            format, others | {name: at for name, at in chosen.items() if at}, cloud, location
+        )
 
     reopens = "open_cloud" in format.readers and not others.keys() & {"location", "height_offset"}
     has_dial = COARSENESS in format.options and reopens and others.get("order", "tight") == "tight"
     if coarseness is None and not has_dial:
         coarseness = 0
-    return searching_job(cloud, location, Format(write, location.name, reopens), coarseness, **ours)
+    form = Format(write, location.name, reopens, has_levels(format))
+    return searching_job(cloud, location, form, coarseness, **ours)
 
 
 def _draws(format: Output) -> bool:

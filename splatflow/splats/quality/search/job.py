@@ -1,11 +1,12 @@
 """The job of an output whose count, harmonics and coarseness a search chooses."""
 
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from splatflow.core import progress
-from splatflow.core.arguments import number_between, whole_number
+from splatflow.core.arguments import number_between, switch, whole_number
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import format_size, parse_size
 from splatflow.core.written import Chosen, Written
@@ -43,8 +44,9 @@ def searching_job(
     """`coarseness` is None if the search is to choose it."""
     limit = parse_size(max_size) if isinstance(max_size, str) else max_size
     least = None if min_psnr is None else number_between("min_psnr", min_psnr, 1, EQUAL_PSNR)
+    refit = switch("refit", refit)
     goal, own = Goal(whole_number("max_size", limit, 1), least), OwnCameras.of(cloud, cameras)
-    whole = form.write(cloud, destination, coarseness or 0)
+    whole = form.write(cloud, destination, coarseness or 0, refit)
 
     def plan(context: PlanContext) -> Plan[Written]:
         valid = cloud.narrowed(valid_mask(cloud), "invalid")
@@ -59,21 +61,21 @@ def searching_job(
             (folder := workspace.folder("trials")).remove()
             trials = Trials(cloud, sample, views, reference, form, folder, workspace)
             degree = COEFFS_BY_DEGREE.index(cloud.coeffs)
-            best = Search(goal, trials, sample.kept, degree, coarseness, refit).best()
+            with closing(trials):
+                best = Search(goal, trials, sample.kept, degree, coarseness, refit).best()
             if best is None or trials.size(best) > goal.size:
                 raise _out_of_reach(goal, trials, best)
             chosen = trials.chosen(best)
             flags = _flags(chosen, sample.kept, degree)
             progress.note(f"Chose {described(chosen, trials.size(best))}{flags}.")
-            trials.close()
-            writing = form.write(trials.final_cloud(best), destination, best.coarseness)
+            writing = form.write(trials.final_cloud(best), destination, best.coarseness, best.refit)
             return replace(workspace.execute(writing.plan(context)), chosen=chosen)
 
         # One trial stands for all, since each follows from the last.
-        merging = decimation_job(cloud, fraction=1).plan(context)
-        writing = form.write(cloud, destination, 1 if coarseness is None else coarseness).plan(
-            context
-        )
+        merging = decimation_job(cloud, fraction=0.5 if refit else 1, refit=refit).plan(context)
+        writing = form.write(
+            cloud, destination, 1 if coarseness is None else coarseness, refit
+        ).plan(context)
         search = Plan([merging, picturing, views.scoring(), writing], finish, provisional=True)
         search = replace(search, output_bytes=min(0, goal.size - writing.total("output_bytes")))
         return Plan([picturing, search], lambda at: search.run(at, picturing.run(at)))

@@ -84,9 +84,7 @@ class Model:
         costs = self.goal.cost(*self.foreseen(degree, counts[:, None], _LEVELS[1:]))
         row, column = divmod(int(costs.argmin()), costs.shape[1])
         splats, level = int(counts[row]), round(float(_LEVELS[1 + column]), 2)
-        return float(costs.min()), Setting(
-            degree, splats, level, self.refits and splats < self.total
-        )
+        return float(costs.min()), Setting(degree, splats, level, self.refits)
 
     def _unencoded(self, degree: int, splats: Array | int) -> Array:
         return np.asarray(self.floors.get(degree, 0) + self._merging(splats))

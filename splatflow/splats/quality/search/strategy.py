@@ -41,14 +41,15 @@ class Search:
     """Those that were judged, and meet the goal."""
 
     def best(self) -> Setting | None:
-        whole = Setting(self.degree, self.total, self.coarseness or 0)
+        whole = Setting(self.degree, self.total, self.coarseness or 0, self.refit)
         planned = self.measures.planned_size(self.degree, self.total)
         may_fit = self.goal.psnr is None and planned <= _MAY_FIT_WHOLE * self.goal.size
         if may_fit and self._excess(whole) <= 0:
             self._note(whole)
         elif self.coarseness is not None or not self._by_model():
             self._by_count(self.coarseness or 0)
-        return min(self.met, key=self._cost, default=None)
+        asked = [setting for setting in self.met if setting.refit == self.refit]
+        return min(asked or self.met, key=self._cost, default=None)
 
     def _by_count(self, coarseness: float) -> None:
         degree, start = self.degree, None
@@ -114,11 +115,11 @@ class Search:
         )
         if is_met and abs(self._excess(found)) <= self._nearness(-3, -2)[0]:
             return self._note(found)
-        return self._settle_count(found._replace(refit=self.refit), found.splats)
+        return self._settle_count(found, found.splats)
 
     def _settle_count(self, like: Setting, start: int | None) -> Setting | None:
         def setting_at(splats: int) -> Setting:
-            return like._replace(splats=splats, refit=like.refit and splats < self.total)
+            return like._replace(splats=splats)
 
         def foreseen(splats: int) -> float:
             if self.goal.psnr is not None:

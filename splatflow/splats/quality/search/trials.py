@@ -37,11 +37,12 @@ _KEPT = 2
 
 
 class Format(NamedTuple):
-    write: Callable[[Cloud, Location, float], Job[Written]]
-    """It takes the coarseness too."""
+    write: Callable[[Cloud, Location, float, bool], Job[Written]]
+    """It takes the coarseness too, and whether to refit any levels."""
     name: str
     reopens: bool
     """Whether a file can be read back in the cloud's own place."""
+    has_levels: bool
 
 
 @dataclass
@@ -67,7 +68,7 @@ class Trials:
         like = replace(cloud.stand_in(cut(splats, max(cloud.rows))), exact=True)
         try:
             with collected_warnings():
-                job = self.format.write(like, self.folder / self.format.name, 0)
+                job = self.format.write(like, self.folder / self.format.name, 0, False)
                 return job.plan(self.workspace.context).total("output_bytes")
         except SplatflowError:  # More splats than the format holds, or too few for its options.
             return 1e30
@@ -90,9 +91,8 @@ class Trials:
 
     def chosen(self, setting: Setting) -> Chosen:
         error, degree, _ = self.scores[setting]
-        return Chosen(
-            setting.splats, degree, setting.coarseness, setting.refit, float(psnr_of(error))
-        )
+        refit = setting.refit and (self.format.has_levels or setting.splats < self.sample.kept)
+        return Chosen(setting.splats, degree, setting.coarseness, refit, float(psnr_of(error)))
 
     def final_cloud(self, setting: Setting) -> Cloud:
         """Return it in the job's own scratch, which outlasts the trials."""
@@ -129,9 +129,7 @@ class Trials:
         cloud = with_coeffs(self.cloud, COEFFS_BY_DEGREE[setting.degree])
         if setting.splats == self.sample.kept:
             return cloud
-        return decimation_job(
-            cloud, count=setting.splats, **{"refit": True} if setting.refit else {}
-        )
+        return decimation_job(cloud, count=setting.splats, refit=setting.refit)
 
     def _reduced(self, setting: Setting) -> Cloud:
         if setting.refit:
@@ -149,7 +147,7 @@ class Trials:
         while len(self._files) > _KEPT:
             self._file(self._files.pop(0)).parent.remove()
         writing = nested(
-            lambda at: self.format.write(cloud, at / name, setting.coarseness), space.context
+            lambda at: self.format.write(cloud, at / name, *setting[2:]), space.context
         )
         return writing.run(space, self._file(setting).parent).bytes
 
