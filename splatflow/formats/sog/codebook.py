@@ -12,7 +12,7 @@ _KNEE = 8.0
 _POLISH_ROUNDS = 8
 _TILE = 512
 # A pixel's blur hides an axis as it gets shorter than the longest.
-_FADING, _THINNEST = 0.33, 0.08
+_FADING, _THINNEST = 0.3, 0.15
 
 
 def fit_codebook(values: Array, weights: Array, are_scales: bool = False) -> tuple[Array, Array]:

@@ -44,7 +44,8 @@ def encode_rotations(rotation: Array, log_scale: Array, version: int, strides: A
 def is_held_exactly(rotation: Array) -> bool:
     """Whether most of these quaternions are ones that version 2 holds, as if read from it."""
     codes = np.sort(abs(unit_quaternions(rotation)), axis=1)[:, :3] * V2_STEPS + 0.5
-    return bool(np.mean((abs(codes - np.rint(codes)) < 0.01).all(axis=1)) > 0.5)
+    # Wide enough for values that have been through float16.
+    return bool(np.mean((abs(codes - np.rint(codes)) < 0.08).all(axis=1)) > 0.5)
 
 
 @inline

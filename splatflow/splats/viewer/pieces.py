@@ -88,7 +88,7 @@ def arrangement(cloud: Cloud) -> Arrangement:
 
 def expected_size(count: int, coeffs: int) -> int:
     entries = ceil_div(count, PIECE_ROWS) * min(count, _palette_for(count))
-    return inlined_size(int(count * 13.5) + (2 * count + 3 * coeffs * entries) * (coeffs > 0))
+    return inlined_size(int(count * 12.7) + (2 * count + 3 * coeffs * entries) * (coeffs > 0))
 
 
 def encoding(rows: Arrangement, context: PlanContext) -> Plan[list[Piece]]:
@@ -123,7 +123,9 @@ def _encode(rows: Rows, model: str | None, palette: int, folder: Location) -> li
     def piece(start: int) -> _Encoded:
         block = _widened(rows.block(start, start + PIECE_ROWS))
         name, position = f"{(rows.start + start) // PIECE_ROWS}.sog", block["position"]
-        sog = zip_files(encode_sog(block, model=model, most_palette=palette))
+        sog = zip_files(
+            encode_sog(block, model=model, runs=[0, len(position)], most_palette=palette)
+        )
         text, along = spilled(folder / name, inlined(name, sog)), np.asfortranarray(position)
         return _Encoded(text, len(position), along.min(axis=0), along.max(axis=0))
 
