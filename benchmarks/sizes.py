@@ -1,0 +1,179 @@
+"""The bytes of SOG for a score: the default file, `--min-psnr`, and the plot in the manual.
+
+Scores are `compare`'s. With --views, the PlayCanvas engine also draws each file from other places.
+Files and scores in --work are used again.
+"""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+from harness import (
+    PEER,
+    ROOT,
+    SPLATFLOW,
+    measure,
+    other_version,
+    parser,
+    report,
+    side_by_side,
+    work_folder,
+)
+from scenes import INSIDE
+
+import splatflow as sf
+
+sys.path.insert(0, str(ROOT))
+from tests.support import engine
+
+NEAR_DB, DB_PER_LOG_SIZE = 0.25, {33: 8.0, 42: 16.0}
+
+
+class Scan:
+    def __init__(self, source, folder, given):
+        self.source, self.given, self.name = source, given, source.stem
+        self.is_place = source in given.places
+        (folder / self.name).mkdir(exist_ok=True)
+        self.folder = folder / self.name
+
+    def made(self, name, command):
+        """Return the file that `command(path)` writes."""
+        if not (path := self.folder / name).exists():
+            cost = measure(command(path))
+            print(f"  {name}: {cost.cpu_seconds:.1f} s of processor, {cost.peak_mb:.0f} MB")
+        return path
+
+    def converted(self, name, *flags, version=SPLATFLOW):
+        return self.made(name, lambda path: [*version, "convert", self.source, path, *flags])
+
+    def score(self, path):
+        if not (note := path.with_suffix(".json")).exists():
+            note.write_text(json.dumps(float(sf.compare(self.source, path).psnr)))
+        return json.loads(note.read_text())
+
+    def engine_score(self, path):
+        position = sf.open_cloud(self.source).position.values
+        views = (INSIDE if self.is_place else engine.views(position))[: self.given.views]
+
+        def pictures(file):
+            if not (kept := self.folder / f"{file.stem}-{len(views)}.npy").exists():
+                np.save(kept, [engine.draw(file, *view) for view in views])
+            return np.load(kept)
+
+        if engine.covered(pictures(self.source)) < 0.05:
+            sys.exit(f"The engine drew almost nothing of {self.source}.")
+        return engine.psnr(pictures(path), pictures(self.source))
+
+    def described(self, path):
+        seen = f", the engine's {self.engine_score(path):.2f}" if self.given.views else ""
+        return f"{path.stat().st_size:,} bytes at {self.score(path):.2f} dB{seen}"
+
+
+def default(scan):
+    ours = scan.converted("default.sog")
+    before = scan.converted("before.sog", version=other_version(scan.given.baseline))
+    for version in scan.given.peer_versions:
+        flags = ["--sog-version", version, scan.source]
+        theirs = scan.made(f"peer{version}.sog", lambda path, flags=flags: [*PEER, *flags, path])
+        ratio = ours.stat().st_size / theirs.stat().st_size
+        report(f"{scan.name}: size over the peer's version {version}", ratio, at_most=0.97)
+    gain = scan.score(ours) - scan.score(before)
+    detail = f"{scan.described(ours)}; before, {scan.described(before)}"
+    report(f"{scan.name}: dB over the baseline's", gain, at_least=0, detail=detail)
+
+
+def speed(scan):
+    versions = {"now": SPLATFLOW, "before": other_version(scan.given.baseline)}
+    words = ["convert", scan.source, scan.folder / "timed.sog", "--overwrite"]
+    commands = {name: [*version, *words] for name, version in versions.items()}
+    side_by_side(commands, 1)
+    now, before = side_by_side(commands, 5).values()
+    detail = ", ".join(f"{at.seconds:.2f} s ({at.cpu_seconds:.2f})" for at in (now, before))
+    report(f"{scan.name}: time over the baseline's", now.seconds / before.seconds, detail=detail)
+
+
+def baseline_size(scan, psnr, guess):
+    """Return the bytes at which the baseline's --max-size scores so, and its nearest file."""
+    version, tried, slope = other_version(scan.given.baseline), [], DB_PER_LOG_SIZE.get(psnr, 8)
+    earlier = sorted(scan.folder.glob(f"limit{psnr}-*.sog"), key=lambda at: at.stat().st_mtime)
+    while not tried or (abs(tried[-1][1] - psnr) > NEAR_DB * len(tried) ** 2 and len(tried) < 4):
+        name = earlier.pop(0).name if earlier else f"limit{psnr}-{round(guess)}.sog"
+        path = scan.converted(name, "--max-size", round(guess), version=version)
+        tried.append((math.log(path.stat().st_size), scan.score(path)))
+        if len(tried) > 1 and tried[-1][0] != tried[-2][0]:
+            slope = (tried[-1][1] - tried[-2][1]) / (tried[-1][0] - tried[-2][0])
+        guess = math.exp(tried[-1][0] + (psnr - tried[-1][1]) / slope)
+    return guess, path
+
+
+def scores(scan):
+    for psnr in scan.given.scores:
+        files = {"": scan.converted(f"least{psnr}.sog", "--min-psnr", psnr)}
+        if scan.given.refit and psnr < 40:
+            files[", refitted"] = scan.converted(f"refit{psnr}.sog", "--min-psnr", psnr, "--refit")
+        size, nearest = baseline_size(scan, psnr, files[""].stat().st_size / 0.53)
+        print(f"{scan.name}: the baseline needs {size:,.0f} bytes; {scan.described(nearest)}")
+        most = 0.9 if psnr > 40 else 0.6 if scan.is_place else 0.5
+        for label, path in files.items():
+            what, ratio = f"{scan.name} at {psnr} dB{label}", path.stat().st_size / size
+            report(f"{what}: size over that", ratio, at_most=most, detail=scan.described(path))
+            report(f"{what}: dB past it", scan.score(path) - psnr, at_least=0, at_most=1)
+
+
+def plot(scan):
+    import matplotlib.pyplot as plt
+
+    def by_peer(share):
+        def merging(path):
+            return [*PEER, "--ply-logit-opacity", scan.source, "--decimate", f"{share}%", path]
+
+        merged = scan.made(f"peer-{share}.ply", merging)
+        return scan.made(f"peer-{share}.sog", lambda path: [*PEER, merged, path])
+
+    curves = {
+        "splat-transform 3.13.1 --decimate": map(by_peer, (15, 30, 50, 70)),
+        "splatflow --min-psnr": (
+            scan.converted(f"least{at}.sog", "--min-psnr", at) for at in (30, 33, 37, 42, 46)
+        ),
+        "splatflow --min-psnr --refit": (
+            scan.converted(f"refit{at}.sog", "--min-psnr", at, "--refit") for at in (30, 33, 38, 42)
+        ),
+    }
+    figure, axes = plt.subplots(figsize=(6, 3.4), layout="constrained")
+    for (label, files), marker in zip(curves.items(), "so^", strict=True):
+        points = [(path.stat().st_size / 1000, scan.score(path)) for path in files]
+        print(label, np.round(points, 1).tolist())
+        axes.plot(*zip(*points, strict=True), marker=marker, label=label)
+    axes.set(xlabel="SOG file, kB", ylabel="PSNR by compare, dB", xlim=(0, None))
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    figure.savefig(scan.given.plot, dpi=100, metadata={"Software": None})
+
+
+def main():
+    parts = {part.__name__: part for part in (default, speed, scores, plot)}
+    options = parser(__doc__)
+    options.add_argument("objects", type=Path, nargs="*", help="PLY files")
+    options.add_argument("--places", type=Path, nargs="+", default=[], help="the flat, as a PLY")
+    options.add_argument("--baseline", help="a checkout of version 0.2.0")
+    options.add_argument("--only", choices=parts, nargs="+", default=["default", "speed", "scores"])
+    options.add_argument("--scores", type=int, nargs="+", default=[33, 42])
+    options.add_argument("--peer-versions", type=int, nargs="*", default=[2, 3])
+    options.add_argument("--refit", action="store_true", help="also refit, below 40 dB")
+    options.add_argument("--views", type=int, default=0, choices=(0, 1, 2, 3))
+    options.add_argument("--plot", type=Path, default=ROOT / "docs" / "sizes.png")
+    given = options.parse_args()
+    if not given.baseline and given.only != ["plot"]:
+        options.error("all but the plot need --baseline")
+    if given.views and (reason := engine.missing()):
+        sys.exit(f"Pictures need {reason}.")
+    with work_folder(given.work) as folder:
+        for source in [*given.objects, *given.places]:
+            for name in given.only:
+                parts[name](Scan(source, folder, given))
+
+
+if __name__ == "__main__":
+    main()
