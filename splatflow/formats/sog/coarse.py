@@ -5,8 +5,8 @@ A band has Huffman codes of its own, so the codes that it skips cost nothing.
 
 import numpy as np
 
-from splatflow.formats.bands import Bands, rounded
-from splatflow.formats.ellipsoids import FLAT_LOG_SCALE
+from splatflow.formats.rounding.bands import Bands, rounded
+from splatflow.formats.rounding.ellipsoids import FLAT_LOG_SCALE
 from splatflow.formats.sog.codebook import ENTRIES
 from splatflow.formats.splat_values import Array
 

@@ -12,9 +12,10 @@ import numpy as np
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import ceil_div
 from splatflow.core.version import __version__
-from splatflow.formats import ellipsoids, splat_values
-from splatflow.formats.bands import POWERS, Bands, rounded
-from splatflow.formats.ellipsoids import FLAT_LOG_SCALE
+from splatflow.formats import splat_values
+from splatflow.formats.rounding import ellipsoids
+from splatflow.formats.rounding.bands import POWERS, Bands, rounded
+from splatflow.formats.rounding.ellipsoids import FLAT_LOG_SCALE
 from splatflow.formats.sog import coarse, decode, rotation
 from splatflow.formats.sog.codebook import fit_codebook
 from splatflow.formats.sog.decode import MAX_COUNT, META_NAME, PALETTE_COLUMNS, from_log

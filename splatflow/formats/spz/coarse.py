@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from splatflow.formats.bands import POWERS, Bands, rounded
+from splatflow.formats.rounding.bands import POWERS, Bands, rounded
 from splatflow.formats.splat_values import Array, Block, logit_of, opacity_of
 from splatflow.formats.spz.attributes import COLOUR_SCALE, ROTATION_STEPS
 

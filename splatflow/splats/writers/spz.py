@@ -19,7 +19,7 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.joining import joining
 from splatflow.engine.workspace.workspace import Workspace
-from splatflow.formats import ellipsoids
+from splatflow.formats.rounding import ellipsoids
 from splatflow.formats.splat_values import Array, Block, Clamped
 from splatflow.formats.spz import attributes, container
 from splatflow.formats.spz.coarse import round_to_steps

@@ -11,7 +11,7 @@ import numpy as np
 
 from splatflow.core.arguments import number_between
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.ellipsoids import FLAT_LOG_SCALE
+from splatflow.formats.rounding.ellipsoids import FLAT_LOG_SCALE
 from splatflow.formats.sog.palette import Map
 from splatflow.formats.splat_values import Array, Block, opacity_of
 from splatflow.splats.cloud import WINDOW_ROWS
