@@ -29,13 +29,13 @@ from splatflow.formats.sog.encode import (
 from splatflow.formats.sog.palette import Map
 from splatflow.formats.splat_values import EXCESS, Block
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud, splat_bytes
+from splatflow.splats.coarse.steps import WINDOW_BYTES, checked_coarseness, coarsened
 from splatflow.splats.edits.transforms import with_coeffs
 from splatflow.splats.excess import by_opacity, limit_opacity
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, Rows
 from splatflow.splats.validity import only_valid
 from splatflow.splats.writers import lossy
-from splatflow.splats.writers.coarse.steps import WINDOW_BYTES, checked_coarseness, coarsened
 from splatflow.splats.writers.labels import warn_of_extras
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write

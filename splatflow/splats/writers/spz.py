@@ -24,10 +24,10 @@ from splatflow.formats.splat_values import Array, Block, Clamped
 from splatflow.formats.spz import attributes, container
 from splatflow.formats.spz.coarse import round_to_steps
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
+from splatflow.splats.coarse.steps import WINDOW_BYTES, checked_coarseness, coarsened
 from splatflow.splats.frames import frame_of
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.writers import lossy
-from splatflow.splats.writers.coarse.steps import WINDOW_BYTES, checked_coarseness, coarsened
 from splatflow.splats.writers.labels import warn_of_lost_attributes
 from splatflow.splats.writers.spz_records import named_and_placed
 from splatflow.storage.location import Location

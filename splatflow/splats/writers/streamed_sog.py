@@ -22,6 +22,7 @@ from splatflow.formats.sog.streamed import MAX_LEVELS, LeafRows, LodMeta, LodNod
 from splatflow.formats.splat_values import Array
 from splatflow.lod.rules import AUDIT_FILES, LodRules, rules_asked_by
 from splatflow.splats.cloud import ENVIRONMENT, WINDOW_ROWS, Cloud
+from splatflow.splats.coarse.steps import checked_coarseness
 from splatflow.splats.edits.transforms import with_coeffs
 from splatflow.splats.levels.leaves import (
     DEFAULT_RATIO,
@@ -35,7 +36,6 @@ from splatflow.splats.levels.windows import Cell, RecordSpan, merging_sink, read
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless
 from splatflow.splats.writers import lossy
-from splatflow.splats.writers.coarse.steps import checked_coarseness
 from splatflow.splats.writers.sog import SogStyle, by_version
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write

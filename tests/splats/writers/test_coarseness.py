@@ -9,7 +9,7 @@ from scipy.spatial import cKDTree
 
 import splatflow as sf
 from splatflow.splats.cloud import DIMS
-from splatflow.splats.writers.coarse.steps import coarsened
+from splatflow.splats.coarse.steps import coarsened
 from tests.splats.render.scenes import globe
 from tests.support.web_formats import random_block
 

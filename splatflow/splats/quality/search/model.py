@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
+from splatflow.splats.coarse.steps import ERROR_GROWTH, MOST_COARSENESS
 from splatflow.splats.quality.search.goal import Goal, Measures, Setting
-from splatflow.splats.writers.coarse.steps import ERROR_GROWTH, MOST_COARSENESS
 
 # A usual capture: the error of merging, what refitting leaves of it, and a file at one coarseness.
 _MERGING, _AFTER_REFITTING = 4e-4, 0.45

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
+from splatflow.splats.coarse.steps import MOST_COARSENESS
 from splatflow.splats.quality.search.goal import Goal, Measures, Setting, psnr_of
 from splatflow.splats.quality.search.model import Model, merging_curve
-from splatflow.splats.writers.coarse.steps import MOST_COARSENESS
 
 # How near is enough after each trial. A size or a score is no smooth function of a knob, so later
 # trials settle for less, and at last bisect.

@@ -85,7 +85,7 @@ def coarsened(block: Block, coarseness: float, runs: Sequence[int] = (), each: M
 
 def _steps(block: Block, error: float) -> Block:
     """Also give each splat's "tier", which rises with its steps, and whether to "keep" it."""
-    from splatflow.splats.writers.coarse.exposure import exposure
+    from splatflow.splats.coarse.exposure import exposure
 
     x, y, z = block["log_scale"].clip(FLAT_LOG_SCALE, -FLAT_LOG_SCALE).astype(np.float64).T
     size = (x + y + z - np.minimum(np.minimum(x, y), z)) / 2
