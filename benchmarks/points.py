@@ -62,15 +62,13 @@ def laz(folder, arguments):
 
 
 def lidar(folder, arguments):
-    source = folder / "small.laz"
-    measure(
-        [*SPLATFLOW, "convert", small(folder, arguments), source, "--overwrite", "--all-splats"]
-    )
+    small, source = arguments.small or harness.city(folder, 2_000_000), folder / "small.laz"
+    measure([*SPLATFLOW, "convert", small, source, "--overwrite", "--all-splats"])
     converted("A LAZ to a compressed PLY", source, folder / "lidar.compressed.ply")
 
 
-def table(folder, arguments):
-    source, ours, peers = small(folder, arguments), folder / "ours.csv", folder / "peers.csv"
+def table(folder, _):
+    source, ours, peers = harness.city(folder, 200_000), folder / "ours.csv", folder / "peers.csv"
     for what, start, ends in (
         ("PLY to CSV", source, (ours, peers)),
         ("CSV to PLY", ours, (folder / "ours.ply", folder / "peers.ply")),
@@ -85,16 +83,12 @@ def table(folder, arguments):
         )
 
 
-def small(folder, arguments):
-    return arguments.small or harness.city(folder, 2_000_000)
-
-
 def main():
     parts = {part.__name__: part for part in (control, laz, lidar, table)}
     parser = harness.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=[*parts])
     parser.add_argument("--city", help="the scan to write as LAZ (default: a city of 20M)")
-    parser.add_argument("--small", help="the scan for the other conversions (default: one of 2M)")
+    parser.add_argument("--small", help="the scan to open as points (default: one of 2M)")
     arguments = parser.parse_args()
     with harness.work_folder(arguments.work) as folder:
         for name in arguments.only:

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from splatflow.formats.damage import DamagedError
 
@@ -132,7 +132,7 @@ def as_text(name: str) -> str:
     return '"' + cell.replace('"', '""') + '"' if re.search(r'[,;"\s]', cell) else cell
 
 
-def _reader(text: str, delimiter: str) -> "csv._reader":
+def _reader(text: str, delimiter: str) -> Any:
     source = io.StringIO(text)
     return csv.reader(source, delimiter=delimiter, skipinitialspace=delimiter != "\t")
 

@@ -108,7 +108,7 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 def every(formats):
-    slow = {".las": pytest.mark.slow, ".laz": pytest.mark.slow}
+    slow = dict.fromkeys((".las", ".laz", ".csv"), pytest.mark.slow)
     cases = [pytest.param(at, id=at.name, marks=slow.get(at.name, ())) for at in formats]
     return pytest.mark.parametrize("format", cases)
 

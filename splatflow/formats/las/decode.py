@@ -31,7 +31,7 @@ logging.getLogger("laspy").addHandler(logging.NullHandler())
 
 class ExtraBytes(NamedTuple):
     field: str
-    index: int | None
+    part: int | None
     scale: float | None
     offset: float
 
@@ -119,7 +119,8 @@ class LasFile:
                 yield records
 
     def world(self, records: Array) -> Array:
-        return np.column_stack([records[axis] for axis in "XYZ"]) * self.scales + self.offsets
+        steps = np.column_stack([records[axis] for axis in "XYZ"])
+        return np.asarray(steps * self.scales + self.offsets)
 
     def colour(self, records: Array) -> Array | None:
         if "red" not in (self.dtype.names or ()):

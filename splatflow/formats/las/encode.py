@@ -78,7 +78,8 @@ class LasLayout:
     def of(cls, columns: Mapping[str, np.dtype[Any]]) -> "LasLayout":
         plain = laspy().PointFormat(8)
         taken = {name.lower() for name in (*plain.dimension_names, *plain.dtype().names, *FIELDS)}
-        fields, extras = {}, []
+        fields: dict[str, str] = {}
+        extras = []
         for name, dtype in columns.items():
             # Other programs have intensities from 0 to 1, or in decibels.
             is_scaled = name.lower() == "intensity" and dtype.kind == "f"

@@ -79,7 +79,7 @@ def _name_of(system: Any) -> str:
     return f"EPSG:{'+'.join(map(str, codes))}" if all(codes) else str(system.to_wkt())
 
 
-def _code_of(system: Any) -> int | None:
+def _code_of(system: Any) -> Any:
     # WKT 1 often leaves out the order of the axes, which lowers PROJ's confidence.
     stated = system.to_json_dict().get("id", {})
     code = stated.get("code") if stated.get("authority") == "EPSG" else system.to_epsg(90)

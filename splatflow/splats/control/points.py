@@ -73,7 +73,7 @@ class ControlPoints:
         advice = "Check --crs." if is_order_known else _SWAPPED
         _check_area(crs, centre, f"The site of {file}", advice)
         surveyed = TangentRoute(crs, tuple(centre.tolist()))(points)
-        if lost := list(compress(names, ~np.isfinite(surveyed).all(axis=1))):
+        if lost := list(compress(names, ~np.isfinite(surveyed.sum(axis=1)))):
             raise SplatflowError(f"In {file}, {listed(lost)} has no place in {crs:.60}.")
         return cls(file, names, table.scanned, surveyed, centre, crs, photos, is_order_known)
 
@@ -136,7 +136,7 @@ def _with_photos(
         )
     if unknown:
         progress.note_once(f"Left out, for having no camera: {listed(unknown)}.")
-    names, lines = (list(compress(each, kept)) for each in (table.names, table.lines))
+    names, lines = list(compress(table.names, kept)), list(compress(table.lines, kept))
     table = table._replace(scanned=scanned[kept], surveyed=table.surveyed[kept])
     return table._replace(names=names, lines=lines), photos
 

@@ -164,7 +164,7 @@ def _described(text: _Text, start: str) -> tuple[_Text, list[int], list[Property
     table, numbers = read_table(start, _axes_among), {}
     for index, name in enumerate(names):
         cells = table.column(index)
-        if name and (name.lower() in "xyz" or _has_numbers(cells)):
+        if name and (name.lower() in ("x", "y", "z") or _has_numbers(cells)):
             numbers[index] = cells
     decimal = decimal_mark({names[at]: cells for at, cells in numbers.items()}, delimiter)
     properties = []
@@ -173,8 +173,8 @@ def _described(text: _Text, start: str) -> tuple[_Text, list[int], list[Property
         is_level = _RGB.fullmatch(names[index]) and "scale_0" in names
         is_byte = is_level and any(value > 1.5 for value in values)
         properties.append(Property("_".join(names[index].split()), "u1" if is_byte else "f8"))
-    form = {"delimiter": delimiter, "decimal": decimal, "skipped": line + 1}
-    return replace(text, names=tuple(names), **form), list(numbers), properties
+    text = replace(text, names=tuple(names), skipped=line + 1, delimiter=delimiter, decimal=decimal)
+    return text, list(numbers), properties
 
 
 def _has_numbers(cells: list[Cell]) -> bool:

@@ -5,6 +5,8 @@ as `Neighbours`. One sweep finds each point's reach. A second sums the moments o
 that, and so ties count alike in whatever window they are met.
 """
 
+from typing import Any
+
 import numpy as np
 
 from splatflow.core.jit import inline, kernel
@@ -37,7 +39,7 @@ class Neighbourhoods:
         reach = np.maximum.reduceat(self.reach, np.arange(0, len(self._squares), _LEAF))
         leaves = self._tree.boxes[len(self._tree.boxes) // 2 :][: len(reach)]
         with np.errstate(over="ignore"):
-            grown = leaves + np.float32(1.001) * reach[:, None] * np.float32([-1, 1]).repeat(3)
+            grown = leaves + np.float32(1.001) * reach[:, None] * np.repeat([-1, 1], 3).astype("f4")
         return np.asarray(grown)
 
     def begin_sums(self) -> None:
@@ -53,13 +55,12 @@ class Neighbourhoods:
 
 
 @inline
-def _square_to_box(boxes: Array, node: int, x: float, y: float, z: float) -> float:
+def _square_to_box(boxes: Array, node: int, x: float, y: float, z: float) -> Any:
     at, zero = np.uint64(node), np.float32(0)
     a = max(max(boxes[at, 0] - x, x - boxes[at, 3]), zero)
     b = max(max(boxes[at, 1] - y, y - boxes[at, 4]), zero)
     c = max(max(boxes[at, 2] - z, z - boxes[at, 5]), zero)
-    square: float = a * a + b * b + c * c
-    return square
+    return a * a + b * b + c * c
 
 
 @inline

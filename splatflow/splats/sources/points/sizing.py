@@ -45,7 +45,7 @@ _BEYOND, _TAIL = 5.0, 0.02
 _FARTHEST, _SEARCH_BYTES_PER_ROW = 1e18, 128
 _LONE_REACH = 0.025
 _NEARBY_WINDOWS, _LEAVES_IN_A_GROUP = 8, 32
-_LIGHT = np.float32([-0.5, 0.5, 0.7])
+_LIGHT = -0.5, 0.5, 0.7
 
 
 class _Survey(NamedTuple):
@@ -208,14 +208,15 @@ def _size(windows: Windows, group: range, reach: LogHistogram) -> None:
 
 def _take_in_others(around: Neighbourhoods, windows: Windows, own: int, outlines: Array) -> None:
     def meet(ones: Array, others: Array) -> Array:
-        return np.asarray((ones[..., :3] <= others[..., 3:]) & (others[..., :3] <= ones[..., 3:]))
+        along = (ones[..., :3] <= others[..., 3:]) & (others[..., :3] <= ones[..., 3:])
+        return np.asarray(along.all(axis=-1))
 
     boxes = around.boxes()
     firsts = np.arange(0, len(boxes), _LEAVES_IN_A_GROUP)
     ends = np.minimum.reduceat(boxes[:, :3], firsts), np.maximum.reduceat(boxes[:, 3:], firsts)
     groups, whole = np.hstack(ends), np.hstack([ends[0].min(axis=0), ends[1].max(axis=0)])
-    for other in np.flatnonzero(meet(outlines, whole).all(axis=2).any(axis=1)).tolist():
-        if other != own and meet(outlines[other, :, None], groups).all(axis=2).any():
+    for other in np.flatnonzero(meet(outlines, whole).any(axis=1)).tolist():
+        if other != own and meet(outlines[other, :, None], groups).any():
             around.take_in(windows.tree(other), boxes)
 
 

@@ -12,12 +12,12 @@ from splatflow.splats.cloud import Cloud
 
 class ExtraColumn(NamedTuple):
     variable: str
-    index: int
+    part: int
     dtype: np.dtype[Any]
 
     def of(self, block: Block) -> Array:
         values = block[self.variable]
-        return values.reshape(len(values), -1)[:, self.index]
+        return values.reshape(len(values), -1)[:, self.part]
 
 
 def extra_columns(cloud: Cloud, format_name: str) -> dict[str, ExtraColumn]:
