@@ -88,7 +88,8 @@ class StepCall:
 
     @property
     def format(self) -> Output | None:
-        return next((at for at in self._outputs if at.fits(self.given_destination.name)), None)
+        fitting = (at for at in self._outputs if at.fits(self.given_destination.name))
+        return max(fitting, key=lambda at: len(at.name), default=None)
 
     @property
     def counts(self) -> str:

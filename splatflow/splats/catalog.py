@@ -312,6 +312,7 @@ PICTURES = [
 MAPS = [_raster(name, "maps.geotiff", *_MAP) for name in (".tif", ".tiff")]
 COLLISION = [
     Output(".voxel.json", ".splats.collision.voxel_output:write", _WALK, (), _PLY, "nodes"),
+    Output(".collision.glb", ".splats.collision.mesh_output:write", _WALK, (), counts="triangles"),
 ]
 OUTPUTS = [
     _splats(".compressed.ply", "writers.compressed_ply", _PACKED, ORDER),

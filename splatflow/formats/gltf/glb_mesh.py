@@ -62,6 +62,24 @@ def encode_glb(
     return _glb(primitive, translation, document, arrays)
 
 
+def bare_mesh_head(vertices: int, triangles: int, bounds: Array, node: dict[str, Any]) -> bytes:
+    """Return what goes before float32 positions and uint32 indices, for a mesh with no normals."""
+    sizes = 12 * vertices, 12 * triangles
+    vectors = {"componentType": _FLOAT, "count": vertices, "type": "VEC3"}
+    indices = {"componentType": _INDEX_TYPES[4], "count": 3 * triangles, "type": "SCALAR"}
+    document = {
+        "accessors": [
+            {"bufferView": 0, **vectors, **_bounds(bounds)},
+            {"bufferView": 1, **indices},
+        ],
+        "bufferViews": [
+            {"buffer": 0, "byteLength": sizes[0], "target": _VERTEX_TARGET},
+            {"buffer": 0, "byteOffset": sizes[0], "byteLength": sizes[1], "target": _INDEX_TARGET},
+        ],
+    }
+    return glb_frame({"attributes": {"POSITION": 0}, "indices": 1}, node, document, sum(sizes))[0]
+
+
 def encode_draco_glb(
     positions: Floats,
     colours: NDArray[np.uint8],

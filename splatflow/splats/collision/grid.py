@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, product
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import zstandard
 
+from splatflow.core.sizes import ceil_div
 from splatflow.formats.splat_values import Array
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Span
@@ -19,7 +20,7 @@ SIDE = TILE + 2 * HALO
 EYE_HEIGHT = 1.5
 """Of the SuperSplat viewer's walker, in metres."""
 
-_WIDEST_CELL, _MOST_CELLS = 0.24, 2**23
+_WIDEST_CELL, _MOST_CELLS = 0.24, 2**22
 
 Tile = tuple[int, int, int]
 """Along x, y and z. Arrays of voxels are indexed the other way: by z, y and x."""
@@ -53,10 +54,19 @@ class VoxelGrid:
     """The 3 x 4 matrix from a cloud's positions to the output's metres."""
     room: float
     """The height that is left open over a floor."""
+    growth: float
+    """How many times as wide the splats count."""
+    pads_furniture: bool
+    """Whether low furniture is made too high for the viewer's walker to step on."""
 
     @property
     def to_voxels(self) -> Array:
         return np.asarray((self.to_output - np.c_[np.zeros((3, 3)), self.low]) / self.size)
+
+    @property
+    def tiles(self) -> tuple[int, int, int]:
+        x, y, z = (ceil_div(side, TILE) for side in self.shape)
+        return x, y, z
 
     @property
     def cell(self) -> int:
@@ -72,7 +82,7 @@ class VoxelGrid:
     @property
     def cells(self) -> tuple[int, int]:
         """Along x and z. A cell's index is x + z * cells[0]."""
-        return -(-self.shape[0] // self.cell), -(-self.shape[2] // self.cell)
+        return ceil_div(self.shape[0], self.cell), ceil_div(self.shape[2], self.cell)
 
     @property
     def body(self) -> Body:
@@ -81,26 +91,6 @@ class VoxelGrid:
             *(max(1, round(metres / self.size)) for metres in heights),
             *(max(2, round(metres / self.cell_size)) for metres in (6, 1.6)),
         )
-
-
-def tiles_around(low: Array, high: Array, side: int = TILE) -> tuple[Array, Array]:
-    """Return pairs of a box and a tile that it touches.
-
-    The boxes' corners are rows of x, y and z, and `high` is inside.
-    """
-    first, more = low // side, high // side - low // side
-    rows, tiles = [], []
-    for step in product(*(range(most + 1) for most in more.max(axis=0).tolist())):
-        rows.append(np.flatnonzero((more >= step).all(axis=1)))
-        tiles.append(first[rows[-1]] + step)
-    return np.concatenate(rows), np.concatenate(tiles)
-
-
-def by_tile(rows: Array, tiles: Array) -> dict[Tile, Array]:
-    order = np.lexsort(tiles.T)
-    rows, tiles = rows[order], tiles[order]
-    starts = np.flatnonzero(np.r_[True, (tiles[1:] != tiles[:-1]).any(axis=1)])
-    return dict(zip(map(tuple, tiles[starts].tolist()), np.split(rows, starts[1:]), strict=True))
 
 
 def squeezed(*arrays: Array) -> bytes:

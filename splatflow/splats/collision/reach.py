@@ -4,7 +4,8 @@ A cell of the plan may have a floor in each storey. This errs towards letting th
 since the voxels themselves stop it. It only decides where there is a floor and where the scan ends.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +13,16 @@ from splatflow.core.jit import inline, kernel
 from splatflow.formats.splat_values import Array
 from splatflow.splats.collision.grid import Body, VoxelGrid
 
-CELL, FLOOR, TOP, DEPTH, REGION, _NEXT = range(6)
-"""The columns of `spaces`. Depth is 0 on a floor, and counts the cells into furniture or a wall."""
+CELL, FLOOR, BOTTOM, TOP, DEPTH, REGION, BASE, _NEXT = range(8)
+"""The columns of `spaces`.
+
+The air is from BOTTOM to TOP. DEPTH is 0 on a floor, and counts the cells into furniture or a wall.
+BASE is the FLOOR, until furniture is found.
+"""
 _WAYS = (1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, -1), (1, -1), (-1, 1)
 _NONE = -(2**30)
+# A kernel is compiled again for an int32 or a literal, and a tuple must be of one type.
+_wide: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 
 
 class Runs(NamedTuple):
@@ -43,7 +50,7 @@ def spaces(runs: Runs, seeds: Array, grid: VoxelGrid, most: int) -> Array:
 
     A space's region is the first seed that reaches it.
     """
-    found, latest = np.empty((most, 6), np.int32), np.full(len(runs.starts) - 1, -1, np.int32)
+    found, latest = np.empty((most, 8), np.int32), np.full(len(runs.starts) - 1, -1, np.int32)
     return found[: _flood(runs, seeds, *grid.cells, grid.body, found, latest)]
 
 
@@ -96,7 +103,7 @@ def _add(
             top = min(top, runs.top[run])
     found[count, CELL], found[count, FLOOR], found[count, TOP] = cell, y, top
     found[count, DEPTH], found[count, REGION], found[count, _NEXT] = depth, region, latest[cell]
-    latest[cell] = count
+    found[count, BOTTOM], found[count, BASE], latest[cell] = y, y, count
     return count + 1
 
 
@@ -136,8 +143,8 @@ def _floor_of_hole(
 def _flood(
     runs: Runs, seeds: Array, across: int, deep: int, body: Body, found: Array, latest: Array
 ) -> int:
-    count = walked = closed = np.int64(0)
-    heights, on_floor = np.empty(len(_WAYS), np.int64), np.int64(0)
+    count = walked = closed = _wide(0)
+    heights, on_floor = np.empty(len(_WAYS), np.int64), _wide(0)
     for region in range(len(seeds)):
         space = seeds[region, 0], seeds[region, 1], on_floor, region
         count = _add(runs, body, found, latest, count, space)
@@ -146,12 +153,12 @@ def _flood(
             is_walking = walked < count
             at = walked if is_walking else closed
             walked, closed = walked + is_walking, closed + (not is_walking)
-            y = np.int64(found[at, FLOOR])
+            y = _wide(found[at, FLOOR])
             for dx, dz in _WAYS[:4]:
                 x, z = found[at, CELL] % across + dx, found[at, CELL] // across + dz
                 if not (0 <= x < across and 0 <= z < deep):
                     continue
-                cell, floor = x + z * across, np.int64(_NONE)
+                cell, floor = x + z * across, _wide(_NONE)
                 if is_walking:
                     floor = _floor_near(runs, cell, y, body.step)
                 elif _is_void(runs, cell, y, body) and not _is_reached(
@@ -162,16 +169,27 @@ def _flood(
                 if floor != _NONE:
                     space = cell, floor, on_floor, region
                     count = _add(runs, body, found, latest, count, space)
+    # A real floor may cover only part of its cell, as a stair's edge does. Its voxels tell which.
+    for at in range(count):
+        cell, y = found[at, CELL], _wide(found[at, FLOOR])
+        for dx, dz in _WAYS:
+            x, z = cell % across + dx, cell // across + dz
+            if 0 <= x < across and 0 <= z < deep and _floor_near(runs, cell, y, on_floor) == y:
+                beside = latest[x + z * across]
+                while beside >= 0:
+                    if y - body.head // 2 <= found[beside, FLOOR] < found[at, BOTTOM]:
+                        found[at, BOTTOM] = found[beside, FLOOR]
+                    beside = found[beside, _NEXT]
     # The floor goes on under furniture and into the walls, so that their own voxels are met.
     at = 0
     while at < count:
-        cell, y, depth = found[at, CELL], np.int64(found[at, FLOOR]), found[at, DEPTH] + 1
+        cell, y, depth = found[at, CELL], _wide(found[at, BOTTOM]), found[at, DEPTH] + 1
         if depth == 1 or (depth <= body.deepest_furniture and _has_gap(runs, cell, y, body)):
             for dx, dz in _WAYS:
                 x, z = cell % across + dx, cell // across + dz
                 is_inside = 0 <= x < across and 0 <= z < deep
                 if is_inside and not _is_void(runs, x + z * across, y, body):
-                    space = x + z * across, y, depth, np.int64(found[at, REGION])
+                    space = x + z * across, y, depth, _wide(found[at, REGION])
                     count = _add(runs, body, found, latest, count, space)
         at += 1
     return int(count)

@@ -13,11 +13,12 @@ from splatflow.formats.splat_values import Array
 from splatflow.formats.voxel_octree import BLOCK, MOST_NODES
 from splatflow.place.axes import Up, direction_of, turned, upright
 from splatflow.splats.cloud import Cloud
-from splatflow.splats.collision.grid import EYE_HEIGHT, VoxelGrid
+from splatflow.splats.collision.grid import EYE_HEIGHT, TILE, VoxelGrid
 from splatflow.splats.frames import frame_of
 from splatflow.splats.render.camera import orbit_axes
 from splatflow.splats.render.framing import origin_of
 from splatflow.splats.scene.grid import quantiles_by_square
+from splatflow.splats.scene.sample import Sample
 from splatflow.splats.scene.survey import Scene
 
 VOXEL_SIZE, _FINEST, _COARSEST = 0.05, 0.01, 10
@@ -28,8 +29,9 @@ _LOWEST_ROOM, _USUAL_ROOM, _TALL_ROOM, _NO_ROOM = 1.8, 2.6, 7, 50
 _LEAST_AIR, _MOST_AIR, _OPEN_AIR, _HIGHER = 2.6, 6.0, 3.2, 1.2
 _MARGIN, _MARGIN_SHARE, _GROUND_SQUARE, _OVER_THE_GROUND = 1.0, 0.05, 5.0, 6.0
 # Real ground, with what stands on it, takes up to this many times the nodes of a flat sheet.
-_ROUGHNESS = 4
-_MOST_COLUMNS, _MOST_SIDE = 2**33, 2**20
+_ROUGHNESS = 8
+_MOST_TILES = 2**19
+_MOST_POINTS, _POINTS_IN_A_CUBE, _OPAQUE_SURFACE, _MOST_GROWTH = 32_768, 10, 1.3, 4
 
 
 def viewer_turn(up: Up) -> Array:
@@ -77,7 +79,7 @@ class WalkRequest:
         turn = viewer_turn(scene.up)
         return np.column_stack([turn, turn @ self.shift])
 
-    def grid(self, scene: Scene, to_output: Array) -> VoxelGrid:
+    def grid(self, scene: Scene, to_output: Array, pads: bool = False) -> VoxelGrid:
         """Return a grid around the subject, or refuse a scan that nobody could walk in."""
         storey = self._checked_storey(scene, float(np.linalg.norm(to_output[1, :3])))
         points = moved(to_output, scene.sample.position)
@@ -98,7 +100,8 @@ class WalkRequest:
         x, y, z = np.ceil((high - low) / self.voxel_size).astype(int).tolist()
         room = min(max(_HIGHER * storey, _LEAST_AIR), _MOST_AIR) if storey else _OPEN_AIR
         room = max(room, EYE_HEIGHT + 2 * self.voxel_size)
-        return VoxelGrid(low, self.voxel_size, (x, y, z), to_output, room)
+        growth, pads = _growth(scene.dense.subject), pads and storey > 0
+        return VoxelGrid(low, self.voxel_size, (x, y, z), to_output, room, growth, pads)
 
     def too_fine(self, excess: float, cause: str) -> SplatflowError:
         """Return the refusal of a surface that has `excess` times too many voxels."""
@@ -150,14 +153,29 @@ class WalkRequest:
         side = math.sqrt(sides[0] * sides[2] * 8 / len(subject))
         area = len(np.unique(subject[:, ::2] // side, axis=0)) * side**2
         nodes = area / (BLOCK * self.voxel_size) ** 2 * 4 / 3
-        x, _, z = voxels = sides / self.voxel_size
-        vast = max(x * z / _MOST_COLUMNS, (voxels.max() / _MOST_SIDE) ** 2)
+        vast = math.prod(np.ceil(sides / self.voxel_size / TILE)) / _MOST_TILES
+        excess = max(_ROUGHNESS * nodes / MOST_NODES, 1.5 * vast)
         if nodes > MOST_NODES:
             cause = f"its {area:,.0f} m2 need over {nodes:,.0f} nodes; the limit is {MOST_NODES:,}"
-            raise self.too_fine(max(_ROUGHNESS * nodes / MOST_NODES, 1.5 * vast), cause)
+            raise self.too_fine(excess, cause)
         if vast > 1:
             cause = f"a box of {' by '.join(f'{at:,.0f}' for at in sides)} m has too many"
-            raise self.too_fine(max(_ROUGHNESS * nodes / MOST_NODES, 1.5 * vast), cause)
+            raise self.too_fine(excess, cause)
+
+
+def _growth(sample: Sample) -> float:
+    """Return how much wider the splats must be for the usual surface to be opaque."""
+    points = sample.position[:_MOST_POINTS]
+    areas = (2 * math.pi * sample.opacity * sample.radius**2)[:_MOST_POINTS] * sample.kept
+    side, depth = float(np.ptp(sample.body, axis=0).max()) / 4, math.inf
+    for _ in range(10 if side else 0):
+        x, y, z = (points - sample.body[0]).T // side
+        _, cube, counts = np.unique((x * 2**16 + y) * 2**16 + z, False, True, True)
+        if np.median(counts[cube]) < _POINTS_IN_A_CUBE:
+            break
+        depth = np.median(np.bincount(cube, areas)[cube]) / len(points) / side**2
+        side /= 2
+    return round(float(np.clip(math.sqrt(_OPAQUE_SURFACE / (depth or 1)), 1, _MOST_GROWTH)), 2)
 
 
 def moved(matrix: Array, points: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Turn a tile's sums into solid voxels without strays, and into the runs of its cells."""
+"""Turn a tile's splats into solid voxels without strays, and into the runs of its cells."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ def solidify(
     longest = min(max(round(_STRAY_METRES / grid.size), 1), HALO - 1)
     for tile, spans in tiles:
         solid, counts = solid_voxels(spans), np.zeros((TILE // cell,) * 2 + (TILE + 2,), np.uint8)
-        _drop_strays(solid.reshape(-1), longest, cell, counts)
+        _drop_strays(solid, longest, cell, counts)
         parts.append(squeezed(np.packbits(solid)))
         is_filled = counts >= _FILLED * cell**2
         z, x, y = np.nonzero(is_filled[..., 1:] != is_filled[..., :-1])

@@ -8,16 +8,17 @@ import numpy as np
 
 from splatflow.core import progress
 from splatflow.core.errors import SplatflowError
-from splatflow.core.sizes import MB, ceil_div, slices
+from splatflow.core.sizes import MB, ceil_div, round_up, slices
 from splatflow.engine.calls import Call
 from splatflow.engine.plan import Plan, PlanContext, Stage, surveyed
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import ENVIRONMENT
-from splatflow.splats.collision import density
+from splatflow.splats.collision import ellipsoids
 from splatflow.splats.collision.carving import TileParts, carve, store_shafts
+from splatflow.splats.collision.furniture import BYTES_PER_FLOOR, mark_furniture
 from splatflow.splats.collision.grid import TILE, Tile, VoxelGrid, unsqueezed
-from splatflow.splats.collision.reach import Runs, spaces
+from splatflow.splats.collision.reach import DEPTH, Runs, spaces
 from splatflow.splats.collision.request import WalkRequest, moved
 from splatflow.splats.collision.solids import solidify
 from splatflow.splats.collision.start import Place, Start, places_to_try, seed_of, start_in
@@ -27,10 +28,14 @@ from splatflow.splats.scene.survey import Scene
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Span
 
-_TILE_BYTES, _MOST_BRICKS, _TILES_IN_A_TASK, _TASKS_PER_SLOT = 48 * MB, 2**17, 64, 4
-_CELL_BYTES, _RUN_BYTES, _SPACE_BYTES = 8, 40, 24
+RIM = 4
+"""The least solid around the air, in voxels."""
+
+_TILE_BYTES, _TILES_IN_A_TASK, _TASKS_PER_SLOT = 48 * MB, 64, 8
+_FEWEST_RECORDS, _MOST_RECORDS = 2**18, 2**20
+_CELL_BYTES, _SORTING_BYTES, _RUN_BYTES, _SPACE_BYTES, _SHAFTS_BYTES = 8, 40, 9, 34, 48 * MB
 # Upper bounds for an outline.
-_SCRATCH_PER_SPLAT, _OUTLINED_TASKS = 16, range(1)
+_SCRATCH_PER_SPLAT, _OUTLINED_TASKS = 32, range(1)
 _PURPOSE = "making collision voxels"
 
 
@@ -61,24 +66,23 @@ def in_tasks(tiles: Sequence[Any], context: PlanContext) -> list[Any]:
 
 
 def carving(
-    request: WalkRequest, scene: Scene | None, to_output: Array | None, context: PlanContext
+    request: WalkRequest, scene: Scene | None, grid: VoxelGrid | None, context: PlanContext
 ) -> Plan[Carved]:
-    """Plan it for a scene and the 3 x 4 matrix to the output's frame. Without, outline it."""
+    """Plan it for a scene and its grid. Without those, outline it."""
     cloud, budget = request.cloud, context.budget
-    grid = request.grid(scene, to_output) if scene and to_output is not None else None
-    bricks = min(budget.task_bytes // 3 // density.BRICK_BYTES, _MOST_BRICKS)
-    bricks = max(bricks, density.FEWEST_BRICKS)
-    scan = Scan(cloud, [*density.NAMES, *[ENVIRONMENT] * cloud.has(ENVIRONMENT)])
-    own_bytes = bricks * density.BRICK_BYTES
-    depositing = scan.plan("Voxelizing", budget.slots, context, own_bytes, _PURPOSE)
+    each = ellipsoids.BYTES_PER_RECORD
+    held = min(max(budget.task_bytes // 3 // each, _FEWEST_RECORDS), _MOST_RECORDS, 8 * cloud.count)
+    scan = Scan(cloud, [*ellipsoids.NAMES, *[ENVIRONMENT] * cloud.has(ENVIRONMENT)])
+    sorting = scan.plan("Tiling", budget.slots, context, held * each, _PURPOSE)
 
-    def deposit(workspace: Workspace) -> dict[Tile, list[Span]]:
-        found = depositing.run(workspace, density.deposit, grid, bricks, workspace.folder("sums"))
-        return density.spans_by_tile(spill for spills in found for spill in spills)
+    def sort(workspace: Workspace) -> dict[Tile, list[Span]]:
+        folder = workspace.folder("ellipsoids")
+        found = sorting.run(workspace, ellipsoids.spill_by_tile, grid, held, folder)
+        return ellipsoids.spans_by_tile(spill for spills in found for spill in spills)
 
-    def cleaning(sums: dict[Tile, list[Span]] | None) -> Plan[_Solids]:
-        tasks = _OUTLINED_TASKS if sums is None else in_tasks(list(sums.items()), context)
-        stage = Stage("Cleaning", tasks, _TILE_BYTES, purpose=_PURPOSE)
+    def voxelizing(records: dict[Tile, list[Span]] | None) -> Plan[_Solids]:
+        tasks = _OUTLINED_TASKS if records is None else in_tasks(list(records.items()), context)
+        stage = Stage("Voxelizing", tasks, _TILE_BYTES, purpose=_PURPOSE)
 
         def run(workspace: Workspace) -> _Solids:
             folder = workspace.folder("solids")
@@ -87,7 +91,7 @@ def carving(
             )
             bits = (span for spans, _ in found for span in spans[:-1])
             runs, count = [spans[-1] for spans, _ in found], sum(count for _, count in found)
-            return _Solids(dict(zip(sums or {}, bits, strict=True)), runs, count)
+            return _Solids(dict(zip(records or {}, bits, strict=True)), runs, count)
 
         return Plan([stage], run)
 
@@ -95,7 +99,9 @@ def carving(
         cells, runs = (math.prod(grid.cells), solids.run_count) if grid and solids else (0, 0)
         # Nearly every space has a run of its own, and holes are few beside those.
         most = min(2 * runs, runs + cells) + 2**16
-        size = _TILE_BYTES + _CELL_BYTES * cells + _RUN_BYTES * runs + _SPACE_BYTES * most
+        space = _SPACE_BYTES + BYTES_PER_FLOOR * bool(grid and grid.pads_furniture)
+        size = _CELL_BYTES * cells + max(_SORTING_BYTES * runs, _RUN_BYTES * runs + space * most)
+        size += _SHAFTS_BYTES
         advice = "Or give a larger --voxel-size, or crop the scan."
         stage = Stage("Finding floors", range(1), size, purpose="finding floors", advice=advice)
 
@@ -130,16 +136,14 @@ def carving(
 
         return surveyed(Plan([stage], find), hollowing)
 
-    sums = Plan([depositing], deposit, scratch_bytes=_SCRATCH_PER_SPLAT * scan.rows)
-    return surveyed(surveyed(sums, cleaning), flooring)
+    tiling = Plan([sorting], sort, scratch_bytes=_SCRATCH_PER_SPLAT * scan.rows)
+    return surveyed(surveyed(tiling, voxelizing), flooring)
 
 
 def enclosing_box(carved: Carved) -> Array:
     """Return corners around the air and a solid rim, in voxels. The low one is a tile's."""
-    rim, step = 4, TILE // 8
-    return np.array(
-        [(carved.box[0] - rim) // TILE * TILE, -(-(carved.box[1] + rim) // step) * step]
-    )
+    step = TILE // 8
+    return np.array([(carved.box[0] - RIM) // TILE * TILE, round_up(carved.box[1] + RIM, step)])
 
 
 def _find_floors(
@@ -159,7 +163,10 @@ def _find_floors(
     found = spaces(runs, np.array([seed for seed in seeds if seed], np.int64), grid, most)
     del runs
     tried = [(place, seed[1]) for place, seed in zip(places, seeds, strict=True) if seed]
-    start = start_in(found, tried, grid, target)
+    floors = found[: np.count_nonzero(found[:, DEPTH] == 0)]
+    if grid.pads_furniture:
+        mark_furniture(floors, grid)
+    start = start_in(floors, tried, grid, target)
     return start and _Floors(*store_shafts(found, grid, folder), start)
 
 

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from splatflow.formats.splat_values import Array
 from splatflow.splats.collision.grid import EYE_HEIGHT, VoxelGrid
-from splatflow.splats.collision.reach import CELL, DEPTH, FLOOR, REGION, Runs
+from splatflow.splats.collision.reach import BASE, CELL, FLOOR, REGION, Runs
 from splatflow.splats.collision.request import WalkRequest, moved
 from splatflow.splats.scene.survey import Scene
 
@@ -72,10 +72,9 @@ def seed_of(place: Place, runs: Runs, grid: VoxelGrid) -> tuple[int, int] | None
 
 
 def start_in(
-    spaces: Array, tried: list[tuple[Place, int]], grid: VoxelGrid, target: Array | None
+    floors: Array, tried: list[tuple[Place, int]], grid: VoxelGrid, target: Array | None
 ) -> Start | None:
     """Return the first of the places, each with its floor, that has room and leads somewhere."""
-    floors = spaces[: np.count_nonzero(spaces[:, DEPTH] == 0)]
     areas = np.bincount(floors[:, REGION]) * grid.cell_size**2
     for place, height in tried:
         least = max(_LEAST_AREA, _LARGE_REGION * areas.max() * (not place.is_given))
@@ -103,6 +102,7 @@ def _clear_spot(
     near = floors[(floors[:, CELL] >= first) & (floors[:, CELL] < first + side * across)]
     x, z = near[:, CELL] % across - corner[0], near[:, CELL] // across - corner[1]
     is_near = (x >= 0) & (x < side) & is_large[near[:, REGION]]
+    is_near &= near[:, BASE] == near[:, FLOOR]
     is_near &= abs(near[:, FLOOR] - foot[1]) <= grid.body.head / 2
     heights = np.full((side, side), np.nan)
     heights[x[is_near], z[is_near]] = near[is_near, FLOOR]

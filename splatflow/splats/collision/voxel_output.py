@@ -122,7 +122,7 @@ def _tell(walk: Walk, scene: Scene | None) -> None:
 
 
 def _encoding(request: WalkRequest, scene: Scene | None, context: PlanContext) -> Plan[_Files]:
-    to_viewer = request.in_the_viewer(scene) if scene else None
+    grid = request.grid(scene, request.in_the_viewer(scene), pads=True) if scene else None
 
     def encoding(carved: Carved | None) -> Plan[_Files]:
         places, parts = _tiles_in_order(carved) if carved else (np.empty(0), [None])
@@ -165,13 +165,13 @@ def _encoding(request: WalkRequest, scene: Scene | None, context: PlanContext) -
 
         return Plan([counting, stage], run)
 
-    return surveyed(carving(request, scene, to_viewer, context), encoding)
+    return surveyed(carving(request, scene, grid, context), encoding)
 
 
 def _tiles_in_order(carved: Carved) -> tuple[Array, list[_Part | None]]:
     """Return the rising Morton codes of the grid's tiles, and each that is not all solid."""
     low, high = enclosing_box(carved)
-    places = np.indices(tuple(ceil_div(high - low, TILE))).reshape(3, -1).T
+    places = np.indices([ceil_div(side, TILE) for side in high - low]).reshape(3, -1).T
     places = places[np.argsort(morton_codes(places))]
     sides = np.minimum(high - low - places * TILE, TILE).tolist()
     spans = (carved.tiles.get(tuple(tile)) for tile in (places + low // TILE).tolist())
