@@ -51,7 +51,7 @@ def main():
 class Scene:
     def __init__(self, fine, coarse):
         self.name, self.levels = fine.stem, [sf.open_cloud(fine), sf.open_cloud(coarse)]
-        subject = sf.info(coarse)["scene"]["subject"]
+        self.file, subject = fine, sf.info(coarse)["scene"]["subject"]
         self.box = np.array([subject["min"], subject["max"]])
         self.width = np.ptp(self.box, axis=0).max()
         self.points = self.levels[1].position.values[::16]
@@ -128,15 +128,13 @@ def refusals(scenes, random):
 
 
 def cost(scene, folder, repeats):
-    """Time the first 10 million splats of the fine level against its last 10 million."""
-    fine, scan, reference = scene.levels[0], folder / "scan.ply", folder / "reference.ply"
+    """Time 10 million splats of the fine level, in a random pose, against all of it."""
+    scan, pose = folder / "scan.ply", any_pose(np.random.default_rng(0))
     if not scan.exists():
-        sf.write_cloud(fine.isel(splat=slice(-TIMED, None)), reference, overwrite=True)
-        pose = any_pose(np.random.default_rng(0))
-        sf.write_cloud(sf.apply_matrix(fine.isel(splat=slice(TIMED)), pose), scan)
+        sf.write_cloud(sf.apply_matrix(scene.levels[0].isel(splat=slice(TIMED)), pose), scan)
     convert = [*SPLATFLOW, "convert", scan, folder / "out.compressed.ply", "--overwrite"]
     convert += ["--memory", "1GB"]
-    commands = {"plain": convert, "aligned": [*convert, "--align-to", reference]}
+    commands = {"plain": convert, "aligned": [*convert, "--align-to", scene.file]}
     plain, aligned = side_by_side(commands, repeats).values()
     detail = f"{aligned.seconds:.1f} s against {plain.seconds:.1f} s; {aligned.stages}"
     report("Time, in conversions", aligned.seconds / plain.seconds, at_most=10, detail=detail)

@@ -69,7 +69,7 @@ class Probe:
     ) -> None:
         """It keeps at most so many, of those that touch the other scan in this pose."""
         self._fixed, self.radius = fixed, PATCH * moving.cell(level)
-        places = evenly(every := moving[level].places, 8 * most)
+        places = evenly(every := moving[level].places, 8 * most).astype(np.float64)
         self._stands_for = len(every) / max(len(places), 1)
         radius = pose.scale * self.radius
         touching = places[fixed.patches(radius).weights(pose(places), radius) > 0]

@@ -17,7 +17,7 @@ from splatflow.splats.registration.refining import Equations, refined
 from splatflow.splats.registration.search import proposals
 
 # Patches to refine on: for a guess, for a pose to judge, and for the result.
-_FEW, _SOME, _MANY = 700, 2000, 16_000
+_FEW, _SOME, _MANY = 700, 2000, 24_000
 # Patches that the scans share, past which finer ones add nothing: to judge, and for the result.
 _TO_JUDGE, _TO_POLISH = 8000, 200_000
 _TRIED, _JUDGED = 14, 5

@@ -32,17 +32,27 @@ class Level:
         self.cells = np.stack([*means[:3], mass, splats, *means[3:]], axis=1, dtype=np.float32)
         self.cell = cell
 
-    @cached_property
+    @property
     def places(self) -> Array:
-        """The centres of the cells that are part of a surface."""
-        return np.asarray(self.cells[self._density >= _SPARSE, :3], np.float64)
+        return self.cells[:, :3]
 
     @cached_property
     def patches(self) -> Neighbourhoods:
         return self.within(PATCH * self.cell)
 
     def within(self, reach: float) -> Neighbourhoods:
-        """Weigh all surface alike, however many splats a trainer or a level spent on it."""
+        return Neighbourhoods(self.cells, reach)
+
+
+class EvenedLevel(Level):
+    """Weighs all surface alike, however many splats a trainer or a level of detail spent on it."""
+
+    @cached_property
+    def places(self) -> Array:
+        """The centres of the cells that are part of a surface."""
+        return np.asarray(self.cells[self._density >= _SPARSE, :3], np.float64)
+
+    def within(self, reach: float) -> Neighbourhoods:
         points = self.cells.copy()
         points[:, 3] /= self._density + _SPARSE
         return Neighbourhoods(points, reach)
@@ -56,7 +66,7 @@ class Level:
 class Pyramid:
     """Level 0 is the finest. Each is made when it is first asked for."""
 
-    def __init__(self, points: Array) -> None:
+    def __init__(self, points: Array, kind: type[Level] = EvenedLevel) -> None:
         """A row is x, y, z, a weight and three colours."""
         self.splats = evenly(points, 8192)[:, :3].astype(np.float64)
         self._middle = np.median(self.splats, axis=0)
@@ -70,13 +80,14 @@ class Pyramid:
         self._points = np.insert(points[is_near], 4, 1.0, axis=1)
         self._points[:, 3] /= self._points[:, 3].mean(dtype=np.float64)
         self.has_colour = bool(np.ptp(points[:, 4:], axis=0).max() > 0.01)
+        self._kind = kind
         self._levels: dict[int, Level] = {}
 
     def __getitem__(self, level: int) -> Level:
         if level not in self._levels:
             # A cell is exactly eight of those an octave below.
             finer = self[level - PER_OCTAVE].cells if level >= _FROM_FINER else self._points
-            self._levels[level] = Level(finer, self.cell(level), self._middle)
+            self._levels[level] = self._kind(finer, self.cell(level), self._middle)
         return self._levels[level]
 
     def patches(self, radius: float) -> Neighbourhoods:

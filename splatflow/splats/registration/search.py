@@ -15,7 +15,8 @@ _QUERIES, _BATCH = 3500, 128
 # Descriptions are whole numbers of about this length. Their products are then exact in float32,
 # so no order of summing in the maths library can change a match.
 _LENGTH = 2000
-_DRAWS, _MOST_PAIRS = 600_000, 30_000
+_DRAWS, _VOTES = 600_000, 500_000
+_TRIAL_PAIRS, _FEWEST_PAIRS, _MOST_PAIRS = 200, 2000, 30_000
 _TRIED, _FEWEST_VOTES = 24, 4
 
 
@@ -34,6 +35,9 @@ def proposals(
         return []
     matches, likeness = _matches(moving, fixed, by_colour, scale)
     pairs = _pairs(matches, likeness)
+    # Where many matches are right, votes are slow to count, and few pairs find every pose.
+    usual = votes_for(pairs[:_TRIAL_PAIRS], matches)[0].sum() / _TRIAL_PAIRS
+    pairs = pairs[: max(int(_VOTES / (usual + 1)), _FEWEST_PAIRS)]
     votes, thirds = votes_for(pairs, matches)
     found = [
         proposal
@@ -97,10 +101,10 @@ def _pairs(matches: Array, likeness: Array) -> Array:
     better = np.sort(np.argsort(-likeness, kind="stable")[: 2 * len(matches) // 3])
     if len(better) < 3:
         return np.empty((0, 2), np.int64)
-    # A lattice by the golden ratio covers all pairs evenly. Neighbours in order have like scales.
+    # Any start of this sequence covers all pairs evenly. Neighbours in order have like scales.
     draws = np.arange(min(_DRAWS, len(better) ** 2 // 8))
-    first = draws % len(better)
-    second = first + 1 + (draws * 0.6180339887498949 % 1 * len(better) / 4).astype(np.int64)
+    first = (draws * 0.7548776662466927 % 1 * len(better)).astype(np.int64)
+    second = first + 1 + (draws * 0.5698402909980532 % 1 * len(better) / 4).astype(np.int64)
     pairs = better[np.column_stack([first, second])[second < len(better)]]
     kept = [np.empty((0, 2), np.int64)]
     for batch in np.array_split(pairs, 16):

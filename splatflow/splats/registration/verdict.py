@@ -9,7 +9,7 @@ from splatflow.formats.splat_values import Array
 from splatflow.place.similarity import Similarity
 from splatflow.splats.registration.evidence import Evidence
 from splatflow.splats.registration.poses import SAME, Fit, Registration, polished
-from splatflow.splats.registration.pyramid import PATCH, Pyramid
+from splatflow.splats.registration.pyramid import PATCH, Level, Pyramid
 
 _LEAST_OVERLAP, _LEAST_HOLD = 0.1, 0.25
 # Of the scan's width.
@@ -38,7 +38,8 @@ def registered(
         raise _too_plain()
     radius = PATCH * poses.moving.searched.cell(found.level)
     del poses
-    wholes = Pyramid(np.vstack(moving)), Pyramid(np.vstack(fixed))
+    # Evening costs more than it gains in patches this small.
+    wholes = Pyramid(np.vstack(moving), Level), Pyramid(np.vstack(fixed), Level)
     fit = polished(*wholes, found.pose, radius, 6 if scale else 7)
     if not (share := fit.uncertainty / (wholes[0].width * fit.pose.scale)) <= _MOST_UNCERTAINTY:
         raise _refusal(
