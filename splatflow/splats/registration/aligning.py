@@ -26,7 +26,8 @@ from splatflow.splats.edits.matrix import similarity_in
 from splatflow.splats.edits.motion import Motion
 from splatflow.splats.edits.transforms import LONGEST_SHIFT
 from splatflow.splats.frames import frame_of, labelled
-from splatflow.splats.registration.sample import SAMPLED, sampling
+from splatflow.splats.registration.pyramid import Pyramid
+from splatflow.splats.registration.sample import SAMPLED, Ball, sampling
 from splatflow.splats.registration.verdict import registered
 from splatflow.storage.address import PathLike
 
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _BYTES_PER_SAMPLE, _OWN_BYTES = 220, 60_000_000
-_UNEVEN_UNITS = 0.005
+_UNEVEN_UNITS, _SMALL_PART = 0.005, 0.5
 _ANY_POSE = Similarity(np.array([[0.0, 0, 1], [1, 0, 0], [0, 1, 0]]), 2.0, np.ones(3))
 
 
@@ -133,22 +134,28 @@ def _job(
     first = frames.pose_of(given) if switch("from_here", from_here) else None
 
     def plan(context: PlanContext) -> Plan[Cloud]:
-        samples = (
-            sampling(cloud, context, "the scan"),
-            sampling(reference, context, "the reference"),
-        )
+        ours = sampling(cloud, context, "the scan")
+        theirs = sampling(reference, context, "the reference")
+        nearby = [sampling(reference, context, "the reference near the start")] if first else []
         rows = min(cloud.count, SAMPLED) + min(reference.count, SAMPLED)
         stage = Stage("Aligning", [0], _OWN_BYTES + _BYTES_PER_SAMPLE * rows, purpose="aligning")
 
         def run(workspace: Workspace) -> Cloud:
-            halves = [sample.run(workspace) for sample in samples]
-            call = Call(_alignment, *halves, frames, first, scale)
+            moving, fixed, share = ours.run(workspace), theirs.run(workspace), 1.0
+            if first:
+                # A sample of a whole district has too few splats where one flight lies.
+                ball = _around(moving[0], first)
+                is_thinned = sum(map(len, fixed)) == SAMPLED
+                if is_thinned and (near := ball.holds(fixed[0][:, :3]).mean()) < _SMALL_PART:
+                    fixed, share = nearby[0].run(workspace, ball), float(near)
+            call = Call(_alignment, moving, fixed, frames, first, scale)
             (found,) = workspace.run(stage, lambda _: call)
+            found = replace(found, reference_overlap=share * found.reference_overlap)
             progress.note(str(found))
             tell(found)
             return _moved(cloud, reference, replace(frames, is_flipped=False).pose_of(found.matrix))
 
-        return Plan([*samples, stage], run)
+        return Plan([ours, theirs, *nearby, stage], run)
 
     inputs = [*cloud.inputs, *reference.inputs]
     return Job(plan, inputs=inputs, expected=lambda _: _moved(cloud, reference, _ANY_POSE))
@@ -212,6 +219,11 @@ def _alignment(
     fit, overlaps = registered(moving, fixed, start, scale, frames.flag_for)
     matrix = frames.matrix_of(fit.pose)
     return Alignment(matrix, fit.pose.scale, *overlaps, fit.residual, fit.uncertainty)
+
+
+def _around(points: Array, start: Similarity) -> Ball:
+    scan = Pyramid(points)
+    return Ball(start(np.median(scan.splats, axis=0)), start.scale * scan.width)
 
 
 def _moved(cloud: Cloud, reference: Cloud, pose: Similarity) -> Cloud:

@@ -38,7 +38,7 @@ class Contact:
     def thickness(self) -> Array:
         """The standard deviation of that distance between two splats."""
         both = self.ours.covariance + self.theirs.covariance
-        return np.sqrt(np.einsum("ni,nij,nj->n", self.normal, both, self.normal).clip(0))
+        return np.asarray(np.einsum("ni,nij,nj->n", self.normal, both, self.normal).clip(0) ** 0.5)
 
     @cached_property
     def region(self) -> Array:

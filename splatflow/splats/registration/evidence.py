@@ -67,8 +67,8 @@ def weighed(moving: Scan, fixed: Scan, level: int, pose: Similarity, free: int) 
     hold, _ = firmness(contact, Equations.of(contact), free)
     radius = contact.radius * pose.scale
     back = Similarity(pose.turn.T, 1 / pose.scale, -pose.shift @ pose.turn / pose.scale)
-    ways = (moving, fixed, contact.radius, pose), (fixed, moving, radius, back)
-    forth, reverse = (_lying_on(a.held_out, b.held_out, *more) for a, b, *more in ways)
+    forth = _lying_on(moving.held_out, fixed.held_out, contact.radius, pose)
+    reverse = _lying_on(fixed.held_out, moving.held_out, radius, back)
     agreement = min(forth[0], reverse[0])
     return Evidence(pose, level, colour, shape, agreement, hold, (forth[1], reverse[1]))
 

@@ -117,7 +117,7 @@ def polished(moving: Pyramid, fixed: Pyramid, start: Similarity, radius: float, 
     levers = (moving.splats - equations.middle) / equations.spread
     moves = equations._replace(levers=levers).rows(np.tile(np.eye(3), (len(levers), 1, 1)), free)
     errors = np.sqrt(np.einsum("nai,ij,naj->n", moves, covariance, moves).clip(0))
-    figures = np.array([np.median(abs(contact.gap)), np.quantile(errors, 0.95)])
+    figures = np.array([np.median(abs(contact.gap)), np.quantile(errors, 0.9)])
     return Fit(pose, *(figures * contact.radius * pose.scale).tolist())
 
 

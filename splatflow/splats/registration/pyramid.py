@@ -12,7 +12,10 @@ PER_OCTAVE = 3
 PATCH = 3.0
 """The radius of a patch of surface, in cells."""
 
-_FINEST, _KEY_BITS, _FROM_FINER = 1 / 512, 21, 15
+# The cell of level 0, in median distances from the middle.
+_FINEST, _KEY_BITS = 1 / 512, 21
+# Finer levels have nearly a cell for each splat, so it does not pay to make others from them.
+_FROM_FINER = 15
 # Where fewer splats than this lie within two cells, they are floaters more than a surface.
 _SPARSE = 4.0
 
@@ -22,9 +25,7 @@ class Level:
 
     def __init__(self, finer: Array, cell: float, corner: Array) -> None:
         """A row is x, y, z, weight, splats and three colours."""
-        index = np.floor(finer[:, :3] / np.float64(cell) - corner / cell).astype(np.int64) + 2 ** (
-            _KEY_BITS - 1
-        )
+        index = np.floor((finer[:, :3] - corner) / cell).astype(np.int64) + 2 ** (_KEY_BITS - 1)
         keys = index[:, 0] << 2 * _KEY_BITS | index[:, 1] << _KEY_BITS | index[:, 2]
         member = np.unique(keys, return_inverse=True)[1]
         mass, splats = np.bincount(member, finer[:, 3]), np.bincount(member, finer[:, 4])

@@ -1,6 +1,7 @@
 """The sample of a scan that registration works on. Neither order nor chunking changes it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,14 @@ _ROW = np.dtype([("priority", "f8"), ("weight", "f4"), ("half", "?"), ("values",
 _HEAVIEST = 2
 
 
+class Ball(NamedTuple):
+    middle: Array
+    radius: float
+
+    def holds(self, points: Array) -> Array:
+        return np.asarray(np.linalg.norm(points - self.middle, axis=1) < self.radius)
+
+
 def sampling(cloud: Cloud, context: PlanContext, name: str) -> Plan[list[Array]]:
     """Plan two halves that share no splat: rows of x, y, z, a weight, lightness and two hues."""
     held = 4 * min(cloud.count, SAMPLED) * _ROW.itemsize
@@ -27,19 +36,19 @@ def sampling(cloud: Cloud, context: PlanContext, name: str) -> Plan[list[Array]]
     scan = Scan(cloud, [*sampled_names(cloud), "sh_dc"])
     plan = scan.plan(f"Sampling {name}", tasks, context, held)
 
-    def run(workspace: Workspace) -> list[Array]:
-        rows = _foremost(part.view(_ROW) for part in plan.run(workspace, _sampled))
+    def run(workspace: Workspace, within: Ball | None = None) -> list[Array]:
+        rows = _foremost(part.view(_ROW) for part in plan.run(workspace, _sampled, within))
         if len(rows) < FEWEST:
             raise SplatflowError(
                 f"Cannot align: {name} has {len(rows):,} splats that show, and it takes "
                 f"{FEWEST:,}. Place it with --control-points or --matrix."
             )
-        return halves(rows)
+        return _halves(rows)
 
     return Plan([plan], run)
 
 
-def drawn(block: Block, least: float = 0.0) -> Array:
+def _drawn(block: Block, least: float = 0.0) -> Array:
     """Return the splats whose priority is at least this: their weight, over a draw from 0 to 1.
 
     Opaque and large splats come first. They are what a scan looks like at every level of detail.
@@ -62,7 +71,7 @@ def drawn(block: Block, least: float = 0.0) -> Array:
     return rows
 
 
-def halves(rows: Array) -> list[Array]:
+def _halves(rows: Array) -> list[Array]:
     colours = np.nan_to_num(0.5 + SH_C0 * rows["values"][:, 3:], nan=0.5).clip(0, 1)
     # Copies of a splat have one priority, whatever their colours.
     order = np.lexsort([colours.sum(axis=1), -rows["priority"]])[:SAMPLED]
@@ -75,10 +84,11 @@ def halves(rows: Array) -> list[Array]:
     return [points[rows["half"]], points[~rows["half"]]]
 
 
-def _sampled(blocks: Iterator[Block], _: Sequence[int]) -> Array:
+def _sampled(blocks: Iterator[Block], _: Sequence[int], within: Ball | None) -> Array:
     parts, least = [np.empty(0, _ROW)], 0.0
     for block in blocks:
-        parts.append(drawn(block, least))
+        rows = _drawn(block, least)
+        parts.append(rows[within.holds(rows["values"][:, :3])] if within else rows)
         del block  # Or it is held while the next is read.
         if sum(map(len, parts)) > 1.5 * SAMPLED:
             parts = [_foremost(parts)]
@@ -87,8 +97,7 @@ def _sampled(blocks: Iterator[Block], _: Sequence[int]) -> Array:
 
 
 def _foremost(parts: Iterable[Array]) -> Array:
-    rows = np.empty(0, _ROW)
-    rows = np.concatenate([rows, *parts])
+    rows = np.concatenate([*parts])
     if len(rows) <= SAMPLED:
         return rows
     order = np.argpartition(-rows["priority"], SAMPLED - 1)

@@ -18,6 +18,8 @@ _LENGTH = 2000
 _DRAWS, _VOTES = 600_000, 500_000
 _TRIAL_PAIRS, _FEWEST_PAIRS, _MOST_PAIRS = 200, 2000, 30_000
 _TRIED, _FEWEST_VOTES = 24, 4
+# The maths library would share a longer sum among threads, whose number would change its rounding.
+_MOST_FITTED = 2000
 
 
 class Proposal(NamedTuple):
@@ -128,6 +130,7 @@ def _distinct(
         rows = triples[best := votes.argmax()]
         votes[best] = 0
         for slack in (1.5, 1.2, 1, 1):
+            rows = evenly(rows, _MOST_FITTED)
             weights = radius[rows] ** -2
             pose = Similarity.fit(here[rows], there[rows], weights, scale=scale, mirrored=mirrored)
             if not pose.scale > 0:

@@ -156,8 +156,7 @@ def _is_mirrored(found: Evidence) -> bool:
 def _too_plain() -> SplatflowError:
     return _refusal(
         "what they share is too plain to fix a pose. It can slide, turn or grow, as a bare floor "
-        "or a corridor can. "
-        f"{_WITHOUT}, or include more of the scene."
+        f"or a corridor can. {_WITHOUT}, or include more of the scene."
     )
 
 

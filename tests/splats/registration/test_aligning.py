@@ -8,8 +8,10 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import splatflow as sf
+from tests.splats.edits.scenes import ground
 from tests.splats.reference import random_cloud
 from tests.splats.registration import scenes
+from tests.splats.render.scenes import painted
 
 slow = pytest.mark.slow
 UTM = np.array([691_000.0, 5_335_000.0, 500.0])
@@ -188,6 +190,17 @@ def test_a_scan_is_not_carried_far_from_its_place_on_the_map():
     scan, reference = on_the_map(scenes.site(1, 0, 30), (300, 0, 0)), scenes.site(2, 0, 30)
     with pytest.raises(sf.SplatflowError, match=r"does not fit where it starts.*--matrix"):
         sf.align_to(scan, on_the_map(reference))
+
+
+@slow
+def test_a_small_scan_with_a_start_gets_a_sample_of_its_part_of_a_large_reference(monkeypatch):
+    for module in "sample", "aligning":
+        monkeypatch.setattr(f"splatflow.splats.registration.{module}.SAMPLED", 30_000)
+    district = painted(ground(900_000) * (0.2, 0.2, 1) + (120, 0, 0), 0.5, 0.06)
+    reference = sf.merge_clouds([scenes.room(2), district])
+    aligned = sf.align_to(room := scenes.room(1), reference, from_here=True)
+    assert error(aligned, world(room)) < 0.01
+    assert 0.02 < aligned.encoding["alignment"].reference_overlap < 0.04
 
 
 @slow
