@@ -48,7 +48,8 @@ def change(a, b, work):
     """Return the figures that the map's tags hold, and the command's cost."""
     import rasterio
 
-    flags = ["--change", work / "change.tif", "--up", "z", "--size", 64, "--memory", "1GB"]
+    flags = ["--change", work / "change.tif", "--up", "z", "--cameras", work / "cameras.json"]
+    flags += ["--size", 64, "--memory", "512MB"]
     cost = measure([*SPLATFLOW, "compare", a, b, *flags, "--overwrite"])
     with rasterio.open(work / "change.tif") as file:
         tags = {name.removeprefix("splatflow_"): text for name, text in file.tags().items()}
@@ -64,6 +65,10 @@ def main():
     x, y, radius, height = map(float, given.heap.split(","))
     volume = np.pi * radius**2 * height / 3
     with work_folder(given.work) as work:
+        # One view for the scores, which are not what is measured here.
+        camera = {"img_name": "up", "position": [x, y, 0], "rotation": np.eye(3).tolist()}
+        lens = dict.fromkeys(("width", "height", "fx", "fy"), 64)
+        (work / "cameras.json").write_text(json.dumps([camera | lens]))
         heap = heap_on(sf.open_cloud(given.scan), x, y, radius, height)
         heaped = sf.merge_clouds([sf.open_cloud(given.other), heap])
         sf.write_cloud(heaped, work / "heaped.ply", overwrite=True)
@@ -76,7 +81,7 @@ def main():
         report(
             "peak memory, MB",
             cost.peak_mb,
-            at_most=1000,
+            at_most=512,
             detail=f"{cost.cpu_seconds:.1f} CPU s; {cost.stages}",
         )
         found, _ = change(given.scan, given.other, work)

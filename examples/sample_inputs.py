@@ -1,9 +1,10 @@
 """Write the small inputs of the manual's walk-throughs.
 
-Usage: python examples/sample_inputs.py scan|blocks|tileset
+Usage: python examples/sample_inputs.py scan|blocks|flights|tileset
 
 scan     raw.ply: a tilted room, with the haze, floaters and clumps that training leaves
 blocks   blocks/*.ply: a farm in four overlapping blocks in UTM zone 32, and parcel.geojson
+flights  may.ply and june.ply: a gravel yard in two trainers' frames, gcp.csv and yard.geojson
 tileset  slow/tileset.json: terrain whose geometric errors are eight times too large
 """
 
@@ -100,6 +101,60 @@ def blocks():
     Path("parcel.geojson").write_text(json.dumps(parcel))
 
 
+def mottled(x, y, seed, wavelength):
+    """A pattern that never repeats, mostly from -1 to 1."""
+    east, north, phase = np.random.default_rng(seed).normal(size=(3, 40, 1))
+    return np.sin((east * x + north * y) * 2 * np.pi / wavelength + 9 * phase).sum(axis=0) / 9
+
+
+def yard(west, east, is_worked):
+    """A strip of a gravel yard, with z up. Work adds a cone of 424 m³ and digs a bowl of 113 m³."""
+    x, y = np.mgrid[west:east:0.33, -36:36:0.33].reshape(2, -1)
+    x, y = random.normal([x, y], 0.04)
+    z = 0.02 * x + 0.8 * mottled(x, y, 1, 50) + random.normal(0, 0.02, len(x))
+    shade = 1 + 0.25 * mottled(x, y, 2, 14) + 0.2 * mottled(x, y, 3, 4)
+    colour = np.where(mottled(x, y, 4, 40)[:, None] > 0.3, [0.35, 0.5, 0.22], [0.6, 0.55, 0.48])
+    for left, near, length, width, height, paint in [
+        (-22, 18, 14, 8, 4, (0.7, 0.25, 0.2)),
+        (14, -28, 6, 11, 3, (0.25, 0.4, 0.65)),
+        (-14, -24, 5, 4, 2.5, (0.85, 0.85, 0.8)),
+    ]:
+        inside = np.minimum(
+            length / 2 - abs(x - left - length / 2), width / 2 - abs(y - near - width / 2)
+        )
+        z += height * (inside / 2).clip(0, 1)
+        colour[inside > 0] = paint
+    if is_worked:
+        heap = 5 * (1 - np.hypot(x - 8, y - 10) / 9).clip(0)
+        pit = 2 * (1 - (np.hypot(x + 10, y + 6) / 6) ** 2).clip(0)
+        z += heap - pit
+        colour[heap + pit > 0], shade[heap + pit > 0] = (0.8, 0.68, 0.45), 1
+    ground = splats(np.c_[x, y, z], colour * shade[:, None], 0.22)
+    floaters = splats(random.uniform((west, -36, 8), (east, 36, 20), (40, 3)), 0.9, 0.2)
+    return sf.merge_clouds([ground, floaters]).compute()
+
+
+def flights():
+    may, june = yard(-40, 28, False), yard(-28, 40, True)
+    trained = sf.transform(may, scale=0.11, rotate=(115, -20, 40), translate=(0.4, 2, -1))
+    sf.write_cloud(trained, "may.ply")
+    sf.write_cloud(sf.transform(june, scale=0.07, rotate=(80, 130, -10)), "june.ply")
+
+    lines, in_scan = ["name,x,y,z,easting,northing,height"], trained.position.values
+    targets = {"gate": (-36, -32), "mast": (24, -33), "well": (25, 31), "shed": (-35, 30)}
+    for name, place in (targets | {"scale": (-2, -14)}).items():
+        row = np.linalg.norm(may.position.values - (*place, 0), axis=1).argmin()
+        surveyed = may.position.values[row] + random.normal((691_000, 5_335_000, 515), 0.01)
+        lines.append(
+            ",".join([name, *map("{:.5f}".format, in_scan[row]), *map("{:.3f}".format, surveyed)])
+        )
+    Path("gcp.csv").write_text("\n".join(lines) + "\n")
+    ring = [[11.56716, 48.13938], [11.56780, 48.13933], [11.56784, 48.13979], [11.56718, 48.13988]]
+    Path("yard.geojson").write_text(
+        json.dumps({"type": "Polygon", "coordinates": [[*ring, ring[0]]]})
+    )
+
+
 def tileset():
     def overstate(tile):
         tile["geometricError"] *= 8
@@ -118,7 +173,7 @@ def tileset():
     Path("slow/broken.json").write_text(json.dumps(tree))
 
 
-makers = {maker.__name__: maker for maker in (scan, blocks, tileset)}
+makers = {maker.__name__: maker for maker in (scan, blocks, flights, tileset)}
 if len(sys.argv) != 2 or sys.argv[1] not in makers:
     sys.exit(__doc__)
 makers[sys.argv[1]]()

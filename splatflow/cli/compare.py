@@ -8,6 +8,7 @@ from splatflow.cli.execution import run_steps
 from splatflow.core.arguments import number
 from splatflow.core.records import Option
 from splatflow.splats.catalog import CAMERAS, COMPARE, CRS, LEVEL, SIZE, VIEW_UP
+from splatflow.storage.location import Location
 
 _LEVEL = replace(LEVEL, help="level to read from B, if it is streamed (default: 0)")
 _OPTIONS = [
@@ -50,5 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
     a = command.open(arguments.a)
     b = command.open(arguments.b, steps, **options.options_from(arguments, [_LEVEL, CRS]))
     names = arguments.a, None if steps else arguments.b
-    command.add(COMPARE, a, b, names=names, **options.options_from(arguments, _OPTIONS))
+    labels = None, f"{Location.of(arguments.b)}, edited"
+    command.add(
+        COMPARE, a, b, names=names, labels=labels, **options.options_from(arguments, _OPTIONS)
+    )
     return run_steps(arguments, command)
