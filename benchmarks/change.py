@@ -23,7 +23,7 @@ def heap_on(scan, x, y, radius, height):
     )
     points = near.position.values.astype(float) - (x, y, 0)
     points = points[(np.hypot(*points.T[:2]) < radius) & (sf.opacity(near).values > 0.5)]
-    plane = np.array([0, 0, np.quantile(points[:, 2], 0.25)])
+    plane = np.array([0, 0, np.quantile(points[:, 2], 0.05)])
     for reach in height / np.array([4, 8, 16]):
         level = np.c_[points[:, :2], np.ones(len(points))]
         on = abs(level @ plane - points[:, 2]) < reach

@@ -189,6 +189,7 @@ def test_the_command_the_report_and_a_pipeline_file(cli, tmp_path, monkeypatch):
     [
         ({"change": "c.png"}, "must end in .tif"),
         ({"noise": 1}, "Give --change"),
+        ({"change": "c.tif", "up": "y"}, "Leave out --up"),
         ({"change": "c.tif", "noise": -1}, "noise must be"),
         ({"change": "c.tif", "pixel_size": 1e-6}, "the limit is 131,072"),
         ({"change": "c.tif", "report": "r.html"}, "no surface in common"),
@@ -196,7 +197,7 @@ def test_the_command_the_report_and_a_pipeline_file(cli, tmp_path, monkeypatch):
 )
 def test_refusals_leave_nothing(options, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    a, b = (sf.keep_where(before(), side) for side in ("x < 3 or x > 9", "5 < x < 7"))
+    a, b = (placed(sf.keep_where(before(), side)) for side in ("x < 3 or x > 9", "5 < x < 7"))
     with pytest.raises(sf.SplatflowError, match=cause):
         sf.compare(a, b, size=16, **options)
     assert not list(tmp_path.iterdir())

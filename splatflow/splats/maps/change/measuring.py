@@ -63,7 +63,11 @@ class ChangeRequest:
         self, a: Surveyed, b: Surveyed, shift: Array, up: Up, context: PlanContext
     ) -> Plan[Change]:
         """`shift` takes A's positions to B's."""
-        assert isinstance(up, str)
+        if not isinstance(up, str) or (frame_of(a.cloud).crs and up != "z"):
+            raise SplatflowError(
+                "A map of change looks straight down on the scans' CRS. Leave out --up, and if "
+                "only one of them stands on the globe, convert it with --to-crs first."
+            )
         spacing = max(spacing_of(a.sample), spacing_of(b.sample))
         size = self.pixel_size or usual_pixel(spacing, a.sample.bulk)
         noise = float(f"{_NOISE * spacing:.2g}") if self.noise is None else self.noise

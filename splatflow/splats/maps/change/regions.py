@@ -17,8 +17,10 @@ HALO = 32
 """How far past a square its pixels' fates can depend on others."""
 
 _MOST_ECHO = 0.2
-# Clear of a region's rim. Between two levels of real scans, no false one had half of the first.
+# Clear of a region's rim. One that is higher than it is wide needs more, in that ratio.
 _LEAST_UPPER_SPLATS, _LEAST_LOWER_SPLATS = 20, 2
+# So does one that is under so many spacings high, as a few splats can be off by that.
+_THIN, _MORE_IF_THIN = 1.5, 10
 _SIDES = np.s_[:-2, 1:-1], np.s_[2:, 1:-1], np.s_[1:-1, :-2], np.s_[1:-1, 2:]
 
 
@@ -104,9 +106,12 @@ def settled(rise: Array, is_real: Array, noise: float) -> Array:
 
 def _are_real(sums: Array, limits: Limits) -> Array:
     pixels, gap, wall, upper, lower = sums.T
-    width = np.sqrt(pixels)
-    is_afloat = (gap > pixels * width * limits.pixel_size) & (wall < width)
-    return np.asarray((upper >= _LEAST_UPPER_SPLATS) & (lower >= _LEAST_LOWER_SPLATS) & ~is_afloat)
+    height, width = gap / pixels.clip(1), np.sqrt(pixels).clip(1)
+    slenderness = height / (width * limits.pixel_size)
+    is_afloat = (slenderness > 1) & (wall < width)
+    least = np.maximum(slenderness, np.where(height < _THIN * limits.spacing, _MORE_IF_THIN, 1))
+    is_resolved = (upper >= least * _LEAST_UPPER_SPLATS) & (lower >= least * _LEAST_LOWER_SPLATS)
+    return np.asarray(is_resolved & ~is_afloat)
 
 
 def _roots(count: int, one: Array, other: Array) -> Array:
