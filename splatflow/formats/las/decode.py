@@ -21,6 +21,8 @@ NOISE_CLASSES = 7, 18
 _MOST_HEADER_BYTES, _MOST_RECORDS, _MOST_CHUNKS = 2**24, 10_000, 2**22
 _SHORTEST_HEADER, _RECORD_HEADER = 227, 54
 _EXTENDED_RECORD = struct.Struct("<2x16sHQ32x")
+# By the kinds of item that a LAZ lists. Each extra byte is a layer too.
+_LAYERS, _EXTRA_ITEM = {10: 9, 11: 1, 12: 2, 13: 1}, 14
 _PROJECTION = "LASF_Projection"
 # A LAZ of equal points takes about a byte for 30 of them.
 _MOST_POINTS_PER_BYTE = 1000
@@ -107,6 +109,7 @@ class LasFile:
     def unpacked(self, chunk: bytes, count: int, step: int) -> Iterator[Array]:
         """Yield the first `count` records of one chunk, at most `step` at a time."""
         with _as_damage():
+            self._check_layers(chunk)
             # A decompressor wants a whole file, with the place of a table before the points.
             file = io.BytesIO()
             file.write((8 + len(chunk)).to_bytes(8, "little") + chunk)
@@ -117,6 +120,16 @@ class LasFile:
                 records = np.empty(min(step, count - first), self.dtype)
                 decompressor.decompress_many(records.view(np.uint8))
                 yield records
+
+    def _check_layers(self, chunk: bytes) -> None:
+        """lazrs allocates what a chunk of LAS 1.4 gives as its layers' sizes, be it gigabytes."""
+        assert self.compression
+        (count,) = struct.unpack_from("<H", self.compression, 32)
+        items = struct.iter_unpack("<HH2x", self.compression[34 : 34 + 6 * count])
+        layers = sum(size if kind == _EXTRA_ITEM else _LAYERS.get(kind, 0) for kind, size in items)
+        # They follow the first point, which is not packed, and the count.
+        sizes = struct.unpack_from(f"<{layers}I", chunk, self.dtype.itemsize + 4 * bool(layers))
+        require_bytes(sum(sizes), len(chunk), "chunk")
 
     def world(self, records: Array) -> Array:
         steps = np.column_stack([records[axis] for axis in "XYZ"])
@@ -154,7 +167,7 @@ def _extras(format: Any) -> dict[str, ExtraBytes]:
     found = {}
     for extra in format.extra_dimensions:
         # Bytes that no record describes have no meaning to keep.
-        for at in range(extra.num_elements if extra.name != "ExtraBytes" else 0):
+        for at in range(extra.num_elements if extra.name not in ("", "ExtraBytes") else 0):
             is_plain = extra.scales is None and extra.offsets is None
             scale = 1.0 if extra.scales is None else float(extra.scales[at])
             offset = 0.0 if extra.offsets is None else float(extra.offsets[at])

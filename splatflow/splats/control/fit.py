@@ -170,8 +170,10 @@ class ControlFit:
             distances, squares = alone
             best = int(np.nanargmin(squares))
             if self._distances_by(others := np.arange(count) != best)[others].max() <= self.limit:
-                rivals = np.flatnonzero(squares <= 2 * squares[best])
-                if count < _FEWEST_TO_LEAVE_OUT and len(rivals) > 1:
+                # Three points leave so little to check that any which agree may be the right ones.
+                is_few = count < _FEWEST_TO_LEAVE_OUT
+                rivals = np.flatnonzero(squares <= max(2 * squares[best], is_few * self.limit**2))
+                if is_few and len(rivals) > 1:
                     suspects = listed([names[at] for at in rivals])
                     return f"one of {suspects} is a blunder. A fifth point would tell which"
                 if len(rivals) == 1 or distances[best] > 2 * self.limit:

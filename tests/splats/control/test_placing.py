@@ -136,6 +136,7 @@ _MANY = SITE[:30] / 25
         (moved(FIELD, P3=(0, 900_000, 0)), FIELD, "P3 is a blunder"),
         (FIELD, moved(FIELD, P0=(0, 0, 0.5)), "P0 is a blunder"),  # The fit follows it.
         (FIELD[:4], moved(FIELD[:4], P2=(9, 0, 0)), "P2 is a blunder"),
+        (FIELD[:4], moved(FIELD[:4], P2=(0, 0, 3)), "one of P0, P1, P2, P3 is a blunder"),
         (FIELD, FIELD[[1, 0, 2, 3, 4, 5]], r"agree without P0 \(.*P1 \("),
         (_MANY, moved(_MANY, P3=9, P7=-50, P20=4), r"without P3 .*P7 .*P20 \(6.928 m\)\."),
         (FIELD[:3], moved(FIELD[:3], P2=(9, 0, 0)), "do not fit the scan"),

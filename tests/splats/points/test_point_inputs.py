@@ -140,6 +140,15 @@ def test_a_plain_ply_zipped_or_not_and_as_csv(kind, white, text, tmp_path):
         np.testing.assert_array_equal(cloud.label, NUMBERS)
 
 
+def test_a_chunk_that_asks_for_gigabytes_is_refused(tmp_path):
+    data = bytearray(save_las(path := tmp_path / "a.laz", POINTS).read_bytes())
+    first_layer = int.from_bytes(data[96:100], "little") + 8 + 36 + 4
+    data[first_layer + 3] = 255
+    path.write_bytes(data)
+    with pytest.raises(sf.SplatflowError, match="its chunk promises 4,27"):
+        sf.open_cloud(path)
+
+
 def save_points(path, points):
     return save(path, dict(zip("xyz", np.float32(points).T, strict=True)))
 
