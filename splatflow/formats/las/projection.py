@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,8 +90,10 @@ def _code_of(system: Any) -> Any:
         return None
     if known.equals(system, ignore_axis_order=True):
         return code
-    with warnings.catch_warnings(action="ignore"):  # It warns that PROJ text says less.
+    # It warns that PROJ text says less, and some projections have none.
+    with warnings.catch_warnings(action="ignore"), suppress(pyproj().exceptions.CRSError):
         return code if known.is_projected and known.to_proj4() == system.to_proj4() else None
+    return None
 
 
 def _map_of(keys: Mapping[int, int], records: Mapping[int, bytes]) -> Any:

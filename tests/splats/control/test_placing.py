@@ -207,6 +207,7 @@ def test_photos_serve_as_control_and_show_a_mirror(tmp_path, cli):
         sf.georeference(scan_of(SITE), photos, cameras=cameras)
 
 
+@pytest.mark.slow
 def test_other_flags_see_the_map_and_a_pipeline_gives_the_same(gcp, tmp_path, cli):
     save(gcp, in_scan(2500 * HILLS), on_map(2500 * HILLS))
     scan, out = save_ply(scan_of(SITE), tmp_path / "scan.ply"), tmp_path / "out.ply"
