@@ -31,7 +31,7 @@ _MOST_CHILDREN = 8
 _BLUR_QUANTILE = 0.75
 # CesiumJS leaves out splats that are under a pixel wide, which would thin a distant node. So each
 # is widened by this share of the node's blur. Chosen by the PSNR of pictures of real captures.
-_SOFTENING = 0.45
+SOFTENING = 0.45
 
 
 class BuiltTile(NamedTuple):
@@ -61,6 +61,7 @@ class TileBuilder:
     place: Callable[[Block], Block]
     """Moves the source's splats to the tree's frame."""
     refits: bool = False
+    """Whether each `coarser` will be refitted, which then sees to its least width."""
 
     def leaves(self, rows: Rows) -> list[BuiltTile]:
         nodes = []
@@ -94,7 +95,8 @@ class TileBuilder:
             moves = (merged["position"][group[::7]] - position[::7].astype(np.float64)) ** 2
             blur = float(np.sqrt(np.quantile(moves.sum(axis=1), _BLUR_QUANTILE)))
             records.append(records_of(merged, self.layout))
-            shown, wide, shrunk = split_wide(_softened(splats, _SOFTENING * own_blur))
+            softening = 0 if self.refits else SOFTENING * own_blur
+            shown, wide, shrunk = split_wide(_softened(splats, softening))
             box = box_of_splats(
                 *(shown["position"], shapes_of(shown)) if wide else (position, shapes)
             )

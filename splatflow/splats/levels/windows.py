@@ -31,6 +31,8 @@ class Cell(NamedTuple):
     merged: RecordSpan
     box: Array
     """Around the merged ones."""
+    thinnest: float = 0.0
+    """The least standard deviation that they may have."""
 
 
 def merging_sink(cloud: Cloud, copies: float, *, with_environment: bool = False) -> Sink:

@@ -188,8 +188,8 @@ def _refitting(
     def run(workspace: Workspace, leaves: _Leaves) -> None:
         viewing = survey.run(workspace)
         for finer, level in pairs:
-            cells = refitter.run(workspace, stage, leaves.cells(finer, level), viewing)
-            leaves.replace_level(level, cells)
+            cells, views = leaves.cells(finer, level), viewing.for_level(counts[level] / counts[0])
+            leaves.replace_level(level, refitter.run(workspace, stage, cells, views))
 
     return Plan([survey, stage], run)
 

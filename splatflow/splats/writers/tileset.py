@@ -26,9 +26,16 @@ from splatflow.lod.tileset_json import box_between, tile_pieces, tileset_pieces
 from splatflow.place.axes import Y_UP_TO_Z_UP
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.edits.transforms import with_coeffs
-from splatflow.splats.levels.pyramid import MOST_ROWS, SHRINKING, BuiltTile, TileBuilder, siblings
+from splatflow.splats.levels.pyramid import (
+    MOST_ROWS,
+    SHRINKING,
+    SOFTENING,
+    BuiltTile,
+    TileBuilder,
+    siblings,
+)
 from splatflow.splats.levels.tree import LEAF_ROWS, short_box
-from splatflow.splats.levels.windows import Cell, merging_sink, read_pieces
+from splatflow.splats.levels.windows import Cell, RecordSpan, merging_sink, read_pieces
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless
 from splatflow.splats.writers import lossy
@@ -61,9 +68,8 @@ class _Subtree(NamedTuple):
     children: Sequence["_Subtree"] = ()
 
 
-_Refit = Callable[[list[BuiltTile]], list[BuiltTile]]
-"""Adjusts the splats that the parents of a level's nodes will hold."""
-_AS_MERGED = Plan[_Refit]([], lambda *_: list)
+_Refit = Callable[[list[list[_Subtree]]], list[RecordSpan]]
+"""Gives the splats by which each child of some families shows in its parent."""
 
 
 def write(
@@ -101,7 +107,11 @@ def write(
             requests=(sum(widths) - 1) * requests_to_read(context.scratch)
             + sum(widths[1:]) * (save + spill),
         )
-        fitting = _refitting(held, layout, rows.count, widths, context) if refit else _AS_MERGED
+        fitting = (
+            _refitting(held, layout, rows.count, widths, context)
+            if refit
+            else Plan([], lambda *_: _as_merged)
+        )
         audits = []
         if rules:
             from splatflow.lod.audit import audit_plan
@@ -138,6 +148,10 @@ def write(
     return rows.job(destination, plan, companions=companions)
 
 
+def _as_merged(families: list[list[_Subtree]]) -> list[RecordSpan]:
+    return [child.node.coarser for family in families for child in family]
+
+
 def _refitting(
     cloud: Cloud, layout: Lossless, count: int, widths: list[int], context: PlanContext
 ) -> Plan[_Refit]:
@@ -154,10 +168,15 @@ def _refitting(
         placed = Cloud.of(token(leaves[0].coarser.file.url), parts, cloud.coeffs, None, cloud.attrs)
         viewing = workspace.execute(surveying_views(placed, context, "y"))
 
-        def refit(nodes: list[BuiltTile]) -> list[BuiltTile]:
-            cells = [Cell(node.own, node.coarser, node.box) for node in nodes if node.own]
-            cells = refitter.run(workspace, stage, cells, viewing)
-            return [node._replace(coarser=at.merged) for node, at in zip(nodes, cells, strict=True)]
+        def refit(families: list[list[_Subtree]]) -> list[RecordSpan]:
+            cells = [
+                Cell(node.own, node.coarser, node.box, SOFTENING * _blur_above(family))
+                for family in families
+                for node, *_ in family
+                if node.own
+            ]
+            views = viewing.for_level(sum(cell.merged.rows for cell in cells) / count)
+            return [cell.merged for cell in refitter.run(workspace, stage, cells, views)]
 
         return refit
 
@@ -190,16 +209,16 @@ def _coarsened(
         # Wider splats would only be split again, into as many pieces.
         if 2 * sum(tile.node.wide for tile in tiles) > sum(tile.node.count for tile in tiles):
             break
-        level, refitted = level + 1, refit([tile.node for tile in tiles])
-        tiles = [tile._replace(node=node) for tile, node in zip(tiles, refitted, strict=True)]
+        level += 1
         families = [tiles[at.start : at.stop] for at in siblings([tile.node for tile in tiles])]
         counts = [sum(tile.node.count for tile in family) for family in families]
         least = max(counts) / _STRAY_RATIO
         merged = [n for n, count in enumerate(counts) if count >= least]
+        coarser = iter(refit([families[n] for n in merged]))
         calls = [
             Call(
                 builder.parents,
-                {f"{level}/{n}": [child.node.coarser for child in families[n]] for n in at},
+                {f"{level}/{n}": [next(coarser) for _ in families[n]] for n in at},
                 [_blur_above(families[n]) for n in at],
             )
             for at in slices(merged, _PARENTS_PER_TASK)

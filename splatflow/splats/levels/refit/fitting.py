@@ -16,22 +16,34 @@ from splatflow.splats.levels.refit import raster
 from splatflow.splats.levels.refit.lanes import LANES, aligned
 from splatflow.splats.levels.refit.nearness import distances, probes_of
 from splatflow.splats.levels.refit.painter import Painter, Picture
-from splatflow.splats.levels.refit.projection import STATE_LINES, Rates, descend
+from splatflow.splats.levels.refit.projection import STATE_LINES, THINNEST, Rates, descend
 from splatflow.splats.levels.refit.table import Units, block_of
 from splatflow.splats.levels.refit.viewing import Viewing, Views
 
-SECONDS_PER_SPLAT = 170e-6
+SECONDS_PER_SPLAT = 160e-6
 """Of one processor, for each merged splat."""
 FEWEST_SPLATS = 1024
 """A smaller piece gets the work of this many."""
 
 # All were chosen by the PSNR of pictures of real captures.
-_RATES = Rates(0.04, 0.02, 0.02, 0.035, 0.009, 0.001, 0.98, 0.001, 0.35, 0.5)
-_SAMPLES_PER_SPLAT = 2.0
+_RATES = Rates(
+    move=0.035,
+    grow=0.017,
+    turn=0.017,
+    fade=0.03,
+    tint=0.008,
+    harmonics=0.001,
+    memory=0.98,
+    least_slope=0.001,
+    thickness=0.3,
+    longest=0.5,
+)
+_SAMPLES_PER_SPLAT = 3.5
 _WORK_PER_SPLAT = 130_000
-_PICTURE_BYTES_PER_SPLAT = 400
+_PICTURE_BYTES_PER_SPLAT = 500
 _FIRST_SHARE = 0.12
-_REPLAYS = 1
+# Where drawing the original would take more than this times the steps' work, pictures serve again.
+_MOST_DRAWING = 1.2
 _JUDGING_VIEWS = 8
 
 
@@ -66,7 +78,9 @@ class Fitting:
         points, sizes = (points - self._units.centre) / self._units.length, self._original.sizes()
         lines = viewing.sightlines[distances(viewing.sightlines[:, 1], points) < viewing.cell]
         random, samples = np.random.default_rng(len(sizes)), _SAMPLES_PER_SPLAT * count
-        self._views = Views(viewing, points, 1.5 * probes_of(sizes), lines, samples, random)
+        self._views = Views(
+            viewing, points[::2], 1.5 * probes_of(sizes)[::2], lines, samples, random
+        )
         self._usual_size = float(np.median(sizes))
         self._work, self._room = effort * _WORK_PER_SPLAT * count, _PICTURE_BYTES_PER_SPLAT * count
         self._pictures = deque[Picture]()
@@ -74,26 +88,33 @@ class Fitting:
             self._add_picture()
 
     def blame(self, splats: Block) -> Array:
-        """Return each splat's share of the squared error in the pictures at hand."""
+        """Return each splat's share of the squared error, in half the pictures by turns."""
         painter = Painter(splats, self._halo, self._units)
-        for picture in self._pictures:
+        self._pictures.rotate(len(self._pictures) // 2)
+        for picture in list(self._pictures)[: ceil_div(len(self._pictures), 2)]:
             painter.draw(picture, raster.BLAME)
         self._work -= min(painter.work, self._work / 4)
         return painter.sums[raster.BY_COLOUR :: LANES][: painter.rows].astype(np.float64)
 
-    def fitted(self, start: Block) -> Block:
-        """Spend the rest of the work. The rates fall to zero as it runs out."""
-        painter, random = Painter(start, self._halo, self._units), self._views.random
-        groups, work = ceil_div(painter.rows, LANES), self._work - self._original.work
+    def fitted(self, start: Block, thinnest: Array | None = None) -> Block:
+        """Spend the rest of the work. No standard deviation gets under its splat's `thinnest`."""
+        painter, drawn = Painter(start, self._halo, self._units), self._original.work
+        groups, work = ceil_div(painter.rows, LANES), self._work - drawn
         first, state = painter.table[:groups].copy(), aligned(groups, STATE_LINES, LANES)
-        # The original costs more to draw than a step does, so each of its pictures serves again.
+        if thinnest is not None:
+            state[:, THINNEST].flat[: painter.rows] = thinnest / self._units.length
         waiting, longest = list(self._pictures), _RATES.longest * self._usual_size
         while (left := self._work - self._original.work - painter.work) > 0:
-            if not waiting:
-                earlier = (random.random(_REPLAYS) * len(self._pictures)).astype(int)
-                waiting = [*(self._pictures[at] for at in earlier), self._add_picture()]
-            painter.draw(picture := waiting.pop(), raster.DIFFERENTIATE)
-            rates = Rates(*(rate * left / work for rate in _RATES[:6]), *_RATES[6:-1], longest)
+            if waiting:
+                picture = waiting.pop()
+            elif self._original.work < _MOST_DRAWING * painter.work:
+                picture = self._add_picture()
+            else:
+                picture = self._pictures[int(self._views.random.random() * len(self._pictures))]
+            painter.draw(picture, raster.DIFFERENTIATE)
+            # The rates fall to zero as the work runs out.
+            falling = (rate * left / work for rate in _RATES[:6])
+            rates = Rates._make([*falling, *_RATES[6:]])._replace(longest=longest)
             buffers = painter.footprints, painter.shown, painter.sums, painter.lines
             descend(painter.table, first, state, picture.lens, rates, *buffers)
         return block_of(painter.table, start, self._units)

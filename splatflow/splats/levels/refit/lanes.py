@@ -53,6 +53,13 @@ def least(first: Lanes, second: Lanes) -> Lanes:
     """Return the minimum, or `second` if either is NaN."""
 
 
+def least_positive(first: Lanes, second: Lanes) -> Lanes:
+    """The same, where none is negative.
+
+    To store `least` where it came from compiles to a masked store, which stalls the next load.
+    """
+
+
 def most(first: Lanes, second: Lanes) -> Lanes:
     """Return the maximum, or `second` if either is NaN."""
 
@@ -63,6 +70,10 @@ def where(mask: Any, chosen: Lanes, otherwise: Lanes) -> Lanes:
 
 def bits(mask: Any) -> Any:
     """Return a uint64 with a bit for each lane of a mask."""
+
+
+def ones(word: Any) -> Any:
+    """Return how many bits of a uint64 are set."""
 
 
 def evens(first: Lanes, second: Lanes) -> Lanes:
@@ -130,6 +141,13 @@ def _extreme(sign: str, builder: Any, first: Any, second: Any) -> Any:
     return builder.select(_compare(sign, builder, first, second), first, second)
 
 
+def _least_bits(builder: Any, *values: Any) -> Any:
+    kind, name = ir.FunctionType(_INDICES, [_INDICES] * 2), f"llvm.smin.v{LANES}i32"
+    function = cgutils.get_or_insert_function(builder.module, kind, name)
+    words = [builder.bitcast(value, _INDICES) for value in values]
+    return builder.bitcast(builder.call(function, words), _KIND)
+
+
 def _alternate(start: int, builder: Any, first: Any, second: Any) -> Any:
     return builder.shuffle_vector(first, second, _INDICES(list(range(start, 2 * LANES, 2))))
 
@@ -164,6 +182,8 @@ def _store(context: Any, builder: Any, signature: Any, values: Any) -> None:
 _PAIRS = (_Vector, _Vector), (_Vector, types.Number), (types.Number, _Vector)
 _declare(load, _FLOATS)
 _declare(store, types.void)
+_declare(ones, types.int64)
+lower_builtin(ones, types.uint64)(lambda _, builder, __, values: builder.ctpop(*values))
 for _name, _code in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
     for _operator in (getattr(operator, _name), getattr(operator, f"i{_name}")):
         _define(_operator, _FLOATS, getattr(ir.IRBuilder, _code), *_PAIRS)
@@ -175,6 +195,7 @@ _define(abs, _FLOATS, partial(_call, "fabs"), (_Vector,))
 _define(spread, _FLOATS, lambda _, value: value)
 _define(root, _FLOATS, partial(_call, "sqrt"))
 _define(least, _FLOATS, partial(_extreme, "<"))
+_define(least_positive, _FLOATS, _least_bits)
 _define(most, _FLOATS, partial(_extreme, ">"))
 _define(where, _FLOATS, ir.IRBuilder.select)
 _define(bits, types.uint64, _bits)

@@ -35,7 +35,7 @@ from splatflow.storage.requests import requests_to_read, requests_to_write
 # A merged splat takes the room of this many originals.
 _MERGED_WEIGHT = 4
 # Against a piece's merged splats: its halo, and the neighbours from which that is chosen.
-_HALO_SHARE, _CANDIDATES = 0.3, 8
+_HALO_SHARE, _CANDIDATES = 0.15, 8
 _MOST_NEIGHBOURS = 64
 
 
@@ -87,7 +87,8 @@ class Refitter:
         for piece in packed(sizes, self._most_rows):
             own, merged = [cells[at] for at in piece], int(counts[piece].sum())
             around = [cells[at].merged for at in _neighbours(boxes, counts, piece)]
-            calls.append(Call(self._refit, own, around, viewing, folder / str(piece[0])))
+            views = viewing.near(boxes[piece])
+            calls.append(Call(self._refit, own, around, views, folder / str(piece[0])))
             halo = int(_HALO_SHARE * merged) * bool(around)
             original = sum(cell.original.rows for cell in own)
             task_bytes = max(task_bytes, self._bytes(original, merged, halo))
@@ -111,23 +112,28 @@ class Refitter:
         self, cells: list[Cell], around: list[RecordSpan], viewing: Viewing, file: Location
     ) -> list[Cell]:
         sizes, counts = np.array([(cell.original.rows, cell.merged.rows) for cell in cells]).T
-        if (sizes == counts).all():
-            return cells
-        plain = read_pieces([cell.merged for cell in cells], self.layout)
-        halo = self._halo(plain, around)
-        original = read_pieces([cell.original for cell in cells], self.layout)
-        fitting = Fitting(original, int(counts.sum()), viewing, halo, self.effort)
-        start, counts = regrouped(original, sizes, counts, fitting, self.shares_counts)
-        del original
-        if not fitting.is_better(fitted := fitting.fitted(start), plain):
-            return cells
-        file.write(records_of(fitted, self.layout))
-        shapes = shapes_of(fitted)
+        best, thinnest = (
+            read_pieces([cell.merged for cell in cells], self.layout),
+            np.array([cell.thinnest for cell in cells]),
+        )
+        best = _thickened(best, thinnest.repeat(counts))
+        if (sizes > counts).any():
+            halo = self._halo(best, around)
+            original = read_pieces([cell.original for cell in cells], self.layout)
+            fitting = Fitting(original, int(counts.sum()), viewing, halo, self.effort)
+            start, shares = regrouped(original, sizes, counts, fitting, self.shares_counts)
+            del original
+            thinnest = thinnest.repeat(shares)
+            if fitting.is_better(
+                fitted := fitting.fitted(_thickened(start, thinnest), thinnest), best
+            ):
+                best, counts = fitted, shares
+        file.write(records_of(best, self.layout))
+        shapes = shapes_of(best)
         return [
-            Cell(
-                cell.original,
-                RecordSpan(file, rows.start, rows.stop - rows.start),
-                box_of_splats(fitted["position"][rows], shapes[rows]),
+            cell._replace(
+                merged=RecordSpan(file, rows.start, rows.stop - rows.start),
+                box=box_of_splats(best["position"][rows], shapes[rows]),
             )
             for cell, rows in zip(cells, slices_of(counts), strict=True)
         ]
@@ -135,7 +141,7 @@ class Refitter:
     def _halo(self, piece: Block, around: list[RecordSpan]) -> Block | None:
         """Return the neighbours' splats that are nearest to the piece for their own size."""
         probes, most = probes_of(piece["position"]), int(_HALO_SHARE * len(piece["position"]))
-        found, gaps = [], np.empty(0)
+        found, gaps = list[Block](), np.empty(0)
         for span in around if most else ():
             block = read_pieces([span], self.layout)
             # In octaves, by a float's bits: numpy's logarithm differs between processors.
@@ -144,6 +150,12 @@ class Refitter:
             nearest = np.sort(gaps.argsort(kind="stable")[:most])
             found, gaps = [rows_of(joined([*found, block]), nearest)], gaps[nearest]
         return found[0] if found else None
+
+
+def _thickened(block: Block, thinnest: Array) -> Block:
+    with np.errstate(divide="ignore"):
+        least = np.log(thinnest).astype(np.float32)[:, None]
+    return block | {"log_scale": np.maximum(block["log_scale"], least)}
 
 
 def _size(original: int, merged: int) -> int:

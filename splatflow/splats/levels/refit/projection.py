@@ -36,9 +36,9 @@ from splatflow.splats.levels.refit.table import (
 from splatflow.splats.levels.refit.viewing import TILE, Lens
 
 # The gradient's lines: along each axis, by each log scale, about each axis, by log opacity, and
-# by each colour. The state has their running mean squares, and how full those are.
+# by each colour. The state has their running mean squares, how full those are, and a least size.
 MOVE, GROW, TURN, FADE, TINT, SLOPES = 0, 3, 6, 9, 10, 13
-STATE_LINES = SLOPES + 1
+THINNEST, STATE_LINES = SLOPES + 1, SLOPES + 2
 WORK_LINES = 2 * LANES + 24
 
 _REACH = math.sqrt(8)
@@ -213,7 +213,7 @@ def project(table: Array, lens: Lens, footprints: Array, shown: Array, work: Arr
         store(work, raster.UX, narrowness)
         store(work, raster.UY, (0 - kept) * b / c * narrowness)
         store(work, raster.VY, 1 / tall)
-        store(work, raster.PEAK, peak)
+        store(work, raster.PEAK, peak * raster.PEAK_SCALE)
         store(work, raster.DEPTH, depth)
         for k, edge in enumerate((x - half_width, x + half_width, y - tall, y + tall)):
             last = (lens.across if k < 2 else lens.down) - 1
@@ -338,10 +338,11 @@ def descend(
 
         axes, moves, first = _axes(table, at), _three(work, MOVE), _three(start, at + SCALE)
         widest = _MOST_GROWTH * most(first[0], most(first[1], first[2]))
+        thinnest = load(state, own + THINNEST)
         for k in range(3):
             move = _dot((axes[0][k], axes[1][k], axes[2][k]), moves) * rates.move
             store(table, at + POSITION + k, load(table, at + POSITION + k) - move)
-            size = sizes[k] * _shrunk(load(work, GROW + k) * rates.grow)
+            size = most(sizes[k] * _shrunk(load(work, GROW + k) * rates.grow), thinnest)
             store(
                 table, at + SCALE + k, least(most(size, first[k] * (1 / _MOST_SHRINKING)), widest)
             )

@@ -19,9 +19,11 @@ from splatflow.splats.levels.refit.lanes import (
     bits,
     evens,
     least,
+    least_positive,
     load,
     most,
     odds,
+    ones,
     spread,
     store,
     where,
@@ -50,12 +52,18 @@ _GREY, _GREY_VARIANCE = 0.5, 0.12
 # A patch of the canvas: colours, transmittance, and the ceilings that `render/blend.py` explains.
 # The backward pass has the slope by each colour, transmittance, and what is still to come.
 _CLEAR, _CEILING, _BEHIND, _LAYERS = 3, 4, 4, 7
-CANVAS_FLOATS = PATCHES * _LAYERS * LANES
-_DIGIT, _AHEAD, _BATCH = 11, 6, 32
+_DIGIT, _AHEAD, _BATCH, _LISTED = 11, 6, 32, 6
+# After the patches come a batch's footprints, and the list of their patches.
+_BATCH_VALUES = PATCHES * _LAYERS * LANES
+_STEPS = _BATCH_VALUES + _BATCH * LANES
+CANVAS_FLOATS = _STEPS + _BATCH * PATCHES + _LISTED
 
-_LANE_X, _LANE_Y = (np.float32(at - 1.5) for at in np.divmod(np.arange(LANES), 4)[::-1])
-_PATCH_X, _PATCH_Y = (np.float32(4 * at + 2) for at in np.divmod(np.arange(PATCHES), 8)[::-1])
-_PEAK_SCALE = 1 / (1.6487**8 - 1)
+_LANE_X, _LANE_Y = ((at - 1.5).astype(np.float32) for at in np.divmod(np.arange(LANES), 4)[::-1])
+_PATCH_X, _PATCH_Y = (
+    (4 * at + 2).astype(np.float32) for at in np.divmod(np.arange(PATCHES), 8)[::-1]
+)
+_SAMPLE_X, _SAMPLE_Y = _PATCH_X[:, None] + _LANE_X, _PATCH_Y[:, None] + _LANE_Y
+PEAK_SCALE = 1 / (1.6487**8 - 1)
 
 
 @inline
@@ -69,7 +77,7 @@ def _alpha(u: Lanes, v: Lanes, peak: Lanes) -> Lanes:
 
 
 @inline
-def _placed(footprints: Array, at: int, left: Any, top: Any) -> tuple[Any, Any, Any, Any, Any]:
+def _placed(footprints: Array, at: Any, left: Any, top: Any) -> tuple[Any, Any, Any, Any, Any]:
     """Return UX, UY and VY, and u and v at the tile's corner."""
     ux, uy, vy = (
         footprints[np.uint64(at + UX)],
@@ -81,9 +89,8 @@ def _placed(footprints: Array, at: int, left: Any, top: Any) -> tuple[Any, Any, 
 
 
 @inline
-def _patches(footprints: Array, at: int, left: Any, top: Any) -> Any:
+def _patches(ux: Any, uy: Any, vy: Any, u0: Any, v0: Any) -> Any:
     """Return a bit for each patch of the tile in which the footprint may show."""
-    ux, uy, vy, u0, v0 = _placed(footprints, at, left, top)
     found, slack_u, slack_v = np.uint64(0), spread(ux + abs(uy)) * 1.5, spread(vy) * 1.5
     for part in range(PATCHES // LANES):
         x, y = load(_PATCH_X, part), load(_PATCH_Y, part)
@@ -93,9 +100,9 @@ def _patches(footprints: Array, at: int, left: Any, top: Any) -> Any:
 
 
 @inline
-def _paint(footprints: Array, at: int) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+def _paint(footprints: Array, at: Any) -> tuple[Lanes, Lanes, Lanes, Lanes]:
     return (
-        spread(footprints[np.uint64(at + PEAK)]) * _PEAK_SCALE,
+        spread(footprints[np.uint64(at + PEAK)]),
         spread(footprints[np.uint64(at + RED)]),
         spread(footprints[np.uint64(at + GREEN)]),
         spread(footprints[np.uint64(at + BLUE)]),
@@ -116,61 +123,56 @@ def _total(value: Lanes) -> Lanes:
 
 
 @inline
-def _lower_ceilings(canvas: Array, todo: Any) -> None:
-    """What lies behind can add at most white. That binds only where a brighter splat follows."""
-    while todo:
-        at = np.int64(trailing_zeros(todo)) * _LAYERS
-        todo &= todo - np.uint64(1)
-        for k in range(3):
-            ceiling = load(canvas, at + k) + load(canvas, at + _CLEAR)
-            # Not `least`, which would become a masked store, and stall the next load.
-            excess = most(load(canvas, at + _CEILING + k) - ceiling, 0)
-            store(canvas, at + _CEILING + k, load(canvas, at + _CEILING + k) - excess)
-
-
-@inline
 def _forward(
     footprints: Array, rows: Array, left: Any, top: Any, canvas: Array, drawn: Array
 ) -> tuple[int, int]:
-    """Blend a tile, and note the patches of each row. Return the rows used and patches drawn."""
+    """Blend a tile, and note the patches of each row. Return the rows used and patches drawn.
+
+    Most footprints touch a few patches, and a loop over those would end at a misprediction. So
+    the patches of a batch of rows are first put in one list.
+    """
     for patch in range(PATCHES):
         for layer in range(_LAYERS):
             store(canvas, patch * _LAYERS + layer, layer >= _CLEAR)
-    one, work = np.uint64(1), 0
-    open_ = ~np.uint64(0)
-    for entry in range(len(rows)):
-        # Patches are found for a batch of rows. Row by row, each loop's length would wait for the
-        # whole blending of the row before, and the processor could overlap nothing.
-        if entry % _BATCH == 0:
-            if not open_:
-                return entry, work
-            for later in range(entry, min(entry + _BATCH, len(rows))):
-                ahead = rows[np.uint64(min(later + _BATCH, len(rows) - 1))]
-                prefetch(footprints, np.int64(ahead) * LANES)
-                at = np.int64(rows[np.uint64(later)]) * LANES
-                drawn[np.uint64(later)] = _patches(footprints, at, left, top) & open_
-        todo, row = drawn[entry], np.int64(rows[entry])
-        if not todo:
-            continue
-        ux, uy, vy, u0, v0 = _placed(footprints, row * LANES, left, top)
-        peak, red, green, blue = _paint(footprints, row * LANES)
-        lane_u = load(_LANE_X, 0) * ux + load(_LANE_Y, 0) * uy + u0
-        lane_v = load(_LANE_Y, 0) * vy + v0
-        if bits(most(red, most(green, blue)) > 1):
-            _lower_ceilings(canvas, todo)
-        while todo:
-            patch = trailing_zeros(todo)
-            todo &= todo - one
-            across, down, at = _PATCH_X[patch], _PATCH_Y[patch], np.int64(patch) * _LAYERS
-            alpha = _alpha(lane_u + (across * ux + down * uy), lane_v + down * vy, peak)
+    u, work, open_ = np.uint64, 0, ~np.uint64(0)
+    steps, batch = canvas[_STEPS:].view(np.uint32), canvas[_BATCH_VALUES:]
+    for first in range(0, len(rows), _BATCH):
+        if not open_:
+            return first, work
+        count, is_bright = 0, False
+        for j in range(min(_BATCH, len(rows) - first)):
+            prefetch(footprints, np.int64(rows[u(min(first + j + _BATCH, len(rows) - 1))]) * LANES)
+            row = np.int64(rows[u(first + j)])
+            ux, uy, vy, u0, v0 = _placed(footprints, row * LANES, left, top)
+            own = load(footprints, row)
+            store(batch, j, own)
+            batch[u(j * LANES + X)], batch[u(j * LANES + Y)] = u0, v0
+            is_bright |= bits(own > 1) >> u(RED) & u(7) != 0
+            drawn[u(first + j)] = todo = _patches(ux, uy, vy, u0, v0) & open_
+            end = count + ones(todo)
+            for more in range(count, max(end, count + 1), _LISTED):
+                for k in range(_LISTED):
+                    steps[u(more + k)] = u(j * LANES << 8) | trailing_zeros(todo)
+                    todo &= todo - u(1)
+            count = end
+        for step in range(count):
+            which, mine = u(steps[step]) & u(PATCHES - 1), u(steps[step]) >> u(8)
+            x, y, at = load(_SAMPLE_X, which), load(_SAMPLE_Y, which), np.int64(which) * _LAYERS
+            across = x * batch[mine + u(UX)] + y * batch[mine + u(UY)] + batch[mine + u(X)]
+            down = y * batch[mine + u(VY)] + batch[mine + u(Y)]
+            alpha = _alpha(across, down, spread(batch[mine + u(PEAK)]))
             clear = load(canvas, at + _CLEAR)
             weight = where((alpha > FAINTEST) & (clear > _OPAQUE), alpha * clear, 0)
+            for k in range(3):
+                colour = load(canvas, at + k)
+                store(canvas, at + k, colour + weight * batch[mine + u(RED + k)])
+                if is_bright:  # Otherwise the sum can only fall, and a later one will serve.
+                    ceiling = least_positive(load(canvas, at + _CEILING + k), colour + clear)
+                    store(canvas, at + _CEILING + k, ceiling)
             clear -= weight
             store(canvas, at + _CLEAR, clear)
-            for k, own in enumerate((red, green, blue)):
-                store(canvas, at + k, load(canvas, at + k) + weight * own)
-            open_ &= ~(np.uint64(bits(clear > _OPAQUE) == 0) << patch)
-            work += 1
+            open_ &= ~(u(bits(clear > _OPAQUE) == 0) << which)
+        work += count
     return len(rows), work
 
 
@@ -229,14 +231,13 @@ def _backward(
             continue
         ux, uy, vy, u0, v0 = _placed(footprints, row * LANES, left, top)
         peak, red, green, blue = _paint(footprints, row * LANES)
-        lane_u = load(_LANE_X, 0) * ux + load(_LANE_Y, 0) * uy + u0
-        lane_v, none = load(_LANE_Y, 0) * vy + v0, spread(0)
+        none = spread(0)
         by_u = by_v = by_uu = by_uv = by_vv = by_peak = by_red = by_green = by_blue = none
         while todo:
             patch = trailing_zeros(todo)
             todo &= todo - np.uint64(1)
-            across, down, at = _PATCH_X[patch], _PATCH_Y[patch], np.int64(patch) * _LAYERS
-            u, v = lane_u + (across * ux + down * uy), lane_v + down * vy
+            x, y, at = load(_SAMPLE_X, patch), load(_SAMPLE_Y, patch), np.int64(patch) * _LAYERS
+            u, v = x * ux + y * uy + u0, y * vy + v0
             alpha, clear = _alpha(u, v, peak), load(canvas, at + _CLEAR)
             shows = (alpha > FAINTEST) & (clear > _OPAQUE)
             weight = where(shows, alpha * clear, 0)
@@ -329,7 +330,7 @@ def list_by_depth(footprints: Array, shown: Array, items: Array, spare: Array) -
                 item = item << 5 | np.int64(footprints[np.uint64(row * LANES + side)])
             depth = np.int64(words[np.uint64(row * LANES + DEPTH)])
             items[np.uint64(count)], spare[np.uint64(count)] = item, depth
-            count, low, high = count + 1, min(low, depth), max(high, depth)
+            count, low, high = count + 1, min(low, int(depth)), max(high, int(depth))
 
     # Positive floats sort as their bits do. Two digits of those tell depths to a few millionths.
     shift, digit = 0, (1 << _DIGIT) - 1

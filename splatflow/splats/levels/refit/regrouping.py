@@ -17,7 +17,7 @@ from splatflow.splats.levels.refit.fitting import Fitting
 _ROUNDS = 2
 # Against the error at this quantile. What no picture showed must still look right to someone who
 # goes there, so it keeps some weight.
-_USUAL, _LEAST_ERROR, _MOST_ERROR = 0.7, 0.1, 100.0
+_USUAL, _LEAST_ERROR, _MOST_ERROR = 0.7, 0.25, 100.0
 _FRACTION_BITS = 20
 
 
@@ -54,7 +54,8 @@ def shared_out(total: int, wants: Array, limits: Array) -> Array:
         )
     # In fixed point, so that rounding the running total cannot take a share past its limit.
     shares = np.rint((high * wants).clip(1, limits) * (1 << _FRACTION_BITS)).astype(np.int64)
-    return np.diff(np.cumsum(shares) + (1 << _FRACTION_BITS - 1) >> _FRACTION_BITS, prepend=0)
+    totals = (np.cumsum(shares) + (1 << _FRACTION_BITS - 1)) >> _FRACTION_BITS
+    return np.asarray(np.diff(totals, prepend=0))
 
 
 def joined(blocks: Sequence[Block]) -> Block:

@@ -23,16 +23,17 @@ Vector = tuple[float, float, float]
 
 TILE, _MOST_TILES = 32, 32
 _BLUR, _MIP_BLUR = 0.3, 0.1
-# The smallest screen: the pixels across a whole object, and its focal length outside and inside.
+# A small screen: the pixels across a whole object, and its focal length outside and inside.
 _ACROSS, _FOCAL, _FOCAL_INSIDE = 400, 600, 330
-# Larger screens and closer looks magnify it by up to the square of this.
-_ROOT_OF_ZOOM = 1.7
+# Quantiles of how much other screens and distances magnify that.
+_ZOOMS = 0.55, 0.9, 1.05, 1.25, 1.7, 3.2
+_BELOW_AN_OBJECT, _BELOW_GROUND = 0.3, 0.05
 # In pixels. A scene whose usual splat would be smaller is looked at a part at a time.
 _SMALLEST_SPLAT = 0.3
 _RAYS, _EYES, _FEWEST_SIGHTLINES = 48, 1024, 16
 # The shares of a place's views that are along a sightline, and from any other standing place.
 _ALONG_SIGHTLINES, _FROM_STANDING = 0.65, 0.2
-_WIDEST_TANGENT, _TAIL = 1.0, 0.001
+_WIDEST_TANGENT, _TAIL = 1.0, 0.002
 
 
 class Lens(NamedTuple):
@@ -63,19 +64,22 @@ class Viewing:
     body: Array
     """The corners of the subject."""
     pixel: float
-    """The length that a pixel covers in the farthest view from outside."""
-    above: Array | None = None
-    """The side from which a site or a place is mostly seen."""
+    """The length that a pixel covers on a small screen, from outside."""
+    above: Array = field(default_factory=lambda: np.zeros(3))
+    from_below: float = 0.5
+    """The share of views from outside that are not from `above`."""
     sightlines: Array = field(default_factory=lambda: np.empty((0, 2, 3)))
     """In a place: eyes in its standing room, each with a point that it sees."""
     cell: float = 0.0
     """How exact those are."""
+    farthest: float = 1.0
+    """Half the views are made smaller, by up to this many times."""
 
     @classmethod
     def of(cls, scene: Scene, mode: str) -> "Viewing":
         viewing = cls._sized(mode, scene.sample.body, scene.sample.subject.longest)
-        if scene.kind != "object":
-            viewing = replace(viewing, above=direction_of(scene.likely_up))
+        below = _BELOW_AN_OBJECT if scene.kind == "object" else _BELOW_GROUND
+        viewing = replace(viewing, above=direction_of(scene.likely_up), from_below=below)
         if scene.is_walked and scene.floor and scene.eye_height > 0:
             space = Occupancy.of(scene.dense.subject, scene.floor, scene.eye_height)
             lines = _sightlines(space, bool(scene.floor.storey)).reshape(-1, 3)
@@ -98,10 +102,22 @@ class Viewing:
         # Rounding hides what differs between maths libraries.
         return cls(mode, body, float(f"{pixel or 1:.3g}"))
 
+    def for_level(self, share: float) -> "Viewing":
+        """Return the views of a level with this share of the splats, which shows from afar."""
+        return replace(self, farthest=max(0.5 / math.sqrt(share), 1.0))
+
+    def near(self, boxes: Array) -> "Viewing":
+        """Keep few enough sightlines to send to a task: most of those that end in these boxes."""
+        ends, is_near = self.sightlines[:, 1], np.zeros(len(self.sightlines), bool)
+        for low, high in boxes:
+            is_near |= ((ends > low - self.cell) & (ends < high + self.cell)).all(axis=1)
+        lines = _thinned(self.sightlines[is_near], 4096), _thinned(self.sightlines[~is_near], 512)
+        return replace(self, sightlines=np.concatenate(lines))
+
     def in_units(self, centre: Array, length: float) -> "Viewing":
         body, lines = ((points - centre) / length for points in (self.body, self.sightlines))
-        sizes = {"pixel": self.pixel / length, "cell": self.cell / length}
-        return Viewing(self.mode, body, above=self.above, sightlines=lines, **sizes)
+        pixel, cell = self.pixel / length, self.cell / length
+        return replace(self, body=body, pixel=pixel, sightlines=lines, cell=cell)
 
 
 def surveying_views(cloud: Cloud, context: PlanContext, up: Up | None = None) -> Plan[Viewing]:
@@ -144,10 +160,12 @@ class Views:
 
     def next(self) -> Lens:
         (eye, aim, focal), draw = self._pose(), self.random.random
-        focal *= (1 + (_ROOT_OF_ZOOM - 1) * draw() * draw()) ** 2
+        rank, part = divmod(draw() * (len(_ZOOMS) - 1), 1)
+        focal *= _ZOOMS[int(rank)] * (1 - part) + _ZOOMS[int(rank) + 1] * part
+        focal /= 1 + (self.viewing.farthest - 1) * max(2 * draw() - 1, 0)
         forward = _unit(aim - eye)
-        right = _unit(np.cross(forward, _direction(self.random)))
-        axes = np.array([right, np.cross(forward, right), forward])
+        right = _unit(_cross(forward, _direction(self.random)))
+        axes = np.array([right, _cross(forward, right), forward])
         low, high, share = self._frame(turned(axes, self.points - eye))
         sides = np.maximum(high - low, 8 / focal)
         zoom = min(
@@ -171,7 +189,7 @@ class Views:
         )
 
     def _pose(self) -> tuple[Array, Array, float]:
-        """Return an eye, a point to look at, and the smallest screen's focal length."""
+        """Return an eye, a point to look at, and a small screen's focal length."""
         viewing, random, kind = self.viewing, self.random, self.random.random()
         aim = self._any(self.points)
         if len(viewing.sightlines) and kind < _ALONG_SIGHTLINES + _FROM_STANDING:
@@ -182,7 +200,7 @@ class Views:
                 eye = eyes[((eyes - aim) ** 2).sum(axis=1).argmin()]
             return eye + viewing.cell * _direction(random), aim, _FOCAL_INSIDE
         side = _direction(random)
-        if viewing.above is not None and (side * viewing.above).sum() < 0 and random.random() < 0.9:
+        if (side * viewing.above).sum() < 0 and random.random() > 2 * viewing.from_below:
             side = -side
         # A background is seen from near the subject.
         return aim.clip(*viewing.body) + side * (_FOCAL * viewing.pixel), aim, _FOCAL
@@ -194,7 +212,8 @@ class Views:
         if not len(ahead):
             return np.zeros(2), np.zeros(2), 0.0
         count = math.ceil(len(ahead) * min(0.5 + self.random.random(), 1))
-        rows = ahead[np.argsort(off_axis[ahead] / local[ahead, 2], kind="stable")[:count]]
+        tangents = off_axis[ahead] / local[ahead, 2]
+        rows = ahead[tangents <= np.partition(tangents, count - 1)[count - 1]]
         places, reaches, depths = local[rows, :2], self.reaches[rows, None], local[rows, 2:]
         low = trimmed((places - reaches) / depths, _TAIL)[0].clip(-_WIDEST_TANGENT)
         high = trimmed((places + reaches) / depths, _TAIL)[1].clip(max=_WIDEST_TANGENT)
@@ -205,10 +224,20 @@ class Views:
         return np.asarray(rows[int(self.random.random() * len(rows))])
 
 
+def _thinned(rows: Array, most: int) -> Array:
+    return rows[:: len(rows) // most + 1]
+
+
 def _direction(random: np.random.Generator) -> Array:
     while not 0.01 < ((point := 2 * random.random(3) - 1) ** 2).sum() < 1:
         pass
     return _unit(point)
+
+
+def _cross(first: Array, second: Array) -> Array:
+    """numpy's own takes as long as a small picture."""
+    (a, b, c), (x, y, z) = first.tolist(), second.tolist()
+    return np.array([b * z - c * y, c * x - a * z, a * y - b * x])
 
 
 def _unit(vector: Array) -> Array:
