@@ -114,8 +114,8 @@ def _of_editor(document: Mapping[str, Any]) -> Track:
     timeline, fov = document["timeline"], document.get("camera", {}).get("fov", FOV)
     frames, fps = int(timeline["frames"]), float(timeline.get("frameRate", FPS))
     poses = document["poseSets"][0]["poses"] if document["poseSets"] else []
-    timed = sorted((float(at.get("frame", n * fps)), n) for n, at in enumerate(poses))
-    timed = [(time, poses[n]) for time, n in timed if time < frames]
+    order = sorted((float(at.get("frame", n * fps)), n) for n, at in enumerate(poses))
+    timed = [(time, poses[n]) for time, n in order if time < frames]
     keys = [_key(at["position"], at["target"], (0, 1, 0), at.get("fov", fov)) for _, at in timed]
     times, smoothness = np.array([time for time, _ in timed]), float(timeline.get("smoothness", 1))
     period = frames if timeline.get("loop", True) else None
@@ -130,7 +130,8 @@ def _of_viewer(document: Mapping[str, Any]) -> Track:
     times, values = np.array(track["keyframes"]["times"], float), track["keyframes"]["values"]
     eyes, targets = (np.reshape(values[name], (-1, 3)) for name in ("position", "target"))
     fovs = values.get("fov") or [FOV] * len(eyes)
-    keys = [_key(*at, (0, 1, 0), fov) for *at, fov in zip(eyes, targets, fovs, strict=True)]
+    poses = zip(eyes, targets, fovs, strict=True)
+    keys = [_key(eye, target, (0, 1, 0), fov) for eye, target, fov in poses]
     smoothness = None if track.get("interpolation") == "step" else float(track.get("smoothness", 1))
     # The viewer takes a second more to come back from a key at the very end.
     period = (seconds + (seconds == times[-1] / fps)) * fps

@@ -130,7 +130,7 @@ def snapped(area: Array, size: float) -> Array:
     """Widen an area to multiples of the pixel size, so that the pixels of all maps line up."""
     _sides(area[1] - area[0], size)
     low, high = np.round(area / size, 4)
-    return np.array([np.floor(low), np.ceil(high)]) * size
+    return np.array([np.floor(low) * size, np.ceil(high) * size])
 
 
 def _sides(extent: Array, size: float) -> tuple[int, int]:
@@ -178,4 +178,4 @@ def _extent(sample: Sample, boxes: Array) -> Array:
     """Cover every splat, but only the bulk along an axis that has far floaters."""
     whole, bulk = np.stack([boxes[:, :, 0].min(axis=0), boxes[:, :, 1].max(axis=0)], axis=1)
     is_near = (whole[0] >= sample.fence[0]) & (whole[1] <= sample.fence[1])
-    return np.where(is_near, whole, bulk)
+    return np.asarray(np.where(is_near, whole, bulk))

@@ -34,12 +34,13 @@ class Stencil:
     outlines: Sequence[Outline]
     camera: Camera
     depths: Array
-    """From the top of the scene to its bottom."""
+    """Through the whole height of the scene."""
     reach: float
 
     @classmethod
     def of(cls, cloud: Cloud, sample: Sample, camera: Camera) -> "Stencil":
-        depths = np.linspace(*turned(camera.axes, sample.bulk - camera.eye)[:, 2], _DEPTHS)
+        one, other = turned(camera.axes, sample.bulk - camera.eye)[:, 2]
+        depths = np.linspace(one, other, _DEPTHS)
         return cls(outlines_of(cloud, sample), camera, depths, sample.usual_reach)
 
     def __call__(self, planes: Array, left: int, top: int) -> None:

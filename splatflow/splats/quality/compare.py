@@ -200,9 +200,9 @@ def comparison_job(
 
         return Plan([*changing, *drawings, scoring, reporting], run)
 
-    last, *others = [at for at in (target, request and request.destination) if at] or [None]
+    outputs = [*filter(None, [target]), *([request.destination] if request else [])]
     inputs = [*a.inputs, *b.inputs, *own.files]
-    return Job(plan, inputs=inputs, destination=last, others=[*filter(None, others)])
+    return Job(plan, inputs=inputs, destination=outputs[0] if outputs else None, others=outputs[1:])
 
 
 def comparison_text(found: Comparison) -> str:

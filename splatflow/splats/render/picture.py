@@ -171,8 +171,8 @@ def write(
             return any(patches)
 
         reads = len(cameras) * strips_of(cameras[0]) * requests_to_read(context.scratch)
-        figures = {"output_bytes": 3 * still.pixels, "requests": reads + requests_to_write(target)}
-        return Plan([picturing, stage], run, files=1, **figures)
+        size, requests = 3 * still.pixels, reads + requests_to_write(target)
+        return Plan([picturing, stage], run, output_bytes=size, files=1, requests=requests)
 
     if format == "MP4":
         shot = replace(shot, has_even_sides=True)

@@ -11,6 +11,7 @@ from PIL import Image, ImageSequence
 import splatflow as sf
 from splatflow.splats.render import drawing
 from splatflow.splats.sources.cameras import read_track
+from splatflow.storage.location import Location
 from tests.splats.edits.scenes import UTM, ball, georeferenced
 from tests.splats.reference import save_ply
 from tests.splats.render.scenes import globe, lawn, painted
@@ -178,6 +179,15 @@ def test_a_video_holds_the_frames_and_the_same_bytes_on_any_resources(name, sche
     blocks, cluster = cloud.chunk(splat=211), sf.Resources(scheduler=scheduler)
     sf.write_cloud(blocks, second := tmp_path / f"b{name}", fps=12.5, resources=cluster, **options)
     assert first.read_bytes() == second.read_bytes()
+
+
+@pytest.mark.slow
+def test_frames_on_object_storage_are_those_on_a_disk(s3, tmp_path):
+    remote = sf.Resources(scratch=s3.url("temp"))
+    for name, last in (("a.mp4", "a.mp4"), ("a.webp", "a.webp"), ("a.png", "a.0001.png")):
+        sf.write_cloud(lawn(9), tmp_path / name, turntable=2, size=32)
+        sf.write_cloud(lawn(9), s3.url(name), turntable=2, size=32, resources=remote)
+        assert Location.of(s3.url(last)).read() == (tmp_path / last).read_bytes()
 
 
 def test_frames_read_the_cloud_no_more_often_than_one_picture_does(tmp_path):
