@@ -107,6 +107,7 @@ def costs(flat, folder, repeats):
         report(
             f"{name}, in conversions", cost.seconds / conversion.seconds, at_most=3, detail=detail
         )
+        report(f"{name}, in CPU time", cost.cpu_seconds / conversion.cpu_seconds, at_most=3)
         report(f"{name}, peak MB", cost.peak_mb, at_most=1000)
 
 

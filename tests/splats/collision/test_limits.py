@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import splatflow as sf
+from splatflow.storage.location import Location
 from tests.splats.collision import places
 from tests.splats.collision.reading import read_voxels
 from tests.splats.render.scenes import globe
@@ -122,3 +123,13 @@ def test_the_bytes_are_the_same_on_any_resources(scheduler, tmp_path, monkeypatc
     monkeypatch.setattr("splatflow.splats.collision.space._MOST_RECORDS", 5000)
     backwards = house.isel(splat=slice(None, None, -1)).chunk(splat=9973)
     assert files(backwards, tmp_path / "c", workers=3, memory="300MB") == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_output_and_scratch_on_object_storage(name, s3, tmp_path):
+    sf.write_cloud(flat(), tmp_path / name, voxel_size=0.1)
+    resources = sf.Resources(scratch=s3.url("temp"))
+    sf.write_cloud(flat(), s3.url(f"out/{name}"), voxel_size=0.1, resources=resources)
+    for file in tmp_path.glob("a.*"):
+        assert Location.of(s3.url(f"out/{file.name}")).read() == file.read_bytes()
