@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
+from splatflow.core.errors import UNPRINTABLE
 from splatflow.core.sizes import MB, MIB, ceil_div, round_up
 from splatflow.formats.damage import (
     MALFORMED,
@@ -141,7 +142,7 @@ def _place(entry: dict[str, Any], first: int) -> ChunkPlace:
     # A download must not name any file outside its own folder.
     name = unquote(entry["filename"])
     parts = [part for part in name.replace("\\", "/").split("/") if part != "."]
-    if not (name.isprintable() and parts and all(parts)) or ".." in parts or ":" in name[:2]:
+    if UNPRINTABLE.search(name) or not (parts and all(parts)) or ".." in parts or ":" in name[:2]:
         raise DamagedError(f"names the chunk {name!r:.60}, which is no file in its folder")
     return ChunkPlace("/".join(parts), 0, size)
 

@@ -41,8 +41,6 @@ class Branch(NamedTuple):
 
     section: RecordSpan
     cut: RecordSpan
-    given: int
-    """The nodes that it began with."""
 
 
 def node_layout(splats: Lossless) -> Lossless:
@@ -111,7 +109,7 @@ class TreeBuilder:
         tree.widen_smallest(rows)
         cut = cut[np.argsort(tree.place[cut], kind="stable")]
         file = self._spilled(tree, section, np.append(rows, cut)).file
-        return Branch(RecordSpan(file, 0, len(rows)), RecordSpan(file, len(rows), len(cut)), given)
+        return Branch(RecordSpan(file, 0, len(rows)), RecordSpan(file, len(rows), len(cut)))
 
     def _spilled(self, tree: NodeTree, section: int, rows: Array) -> RecordSpan:
         file = self.folder / f"section-{section}"

@@ -46,8 +46,8 @@ def open_cloud(
     """Open splat files or stores as one lazy, chunked cloud.
 
     It reads PLY in any dialect, compressed PLY, `.splat`, `.ksplat`, SPZ, SOG, streamed SOG,
-    glTF, 3D Tiles, CSV, a zip of one PLY, and zarr stores. The points of LAS, LAZ and plain PLY
-    become splats that are sized from their neighbours.
+    glTF, 3D Tiles, `.rad`, CSV, a zip of one PLY, and zarr stores. The points of LAS, LAZ and
+    plain PLY become splats that are sized from their neighbours.
 
     Args:
         paths: A path, URL or glob, or several. They are merged as by `merge_clouds`, in the order

@@ -129,7 +129,7 @@ def write(
             ranges = merging.run(workspace, builder.windows, shares[0])
             rows.discard_runs()
             lowest = {number: branch for branches in ranges for number, branch in branches}
-            lossy.valid_count([lossy.WriteCounts(branch.given) for branch in lowest.values()])
+            lossy.valid_count([lossy.WriteCounts(len(lowest))])
             sections = _coarsened(workspace, coarsening, builder, lowest, shares[1:])
             place = workspace.staged(destination).parent / folder
             place = place if split else workspace.folder("chunks")
@@ -145,8 +145,15 @@ def write(
                 progress.note(audit.run(workspace).text())
             return written
 
-        beside = {"output_bytes": size, "files": chunks, "folders": 1} if split else {}
-        return Plan([survey, merging, coarsening, encoding, file, *audits], run, **beside)
+        return Plan(
+            [survey, merging, coarsening, encoding, file, *audits],
+            run,
+            output_bytes=size * split,
+            files=chunks * split,
+            folders=int(split),
+            # An audit reads each chunk for the tree too, and each of its tasks the header.
+            requests=len(audits) * chunks * (3 + 2 * split) * requests_to_read(destination),
+        )
 
     return rows.job(
         destination, plan, companions=[*[folder] * split, *(AUDIT_FILES if rules else ())]

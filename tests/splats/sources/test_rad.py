@@ -118,3 +118,16 @@ def test_an_output_never_replaces_the_chunks_that_it_reads(tmp_path):
     with pytest.raises(sf.SplatflowError, match="which is an input"):
         sf.write_cloud(sf.open_cloud(tmp_path / "b.rad"), tmp_path / "a.rad", overwrite=True)
     assert (tmp_path / "a.rad").stat().st_size == copy
+
+
+def test_spark_means_the_same_by_the_rarer_encodings(engine, tmp_path):
+    """Our tests' writer stands in for Spark's builder, so the viewer must agree with the reader."""
+    block, eye = BLOCK | {"log_scale": BLOCK["log_scale"] / 6 - 0.7}, (5, -4, 12)
+    rare = {"center": "f16_lebytes", "alpha": "r8", "rgb": "r8", "scales": "ln_f16"}
+    rare |= {"orientation": "f16", "sh": "s8_delta"}
+    block["log_scale"][0] = 1
+    data = foreign_rad(block, rare, ([49, *[0] * 49], [1, *[0] * 49]))
+    sf.write_cloud(opened(data, tmp_path), tmp_path / "a.ply")
+    expected, _ = engine.draw_spark(tmp_path / "a.ply", eye)
+    assert engine.covered(expected) > 0.05
+    assert engine.psnr(engine.draw_spark(tmp_path / "a.rad", eye)[0], expected) > 50
