@@ -30,8 +30,9 @@ _LEVEL_RATIO = 3
 # by the parent's distance, so a speck of sky could otherwise hide what is close to the camera.
 _STRAY_SIZES = 4
 # A viewer with no budget still draws the nodes that are under a pixel, and specks merge worst. So
-# this share of the finest merged nodes is widened to one size, at which they are opened together.
-_WIDENED_SHARE = 0.25
+# this share of the finest merged nodes is widened to one size, at which they are opened together:
+# a view that would draw well over half of a place's splats gets them all.
+_WIDENED_SHARE, _MOST_WIDENING = 0.6, 3
 # `merge_groups` widens a splat whose opacity would pass 1. Spark draws such opacities, which looks
 # 1.4 dB better, so they are all divided by this for the merge.
 _DIMMING = 8192
@@ -91,7 +92,7 @@ class NodeTree:
             sizes = lod_size(merged["log_scale"], opacity)
             least = np.quantile(sizes, _WIDENED_SHARE, method="lower")
             rows, opacity, sizes = (at[sizes < least] for at in (rows, opacity, sizes))
-            growth = least / np.maximum(sizes, least / 2)
+            growth = least / np.maximum(sizes, least / _MOST_WIDENING)
             self.nodes["log_scale"][rows] += np.log(growth)[:, None]
             _set_opacity(self.nodes, rows, np.where(opacity > 1, opacity, opacity / growth))
 

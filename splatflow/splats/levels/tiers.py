@@ -92,6 +92,7 @@ class TreeBuilder:
         if self.viewing:
             tree.refit(tree.given // 2, min(_FEWEST_REFITTED, tree.given // 2), self.viewing)
         rows = tree.link(tree.parent >= 0, ROOT_SECTION, first=1)
+        tree.widen_smallest(rows)
         return self._spilled(tree, ROOT_SECTION, np.append(tree.top, rows))
 
     def _branch(self, block: Block, share: float, section: int) -> Branch:
@@ -106,7 +107,7 @@ class TreeBuilder:
         is_open = np.append(tree.opened_for(kept), True)
         is_under = ~is_open[tree.parent]
         rows, cut = tree.link(is_under, section), np.flatnonzero(~is_under & ~is_open[:-1])
-        tree.widen_smallest(rows)
+        tree.widen_smallest(np.append(rows, cut))
         cut = cut[np.argsort(tree.place[cut], kind="stable")]
         file = self._spilled(tree, section, np.append(rows, cut)).file
         return Branch(RecordSpan(file, 0, len(rows)), RecordSpan(file, len(rows), len(cut)))
