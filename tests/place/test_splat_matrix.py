@@ -109,6 +109,7 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 def every(formats):
     slow = dict.fromkeys((".las", ".laz", ".csv"), pytest.mark.slow)
+    slow |= {at.name: pytest.mark.slow for at in PICTURES[1:]}
     cases = [pytest.param(at, id=at.name, marks=slow.get(at.name, ())) for at in formats]
     return pytest.mark.parametrize("format", cases)
 

@@ -111,6 +111,7 @@ def test_it_covers_the_bulk_or_the_crop_and_not_the_floaters():
     np.testing.assert_allclose(covered(cropped), [2, 3, 6, 9])
 
 
+@pytest.mark.slow
 def test_a_map_ends_at_the_edge_of_a_polygon_wherever_the_cloud_goes(tmp_path):
     def wrongly_drawn(cloud, east=0, north=0, outside=False):
         alpha = sf.orthophoto(cloud, 0.1).sel(band="alpha")
