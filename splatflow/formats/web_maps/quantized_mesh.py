@@ -66,10 +66,10 @@ def _code_vertices(
     """Return the range of heights, which includes `low` and `high`."""
     cells = heights.shape[0] - 3
     least, most = np.full(cells + 1, low, np.float32), np.full(cells + 1, high, np.float32)
-    for i in range(1, cells + 2):
-        line = heights[i, 1:]
-        for j in range(cells + 1):
-            least[j], most[j] = min(least[j], line[j]), max(most[j], line[j])
+    for row in range(1, cells + 2):
+        line = heights[row, 1:]
+        for k in range(cells + 1):
+            least[k], most[k] = min(least[k], line[k]), max(most[k], line[k])
     low, high = float(least.min()), float(most.max())
     angles = np.empty((cells + 1, 5))
     for k in range(cells + 1):

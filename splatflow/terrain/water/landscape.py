@@ -266,8 +266,8 @@ class Landscape:
             places = sample_at(j, x, level)[None], sample_at(i, y, level)[None]
             found = self.ground.land_at(*places)[0]
             lower = np.flatnonzero(found < (flat[near] if probe < sinking else 0))
-            for plane, values in ((nodes[X], x), (nodes[Y], y), (flat, found)):
-                plane.put(near[lower], values[lower])
+            for kept, values in ((nodes[X], x), (nodes[Y], y), (flat, found)):
+                kept.put(near[lower], values[lower])
         return land
 
 

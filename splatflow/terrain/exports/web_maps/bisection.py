@@ -73,7 +73,7 @@ def _collect(vertices: Array, indices: Array, errors: Array, tolerance: float) -
         for k in range(before):
             a, b, c = then[k] & 0xFFFF, then[k] >> 16 & 0xFFFF, then[k] >> 32
             middle = (a + b) >> 1
-            splits = np.int64(is_needed[np.uint64(middle)])
+            splits = 1 & is_needed[np.uint64(middle)]
             now[np.uint64(total + 1)] = c | a << 16 | middle << 32
             now[np.uint64(total)] = then[k] + splits * ((b | c << 16 | middle << 32) - then[k])
             total += 1 + splits
