@@ -17,6 +17,12 @@ from splatflow.splats.control.points import ControlPoints
 SWAPPED = "Two columns are probably swapped: easting and northing, or two of x, y and z."
 # Metres for the root of each metre of the site's width. Photos' positions may lack corrections.
 _LIMIT, _LIMIT_OF_PHOTOS = 0.02, 0.4
+# GNSS is no better on a small site. With corrections it errs by some 4 cm in height.
+_LEAST_ON_A_MAP = 0.15
+# Without them it errs by metres. So many photos show how far, as a multiple of their median.
+_MANY_PHOTOS, _TIMES_THE_MEDIAN, _MOST_NOISE = 10, 5.0, 30.0
+# Four points share a wrong height among them, and each shows only a quarter of it.
+_LEFT_OUT_OF_FOUR = 1.5
 # The points' spread across their line: as a share of that along it, and in RMS residuals.
 _THIN, _NOISY = 0.005, 3.0
 _FEWEST_TO_LEAVE_OUT, _MOST_TRIPLES, _ROWS_IN_AN_ERROR = 5, 300, 10
@@ -54,7 +60,13 @@ class ControlFit:
             return self.max_residual
         # By the median, so that a blunder does not widen the site.
         width = 2 * float(np.median(np.linalg.norm(self.points.surveyed, axis=1)))
-        return float(f"{(_LIMIT_OF_PHOTOS if self.points.photos else _LIMIT) * width**0.5:.2g}")
+        limit = (_LIMIT_OF_PHOTOS if self.points.photo_count else _LIMIT) * width**0.5
+        if self.points.crs:
+            limit = max(limit, _LEAST_ON_A_MAP)
+        if self.points.photo_count >= _MANY_PHOTOS:
+            noise = _TIMES_THE_MEDIAN * float(np.median(self.distances))
+            limit = max(limit, min(noise, _MOST_NOISE))
+        return float(f"{limit:.2g}")
 
     @property
     def left_out(self) -> Array:
@@ -74,7 +86,10 @@ class ControlFit:
         length, width, _ = _spreads(self.points.scanned)
         # One far blunder makes a line of any points.
         if width <= _THIN * length and (is_within or np.isnan(self._without_each[0]).all()):
-            raise self._in_a_line()
+            raise SplatflowError(
+                f"The points of {file} lie in a line, or too nearly so to fix the scan's turn "
+                "about it. Add a point well off to one side."
+            )
         if mirrored.max() <= self.limit and self._is_clearly_better(mirrored, self.distances):
             raise SplatflowError(
                 f"The points of {file} fit a mirror image of the scan: that leaves an RMS of "
@@ -87,14 +102,20 @@ class ControlFit:
                 f"In {file}, {self._blunder()}. The limit is {self.limit:g} m; --max-residual "
                 f"sets another.\n{self._table(rows)}"
             )
-        if _spreads(self.points.surveyed)[1] <= _NOISY * self.rms:
-            raise self._in_a_line()
+        if (across := _spreads(self.points.surveyed)[1]) <= _NOISY * self.rms:
+            raise SplatflowError(
+                f"The points of {file} lie too nearly in a line, or too close together, to fix the "
+                f"scan's turn: they spread {across:.3f} m across, with an RMS of {self.rms:.3f} m. "
+                "Add points further out, or more exact ones."
+            )
 
     def text(self) -> str:
         count = len(self.distances)
+        unchecked = "\nThree points cannot show a wrong height, which tilts the scan. Five can."
         return (
             f"{self._table(range(count))}\nRMS {self.rms:.3f} m over {count:,} points, with a "
             f"limit of {self.limit:g} m for each. Scale {self.similarity.scale:.8g} m to a unit."
+            f"{unchecked * (count == 3)}"
         )
 
     def _table(self, rows: Iterable[int]) -> str:
@@ -107,12 +128,6 @@ class ControlFit:
             cells = (f" {at:9.3f}".replace("nan", "  -") for at in figures[row, :shown])
             lines.append(names[row].ljust(width) + "".join(cells))
         return "\n".join(lines)
-
-    def _in_a_line(self) -> SplatflowError:
-        return SplatflowError(
-            f"The points of {self.points.file} lie in a line, or too nearly so to fix the scan's "
-            "turn about it. Add a point well off to one side."
-        )
 
     @cached_property
     def _mirrored_distances(self) -> Array:
@@ -156,9 +171,11 @@ class ControlFit:
     @cached_property
     def _outstanding(self) -> bool:
         """Whether a point is past the limit when left out, and has drawn the fit to itself."""
-        if (count := len(self.distances)) < _FEWEST_TO_LEAVE_OUT:
+        if (count := len(self.distances)) == 3:
             return False
         distances, squares = self._without_each
+        if count == 4:
+            return bool(np.fmin.reduce(distances) > _LEFT_OUT_OF_FOUR * self.limit)
         gain = (self.distances @ self.distances - squares) / 3
         is_odd = gain > _OUTSTANDING * squares / (3 * count - 10)
         return bool((is_odd & (distances > self.limit)).any())

@@ -60,9 +60,9 @@ def georeference(
         crs: That of the points and of the result; by default the cloud's own. With none, the points
             are on a flat grid of the site's own, in metres.
         cameras: A COLMAP model, transforms.json or cameras.json. It gives x, y and z to the rows
-            that have a photo's name instead.
+            that have a photo's name instead, and shows which way is up.
         max_residual: The metres by which a point may be off. By default 0.02 times the root of the
-            points' width in metres, and 20 times that for photos.
+            points' width in metres, and at least 0.15 in a CRS. Photos get far more.
         up: The axis that is nearest to up now. Points in one plane fit a mirror image too, and
             this tells the two apart. Without it the cameras do, or a survey that this call makes.
         resources: The memory, workers and scratch for that survey.
@@ -87,7 +87,7 @@ def georeference(
         return placed
     if stated is not None or (stated := up_direction(cloud)) is not None:
         _check_upright(fit, stated, "the axis that is said to be up")
-    elif photos := fit.points.photos:
+    elif photos := fit.points.cameras:
         # A photo is taken upright, or else looks down.
         down = sum(photo.axes[1] + photo.axes[2] for photo in photos)
         _check_upright(fit, -np.asarray(down), "the way that its cameras look")
@@ -182,20 +182,21 @@ def _check_upright(fit: ControlFit, up: Array, evidence: str, least: float = _UP
             f"{SWAPPED} If they are not, give the input's axis that is nearest to up as --up."
         )
     if not _is_level(fit):
-        _warn_of_mirror(fit)
+        warn(
+            f"The points of {fit.points.file} lie in one steep plane, so the scan stands upright "
+            "even if two columns are swapped. To rule that out, add a point well off that plane."
+        )
 
 
-def _checked_by_floor(cloud: Cloud, fit: ControlFit, placed: Cloud) -> Cloud | Job[Cloud]:
-    if not _is_level(fit):  # They are on a wall, which a survey may take for the floor.
-        _warn_of_mirror(fit)
-        return placed
-
+def _checked_by_floor(cloud: Cloud, fit: ControlFit, placed: Cloud) -> Job[Cloud]:
     def check(scene: Scene) -> None:
-        floor = scene.evident_floor
-        if floor and not floor.doubt:
-            _check_upright(fit, floor.axes[2], "its floor", _LEVEL)
-        elif not (floor and abs(_rise(fit, floor.axes[2])) > _LEVEL and fit.points.is_order_known):
-            _warn_of_mirror(fit)
+        if not (floor := scene.evident_floor) or floor.doubt:
+            raise SplatflowError(
+                f"The points of {fit.points.file} lie in one plane, so they fit a mirror image "
+                "too, and the scan has no clear floor to tell the two apart. Give --cameras, or "
+                "the input's axis that is nearest to up as --up, or add a point off that plane."
+            )
+        _check_upright(fit, floor.axes[2], "its floor", _LEVEL)
 
     def plan(context: PlanContext) -> Plan[Cloud]:
         survey = surveying(cloud, context, None)
@@ -208,11 +209,3 @@ def _checked_by_floor(cloud: Cloud, fit: ControlFit, placed: Cloud) -> Cloud | J
 
     name = token("georeference", cloud.kept_blocks(sampled_names(cloud)).name)
     return Job(plan, identity=name, inputs=cloud.inputs, expected=lambda _: placed)
-
-
-def _warn_of_mirror(fit: ControlFit) -> None:
-    way = "give the input's up as --up, or add" if _is_level(fit) else "add"
-    warn(
-        f"The points of {fit.points.file} lie in one plane, so nothing would show if two columns "
-        f"were swapped. To rule that out, {way} a point well off that plane."
-    )

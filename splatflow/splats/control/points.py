@@ -20,6 +20,7 @@ from splatflow.formats.splat_values import Array
 from splatflow.place.crs import LON_LAT, check_area, is_geocentric, to_degrees, units_of
 from splatflow.place.route import Route
 from splatflow.place.tangent import TangentRoute
+from splatflow.splats.sources.cameras import read_cameras
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
 
@@ -27,6 +28,7 @@ _MOST_BYTES = 16_000_000
 _WORKBOOKS = ZIP_MAGIC, b"\xd0\xcf\x11\xe0"
 # A site's own grid seldom starts so far out.
 _LIKE_A_MAP = 100_000
+_HIGHEST = 20_000
 _SWAPPED = "Two columns may be swapped, such as easting and northing, or longitude and latitude."
 
 
@@ -40,16 +42,17 @@ class ControlPoints:
     """Metres east, north and up of `centre`."""
     centre: Array
     crs: str | None
-    photos: list[Photo]
-    """The cameras of those points that are photos."""
-    is_order_known: bool
-    """Whether easting and northing, if swapped, would lie outside the CRS's area."""
+    photo_count: int
+    """How many of the points are photos."""
+    cameras: list[Photo]
 
     @classmethod
     def read(
         cls, path: PathLike, crs: str | None, cameras: PathLike | None = None
     ) -> "ControlPoints":
-        table, photos = _with_photos(file := Location.of(path), read_table(file), cameras)
+        table = read_table(file := Location.of(path))
+        known = [] if cameras is None else read_cameras(cameras)
+        table, photos = _with_photos(file, table, known)
         if len(table.lines) < 3:
             raise SplatflowError(
                 f"{file} has {counted(len(table.lines), 'control point')}. It takes three that are "
@@ -68,14 +71,18 @@ class ControlPoints:
                     f"{file} seems to hold a map's coordinates. Without --crs they are taken for "
                     "a flat grid in metres, and the result has no place on Earth."
                 )
-            return cls(file, names, table.scanned, points - centre, centre, None, photos, False)
-        is_order_known = not _is_in_area(crs, centre[[1, 0, 2]])
-        advice = "Check --crs." if is_order_known else _SWAPPED
+            return cls(file, names, table.scanned, points - centre, centre, None, photos, known)
+        if not is_geocentric(crs) and abs(centre[2] * units_of(crs)[2]) > _HIGHEST:
+            raise SplatflowError(
+                f"The site of {file} has a height of {centre[2]:,.0f}, which is far off the "
+                "ground. Check the unit of that column, and that it is not swapped with another."
+            )
+        advice = _SWAPPED if _is_in_area(crs, centre[[1, 0, 2]]) else "Check --crs."
         _check_area(crs, centre, f"The site of {file}", advice)
         surveyed = TangentRoute(crs, tuple(centre.tolist()))(points)
         if lost := list(compress(names, ~np.isfinite(surveyed.sum(axis=1)))):
             raise SplatflowError(f"In {file}, {listed(lost)} has no place in {crs:.60}.")
-        return cls(file, names, table.scanned, surveyed, centre, crs, photos, is_order_known)
+        return cls(file, names, table.scanned, surveyed, centre, crs, photos, known)
 
 
 def read_table(file: Location) -> ControlTable:
@@ -93,25 +100,17 @@ def read_table(file: Location) -> ControlTable:
 
 
 def _with_photos(
-    file: Location, table: ControlTable, cameras: PathLike | None
-) -> tuple[ControlTable, list[Photo]]:
-    """Give each row with no x, y and z those of its photo, or leave it out."""
-    blank = np.flatnonzero(np.isnan(table.scanned[:, 0])).tolist()
-    if cameras is None and blank:
+    file: Location, table: ControlTable, known: list[Photo]
+) -> tuple[ControlTable, int]:
+    """Give each row with no x, y and z those of its photo, or leave it out. Count the photos."""
+    if not (blank := np.flatnonzero(np.isnan(table.scanned[:, 0])).tolist()):
+        return table, 0
+    if not known:
         raise SplatflowError(
             f"{file} has no x, y and z in line {table.lines[blank[0]]:,}. Add them, or give "
             "--cameras if its names are those of photos."
         )
-    if cameras is None:
-        return table, []
-    if not blank:
-        raise SplatflowError(
-            f"Beside --control-points, --cameras gives the x, y and z of photos, but every row of "
-            f"{file} has its own. Leave out --cameras."
-        )
-    from splatflow.splats.sources.cameras import read_cameras
-
-    known, scanned, photos = read_cameras(cameras), table.scanned.copy(), []
+    scanned = table.scanned.copy()
     by_name: dict[str, list[Photo]] = {}
     for photo in known:
         for key in set(_spellings(photo.name)):
@@ -126,12 +125,11 @@ def _with_photos(
             )
         if matches:
             scanned[row] = matches[0].eye
-            photos += matches
     kept = ~np.isnan(scanned[:, 0])
     unknown = list(compress(table.names, ~kept))
-    if not photos:
+    if not (photos := len(blank) - len(unknown)):
         raise SplatflowError(
-            f"{file} names {listed(unknown, 3)}, but {Location.of(cameras)} has none of them: its "
+            f"{file} names {listed(unknown, 3)}, but --cameras has none of them: its "
             f"photos are {listed([photo.name for photo in known], 3)}."
         )
     if unknown:

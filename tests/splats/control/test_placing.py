@@ -137,6 +137,7 @@ _MANY = SITE[:30] / 25
         (FIELD, moved(FIELD, P0=(0, 0, 0.5)), "P0 is a blunder"),  # The fit follows it.
         (FIELD[:4], moved(FIELD[:4], P2=(9, 0, 0)), "P2 is a blunder"),
         (FIELD[:4], moved(FIELD[:4], P2=(0, 0, 3)), "one of P0, P1, P2, P3 is a blunder"),
+        (FIELD[:4], moved(FIELD[:4], P2=(0, 0, 0.7)), "one of P0, P1, P2, P3 is a blunder"),
         (FIELD, FIELD[[1, 0, 2, 3, 4, 5]], r"agree without P0 \(.*P1 \("),
         (_MANY, moved(_MANY, P3=9, P7=-50, P20=4), r"without P3 .*P7 .*P20 \(6.928 m\)\."),
         (FIELD[:3], moved(FIELD[:3], P2=(9, 0, 0)), "do not fit the scan"),
@@ -145,6 +146,24 @@ _MANY = SITE[:30] / 25
 def test_bad_control_is_refused(local, surveyed, message, gcp):
     with pytest.raises(sf.SplatflowError, match=message):
         sf.georeference(scan_of(SITE), save(gcp, in_scan(local), surveyed))
+
+
+def test_the_noise_of_gnss_is_no_blunder_on_a_small_site(gcp):
+    points = SITE[:12] / 500
+    noisy = points + np.random.default_rng(2).normal(0, (0.02, 0.02, 0.04), points.shape)
+    save(gcp, points, on_map(noisy))
+    assert sf.georeference(scan_of(SITE), gcp, crs=UTM, up="z").crs == UTM
+
+
+def test_three_points_are_said_to_check_no_height(gcp, tmp_path, cli):
+    scan = save_ply(scan_of(SITE), tmp_path / "scan.ply")
+    flags = "--control-points", save(gcp, FIELD[:3], FIELD[:3]), "--up", "z"
+    assert "cannot show a wrong height" in cli("convert", scan, tmp_path / "a.ply", *flags).err
+
+
+def test_a_northing_is_no_height(gcp):
+    with pytest.raises(sf.SplatflowError, match="has a height of 5,3"):
+        sf.georeference(scan_of(SITE), save(gcp, FIELD, on_map(FIELD)[:, [0, 2, 1]]), crs=UTM)
 
 
 def test_the_limit_can_be_set(gcp):
@@ -168,8 +187,17 @@ def test_up_shows_the_mirror_that_points_in_a_plane_hide(count, gcp):
 
 
 def test_points_on_a_wall_cannot_rule_out_a_mirror(gcp):
+    wall = FIELD[:, [0, 2, 1]]
     with pytest.warns(sf.SplatflowWarning, match="add a point well off that plane"):
-        sf.georeference(scan_of(SITE), save(gcp, FIELD[:, [0, 2, 1]], FIELD[:, [0, 2, 1]]))
+        sf.georeference(scan_of(SITE), save(gcp, wall, wall), up="z")
+
+
+@pytest.mark.slow
+def test_a_fit_that_may_be_upside_down_is_refused(gcp):
+    bare, points = scan_of(SITE * [0.04, 0.04, 0]), in_scan(FIELD)
+    for surveyed in FIELD[:, SWAP], FIELD[:, [0, 2, 1]]:
+        with pytest.raises(sf.SplatflowError, match="nearest to up as --up"):
+            sf.georeference(bare, save(gcp, points, surveyed))
 
 
 @pytest.mark.slow
@@ -180,13 +208,15 @@ def test_the_floor_shows_that_mirror_too(gcp, recwarn):
     assert not [each for each in recwarn if "one plane" in str(each.message)]
     with pytest.raises(sf.SplatflowError, match="By its floor, this fit puts the scan upside down"):
         sf.georeference(street, save(gcp, points, points[:, SWAP]))
+    with pytest.raises(sf.SplatflowError, match="By its floor, this fit puts the scan on its side"):
+        sf.georeference(street, save(gcp, points, points[:, [0, 2, 1]]))
 
 
-def save_flight(folder, surveyed):
+def save_flight(folder, surveyed, flown=FIELD):
     """Photos that look straight down from one height, and the file of their positions."""
     pose = (TURN.T @ np.diag([1, -1, -1])).tolist()
     lens = {"width": 40, "height": 30, "fx": 40, "fy": 40, "rotation": pose}
-    eyes = enumerate(in_scan(FIELD).tolist())
+    eyes = enumerate(in_scan(flown).tolist())
     cameras = [{"img_name": f"DJI_{number}", "position": eye, **lens} for number, eye in eyes]
     (folder / "cameras.json").write_text(json.dumps(cameras))
     rows = [f"images/dji_{number}.JPG,{e},{n},{h}" for number, (e, n, h) in enumerate(surveyed)]
@@ -205,6 +235,25 @@ def test_photos_serve_as_control_and_show_a_mirror(tmp_path, cli):
     save_flight(tmp_path, FIELD[:, SWAP])
     with pytest.raises(sf.SplatflowError, match="cameras look, this fit puts the scan upside"):
         sf.georeference(scan_of(SITE), photos, cameras=cameras)
+
+
+def test_cameras_show_a_mirror_of_points_on_the_ground(gcp, tmp_path):
+    scan, (_, cameras) = scan_of(SITE / 25), save_flight(tmp_path, FIELD)
+    placed = sf.georeference(scan, save(gcp, in_scan(FIELD), FIELD), cameras=cameras)
+    assert abs(world(placed) - SITE / 25).max() < 0.001
+    with pytest.raises(sf.SplatflowError, match="cameras look, this fit puts the scan upside"):
+        sf.georeference(scan, save(gcp, in_scan(FIELD), FIELD[:, SWAP]), cameras=cameras)
+
+
+def test_photos_without_corrections_set_their_own_limit(tmp_path):
+    flown = SITE * [0.04, 0.04, 0]
+    noisy = flown + np.random.default_rng(0).normal(0, (2, 2, 4), flown.shape)
+    photos, cameras = save_flight(tmp_path, noisy, flown)
+    placed = sf.georeference(scan_of(flown), photos, cameras=cameras)
+    assert abs(world(placed) - flown).max() < 2
+    save_flight(tmp_path, moved(noisy, P7=(60, 0, 0)), flown)
+    with pytest.raises(sf.SplatflowError, match=r"dji_7\.JPG is a blunder"):
+        sf.georeference(scan_of(flown), photos, cameras=cameras)
 
 
 @pytest.mark.slow
