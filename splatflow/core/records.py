@@ -82,8 +82,9 @@ def numbers(name: str, form: str, help: str, kind: type = float, **more: Any) ->
 class Conventions:
     """What a format of splats means by its coordinates, and what it can say of their place."""
 
-    axes: Literal["as given", "level", "-y up", "named", "y up", "z up"] = "as given"
-    """"level" is any axes, but upright if they are the Earth's. "named" must say which is up."""
+    axes: Literal["as given", "level", "world", "-y up", "named", "y up", "z up"] = "as given"
+    """"level" is any axes, but upright if they are the Earth's. "world" is that too, but a map's
+    if there is one. "named" must say which is up."""
     holds_origin: bool = True
     """Whether an origin with no CRS can be recorded."""
     position_bits: int | None = None

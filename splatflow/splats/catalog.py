@@ -334,7 +334,7 @@ OUTPUTS = [
     _splats(".html", "viewer.embedded", Conventions(limits_opacity=True), *PAGE, readers=()),
     _points(".las", "las", Conventions("z up"), ALL_SPLATS),
     _points(".laz", "las", Conventions("z up"), ALL_SPLATS),
-    _points(".csv", "csv", Conventions("-y up", limits_opacity=True)),
+    _points(".csv", "csv", Conventions("world", limits_opacity=True)),
     *MAPS,
     *PICTURES,
     *COLLISION,

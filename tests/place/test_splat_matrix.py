@@ -173,10 +173,10 @@ def test_what_other_programs_find(case, format, written):
         if not case.crs:
             heights = seen.points @ LEVEL[seen.up][2]
             np.testing.assert_allclose(heights.max(), case.world[-1] @ LEVEL[case.axis][2], 0, 0.01)
+    elif axes == "world":
+        assert_same_points(seen.points, case.world)
     elif axes == "-y up" and case.crs:
-        assert_same_points(
-            seen.points + np.array(case.origin) * (format.name != ".csv"), case.world
-        )
+        assert_same_points(seen.points + case.origin, case.world)
     elif axes == "-y up" and case.is_stated:
         assert_same_points(seen.points @ LEVEL["-y"].T, case.world @ LEVEL[case.axis].T)
     else:
@@ -195,13 +195,15 @@ def test_each_output_opens_in_its_place(case, format, written, tmp_path):
     if axes == "z up":
         world = cloud.position.values + cloud.get("origin", np.zeros(3)).data
         assert_same_points(world, case.on_a_map, 0.001)
+    elif axes == "world":  # It names neither its up nor its CRS.
+        world = cloud.position.values + cloud.get("origin", np.zeros(3)).data
+        assert_same_points(world, case.world, 0.001)
+        return
     elif not case.crs and (axes != "-y up" or not case.is_stated):
         assert cloud.attrs.get("up") == (case.axis if case.is_stated else None)
         assert_same_points(
             cloud.position.values + cloud.get("origin", np.zeros(3)).data, case.world
         )
-    if format.name == ".csv":  # With no CRS, a map's coordinates would pass for the Earth's.
-        cloud = cloud.drop_vars("origin", errors="ignore")
     needs_offset = case.geoid and cloud.attrs.get("crs") == case.crs
     placing = {"height_offset": case.geoid} if needs_offset else {}
     sf.write_cloud(cloud, tmp_path / "tileset.json", **placing)

@@ -21,7 +21,10 @@ _RGB_NAMES = (
     ["r", "g", "b"],
 )
 _WHITE = {"u1": 255.0, "u2": 65535.0, "f2": 1.0, "f4": 1.0, "f8": 1.0}
-_SPLATS_ONLY = ("scale_0", "scale_1", "rot_0", "rot_1", "f_dc_0")
+# With other programs' names too: splats that lack a part must not pass for points.
+_SPLATS_ONLY = re.compile(
+    r"opacity(_linear)?|(f_dc|f_rest|sh|scale|scaling|rot|rotation|quat)_?([0-9]+|[wxyz])"
+)
 _RESERVED = (
     *properties_by_variable(0),
     *("splat", "axis", "quat", "channel", "coeff", "keep", "origin", EXCESS),
@@ -95,7 +98,7 @@ def dialect_of(header: Header, vertex: Element, name: str) -> Dialect:
     places: dict[str, list[int]] = {}
     for index, prop in enumerate(scalars):
         places.setdefault(_CLOUDCOMPARE_PREFIX.sub("", prop.name.lower()), []).append(index)
-    if is_points := not places.keys() & _SPLATS_ONLY:
+    if is_points := not any(map(_SPLATS_ONLY.fullmatch, places)):
         _refuse_all_but_points(header, vertex, places.keys() >= {*"xyz"}, name)
 
     harmonics = sum(bool(_HARMONIC.fullmatch(known)) for known in places)

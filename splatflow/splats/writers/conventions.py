@@ -31,9 +31,9 @@ def converted(cloud: Cloud, conventions: Conventions) -> Cloud:
     if frame.is_earth_centred:
         # Positions that were asked for along the Earth's axes stay so, where the format can say it.
         is_levelled = frame.heading is not None or conventions.axes != "level"
-        if is_levelled and (not frame.up or conventions.axes == "-y up"):
+        if is_levelled and (not frame.up or conventions.axes in ("world", "-y up")):
             cloud = turned_up(cloud, "-y")
-    elif conventions.axes == "-y up" and frame.crs:
+    elif conventions.axes in ("world", "-y up") and frame.crs:
         cloud = in_world_axes(cloud)
     elif conventions.axes == "-y up" and frame.up not in (None, "-y"):
         progress.note_once(f"Turned {frame.up} up to -y up, as this format cannot name its axes.")

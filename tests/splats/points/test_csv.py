@@ -47,6 +47,31 @@ def test_a_placed_scan_is_written_in_world_coordinates(tmp_path):
     np.testing.assert_allclose(world(sf.open_cloud(tmp_path / "a.csv")), world(site(20)), 0, 0.0003)
 
 
+def test_a_site_grid_is_not_turned(tmp_path):
+    cloud = random_cloud(5).assign_attrs(up="z")
+    sf.write_cloud(cloud, tmp_path / "a.csv")
+    table = np.loadtxt(tmp_path / "a.csv", np.float32, delimiter=",", skiprows=1)
+    np.testing.assert_array_equal(table[:, :3], cloud.position)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "corner", "up"),
+    [
+        ("a.csv", (0, 0, 0), "z"),
+        ("a.csv", (4_177_000, 855_000, 4_727_000), None),  # The Earth's axes.
+        ("a.ply", (691_000, 5_335_000, 520), "z"),
+        ("a.ply", (0, 0, 0), None),
+    ],
+)
+def test_surveyed_points_have_z_up_however_steep(name, corner, up, tmp_path):
+    axes = "".join(f"property double {axis}\n" for axis in "xyz")
+    header = f"ply\nformat ascii 1.0\nelement vertex 50\n{axes}end_header"
+    points = np.random.default_rng(0).uniform(0, 100, (50, 3)) + corner
+    np.savetxt(tmp_path / name, points, header=header if "ply" in name else "x y z", comments="")
+    assert sf.open_cloud(tmp_path / name).attrs.get("up") == up
+
+
 def test_the_names_of_columns_stay_text_in_a_spreadsheet(tmp_path):
     names = ["=1+1", "@a", "-b", 'c,"=d"', "e\n=f"]
     sf.write_cloud(

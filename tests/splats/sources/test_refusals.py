@@ -70,6 +70,12 @@ def test_a_mesh_and_vertices_with_no_place(tmp_path, refused, text):
     refused(save(tmp_path / "a.ply", points, after=[faces], text=text), "mesh of 9 .* 4 faces")
 
 
+@pytest.mark.parametrize("name", ["opacity", "f_dc_2", "scale_x", "rot_3", "rotation_w"])
+def test_what_is_left_of_splats_is_not_taken_for_points(tmp_path, refused, name):
+    columns = {at: np.ones(9, "f4") for at in (*"xyz", name)}
+    refused(save(tmp_path / "a.ply", columns), "lacks the splat properties")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

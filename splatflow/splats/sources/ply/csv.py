@@ -107,7 +107,9 @@ def open_csv(found: ProbedFile, linear: str | None = None) -> Cloud | Job[Cloud]
         {name: [*map(kept.index, indices)] for name, indices in dialect.properties.items()},
         {name: at for at, name in enumerate(dialect.extras)},
     )
-    cloud_of = partial(cloud_of_rows, replace(found, start=b""), header, dialect, linear)
+    cloud_of = partial(
+        cloud_of_rows, replace(found, start=b""), header, dialect, linear, is_survey=True
+    )
     if len(text.pieces) == 1:
         if not len(rows := text.rows(0)):
             raise found.empty()

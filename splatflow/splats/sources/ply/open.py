@@ -79,6 +79,7 @@ def cloud_of_rows(
     body: Body | Job[Body],
     *,
     is_counted: bool = True,
+    is_survey: bool = False,
 ) -> Cloud | Job[Cloud]:
     """Return the splats of rows with a PLY's properties, or splats that stand for their points."""
     if dialect.is_points and linear not in (None, "none"):
@@ -99,7 +100,7 @@ def cloud_of_rows(
     def splats_of(points: Sequence[Cloud]) -> Job[Cloud]:
         from splatflow.splats.sources.points.sizing import sized
 
-        return sized(found, points[0], "sh_dc" in dialect.properties, dialect.white)
+        return sized(found, points[0], "sh_dc" in dialect.properties, dialect.white, is_survey)
 
     rows = (
         cloud_of(body, linear)

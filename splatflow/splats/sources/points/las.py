@@ -66,7 +66,7 @@ def open_las(found: ProbedFile, keep_noise: bool = False) -> Cloud | Job[Cloud]:
         tasks = _tasks(las, las.chunks(file, size), step) if las.compression else []
         sample = _sample(location, las, tasks)
     origin = _origin(found, las, sample)
-    attrs = {"crs": crs} if crs else {"up": "z"}
+    attrs = {"crs": crs} if crs else {}
     fields = las.fields(sample)
     extras = {name: fields[name].dtype for name in usable_extras(dict(enumerate(fields)), ())}
     if ignored := [name for name in fields if name not in extras]:
@@ -89,7 +89,7 @@ def open_las(found: ProbedFile, keep_noise: bool = False) -> Cloud | Job[Cloud]:
         return cloud.narrowed(cloud.mapped(_is_signal, ["classification"], bool), "noise")
 
     def splats_of(points: Sequence[Cloud]) -> Job[Cloud]:
-        return sized(found, points[0], las.colour(sample) is not None, None)
+        return sized(found, points[0], las.colour(sample) is not None, None, is_survey=True)
 
     if not las.compression:
         rows, length = batches(las.count, step), las.dtype.itemsize

@@ -27,6 +27,7 @@ from splatflow.formats.strided import counting
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.edits.floaters import Windows, searches
 from splatflow.splats.edits.neighbours import BoxTree
+from splatflow.splats.frames import labelled
 from splatflow.splats.limits import with_limits
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, Rows
@@ -46,6 +47,8 @@ _FARTHEST, _SEARCH_BYTES_PER_ROW = 1e18, 128
 _LONE_REACH = 0.025
 _NEARBY_WINDOWS, _LEAVES_IN_A_GROUP = 8, 32
 _LIGHT = -0.5, 0.5, 0.7
+# No height is so large, even in feet.
+_NO_HEIGHT = 50_000
 
 
 class _Survey(NamedTuple):
@@ -77,11 +80,17 @@ class _Colouring(NamedTuple):
         return np.repeat(grey[:, None], 3, axis=1).astype(np.float32)
 
 
-def sized(found: ProbedFile, points: Cloud, has_colour: bool, white: float | None) -> Job[Cloud]:
+def sized(
+    found: ProbedFile, points: Cloud, has_colour: bool, white: float | None, is_survey: bool
+) -> Job[Cloud]:
     """Return the job that makes splats of a cloud's positions, colours and extra variables.
 
     Its `sh_dc` holds the file's own red, green and blue. With no `white` their range tells that.
+    z is up in a format of surveys, and wherever y must be a northing.
     """
+    _, y, z = map(abs, points.origin or (0, 0, 0))
+    if (is_survey or y > _NO_HEIGHT) and z < _NO_HEIGHT and not {"crs", "up"} & {*points.attrs}:
+        points = labelled(points, up="z")
     layout = Lossless.of(points.columns, ["position", *["sh_dc"] * has_colour, *points.extras])
     window, row_bytes = min(WINDOW_ROWS, points.count), 16 + 4 * layout.words
     indexing = window * (_SEARCH_BYTES_PER_ROW + 2 * row_bytes)
