@@ -126,9 +126,9 @@ def _searched(poses: Registration, tried: list[Evidence]) -> list[Evidence]:
 def _is_borne_out(found: Evidence, is_started: bool = False) -> bool:
     """Rooms are much alike in shape. So shape alone must be near perfect, or follow a start."""
     colour, shape = found.colour or 0.0, found.shape or 0.0
-    if found.agreement < 0.65 or max(found.overlaps) < _LEAST_OVERLAP:
+    if found.agreement < 0.7 or max(found.overlaps) < _LEAST_OVERLAP:
         return False
-    if colour >= 0.7 or (colour >= 0.45 and shape >= 0.6):
+    if colour >= 0.75 or (colour >= 0.45 and shape >= 0.72):
         return True
     is_unopposed = found.colour is None or colour >= 0.25
     return is_unopposed and shape >= (0.7 if is_started else 0.88)
