@@ -104,7 +104,8 @@ def poses(scene, seeds, grey):
     detail = f"of {len(seeds)}; {len(seeds) - len(errors)} refused"
     report(f"{scene.name}: within 0.1%", right, at_least=round(0.7 * len(seeds)), detail=detail)
     report(f"{scene.name}: wrong", len(errors) - right, at_most=0)
-    for what, error in ("median", np.median(errors)), ("worst", max(errors)) if errors else ():
+    figures = {"median": np.median(errors), "worst": max(errors)} if errors else {}
+    for what, error in figures.items():
         report(f"{scene.name}: {what} error, % of its width of {scene.width:.0f}", 100 * error)
 
 
