@@ -65,7 +65,8 @@ def write(
             warn_of_extras(cloud)
             view, files = opening.run(workspace)
             text = [head(view), *(span for plan in voxels for span in plan.run(workspace, files))]
-            text += encoding.run(workspace)  # The manifest is last, so a page that has it is whole.
+            # The manifest is last, so a page that has it is whole.
+            text += encoding.run(workspace, scene and scene.dense)
             check_size(rows.count, sum(map(size_of, text)))
             join.run(workspace, text)
             written = rows.written()
