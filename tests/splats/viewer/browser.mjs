@@ -10,7 +10,7 @@ const browser = await chromium.launch({
 });
 // One context, so that its pages share compiled shaders.
 const context = await browser.newContext();
-context.setDefaultTimeout(45000); // Drawing with no GPU is slow on a busy machine.
+context.setDefaultTimeout(120000); // Drawing with no GPU is slow on a busy machine.
 const session = { outside: [], errors: [] };
 await context.route(({ protocol, hostname }) => protocol.startsWith('http') && hostname !== '127.0.0.1', (route) => {
   session.outside.push(route.request().url());
@@ -18,12 +18,18 @@ await context.route(({ protocol, hostname }) => protocol.startsWith('http') && h
 });
 // With no GPU, frames at the full rate would take all the time there is.
 await context.addInitScript(() => {
-  const next = requestAnimationFrame;
+  const next = requestAnimationFrame, { getContext } = HTMLCanvasElement.prototype;
+  let gl;
+  HTMLCanvasElement.prototype.getContext = function (kind, options) {
+    const made = getContext.call(this, kind, options);
+    if (kind === 'webgl2' && this.isConnected) gl = made;
+    return made;
+  };
   window.requestAnimationFrame = (draw) => {
-    const gl = window.Cesium && document.querySelector('canvas')?.getContext('webgl2');
-    if (!gl) return setTimeout(next, 40, draw);
-    gl.readPixels(0, 0, 1, 1, gl.RGBA, gl.UNSIGNED_BYTE, new Uint8Array(4)); // Waits for the frame.
-    return setTimeout(next, 100, draw);
+    if (gl && !gl.getParameter(gl.READ_FRAMEBUFFER_BINDING)) {
+      gl.readPixels(0, 0, 1, 1, gl.RGBA, gl.UNSIGNED_BYTE, new Uint8Array(4)); // Waits for the frame.
+    }
+    return setTimeout(next, window.Cesium ? 150 : 50, draw);
   };
 });
 
