@@ -222,9 +222,9 @@ class _Tables:
         return [slice(at, at + _SLICE_ROWS) for at in range(0, len(self.weights), _SLICE_ROWS)]
 
 
-def encode_bytes(count: int, coeffs: int, threads: int = 1, most_palette: int = MAX_PALETTE) -> int:
+def encode_bytes(count: int, coeffs: int, threads: int = 1) -> int:
     """Return a bound on the memory that `encode_sog` adds to its input, its result included."""
-    palette = min(count, most_palette) * coeffs * 60
+    palette = min(count, MAX_PALETTE) * coeffs * 60
     three_bands = 12 * MAX_COEFFS[2] * (coeffs > MAX_COEFFS[2])
     rest = 12_000_000 + min(60 * count, 4_000_000) * (threads - 1)
     return rest + count * ((100 if coeffs or threads > 1 else 75) + three_bands) + palette
