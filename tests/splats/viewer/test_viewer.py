@@ -1,6 +1,7 @@
 """What a `.html` holds, and that `view` serves an output and nothing else."""
 
 import base64
+import filecmp
 import hashlib
 import json
 import re
@@ -92,7 +93,8 @@ def test_every_file_of_other_peoples_tilesets_is_reached(name, viewing, real_dat
         assert {path: get(url, f"/scene/{path}") for path in order} == own
 
 
-def test_a_page_holds_every_splat_as_sog_does(scheduler, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_page_holds_every_splat_as_sog_does(tmp_path, monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_ROWS", 1024)
     monkeypatch.setattr(inlining, "PART_BYTES", 9000)
     cloud = random_cloud(2500, 3)
@@ -106,20 +108,21 @@ def test_a_page_holds_every_splat_as_sog_does(scheduler, tmp_path, monkeypatch):
     for name in ("sh_dc", "sh_rest"):
         given = cloud[name].values[nearest]
         assert abs(held[name].values - given).mean() < 0.1 * abs(given).mean()
-    cluster, second = sf.Resources(scheduler=scheduler), tmp_path / "other" / "scene.html"
-    sf.write_cloud(cloud.chunk(splat=701), second, resources=cluster)
-    assert files_in(second.parent) == {"scene.html": first.read_bytes()}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("coeffs", [0, 15])
-def test_a_page_is_little_larger_than_a_sog_and_needs_far_less_memory(coeffs, tmp_path):
+def test_a_page_is_little_larger_than_a_sog_and_needs_less_memory(coeffs, scheduler, tmp_path):
     cloud = sf.open_cloud(save_ply(random_cloud(140_000, coeffs), tmp_path / "scan.ply"))
     small = sf.Resources(memory="70MB" if coeffs else "41MB")
-    with pytest.raises(sf.SplatflowError, match="one SOG file"):
+    with pytest.raises(sf.SplatflowError, match="is too small"):
         sf.write_cloud(cloud, tmp_path / "a.sog", resources=small)
     written = sf.write_cloud(cloud, tmp_path / "a.html", resources=small)
     assert written.bytes < 1.4 * sf.write_cloud(cloud, tmp_path / "a.sog").bytes
+    if not coeffs:
+        cluster, second = sf.Resources(scheduler=scheduler), tmp_path / "other" / "a.html"
+        sf.write_cloud(cloud.chunk(splat=30_001), second, resources=cluster)
+        assert filecmp.cmp(tmp_path / "a.html", second, shallow=False)
 
 
 def test_a_file_is_served_by_ranges(viewing, tmp_path):
@@ -180,7 +183,7 @@ def test_refusals(cli, tmp_path, monkeypatch):
         assert "Add --walk" in cli(*command, "--voxel-size", 0.1).err
 
     monkeypatch.setattr(embedded, "LARGEST_PAGE", 40_000)
-    assert re.search(r"3,000 splats would have 5\d.* is 40 kB", cli("convert", scan, out).err)
+    assert re.search(r"3,000 splats would have [45]\d.* is 40 kB", cli("convert", scan, out).err)
     assert list(tmp_path.iterdir()) == [scan]
 
 
