@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 SECTION = "section"
 """Which section holds a node's children. Its `child_start` counts from the start of that."""
 LINKS = CHILD_COUNT, CHILD_START, SECTION
+LEAST_SIZE = "least_size"
+"""What `widen_smallest` goes by. A merged node takes that of its first child."""
 
 # Halving looks no better on any budget, and takes a sixth more nodes.
 _LEVEL_RATIO = 3
@@ -81,20 +83,12 @@ class NodeTree:
             rows = rows[children[self.parent[rows]] > 0]
             self.parent[rows] = self.parent[self.parent[rows]]
 
-    def widen_smallest(self, rows: Array) -> None:
-        """Widen the smallest merged nodes among these, if they stand for splats of the scan."""
+    def choose_least_size(self, rows: Array) -> None:
+        """Take it from the merged nodes among these, if those stand for splats of the scan."""
         rows = rows[rows >= self.given]
         if len(rows) and not self.nodes[CHILD_COUNT][: self.given].any():
-            merged = _taken(
-                {n: self.nodes[n] for n in ("log_scale", "opacity_logit", EXCESS)}, rows
-            )
-            opacity = whole_opacity(merged)
-            sizes = lod_size(merged["log_scale"], opacity)
-            least = np.quantile(sizes, _WIDENED_SHARE, method="lower")
-            rows, opacity, sizes = (at[sizes < least] for at in (rows, opacity, sizes))
-            growth = least / np.maximum(sizes, least / _MOST_WIDENING)
-            self.nodes["log_scale"][rows] += np.log(growth)[:, None]
-            _set_opacity(self.nodes, rows, np.where(opacity > 1, opacity, opacity / growth))
+            least = np.quantile(self.size[rows], _WIDENED_SHARE, method="lower")
+            self.nodes[LEAST_SIZE][:] = least
 
     def opened_for(self, budget: int) -> Array:
         """Return which nodes a distant viewer opens, with a budget of so many splats."""
@@ -133,7 +127,8 @@ class NodeTree:
             is_fitted[rows] = True
 
     def _to_fit(self, rows: Array) -> Block:
-        splats = _taken({name: at for name, at in self.nodes.items() if name not in LINKS}, rows)
+        looks = {name: at for name, at in self.nodes.items() if name not in (*LINKS, LEAST_SIZE)}
+        splats = _taken(looks, rows)
         return splats | {EXCESS: splats[EXCESS] / np.float32(_PILED_EXCESS)}
 
     def link(self, is_held: Array, section: int, first: int = 0) -> Array:
@@ -175,6 +170,19 @@ class NodeTree:
         self.size = np.concatenate([self.size, *sizes])
         for name, values in self.nodes.items():
             self.nodes[name] = np.concatenate([values, *(block[name] for block in blocks)])
+
+
+def widen_smallest(nodes: Block) -> None:
+    """Bring merged nodes up to their least size. It comes last, so that no merge inherits it."""
+    rows = np.flatnonzero(nodes[CHILD_COUNT])
+    merged = _taken({name: nodes[name] for name in ("log_scale", "opacity_logit", EXCESS)}, rows)
+    opacity = whole_opacity(merged)
+    growth = nodes[LEAST_SIZE][rows] / lod_size(merged["log_scale"], opacity).clip(1e-30)
+    rows, opacity, growth = (
+        at[growth > 1] for at in (rows, opacity, growth.clip(max=_MOST_WIDENING))
+    )
+    nodes["log_scale"][rows] += np.log(growth)[:, None]
+    _set_opacity(nodes, rows, np.where(opacity > 1, opacity, opacity / growth))
 
 
 def _set_opacity(block: Block, rows: Array, opacity: Array) -> None:

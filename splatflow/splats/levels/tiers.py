@@ -14,7 +14,7 @@ from splatflow.core.sizes import ceil_div
 from splatflow.formats.rad.container import CHUNK_ROWS
 from splatflow.formats.splat_values import EXCESS, Array, Block
 from splatflow.splats.cloud import WINDOW_ROWS
-from splatflow.splats.levels.nodes import LINKS, NodeTree
+from splatflow.splats.levels.nodes import LEAST_SIZE, LINKS, NodeTree
 from splatflow.splats.levels.windows import RecordSpan, read_pieces, records_of
 from splatflow.splats.sort.records import Lossless, RecordField, Rows
 from splatflow.splats.validity import only_valid
@@ -45,9 +45,9 @@ class Branch(NamedTuple):
 
 def node_layout(splats: Lossless) -> Lossless:
     columns, words = dict(splats.columns), splats.words
-    for name in (EXCESS, *LINKS):
+    for name in (EXCESS, LEAST_SIZE, *LINKS):
         if name not in columns:
-            columns[name] = RecordField(words, (), "float32" if name == EXCESS else "uint32")
+            columns[name] = RecordField(words, (), "uint32" if name in LINKS else "float32")
             words += 1
     return Lossless(columns, words)
 
@@ -75,6 +75,7 @@ class TreeBuilder:
             block = only_valid(rows.block(start, start + WINDOW_ROWS))
             if count := len(block["position"]):
                 block.setdefault(EXCESS, np.zeros(count, np.float32))
+                block[LEAST_SIZE] = np.zeros(count, np.float32)
                 block |= {name: np.zeros(count, np.uint32) for name in LINKS}
                 section = ROOT_SECTION + 1 + (rows.start + start) // WINDOW_ROWS
                 branches.append((section, self._branch(block, share, section)))
@@ -92,7 +93,7 @@ class TreeBuilder:
         if self.viewing:
             tree.refit(tree.given // 2, min(_FEWEST_REFITTED, tree.given // 2), self.viewing)
         rows = tree.link(tree.parent >= 0, ROOT_SECTION, first=1)
-        tree.widen_smallest(rows)
+        tree.choose_least_size(rows)
         return self._spilled(tree, ROOT_SECTION, np.append(tree.top, rows))
 
     def _branch(self, block: Block, share: float, section: int) -> Branch:
@@ -107,7 +108,7 @@ class TreeBuilder:
         is_open = np.append(tree.opened_for(kept), True)
         is_under = ~is_open[tree.parent]
         rows, cut = tree.link(is_under, section), np.flatnonzero(~is_under & ~is_open[:-1])
-        tree.widen_smallest(np.append(rows, cut))
+        tree.choose_least_size(np.append(rows, cut))
         cut = cut[np.argsort(tree.place[cut], kind="stable")]
         file = self._spilled(tree, section, np.append(rows, cut)).file
         return Branch(RecordSpan(file, 0, len(rows)), RecordSpan(file, len(rows), len(cut)))

@@ -28,7 +28,7 @@ from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
 from splatflow.lod.rules import AUDIT_FILES, LodRules, rules_asked_by
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.edits.transforms import with_coeffs
-from splatflow.splats.levels.nodes import SECTION
+from splatflow.splats.levels.nodes import SECTION, widen_smallest
 from splatflow.splats.levels.tiers import (
     NODES_PER_SPLAT,
     ROOT_SECTION,
@@ -201,6 +201,7 @@ def _encode(
 ) -> tuple[int, lossy.WriteCounts, int]:
     """Write a chunk. Return its size, its leaves, and how many of those float16 would displace."""
     nodes = read_pieces(pieces, layout)
+    widen_smallest(nodes)
     is_leaf = nodes[CHILD_COUNT] == 0
     nodes[CHILD_START] = np.where(is_leaf, 0, nodes[CHILD_START] + starts[nodes[SECTION]])
     displaced = displaced_by_float16(nodes["position"], nodes["log_scale"]) & is_leaf
