@@ -74,7 +74,8 @@ def _step(plan: PipelinePlan, step: StepCall) -> Iterator[str]:
         tasks: Counter[str] = Counter()
         for stage in work.stages():
             tasks[stage.name] += len(stage.tasks)
-        yield f"tasks: {', '.join(f'{name} {count:,}' for name, count in tasks.items())}"
+        listed = ", ".join(f"{name} {count:,}" for name, count in tasks.items())
+        yield f"tasks: {listed or 'none'}"
         yield from (_time(stage, plan.context) for stage in work.stages() if stage.cpu_seconds)
         scratch, output = work.total("scratch_bytes"), work.total("output_bytes")
         yield _figures(plan, [work], scratch + output * step.is_added, output * (not step.is_added))
