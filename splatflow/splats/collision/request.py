@@ -1,4 +1,4 @@
-"""What a user asks of collision data, whether the scan suits a walker, and the grid for it."""
+"""What a user asks of collision data, and the grid for it."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from splatflow.core import progress
 from splatflow.core.arguments import number_between, triple
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.splat_values import Array
 from splatflow.formats.voxel_octree import BLOCK, MOST_NODES
-from splatflow.place.axes import Up, direction_of, turned, upright
+from splatflow.place.axes import Up, turned, upright
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.collision.grid import EYE_HEIGHT, TILE, VoxelGrid
+from splatflow.splats.collision.suitability import check_suitable
 from splatflow.splats.frames import frame_of
 from splatflow.splats.render.camera import orbit_axes
 from splatflow.splats.render.framing import origin_of
@@ -22,9 +22,6 @@ from splatflow.splats.scene.sample import Sample
 from splatflow.splats.scene.survey import Scene
 
 VOXEL_SIZE, _FINEST, _COARSEST = 0.05, 0.01, 10
-_MOST_TILT = 3
-# Ceilings, in metres: the lowest that a walker passes under, and what no room has.
-_LOWEST_ROOM, _USUAL_ROOM, _TALL_ROOM, _NO_ROOM = 1.8, 2.6, 7, 50
 # The room that is left open over a floor. Some rooms are higher than the usual one.
 _LEAST_AIR, _MOST_AIR, _OPEN_AIR, _HIGHER = 2.6, 6.0, 3.2, 1.2
 _MARGIN, _MARGIN_SHARE, _GROUND_SQUARE, _OVER_THE_GROUND = 1.0, 0.05, 5.0, 6.0
@@ -81,7 +78,9 @@ class WalkRequest:
 
     def grid(self, scene: Scene, to_output: Array, pads: bool = False) -> VoxelGrid:
         """Return a grid around the subject, or refuse a scan that nobody could walk in."""
-        storey = self._checked_storey(scene, float(np.linalg.norm(to_output[1, :3])))
+        metres, floor = float(np.linalg.norm(to_output[1, :3])), scene.as_place.floor
+        check_suitable(scene, metres, bool(frame_of(self.cloud).crs), self.eye is not None)
+        storey = metres * floor.storey if floor and floor.storey else 0
         points = moved(to_output, scene.sample.position)
         sample = replace(scene.sample, position=points)
         low, high = sample.bulk
@@ -113,40 +112,6 @@ class WalkRequest:
             f"{fitting if size <= _COARSEST else 'Crop the scan'}. If it is not in metres, give "
             "--scale."
         )
-
-    def _checked_storey(self, scene: Scene, metres: float) -> float:
-        """Return the height of its rooms, or 0 in the open."""
-        if not (floor := scene.floor):
-            if scene.kind == "object" and self.eye is None:
-                raise SplatflowError(
-                    f"Cannot walk in this scan: it seems to be an object, with no floor under it "
-                    f"when {scene.up} is up. If it is a place, give --up, or a point over its "
-                    "floor as --eye."
-                )
-            return 0.0
-        tilt = math.degrees(math.acos(min(1.0, float(floor.axes[2] @ direction_of(scene.up)))))
-        storey, flags, faults = metres * (floor.storey or 0), [], []
-        # On a map, up is known, and ground may slope.
-        if tilt > _MOST_TILT and not frame_of(self.cloud).crs:
-            faults.append(f"it is {tilt:.1f} degrees off level, and the limit is {_MOST_TILT}")
-            flags.append("--straighten")
-        scale = f"--scale {_USUAL_ROOM / (storey or 1):.3g}"
-        if storey and not _LOWEST_ROOM <= storey <= _NO_ROOM:
-            faults.append(
-                f"its rooms are {storey:.3g} high, so it is not in metres, as the walker is (the "
-                f"scale below makes them {_USUAL_ROOM} m)"
-            )
-            flags.append(scale)
-        if faults:
-            raise SplatflowError(
-                f"Cannot walk in this scan: {'; and '.join(faults)}. Give {' '.join(flags)}, to "
-                "the splats and the collision data alike."
-            )
-        if storey > _TALL_ROOM:
-            progress.note_once(
-                f"Took its rooms to be {storey:.3g} m high. If they are ordinary, give {scale}."
-            )
-        return storey
 
     def _check_extent(self, subject: Array, sides: Array) -> None:
         """Refuse, before any voxel is made, what could not fit even if it were flat."""

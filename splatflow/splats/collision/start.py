@@ -39,13 +39,15 @@ class Start(NamedTuple):
 def places_to_try(request: WalkRequest, scene: Scene, grid: VoxelGrid) -> list[Place]:
     """Return the user's place and then the survey's, best first."""
     matrix, places, down = grid.to_voxels, [], np.array([0.0, -1, 0])
-    if scene.floor:
-        height = scene.eye_height * float(np.linalg.norm(matrix[1, :3]))
-        for standpoint in scene.standpoints:
-            eye, target = moved(matrix, np.array(standpoint))
-            places.append(Place(eye + height * down, max(height / 3, grid.body.step), target - eye))
     points = moved(matrix, scene.sample.subject.position)
     middle = np.median(points, axis=0)
+    if (scene := scene.as_place).floor:
+        height = scene.eye_height * float(np.linalg.norm(matrix[1, :3]))
+        views = [moved(matrix, np.array(standpoint)) for standpoint in scene.standpoints]
+        if scene.floor.storey:  # The views leave out small rooms, whose doors may be shut.
+            views += [np.array([eye, middle]) for eye in moved(matrix, scene.free_places)]
+        leeway = max(height / 3, grid.body.step)
+        places = [Place(eye + height * down, leeway, target - eye) for eye, target in views]
     if not places:  # The lower splats are the likeliest to be of the ground.
         low = points[points[:, 1] <= np.quantile(points[:, 1], 0.3)][:_SPARE_PLACES]
         low = low[np.argsort(np.linalg.norm(low - middle, axis=1), kind="stable")]

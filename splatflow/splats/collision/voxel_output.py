@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from splatflow.core import progress
-from splatflow.core.errors import SplatflowError
+from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.sizes import MB, ceil_div
 from splatflow.core.written import Written
 from splatflow.engine.calls import Call
@@ -31,6 +31,7 @@ from splatflow.storage.requests import PART_BYTES
 
 VOXELS, _ENDING = "scene.voxel.json", ".voxel.json"
 _TASK_BYTES, _BYTES_PER_SPLAT = 32 * MB, 4
+_FAR = 8192
 # The turns that give a cloud with this up the -y that the stock viewer expects.
 _TO_STOCK = {"y": "0,0,180", "z": "-90,0,180", "-z": "90,0,180", "x": "0,0,-90", "-x": "0,0,90"}
 
@@ -114,6 +115,11 @@ def _binary_name(name: str) -> str:
 def _tell(walk: Walk, scene: Scene | None) -> None:
     eye, target = (",".join(f"{at:.2f}" for at in point) for point in (walk.eye, walk.target))
     progress.note_once(f"In the viewer's settings, start at position {eye} with target {target}.")
+    if max(map(abs, walk.eye)) > _FAR:
+        warn(
+            "The voxels lie far from zero, as a PLY of this scan does. Its SOG may be moved near "
+            "zero, and then they do not fit. Bring both there with --translate and --keep-origin."
+        )
     if scene and (turn := _TO_STOCK.get(str(scene.up))):
         progress.note_once(
             f"The voxels stand upright, as a page of this scan does. The stock viewer takes -y for "

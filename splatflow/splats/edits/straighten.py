@@ -50,7 +50,7 @@ def straighten(
 
     def plan(context: PlanContext) -> Plan[Cloud]:
         survey = surveying(cloud, context, stated)
-        return Plan([survey], lambda at: _turned(cloud, _angles(_floor_of(survey.run(at)))))
+        return Plan([survey], lambda at: _turned(cloud, _told_angles(_floor_of(survey.run(at)))))
 
     name = token("straighten", cloud.kept_blocks(sampled_names(cloud)).name)
     return Job(
@@ -71,8 +71,8 @@ def _floor_of(scene: Scene) -> Floor:
     return floor
 
 
-def _angles(floor: Floor) -> tuple[float, ...]:
-    """Return the least turn that will do, as degrees about x, y and z, and tell the user."""
+def levelling_angles(floor: Floor) -> tuple[float, ...]:
+    """Return the least turn that will do, as degrees about x, y and z."""
     one, other, up = floor.axes
     if floor.has_walls:
         rights = [one, other, -one, -other]
@@ -84,7 +84,11 @@ def _angles(floor: Floor) -> tuple[float, ...]:
     y = math.atan2(-turn[2, 0], math.hypot(turn[2, 1], turn[2, 2]))
     # From x, so that the three still give the turn where y is a right angle.
     z = math.atan2(*(math.sin(x) * turn[:2, 2] - math.cos(x) * turn[:2, 1]) * (1, -1))
-    angles = tuple(round(math.degrees(at), 3) + 0.0 for at in (x, y, z))
+    return tuple(round(math.degrees(at), 3) + 0.0 for at in (x, y, z))
+
+
+def _told_angles(floor: Floor) -> tuple[float, ...]:
+    angles = levelling_angles(floor)
     walls = ", with walls along x and z" if floor.has_walls else ""
     progress.note_once(f"Straightened by --rotate {','.join(map(str, angles))}. Up is -y{walls}.")
     return angles

@@ -38,7 +38,7 @@ class Floor:
     """The directions that score about as well, with the most furnished first."""
 
 
-def find_floor(sample: Sample, facets: Facets, hint: Array | None) -> Floor | None:
+def find_floor(sample: Sample, facets: Facets, hint: Array | None, is_place: bool) -> Floor | None:
     """Return the floor of a subject, if it has one. `hint` is roughly up."""
     points, opacity = sample.position, sample.opacity + 1e-6
     if not np.ptp(points, axis=0).any():
@@ -52,7 +52,7 @@ def find_floor(sample: Sample, facets: Facets, hint: Array | None) -> Floor | No
         if hint is None or along(hint, vertical.up) > _NEAR_HINT
     ]
     best = max(verticals, key=lambda each: each.score)
-    if not best.is_plausible:
+    if not (best.is_plausible or (is_place and best.is_boxed)):
         return None
     if best.is_level:
         up = _fitted(points, opacity, best)

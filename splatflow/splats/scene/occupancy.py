@@ -53,7 +53,8 @@ class Occupancy(NamedTuple):
         area = 2 * math.pi * sample.opacity * (sample.radius / side) ** 2
         depth = grid.sums(points, area * sample.kept / len(points))
         # Most cells that hold anything are surfaces, even in a scan too thin to be opaque.
-        depth /= min(np.median(depth[count > 0]), 1) or 1
+        usual = np.median(depth[count > 0]) if count.any() else 1
+        depth = depth / (min(usual, 1) or 1)
         depth = np.pad(depth[1:-1, 1:-1, 1:-1], 1, constant_values=np.inf).astype(np.float32)
         sizes = np.exp(grid.sums(points, np.log(size.clip(1e-6))) / count.clip(1))
         return cls(grid, eye, depth, count, sizes)

@@ -72,6 +72,11 @@ def choose_centre(space: Occupancy, axes: Array, is_roofed: bool) -> Standpoint 
     )
 
 
+def free_places(space: Occupancy, axes: Array, is_roofed: bool) -> Array:
+    cells = np.unravel_index(_spread_out(space.standing_room(is_roofed)), space.grid.shape)
+    return turned(axes.T, space.grid.low + (np.column_stack(cells) + 0.5) * space.grid.cell)
+
+
 def _sights(space: Occupancy, is_roofed: bool) -> tuple[Array, Array, Array, Array] | None:
     """Return the free places, and for each one's rays the cell, the distance and the worth."""
     if not len(eyes := _spread_out(space.standing_room(is_roofed))):

@@ -17,7 +17,12 @@ from splatflow.splats.scene.grid import quantiles_by_square
 from splatflow.splats.scene.occupancy import Occupancy
 from splatflow.splats.scene.planes import Facets, frame_around
 from splatflow.splats.scene.sample import BODY_TAIL, Sample, sampling, trimmed
-from splatflow.splats.scene.standpoints import Standpoint, choose_centre, choose_standpoints
+from splatflow.splats.scene.standpoints import (
+    Standpoint,
+    choose_centre,
+    choose_standpoints,
+    free_places,
+)
 from splatflow.splats.scene.verticals import FLAT
 
 _FEWEST_POINTS, _MOST_POINTS = 512, 65_536
@@ -38,6 +43,8 @@ class Scene:
 
     dense: Sample
     stated_up: Up | None = None
+    is_place: bool = False
+    """Whether the user takes it for one. A narrow, bare room is otherwise a box."""
 
     @property
     def sample(self) -> Sample:
@@ -78,6 +85,14 @@ class Scene:
             return self._floor_under(self.likely_up)
         return found
 
+    @property
+    def as_place(self) -> "Scene":
+        return self if self.floor else self._as_place
+
+    @cached_property
+    def _as_place(self) -> "Scene":
+        return Scene(self.dense, self.likely_up, is_place=True)
+
     @cached_property
     def kind(self) -> Literal["object", "interior", "site"]:
         if self.floor is None:
@@ -110,6 +125,11 @@ class Scene:
     def standpoints(self) -> list[Standpoint]:
         """The free places at eye height from which it is seen well, best first."""
         return choose_standpoints(*self._space) if self._space else []
+
+    @property
+    def free_places(self) -> Array:
+        """Eyes that are spread over all of its standing room."""
+        return free_places(*self._space) if self._space else np.empty((0, 3))
 
     @cached_property
     def centre(self) -> Standpoint | None:
@@ -153,7 +173,9 @@ class Scene:
     def _floor_under(self, up: Up | None) -> Floor | None:
         if len(self.dense.subject.position) < _FEWEST_POINTS:
             return None
-        return find_floor(self._solid, self._facets, direction_of(up) if up else None)
+        return find_floor(
+            self._solid, self._facets, direction_of(up) if up else None, self.is_place
+        )
 
     def _is_compact(self, floor: Floor) -> bool:
         points = turned(floor.axes, self._solid.sparse.position) - (0, 0, floor.height)

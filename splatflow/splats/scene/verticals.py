@@ -69,9 +69,14 @@ class Vertical:
         return self.standing >= _CLEARLY_STANDING
 
     @property
+    def is_boxed(self) -> bool:
+        """Whether it has a whole floor and a ceiling, as a room has, but a crate too."""
+        return bool(self.score and self.storey and self.cover > _WHOLE_FLOOR)
+
+    @property
     def is_plausible(self) -> bool:
         """Whether things stand on its floor, or it is open ground, or an empty room."""
-        is_room = self.storey and self.cover > _WHOLE_FLOOR and self.slenderness > 1.2
+        is_room = self.is_boxed and self.slenderness > 1.2
         return bool(self.score and (self.shows_up or self.is_flat or is_room))
 
     @property

@@ -75,6 +75,18 @@ def test_and_so_do_those_of_a_scene_that_a_ply_moves(place, tmp_path):
     assert_on_the_surface(READERS[".ply"](ply).points @ STOCK_VIEWER, voxels)
 
 
+def test_a_sog_of_a_scene_far_from_zero_fits_after_the_move_that_is_named(cli, tmp_path):
+    source, voxels, sog = (tmp_path / name for name in ("in.ply", "a.voxel.json", "a.sog"))
+    far = sf.transform(room_in(CASES["nothing"]), translate=(9000, 0, 0), keep_origin=True)
+    sf.write_cloud(far, source)
+    assert "with --translate and --keep-origin" in cli("convert", source, voxels).err
+    move = "--translate", "-9000,0,0", "--keep-origin"
+    for path in (voxels, sog):
+        moved = cli("convert", source, path, *move, "--overwrite")
+        assert "with --translate" not in moved.err
+    assert_on_the_surface(READERS[".sog"](sog).points @ STOCK_VIEWER, voxels)
+
+
 @pytest.mark.parametrize(
     ("up", "turn"),
     [

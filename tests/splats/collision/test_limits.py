@@ -16,7 +16,7 @@ NAMES = "a.voxel.json", "a.collision.glb"
 
 
 def flags_in(message):
-    return re.search(r"Give (--.*?),", message)[1].split()
+    return re.search(r"Give (--.*?), ", message)[1].split()
 
 
 @pytest.mark.parametrize("size", [0, -1, 0.001, 50, float("nan"), "fine"])
