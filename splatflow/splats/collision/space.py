@@ -21,7 +21,14 @@ from splatflow.splats.collision.grid import TILE, Tile, VoxelGrid, unsqueezed
 from splatflow.splats.collision.reach import DEPTH, Runs, spaces
 from splatflow.splats.collision.request import WalkRequest, moved
 from splatflow.splats.collision.solids import solidify
-from splatflow.splats.collision.start import Place, Start, places_to_try, seed_of, start_in
+from splatflow.splats.collision.start import (
+    Place,
+    Start,
+    places_to_try,
+    rooms_among,
+    seed_of,
+    start_in,
+)
 from splatflow.splats.render.framing import origin_of, point_text, whereabouts
 from splatflow.splats.scan import Scan
 from splatflow.splats.scene.survey import Scene
@@ -160,14 +167,27 @@ def _find_floors(
     seeds = [seed_of(place, runs, grid) for place in places]
     if not any(seeds) or (places[0].is_given and not seeds[0]):
         return None
-    found = spaces(runs, np.array([seed for seed in seeds if seed], np.int64), grid, most)
+    seeded = [(place, seed) for place, seed in zip(places, seeds, strict=True) if seed]
+    if any(place.is_doubtful for place, _ in seeded):
+        rooms = rooms_among(_flooded(runs, seeded, grid, most)[1], grid)
+        seeded = [at for n, at in enumerate(seeded) if n in rooms or not at[0].is_doubtful]
+    if not seeded:
+        return None
+    found, floors = _flooded(runs, seeded, grid, most)
     del runs
-    tried = [(place, seed[1]) for place, seed in zip(places, seeds, strict=True) if seed]
-    floors = found[: np.count_nonzero(found[:, DEPTH] == 0)]
+    tried = [(place, seed[1]) for place, seed in seeded]
     if grid.pads_furniture:
         mark_furniture(floors, grid)
     start = start_in(floors, tried, grid, target)
     return start and _Floors(*store_shafts(found, grid, folder), start)
+
+
+def _flooded(
+    runs: Runs, seeded: list[tuple[Place, tuple[int, int]]], grid: VoxelGrid, most: int
+) -> tuple[Array, Array]:
+    """Return all spaces, and those that are stood on."""
+    found = spaces(runs, np.array([seed for _, seed in seeded], np.int64), grid, most)
+    return found, found[: np.count_nonzero(found[:, DEPTH] == 0)]
 
 
 def _nowhere_to_stand(request: WalkRequest, scene: Scene) -> SplatflowError:

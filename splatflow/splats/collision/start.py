@@ -8,13 +8,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from splatflow.formats.splat_values import Array
 from splatflow.splats.collision.grid import EYE_HEIGHT, VoxelGrid
-from splatflow.splats.collision.reach import BASE, CELL, FLOOR, REGION, Runs
+from splatflow.splats.collision.reach import BASE, CELL, FLOOR, REGION, TOP, Runs
 from splatflow.splats.collision.request import WalkRequest, moved
 from splatflow.splats.scene.survey import Scene
 
 # In metres: how far a place may move to find a floor, and a start to find room.
 _NEAR, _FARTHEST, _ELBOW_ROOM = 1.0, 3.0, 0.4
 _LEAST_AREA, _LARGE_REGION, _SPARE_PLACES = 1.0, 0.25, 64
+# The shares of a room's floor that are under a ceiling, and at one height.
+_ROOFED, _LEVEL = 0.9, 0.5
 _AHEAD, _DOWNWARD = 3.0, 0.3
 
 
@@ -25,6 +27,8 @@ class Place(NamedTuple):
     """By how much it may be higher."""
     ahead: Array
     is_given: bool = False
+    is_doubtful: bool = False
+    """It may as well be on the roof, or on the clutter outside a window."""
 
 
 class Start(NamedTuple):
@@ -44,10 +48,11 @@ def places_to_try(request: WalkRequest, scene: Scene, grid: VoxelGrid) -> list[P
     if (scene := scene.as_place).floor:
         height = scene.eye_height * float(np.linalg.norm(matrix[1, :3]))
         views = [moved(matrix, np.array(standpoint)) for standpoint in scene.standpoints]
-        if scene.floor.storey:  # The views leave out small rooms, whose doors may be shut.
-            views += [np.array([eye, middle]) for eye in moved(matrix, scene.free_places)]
         leeway = max(height / 3, grid.body.step)
         places = [Place(eye + height * down, leeway, target - eye) for eye, target in views]
+        if places and scene.floor.storey:  # The views leave out small rooms, which may be shut.
+            feet = moved(matrix, scene.free_places) + height * down
+            places += [Place(foot, leeway, middle - foot, is_doubtful=True) for foot in feet]
     if not places:  # The lower splats are the likeliest to be of the ground.
         low = points[points[:, 1] <= np.quantile(points[:, 1], 0.3)][:_SPARE_PLACES]
         low = low[np.argsort(np.linalg.norm(low - middle, axis=1), kind="stable")]
@@ -71,6 +76,17 @@ def seed_of(place: Place, runs: Runs, grid: VoxelGrid) -> tuple[int, int] | None
                     miss = 3 * abs(rise) + grid.cell * math.hypot(i - x, k - z)
                     found.append((miss, i + k * across, int(runs.top[run])))
     return min(found)[1:] if found else None
+
+
+def rooms_among(floors: Array, grid: VoxelGrid) -> set[int]:
+    """Return the regions that are level and under a ceiling."""
+    rooms = set()
+    for region in np.flatnonzero(np.bincount(floors[:, REGION]) * grid.cell_size**2 >= _LEAST_AREA):
+        heights, tops = floors[floors[:, REGION] == region][:, [FLOOR, TOP]].T
+        is_level, is_roofed = abs(heights - np.median(heights)) <= 1, tops - heights < grid.body.lid
+        if is_level.mean() >= _LEVEL and is_roofed.mean() >= _ROOFED:
+            rooms.add(int(region))
+    return rooms
 
 
 def start_in(

@@ -79,3 +79,10 @@ def test_ground_that_is_flat_but_for_rounding(cli, tmp_path):
     sf.write_cloud(cloud_of(np.column_stack([x, y, x / 10]), 0.1), source := tmp_path / "in.ply")
     flags = flags_in(cli("convert", source, output := tmp_path / "a.voxel.json").err)
     assert area_in(cli("convert", source, output, *flags)) == pytest.approx(400, rel=0.05)
+
+
+def test_a_place_that_is_no_room_stays_solid(tmp_path, monkeypatch):
+    on_the_roof = np.array([[4, 3, 4.0]])
+    monkeypatch.setattr("splatflow.splats.scene.survey.free_places", lambda *_: on_the_roof)
+    sf.write_cloud(room(8, 6, TABLE), path := tmp_path / "a.voxel.json", up="z")
+    assert np.count_nonzero(~read_voxels(path).solid) * 0.05**3 < 8 * 6 * 2.6
