@@ -41,3 +41,17 @@ def displaced_by_float16(position: Array, log_scale: Array) -> Array:
     # Rounding moves a coordinate by up to half a step, and a step is 2^-11 to 2^-10 of it.
     most = np.exp(np.minimum(longest, _MOST_LOG_SCALE)) * 2**11
     return np.asarray(farthest > np.minimum(most, MOST_HALF))
+
+
+def shift_to_zero(position: Array) -> Array:
+    """Return a round point amid a bulk that lies twice its length from zero, and else zero.
+
+    It is a multiple of a power of two, so subtracting it from the bulk is exact.
+    """
+    low, high = np.percentile(position.astype(np.float64), [10, 90], axis=0, method="nearest")
+    middle = (low + high) / 2
+    length = max((high - low).max(), np.abs(middle).max() / 2**20)
+    if np.abs(middle).max() <= 2 * length:
+        return np.zeros(3, np.float32)
+    step = 2.0 ** math.floor(math.log2(length))
+    return np.where(np.abs(middle) > length, np.rint(middle / step) * step, 0).astype(np.float32)

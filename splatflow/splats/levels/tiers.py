@@ -12,6 +12,7 @@ import numpy as np
 
 from splatflow.core.sizes import ceil_div
 from splatflow.formats.rad.container import CHUNK_ROWS
+from splatflow.formats.rad.values import displaced_by_float16, shift_to_zero
 from splatflow.formats.splat_values import EXCESS, Array, Block
 from splatflow.splats.cloud import WINDOW_ROWS
 from splatflow.splats.levels.nodes import LEAST_SIZE, LINKS, NodeTree
@@ -41,6 +42,8 @@ class Branch(NamedTuple):
 
     section: RecordSpan
     cut: RecordSpan
+    displaced: int
+    """How many of the nodes that it was given float16 would displace."""
 
 
 def node_layout(splats: Lossless) -> Lossless:
@@ -84,9 +87,10 @@ class TreeBuilder:
     def tier(self, cuts: list[RecordSpan], share: float, section: int) -> Branch:
         return self._branch(read_pieces(cuts, self.layout), share, section)
 
-    def root(self, cuts: list[RecordSpan]) -> RecordSpan:
-        """Build the first section, which begins with the root."""
+    def root(self, cuts: list[RecordSpan]) -> tuple[RecordSpan, Array]:
+        """Build the first section, which begins with the root. Add the scene's `shift_to_zero`."""
         tree = NodeTree(read_pieces(cuts, self.layout))
+        shift = shift_to_zero(tree.nodes["position"])
         tree.merge_down_to(_ROOT_CHILDREN)
         tree.crown()
         tree.rehome_strays()
@@ -94,9 +98,10 @@ class TreeBuilder:
             tree.refit(tree.given // 2, min(_FEWEST_REFITTED, tree.given // 2), self.viewing)
         rows = tree.link(tree.parent >= 0, ROOT_SECTION, first=1)
         tree.choose_least_size(rows)
-        return self._spilled(tree, ROOT_SECTION, np.append(tree.top, rows))
+        return self._spilled(tree, ROOT_SECTION, np.append(tree.top, rows)), shift
 
     def _branch(self, block: Block, share: float, section: int) -> Branch:
+        displaced = np.count_nonzero(displaced_by_float16(block["position"], block["log_scale"]))
         tree = NodeTree(block)
         given = len(tree.top)
         kept = max(1, int(given * share))
@@ -111,7 +116,8 @@ class TreeBuilder:
         tree.choose_least_size(np.append(rows, cut))
         cut = cut[np.argsort(tree.place[cut], kind="stable")]
         file = self._spilled(tree, section, np.append(rows, cut)).file
-        return Branch(RecordSpan(file, 0, len(rows)), RecordSpan(file, len(rows), len(cut)))
+        spans = RecordSpan(file, 0, len(rows)), RecordSpan(file, len(rows), len(cut))
+        return Branch(*spans, int(displaced))
 
     def _spilled(self, tree: NodeTree, section: int, rows: Array) -> RecordSpan:
         file = self.folder / f"section-{section}"

@@ -15,7 +15,7 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.joining import joining
 from splatflow.engine.workspace.workspace import Workspace
-from splatflow.formats.ply.comments import format_comments
+from splatflow.formats.ply.comments import Origin, format_comments
 from splatflow.formats.rad.container import (
     CHUNK_ROWS,
     MOST_DEGREE,
@@ -28,6 +28,7 @@ from splatflow.formats.splat_values import COEFFS_BY_DEGREE, Array
 from splatflow.lod.rules import AUDIT_FILES, LodRules, rules_asked_by
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.edits.transforms import with_coeffs
+from splatflow.splats.frames import frame_of
 from splatflow.splats.levels.nodes import SECTION, widen_smallest
 from splatflow.splats.levels.tiers import (
     NODES_PER_SPLAT,
@@ -71,10 +72,11 @@ def write(
         sink = replace(sink, fixed_bytes=sink.fixed_bytes + fitting)
     rows = Arrangement(held, "morton", sink)
     assert isinstance(sink.layout, Lossless)
-    layout, comments = node_layout(sink.layout), format_comments(cloud.origin, cloud.attrs)
+    layout = node_layout(sink.layout)
     folder = f"{destination.name.rpartition('.')[0]}-chunks"
 
-    def header(nodes: int, sizes: Sequence[int]) -> bytes:
+    def header(nodes: int, sizes: Sequence[int], origin: Origin | None) -> bytes:
+        comments = format_comments(origin, cloud.attrs)
         files = [f"{folder}/{index}.radc" for index in range(len(sizes)) if split]
         if len(data := header_bytes(nodes, degree, sizes, files, comments)) > MOST_STREAMED_HEADER:
             raise SplatflowError(
@@ -88,7 +90,7 @@ def write(
         nodes, record_bytes = int(rows.count * NODES_PER_SPLAT), 4 * layout.words
         chunks, size = ceil_div(nodes, CHUNK_ROWS), int(nodes * (20 + 2.2 * held.coeffs)) + 2000
         if rows.is_counted:
-            header(nodes, [size // chunks] * chunks)
+            header(nodes, [size // chunks] * chunks, cloud.origin)
         read = requests_to_read(context.scratch)
         spill = requests_to_write(context.scratch, min(nodes, 85_000) * record_bytes)
         survey = surveying_views(held, context) if refit else Plan([], lambda _: None)
@@ -130,17 +132,20 @@ def write(
             rows.discard_runs()
             lowest = {number: branch for branches in ranges for number, branch in branches}
             lossy.valid_count([lossy.WriteCounts(len(lowest))])
-            sections = _coarsened(workspace, coarsening, builder, lowest, shares[1:])
+            sections, shift = _coarsened(workspace, coarsening, builder, lowest, shares[1:])
+            if sum(at.displaced for at in lowest.values()) <= _NOTICEABLE_SHARE * rows.count:
+                shift = np.zeros_like(shift)
             place = workspace.staged(destination).parent / folder
             place = place if split else workspace.folder("chunks")
-            calls = list(_encodings(sections, layout, place))
+            calls = list(_encodings(sections, layout, shift, place))
             encoded = workspace.run(replace(encoding, tasks=calls))
             sizes, tallies, displaced = zip(*encoded, strict=True)
             written = lossy.written(rows, tallies, ".rad")
             _warn_of_float16(sum(displaced) / written.count)
             spans = [Span(place / f"{at}.radc", 0, size) for at, size in enumerate(sizes)]
             total = sum(span.rows for span in sections.values())
-            file.run(workspace, [header(total, sizes), *(() if split else spans)])
+            origin = _moved_origin(cloud, shift) if shift.any() else cloud.origin
+            file.run(workspace, [header(total, sizes, origin), *(() if split else spans)])
             for audit in audits:
                 progress.note(audit.run(workspace).text())
             return written
@@ -166,8 +171,8 @@ def _coarsened(
     builder: TreeBuilder,
     tier: dict[int, Branch],
     shares: Sequence[float],
-) -> Sections:
-    """Build the tiers above the lowest, and the root."""
+) -> tuple[Sections, Array]:
+    """Build the tiers above the lowest, and the root. Add the scene's `shift_to_zero`."""
     sections = {number: branch.section for number, branch in tier.items()}
     numbers, cuts = count(max(tier) + 1), [branch.cut for branch in tier.values()]
     for share in shares:
@@ -179,11 +184,13 @@ def _coarsened(
         tier = dict(zip(groups, workspace.run(replace(stage, tasks=calls)), strict=True))
         sections = {number: branch.section for number, branch in tier.items()} | sections
         cuts = [branch.cut for branch in tier.values()]
-    (root,) = workspace.run(replace(stage, tasks=[Call(builder.root, cuts)]))
-    return {ROOT_SECTION: root} | sections
+    ((root, shift),) = workspace.run(replace(stage, tasks=[Call(builder.root, cuts)]))
+    return {ROOT_SECTION: root} | sections, shift
 
 
-def _encodings(sections: Sections, layout: Lossless, folder: Location) -> Iterator[Call]:
+def _encodings(
+    sections: Sections, layout: Lossless, shift: Array, folder: Location
+) -> Iterator[Call]:
     spans = list(sections.values())
     edges = [0, *accumulate(span.rows for span in spans)]
     starts = np.zeros(max(sections) + 1, np.uint32)
@@ -193,14 +200,20 @@ def _encodings(sections: Sections, layout: Lossless, folder: Location) -> Iterat
         for at in touched(edges, rows):
             first, stop = max(rows.start, edges[at]), min(rows.stop, edges[at + 1])
             pieces += [RecordSpan(spans[at].file, first - edges[at], stop - first)] * (stop > first)
-        yield Call(_encode, pieces, layout, starts, rows.start, folder / f"{index}.radc")
+        yield Call(_encode, pieces, layout, starts, shift, rows.start, folder / f"{index}.radc")
 
 
 def _encode(
-    pieces: list[RecordSpan], layout: Lossless, starts: Array, base: int, file: Location
+    pieces: list[RecordSpan],
+    layout: Lossless,
+    starts: Array,
+    shift: Array,
+    base: int,
+    file: Location,
 ) -> tuple[int, lossy.WriteCounts, int]:
     """Write a chunk. Return its size, its leaves, and how many of those float16 would displace."""
     nodes = read_pieces(pieces, layout)
+    nodes["position"] -= shift
     widen_smallest(nodes)
     is_leaf = nodes[CHILD_COUNT] == 0
     nodes[CHILD_START] = np.where(is_leaf, 0, nodes[CHILD_START] + starts[nodes[SECTION]])
@@ -208,6 +221,17 @@ def _encode(
     data, clamped = encode_chunk(nodes, base)
     tally = lossy.WriteCounts(int(np.count_nonzero(is_leaf)), dict(clamped))
     return file.write(data), tally, int(np.count_nonzero(displaced))
+
+
+def _moved_origin(cloud: Cloud, shift: Array) -> Origin:
+    """Return the origin of positions that are less by `shift`, and say that they are."""
+    numbers = ", ".join(np.format_float_positional(float(at), trim="-") for at in shift)
+    warn(
+        "Spark rounds positions to float16, which would blur a scene so far from zero. So "
+        f"({numbers}) was taken from the positions, and added to the origin."
+    )
+    x, y, z = np.add(cloud.origin or 0.0, frame_of(cloud).to_world @ shift).tolist()
+    return x, y, z
 
 
 def _warn_of_float16(share: float) -> None:

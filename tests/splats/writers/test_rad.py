@@ -68,13 +68,38 @@ def test_an_opacity_above_one_is_kept(tmp_path):
 
 def test_what_is_lost_or_at_risk_is_said(tmp_path):
     block = random_block(100, 24)
-    block["position"] += 1000
+    block["position"] *= 1000
     block["position"][:3] = np.nan
     with pytest.warns(sf.SplatflowWarning) as said:
         assert sf.write_cloud(cloud_of(block), tmp_path / "a.rad").count == 97
     text = " ".join(str(warning.message) for warning in said)
     assert all(words in text for words in ("fourth band", "3 invalid", "pagedExtSplats"))
     assert sf.open_cloud(tmp_path / "a.rad").sizes["coeff"] == 15
+
+
+@pytest.mark.parametrize(
+    ("attrs", "to_world"),
+    [({}, np.eye(3)), ({"crs": "EPSG:32632", "up": "y"}, [[1, 0, 0], [0, 0, -1], [0, 1, 0]])],
+)
+def test_a_scene_that_float16_would_blur_is_moved_to_zero(attrs, to_world, tmp_path):
+    block = random_block(300)
+    block["position"] = np.float32(block["position"] / np.ptp(block["position"]) + (900, 0, -40))
+    with pytest.warns(sf.SplatflowWarning, match=r"\(900, 0, -40\) was taken") as said:
+        sf.write_cloud(cloud_of(block).assign_attrs(attrs), tmp_path / "a.rad")
+    assert len(said) == 1
+    assert np.abs(leaves_of(tmp_path / "a.rad")["center"]).max() < 1
+    found = sf.open_cloud(tmp_path / "a.rad")
+    world, given = (
+        np.float64(at) @ np.transpose(to_world) for at in (found.position, block["position"])
+    )
+    assert np.array_equal(np.sort(world + found.origin.values, axis=0), np.sort(given, axis=0))
+
+
+def test_a_scene_of_large_splats_stays_where_it_is(tmp_path):
+    block = random_block(50)
+    block["position"] += 100
+    block["log_scale"][:] = 0
+    assert_within(copied(block, tmp_path), block, LIMITS)
 
 
 @pytest.mark.parametrize(("count", "cause"), [(0, "empty"), (5, "Every splat is invalid")])
