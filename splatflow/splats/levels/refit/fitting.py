@@ -20,7 +20,7 @@ from splatflow.splats.levels.refit.projection import STATE_LINES, THINNEST, Rate
 from splatflow.splats.levels.refit.table import Units, block_of
 from splatflow.splats.levels.refit.viewing import Viewing, Views
 
-SECONDS_PER_SPLAT = 160e-6
+SECONDS_PER_SPLAT = 180e-6
 """Of one processor, for each merged splat."""
 FEWEST_SPLATS = 1024
 """A smaller piece gets the work of this many."""

@@ -27,6 +27,7 @@ _BLUR, _MIP_BLUR = 0.3, 0.1
 _ACROSS, _FOCAL, _FOCAL_INSIDE = 400, 600, 330
 # Quantiles of how much other screens and distances magnify that.
 _ZOOMS = 0.55, 0.9, 1.05, 1.25, 1.7, 3.2
+_CLOSEST_TO_A_SITE = 6.0
 _BELOW_AN_OBJECT, _BELOW_GROUND = 0.3, 0.05
 # In pixels. A scene whose usual splat would be smaller is looked at a part at a time.
 _SMALLEST_SPLAT = 0.3
@@ -74,12 +75,16 @@ class Viewing:
     """How exact those are."""
     farthest: float = 1.0
     """Half the views are made smaller, by up to this many times."""
+    closest: float = 1.0
+    """And the others larger: people come down to a site that was taken from the air."""
 
     @classmethod
     def of(cls, scene: Scene, mode: str) -> "Viewing":
         viewing = cls._sized(mode, scene.sample.body, scene.sample.subject.longest)
         below = _BELOW_AN_OBJECT if scene.kind == "object" else _BELOW_GROUND
         viewing = replace(viewing, above=direction_of(scene.likely_up), from_below=below)
+        if scene.kind == "site" and not scene.is_walked:
+            viewing = replace(viewing, closest=_CLOSEST_TO_A_SITE)
         if scene.is_walked and scene.floor and scene.eye_height > 0:
             space = Occupancy.of(scene.dense.subject, scene.floor, scene.eye_height)
             lines = _sightlines(space, bool(scene.floor.storey)).reshape(-1, 3)
@@ -162,7 +167,9 @@ class Views:
         (eye, aim, focal), draw = self._pose(), self.random.random
         rank, part = divmod(draw() * (len(_ZOOMS) - 1), 1)
         focal *= _ZOOMS[int(rank)] * (1 - part) + _ZOOMS[int(rank) + 1] * part
-        focal /= 1 + (self.viewing.farthest - 1) * max(2 * draw() - 1, 0)
+        away = 2 * draw() - 1
+        focal /= 1 + (self.viewing.farthest - 1) * max(away, 0)
+        focal *= 1 + (self.viewing.closest - 1) * max(-away, 0)
         forward = _unit(aim - eye)
         right = _unit(_cross(forward, _direction(self.random)))
         axes = np.array([right, _cross(forward, right), forward])
