@@ -18,7 +18,7 @@ def distances(points: Array, probes: Array) -> Array:
     squares = np.full(len(points), np.inf)
     x, y, z = (np.array(points[:, axis], np.float64) for axis in range(3))
     _least_squares(x, y, z, np.array(probes, np.float64, order="C"), squares)
-    return np.sqrt(squares)
+    return np.asarray(np.sqrt(squares))
 
 
 @kernel

@@ -87,8 +87,8 @@ class Viewing:
             viewing = replace(viewing, closest=_CLOSEST_TO_A_SITE)
         if scene.is_walked and scene.floor and scene.eye_height > 0:
             space = Occupancy.of(scene.dense.subject, scene.floor, scene.eye_height)
-            lines = _sightlines(space, bool(scene.floor.storey)).reshape(-1, 3)
-            lines = turned(scene.floor.axes.T, lines).reshape(-1, 2, 3)
+            ends = _sightlines(space, bool(scene.floor.storey)).reshape(-1, 3)
+            lines = turned(scene.floor.axes.T, ends).reshape(-1, 2, 3)
             viewing = replace(viewing, sightlines=lines, cell=float(space.grid.cell[0]))
         return viewing
 
