@@ -110,16 +110,15 @@ def baseline_size(scan, psnr, guess):
 
 def scores(scan):
     for psnr in scan.given.scores:
-        files = {"": scan.converted(f"least{psnr}.sog", "--min-psnr", psnr)}
-        if scan.given.refit and psnr < 40:
-            files[", refitted"] = scan.converted(f"refit{psnr}.sog", "--min-psnr", psnr, "--refit")
-        size, nearest = baseline_size(scan, psnr, files[""].stat().st_size / 0.53)
+        refits = scan.given.refit and psnr < 40
+        name = f"{'refit' if refits else 'least'}{psnr}.sog"
+        path = scan.converted(name, "--min-psnr", psnr, *["--refit"] * refits)
+        size, nearest = baseline_size(scan, psnr, path.stat().st_size * (3.3 if refits else 1.8))
         print(f"{scan.name}: the baseline needs {size:,.0f} bytes; {scan.described(nearest)}")
         most = 0.9 if psnr > 40 else 0.6 if scan.is_place else 0.5
-        for label, path in files.items():
-            what, ratio = f"{scan.name} at {psnr} dB{label}", path.stat().st_size / size
-            report(f"{what}: size over that", ratio, at_most=most, detail=scan.described(path))
-            report(f"{what}: dB past it", scan.score(path) - psnr, at_least=0, at_most=1)
+        what, ratio = f"{scan.name} at {psnr} dB", path.stat().st_size / size
+        report(f"{what}: size over that", ratio, at_most=most, detail=scan.described(path))
+        report(f"{what}: dB past it", scan.score(path) - psnr, at_least=0, at_most=1)
 
 
 def plot(scan):
@@ -133,12 +132,12 @@ def plot(scan):
         return scan.made(f"peer-{share}.sog", lambda path: [*PEER, merged, path])
 
     curves = {
-        "splat-transform 3.13.1 --decimate": map(by_peer, (15, 30, 50, 70)),
+        "splat-transform 3.13.1 --decimate": map(by_peer, (20, 40, 70)),
         "splatflow --min-psnr": (
-            scan.converted(f"least{at}.sog", "--min-psnr", at) for at in (30, 33, 37, 42, 46)
+            scan.converted(f"least{at}.sog", "--min-psnr", at) for at in (33, 37, 42)
         ),
         "splatflow --min-psnr --refit": (
-            scan.converted(f"refit{at}.sog", "--min-psnr", at, "--refit") for at in (30, 33, 38, 42)
+            scan.converted(f"refit{at}.sog", "--min-psnr", at, "--refit") for at in (33, 39)
         ),
     }
     figure, axes = plt.subplots(figsize=(6, 3.4), layout="constrained")
@@ -161,7 +160,7 @@ def main():
     options.add_argument("--only", choices=parts, nargs="+", default=["default", "speed", "scores"])
     options.add_argument("--scores", type=int, nargs="+", default=[33, 42])
     options.add_argument("--peer-versions", type=int, nargs="*", default=[2, 3])
-    options.add_argument("--refit", action="store_true", help="also refit, below 40 dB")
+    options.add_argument("--refit", action="store_true", help="refit, below 40 dB")
     options.add_argument("--views", type=int, default=0, choices=(0, 1, 2, 3))
     options.add_argument("--plot", type=Path, default=ROOT / "docs" / "sizes.png")
     given = options.parse_args()

@@ -12,6 +12,8 @@ from splatflow.formats.splat_values import Array
 
 # A codebook is even but for this many entries at each end, which serve this share of the values.
 _TAIL_ENTRIES, _TAIL = 16, 0.0005
+_WIDEST = 12
+"""Values past this are in a tail however many they are, or they would coarsen all others."""
 _MIDDLE = ENTRIES // 2
 _SAMPLED = 1 << 16
 # Below this share of the small splats' width, a pixel's blur hides how thin an axis is.
@@ -25,7 +27,8 @@ def coarse_codebook(values: Array, steps: Array, bands: Bands) -> tuple[Array, A
     shares = _TAIL * (np.arange(1, _TAIL_ENTRIES + 1) / _TAIL_ENTRIES) ** 2
     tail = (shares * len(ranked)).astype(int)
     low, high = ranked[tail], ranked[-1 - tail][::-1]
-    even = np.linspace(low[-1], max(high[0], low[-1] + 1e-3), ENTRIES - 2 * _TAIL_ENTRIES)
+    first, last = np.clip([low[-1], high[0]], -_WIDEST, _WIDEST)
+    even = np.linspace(first, max(last, first + 1e-3), ENTRIES - 2 * _TAIL_ENTRIES)
     book = np.concatenate([[flat.min()], low[:-1], even, high[1:], [flat.max()]])
     book, unit = np.maximum.accumulate(book), even[1] - even[0]
     strides = bands.strides(steps / unit)

@@ -305,7 +305,8 @@ def _fill(pixels: Array, codes: Array, alpha: Array | int = 255) -> None:
 
 
 def _kinds(*strides: Array) -> Array:
-    return np.unique(np.column_stack(strides), axis=0, return_inverse=True)[1].reshape(-1)
+    kinds = np.unique(np.column_stack(strides), axis=0, return_inverse=True)[1]
+    return kinds.reshape(-1) % 256
 
 
 def _image(pixels: Array, kinds: Array | None) -> bytes:
@@ -338,7 +339,12 @@ def _to_log(position: Array) -> Array:
 
 
 def _log_bounds(position: Array) -> tuple[Array, Array]:
-    low, high = _to_log(np.array([(column.min(), column.max()) for column in position.T])).T
+    # numpy is several times faster over long rows than along a column.
+    whole = len(position) // 256 * 256
+    rows = position[:whole].reshape(-1, 3 * 256)
+    ends = [end.reduce(rows).reshape(-1, 3) for end in (np.minimum, np.maximum) if whole]
+    some = np.vstack([*ends, position[whole:]])
+    low, high = _to_log(np.array([some.min(axis=0), some.max(axis=0)]))
     return low, high
 
 

@@ -41,7 +41,7 @@ _NO_SHARES, _ALL_GREEN = (0, 0, 0), (32, 32, 0)
 
 
 def encode_noisy_webp(pixels: Array, kinds: Array | None = None) -> bytes:
-    """Encode (height, width) RGBA words. Bands of one of the `kinds` share their codes."""
+    """Encode (height, width) RGBA words. Bands of one of up to 256 `kinds` share their codes."""
     height, width = pixels.shape
     bands = np.zeros(ceil_div(height, BAND_ROWS), int) if kinds is None else kinds
     bands = np.unique(bands, return_inverse=True)[1]
