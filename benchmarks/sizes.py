@@ -136,9 +136,9 @@ def plot(scan):
         "splatflow --min-psnr": (
             scan.converted(f"least{at}.sog", "--min-psnr", at) for at in (33, 37, 42)
         ),
-        "splatflow --min-psnr --refit": (
-            scan.converted(f"refit{at}.sog", "--min-psnr", at, "--refit") for at in (33, 39)
-        ),
+        "splatflow --min-psnr --refit": [
+            scan.converted("refit33.sog", "--min-psnr", 33, "--refit")
+        ],
     }
     figure, axes = plt.subplots(figsize=(6, 3.4), layout="constrained")
     for (label, files), marker in zip(curves.items(), "so^", strict=True):

@@ -47,7 +47,7 @@ def least_turned(rotation: Array, log_scale: Array, ways: int | Array) -> tuple[
     limits = np.minimum(np.where(log_scale[:, 2] > FLAT_LOG_SCALE, ANY_WAY, SAME_THIRD), ways)
     given = [np.require(at, f32, ["C", "A", "W"]).reshape(-1) for at in (rotation, log_scale)]
     turned, scales = map(np.empty_like, given)
-    _turn(*given, limits.astype(f32), turned, scales)
+    _turn(given[0], given[1], limits.astype(f32), turned, scales)
     return turned.reshape(-1, 4), scales.reshape(-1, 3)
 
 

@@ -8,6 +8,7 @@ are as small, in a tenth of the time.
 
 import itertools
 import struct
+from typing import Any
 
 import numpy as np
 
@@ -156,10 +157,10 @@ def _counted(coded: Array, groups: Array, is_cached: Array) -> Array:
 
 
 @inline
-def _minus(a: int, b: int) -> int:
+def _minus(a: Any, b: Any) -> Any:
     """Each byte wraps by itself."""
     tops = np.uint32(0x80808080)
-    return np.uint32(((a | tops) - (b & ~tops)) ^ ((a ^ ~b) & tops))  # type: ignore[return-value]
+    return np.uint32(((a | tops) - (b & ~tops)) ^ ((a ^ ~b) & tops))
 
 
 @kernel

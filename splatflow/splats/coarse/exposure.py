@@ -100,10 +100,10 @@ def _sweep(
 ) -> None:
     """Note the squared light that reaches each splat, and its contrast with those before it."""
     u, one, count = np.uint64, f32(1), len(footprints)
-    for at in range(side * side):
-        canvas[u(at * _LAYERS + _CLEAR)] = canvas[u(at * _LAYERS + _BARE)] = 1
+    for pixel in range(side * side):
+        canvas[u(pixel * _LAYERS + _CLEAR)] = canvas[u(pixel * _LAYERS + _BARE)] = 1
         for layer in range(_LAST, _LAYERS):
-            canvas[u(at * _LAYERS + layer)] = 0.5
+            canvas[u(pixel * _LAYERS + layer)] = 0.5
     for index in range(count):
         row = count - 1 - index if backwards else index
         own = footprints[row]

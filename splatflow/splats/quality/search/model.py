@@ -62,8 +62,8 @@ class Model:
 
     def learn_file(self, setting: Setting) -> None:
         error = self.measures.judged(setting).error
-        rounding = max(error - self._unencoded(setting.degree, setting.splats), error / 50)
-        self.files[setting.degree] = setting, self.measures.size(setting), float(rounding)
+        rounding = max(error - float(self._unencoded(setting.degree, setting.splats)), error / 50)
+        self.files[setting.degree] = setting, self.measures.size(setting), rounding
 
     def foreseen(
         self, degree: int, splats: Array | int, level: Array | float
@@ -92,7 +92,7 @@ class Model:
     def _merging(self, splats: Array | int) -> Array:
         if not self.merged and self._before:
             return _AFTER_REFITTING * self._before._merging(splats)
-        counts = np.array(sorted(self.merged) or [self.total / 2])
+        counts = np.array(sorted(self.merged) or [self.total // 2 + 1])
         curve = merging_curve(counts / self.total)
         heights = (
             np.log([self.merged[at] for at in counts] / curve)

@@ -129,7 +129,7 @@ class Search:
         knob, row_bytes = range(1, self.total + 1), 0.0
         if self.goal.psnr is None:
             planned = partial(self.measures.planned_size, like.degree)
-            start = start or max(1, bisect_left(knob, self.goal.size + 1, key=planned))
+            start = start or max(1, bisect_left(knob, self.goal.size + 1.0, key=planned))
             row_bytes = self.measures.size(setting_at(start)) / start
         nearness = (
             self._nearness(_DEAR_IN_SIZE, _DEAR_IN_DB) if like.refit else self._nearness(0, 0)
