@@ -22,7 +22,7 @@ _OPTIONS = [
     Option("change", "write B's surface minus A's, and print the volumes", str, "FILE.tif"),
     Option(
         "pixel_size",
-        "side of a pixel of that map (default: about the spacing of the splats)",
+        "side of a pixel of that map (default: at most about the splats' spacing)",
         float,
         "LENGTH",
     ),

@@ -75,7 +75,8 @@ class Route:
                 raise SplatflowError(
                     f"Heights above {old or 'the ellipsoid'} cannot be converted to heights above "
                     f"{new or 'the ellipsoid'}, which may differ by 100 m: PROJ has no grid for "
-                    f"that here. {sync or 'Give'} the metres to add as --height-offset."
+                    f"that here. {sync or 'Give'} the metres to add as --height-offset. To "
+                    "compare or align a scan, first `convert` it with that flag and --to-crs."
                 )
         for leg in route.legs:
             if leg.metres:

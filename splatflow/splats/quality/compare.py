@@ -79,7 +79,7 @@ def compare(
         min_psnr: Raise an error if the PSNR is lower than this, once any report is written.
         change: Where to write a GeoTIFF of the surface of `b` minus that of `a`. A crop of either
             cloud bounds it.
-        pixel_size: The side of its pixels; by default about the spacing of the splats.
+        pixel_size: The side of its pixels; by default at most about the splats' spacing.
         noise: The greatest difference of height that is no change; by default a third of that.
         overwrite: Replace an earlier report or map.
 

@@ -140,6 +140,7 @@ def write(
 ) -> Job[Written]:
     """Write what `render` draws, in the format that the name tells."""
     format = _FORMATS[os.path.splitext(f"_{target.name}")[1].lower()]
+    placing = {name: at for name, at in placing.items() if at is not None and at is not False}
     if format == "MP4":
         video_library()
         if not placing.keys() & {"turntable", "track"}:

@@ -61,7 +61,8 @@ class Sample:
         if beyond.sum() >= 4:  # So much background lies all around that it passes the tails.
             reach = _FAR * np.ptp(inner, axis=0).max()
             near = self.within(np.array([inner[0] - reach, inner[1] + reach]))
-            low, high = trimmed(self.position[near], _TAIL)
+            if near.any():  # A few splats may have none in their middle.
+                low, high = trimmed(self.position[near], _TAIL)
         slack = _FENCE * (high - low).max() or np.ptp(self.position, axis=0).max()
         slack = slack + self.usual_reach or 1.0
         return np.array([low - slack, high + slack])

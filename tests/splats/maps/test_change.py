@@ -72,6 +72,39 @@ def test_a_heap_and_a_pit_and_the_map_that_holds_them(change):
     )
 
 
+def block(x, y, length, width):
+    return (abs(x - 5) < length / 2) & (abs(y - 5) < width / 2)
+
+
+def cone(x, y, radius):
+    return 0.6 * (radius - np.hypot(x - 5, y - 5)).clip(0)
+
+
+@pytest.mark.parametrize(
+    ("ground", "work"),
+    [
+        pytest.param(lambda x, y: 0.7 * x, lambda x, y: 0.15 * block(x, y, 6, 6), id="on a slope"),
+        pytest.param(
+            lambda x, y: cone(x, y, 4), lambda x, y: cone(x, y, 4.25) - cone(x, y, 4), id="grown"
+        ),
+        pytest.param(slope, lambda x, y: 0.12 * block(x, y, 1.2, 1.2), id="slab"),
+        pytest.param(slope, lambda x, y: 6 * block(x, y, 3, 3), id="tower with no walls seen"),
+        pytest.param(slope, lambda x, y: -0.8 * block(x, y, 8, 0.4), id="trench"),
+        pytest.param(slope, lambda x, y: -2.5 * block(x, y, 1.6, 1.6), id="shaft"),
+    ],
+)
+def test_thin_narrow_and_steep_work_is_change(change, ground, work):
+    a, b = lawn(height=ground), lawn(height=lambda x, y: ground(x, y) + work(x, y))
+    volume = work(*a.position.values.T[:2]).sum() * 0.1**2
+    expected = max(volume, 0), max(-volume, 0)
+    assert volumes(change(a, b, up="z")) == pytest.approx(expected, rel=0.05)
+
+
+def test_heights_that_cannot_be_converted_name_a_way_out(change):
+    with pytest.raises(sf.SplatflowError, match="first `convert` it"):
+        change(placed(before(), "EPSG:32632+5773"), placed(after()))
+
+
 def test_ground_that_one_scan_lacks_is_no_change(change):
     found = change(sf.keep_where(before(), "x < 9"), sf.keep_where(after(), "y > 5.2"))
     assert volumes(found) == pytest.approx((0, PIT), rel=0.02)

@@ -157,6 +157,7 @@ def test_a_cloud_with_another_up_axis_is_not_mirrored():
     xr.testing.assert_allclose(sf.surface_model(turned), sf.surface_model(cloud), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_in_a_pipeline_file(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_ply(lawn(40, height=lambda x, y: 3 + 0 * x), "scan.ply")

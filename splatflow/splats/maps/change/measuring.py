@@ -69,7 +69,8 @@ class ChangeRequest:
                 "only one of them stands on the globe, convert it with --to-crs first."
             )
         spacing = max(spacing_of(a.sample), spacing_of(b.sample))
-        size = self.pixel_size or usual_pixel(spacing, a.sample.bulk)
+        # A pixel that is coarser than the splats would blur a narrow trench shut.
+        size = self.pixel_size or usual_pixel(spacing / 2, a.sample.bulk)
         noise = float(f"{_NOISE * spacing:.2g}") if self.noise is None else self.noise
         request, clouds = MapRequest(size, None, up), (a.cloud, b.cloud)
 
@@ -136,7 +137,7 @@ class ChangeRequest:
 
             def summed(at: tuple[int, int]) -> Call:
                 near = _around(found, at), _around(named, at), np.concatenate(_around(real, at))
-                return Call(squares.total, *near, limits.noise, step, changes[at])
+                return Call(squares.total, *near, limits, step, changes[at])
 
             totals, small = zip(*workspace.run(summing, summed), strict=True)
             figures = _figures(np.array(totals), [*changes.values()], sheet, clouds[0])

@@ -11,12 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.formats.splat_values import Array
-from splatflow.splats.maps.change.surfaces import Evidence
+from splatflow.splats.maps.change.surfaces import THICKNESS, Evidence
 
 HALO = 32
 """How far past a square its pixels' fates can depend on others."""
 
 _MOST_ECHO = 0.2
+# A surface is replaced where each scan has so many times the other's opacity about its own.
+_CONTRAST = 3
+# A region that is mostly replaced is real in any shape, with so many splats on each surface.
+_REPLACED_SHARE, _REPLACED_SPLATS = 0.6, 20
 # Clear of a region's rim. One that is higher than it is wide needs more, in that ratio.
 _LEAST_UPPER_SPLATS, _LEAST_LOWER_SPLATS = 20, 2
 # So does one that is under so many spacings high, as a few splats can be off by that.
@@ -35,7 +39,8 @@ class Regions(NamedTuple):
 
     names: Array
     sums: Array
-    """For each: pixels, gap, wall, and the splats of the upper surface and of the lower."""
+    """For each: pixels, gap, wall, the upper surface's splats and the lower's, the pixels that are
+    replaced, and the splats of the sparser surface in those."""
     leaving: Array
     """Rows of a region's name, and a pixel of the next square that it takes in."""
     entering: Array
@@ -47,11 +52,13 @@ def find_regions(found: Evidence, pixels: Array, limits: Limits) -> tuple[Array,
 
     `pixels` are their numbers in the whole map. A region is named for one of its own.
     """
-    is_changed = (abs(found.rise) > limits.noise) & (found.echo < _MOST_ECHO)
+    # On a slope each scan echoes a layer that lies on it, with the splats that are uphill.
+    is_replaced = (found.top > _CONTRAST * found.echo) & (found.bottom > _CONTRAST * found.beneath)
+    is_changed = (abs(found.rise) > limits.noise) & ((found.echo < _MOST_ECHO) | is_replaced)
     rise = np.where(is_changed, found.rise, np.nan)
-    rim = min(max(round(limits.spacing / limits.pixel_size), 1), HALO)
     own, wider = np.s_[HALO:-HALO, HALO:-HALO], np.s_[HALO : 1 - HALO, HALO : 1 - HALO]
-    is_inner = (_eroded(rise > 0, rim) | _eroded(rise < 0, rim))[own]
+    rising, sinking = (_spread(at, _rim(limits), np.logical_and) for at in (rise > 0, rise < 0))
+    is_inner = (rising | sinking)[own]
 
     rise, pixels, step = rise[wider], pixels[wider], max(limits.spacing, limits.pixel_size)
     index = np.arange(rise.size).reshape(rise.shape)
@@ -69,7 +76,8 @@ def find_regions(found: Evidence, pixels: Array, limits: Limits) -> tuple[Array,
     entering, names, is_changed = entering[entering[:, 0] >= 0], names[here], is_changed[own]
     known, region = np.unique(names[is_changed], return_inverse=True)
     splats = found.upper_splats[own] * is_inner, found.lower_splats[own] * is_inner
-    parts = is_changed, abs(found.rise[own]), found.wall[own], *splats
+    fewer = np.minimum(found.upper_splats, found.lower_splats) * is_replaced
+    parts = is_changed, abs(found.rise[own]), found.wall[own], *splats, is_replaced[own], fewer[own]
     sums = np.column_stack([np.bincount(region, part[is_changed]) for part in parts])
     wanted = _are_real(sums, limits) | np.isin(known, np.r_[leaving[:, 0], entering[:, 0]])
     return names, Regions(known[wanted], sums[wanted], leaving, entering)
@@ -87,31 +95,44 @@ def real_names(squares: Sequence[Regions], limits: Limits) -> list[Array]:
     return [square.names[is_real] for square, is_real in zip(squares, are_real, strict=False)]
 
 
-def settled(rise: Array, is_real: Array, noise: float) -> Array:
+def settled(found: Evidence, is_real: Array, limits: Limits) -> Array:
     """Return the rise, with NaN where it passes the noise and is no real change.
 
     A region takes in the slopes that run out from it, which rough ground echoes. Where it surrounds
     a false change, such as a floater over a heap, it is filled in from the sides.
     """
-    is_doubted, inner = (abs(rise) > noise) & ~is_real, np.s_[1:-1, 1:-1]
+    rise, inner = found.rise, np.s_[1:-1, 1:-1]
+    is_doubted = (abs(rise) > limits.noise) & ~is_real
     real = np.where(is_real, rise, np.nan)
     for _ in range(HALO // 2) if is_real.any() else ():
         taken = reduce(np.logical_or, [real[side] / rise[inner] >= 1 for side in _SIDES])
         if not (taken := taken & is_doubted[inner]).any():
             break
         real[inner][taken], is_doubted[inner][taken] = rise[inner][taken], False
-    between = (_between(real) + _between(real.T).T) / 2 if is_real.any() else np.nan
-    return np.where(is_doubted, between, rise).astype(np.float32)
+    if not is_real.any():
+        return np.where(is_doubted, np.nan, rise)
+    between = (_between(real) + _between(real.T).T) / 2
+    change = np.where(is_doubted, between, rise).astype(np.float32)
+    return _with_true_edges(change, found.bare_rise, limits)
+
+
+def _with_true_edges(change: Array, bare_rise: Array, limits: Limits) -> Array:
+    """Take back the splats that jut over a cliff, which widen a building and narrow a trench."""
+    reach = min(2 * _rim(limits), HALO // 2)
+    low, high = (_spread(change, reach, pick) for pick in (np.fmin, np.fmax))
+    is_at_cliff = (high - low > THICKNESS * limits.spacing) & ~np.isnan(change)
+    return np.where(is_at_cliff, bare_rise.clip(low, high), change)
 
 
 def _are_real(sums: Array, limits: Limits) -> Array:
-    pixels, gap, wall, upper, lower = sums.T
+    pixels, gap, wall, upper, lower, replaced, fewer = sums.T
     height, width = gap / pixels.clip(1), np.sqrt(pixels).clip(1)
     slenderness = height / (width * limits.pixel_size)
     is_afloat = (slenderness > 1) & (wall < width)
     least = np.maximum(slenderness, np.where(height < _THIN * limits.spacing, _MORE_IF_THIN, 1))
     is_resolved = (upper >= least * _LEAST_UPPER_SPLATS) & (lower >= least * _LEAST_LOWER_SPLATS)
-    return np.asarray(is_resolved & ~is_afloat)
+    is_replaced = (replaced >= _REPLACED_SHARE * pixels) & (fewer >= _REPLACED_SPLATS)
+    return np.asarray(is_resolved & ~is_afloat | is_replaced)
 
 
 def _roots(count: int, one: Array, other: Array) -> Array:
@@ -126,10 +147,15 @@ def _roots(count: int, one: Array, other: Array) -> Array:
     return forest
 
 
-def _eroded(mask: Array, reach: int) -> Array:
+def _rim(limits: Limits) -> int:
+    return min(max(round(limits.spacing / limits.pixel_size), 1), HALO // 2)
+
+
+def _spread(values: Array, reach: int, pick: np.ufunc) -> Array:
+    """Give each pixel the pick of those within reach of it."""
     for axis in (0, 1):
-        mask = reduce(np.logical_and, (np.roll(mask, by, axis) for by in range(-reach, reach + 1)))
-    return mask
+        values = reduce(pick, (np.roll(values, by, axis) for by in range(-reach, reach + 1)))
+    return values
 
 
 def _between(values: Array) -> Array:

@@ -42,16 +42,21 @@ def group(found: Sequence[Patch], limits: Limits, to: Patch) -> Regions:
 
 
 def total(
-    found: Sequence[Patch], named: Sequence[Patch], real: Array, noise: float, step: int, to: Patch
+    found: Sequence[Patch],
+    named: Sequence[Patch],
+    real: Array,
+    limits: Limits,
+    step: int,
+    to: Patch,
 ) -> tuple[Totals, Array]:
     """Write the square's change. Also return a small copy, a pixel for each `step` of them."""
-    own, rise = np.s_[HALO:-HALO, HALO:-HALO], _evidence(found, to).rise
+    own, seen, noise = np.s_[HALO:-HALO, HALO:-HALO], _evidence(found, to), limits.noise
     names = Mosaic(named, _no_name).read(*_with_halo(to))[..., 0]
     with np.errstate(divide="ignore"):
-        change = np.ascontiguousarray(settled(rise, np.isin(names, real), noise)[own])
+        change = np.ascontiguousarray(settled(seen, np.isin(names, real), limits)[own])
     to.file.write(change)
     added, removed = change[change > noise], -change[change < -noise]
-    compared, known = (int(np.isfinite(values).sum()) for values in (rise[own], change))
+    compared, known = (int(np.isfinite(values).sum()) for values in (seen.rise[own], change))
     volumes = float(added.sum(dtype=float)), float(removed.sum(dtype=float))
     totals = Totals(*volumes, len(added), len(removed), compared, compared - known)
 

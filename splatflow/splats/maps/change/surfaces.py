@@ -10,49 +10,68 @@ from splatflow.splats.maps.change.layers import Layer, layer
 from splatflow.splats.render.bins import Strip
 from splatflow.splats.render.drawing import Trim, drawn
 
-# In the splats' spacings, and in a footprint's radii: what is part of the surface that shows.
-_THICKNESS, _OWN_THICKNESS = 3, 1.5
+# What is part of the surface that shows: in spacings, or in pixels, and in a footprint's radii.
+THICKNESS, _PIXELS_THICK, _OWN_THICKNESS = 3, 2, 1.5
+# The edge of a surface has less opacity than this. What it juts over is within so many thicknesses.
+_EDGE_OPACITY, _TALLEST_CLIFF = 2, 200
 # Of the gap, from the upper surface down: where a wall would be.
 _WALL_MIDDLE, _WALL_REACH = 0.42, 0.12
 
 
 class Evidence(NamedTuple):
-    """For each pixel. The upper surface is B's where the rise is above 0, and else A's."""
+    """For each pixel. The upper surface is B's where the rise is above 0, and else A's.
+
+    A scan's opacity "about" a surface is that within half of the gap of it.
+    """
 
     rise: Array
     """B's height minus A's, or NaN where either covers less than half of the pixel."""
+    top: Array
+    """The upper scan's opacity about its own surface."""
     echo: Array
-    """The lower scan's opacity about the upper surface. With much, it is only more transparent."""
+    """The lower scan's about the upper surface. With much, it is only more transparent."""
+    bottom: Array
+    """The lower scan's about its own surface."""
+    beneath: Array
+    """The upper scan's about the lower surface, as the ground under a floater."""
     wall: Array
-    """The upper scan's opacity halfway down to the lower surface."""
+    """The upper scan's halfway down to the lower surface."""
     upper_splats: Array
     lower_splats: Array
+    bare_rise: Array
+    """The rise without any faint surface that hides a more opaque one."""
 
 
 def evidence(
     scans: Sequence[Sequence[Strip]], trim: Trim | None, spacing: float, pixel_size: float
 ) -> Evidence:
-    a, b = (_surface(strips, trim, spacing, pixel_size) for strips in scans)
+    thickness = max(THICKNESS * spacing, _PIXELS_THICK * pixel_size)
+    a, b = (_surface(strips, trim, thickness, pixel_size) for strips in scans)
+    bare_rise = _bare_depth(scans[0], a, thickness) - _bare_depth(scans[1], b, thickness)
     rise, upper = a.depth - b.depth, np.minimum(a.depth, b.depth)
     gap, is_added = abs(rise), rise > 0
-    in_a, in_b = (
-        layer(
-            strips,
-            upper + np.where(is_lower, 0, _WALL_MIDDLE * gap),
-            np.where(is_lower, gap / 2, _WALL_REACH * gap),
-        ).opacity
-        for strips, is_lower in zip(scans, (is_added, ~is_added), strict=True)
-    )
-    return Evidence(
-        rise,
-        *np.where(is_added, [in_a, in_b], [in_b, in_a]),
-        *np.where(is_added, [b.splats, a.splats], [a.splats, b.splats]),
-    )
+
+    def upper_and_lower(in_a: Array, in_b: Array) -> Array:
+        return np.where(is_added, [in_b, in_a], [in_a, in_b])
+
+    def opacities(down: float, reach: float) -> Array:
+        depths = upper + down * gap, reach * gap
+        return upper_and_lower(*(layer(strips, *depths).opacity for strips in scans))
+
+    (top, echo), (beneath, bottom) = opacities(0, 0.5), opacities(1, 0.5)
+    wall, splats = opacities(_WALL_MIDDLE, _WALL_REACH)[0], upper_and_lower(a.splats, b.splats)
+    return Evidence(rise, top, echo, bottom, beneath, wall, splats[0], splats[1], bare_rise)
 
 
-def _surface(strips: Sequence[Strip], trim: Trim | None, spacing: float, size: float) -> Layer:
+def _surface(strips: Sequence[Strip], trim: Trim | None, thickness: float, size: float) -> Layer:
     """On a slope the splats uphill hide the rest, so the depth that shows is too high."""
     alpha, depth = np.concatenate([drawn(strip, trim)[3:] for strip in strips], axis=1)
     depth[alpha < 0.5] = np.nan
-    reach = np.full(depth.shape, _THICKNESS * max(spacing, size), np.float32)
+    reach = np.full(depth.shape, thickness, np.float32)
     return layer(strips, depth, reach, _OWN_THICKNESS * size)
+
+
+def _bare_depth(strips: Sequence[Strip], surface: Layer, thickness: float) -> Array:
+    reach = np.where(surface.opacity < _EDGE_OPACITY, _TALLEST_CLIFF * thickness / 2, 0)
+    hidden = layer(strips, surface.depth + thickness + reach, reach)
+    return np.where(hidden.opacity > surface.opacity, hidden.depth, surface.depth)
