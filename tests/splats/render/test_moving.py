@@ -256,3 +256,11 @@ def test_refusals_leave_nothing(options, cause, tmp_path):
     with pytest.raises(sf.SplatflowError, match=cause):
         sf.write_cloud(globe(300), tmp_path / "out.webp", **options)
     assert not list(tmp_path.glob("*out*"))
+
+
+@pytest.mark.slow
+def test_a_few_splats_with_none_in_their_middle_and_a_switch_that_is_off(tmp_path):
+    places = [(5, 0, 0), (0, 5, 0), (-5, 0, 0), (0, 0, 5), (0, -5, -5)]
+    sf.write_cloud(painted(places, (1, 1, 1), 0.4), tmp_path / "a.png", panorama=False)
+    with Image.open(tmp_path / "a.png") as picture:
+        assert (max(picture.size), np.max(picture)) == (1024, 255)

@@ -25,7 +25,8 @@ class Layer(NamedTuple):
 def layer(strips: Sequence[Strip], middle: Array, reach: Array, per_pixel: float = np.inf) -> Layer:
     """Return what lies within `reach` of the depths `middle`, in the square that the strips make.
 
-    A footprint also reaches no further than `per_pixel` for each pixel of its radius.
+    A third axis gives several layers in one pass. A footprint also reaches no further than
+    `per_pixel` for each pixel of its radius.
     """
     left, top, *_ = strips[0].tiling.box(strips[0].tiles)
     sums = np.zeros((*middle.shape, 3), np.int64)
@@ -34,11 +35,12 @@ def layer(strips: Sequence[Strip], middle: Array, reach: Array, per_pixel: float
         for box, records in strip.unsorted():
             assert box[0] + box[2] - left <= middle.shape[1]
             assert box[1] + box[3] - top <= middle.shape[0]
-            square = left, top, middle.shape[1]
+            square = left, top, middle.shape[1], middle[0, 0].size
             _gather(records.ravel(), box, square, float(per_pixel), limits.ravel(), sums.ravel())
     weight, moment, count = np.moveaxis(sums, -1, 0)
-    found = weight / _UNIT, middle + reach * moment / weight.clip(1), count / _UNIT
-    return Layer(*(each.astype(np.float32) for each in found))
+    found = (weight, _UNIT), (moment, weight.clip(1)), (count, _UNIT)
+    opacity, past, splats = (np.divide(*each, dtype=np.float32) for each in found)
+    return Layer(opacity, (middle + reach * past).astype(np.float32), splats)
 
 
 @inline
@@ -50,7 +52,7 @@ def _float(bits: Any) -> Any:
 def _gather(
     records: Array,
     box: tuple[int, int, int, int],
-    square: tuple[int, int, int],
+    square: tuple[int, int, int, int],
     per_pixel: float,
     limits: Array,
     sums: Array,
@@ -71,13 +73,13 @@ def _gather(
             half, first = wide * np.sqrt(room), (row - square[1]) * square[2] - square[0]
             stop = min(int(centre + half + 0.5), left + width)
             for column in range(max(int(centre - half + 0.5), left), stop):
-                pixel = first + column
-                middle, reach = limits[u(2 * pixel)], limits[u(2 * pixel + 1)]
-                past = depth + slope_y * down + slope_x * (column + 0.5 - x) - middle
-                if abs(past) <= reach and abs(past) <= own_reach:
-                    # Its cube is close to the renderer's falloff.
-                    inside = max(room - ((column + 0.5 - centre) * narrowness) ** 2, 0.0)
-                    weight = peak * inside * inside * inside
-                    sums[u(3 * pixel)] += int(weight)
-                    sums[u(3 * pixel + 1)] += int(weight * past / reach)
-                    sums[u(3 * pixel + 2)] += int(weight * per_weight)
+                # Its cube is close to the renderer's falloff.
+                inside = max(room - ((column + 0.5 - centre) * narrowness) ** 2, 0.0)
+                weight, pixel = peak * inside * inside * inside, first + column
+                here = depth + slope_y * down + slope_x * (column + 0.5 - x)
+                for cell in range(pixel * square[3], (pixel + 1) * square[3]):
+                    past, reach = here - limits[u(2 * cell)], limits[u(2 * cell + 1)]
+                    if abs(past) <= reach and abs(past) <= own_reach:
+                        sums[u(3 * cell)] += int(weight)
+                        sums[u(3 * cell + 1)] += int(weight * past / reach)
+                        sums[u(3 * cell + 2)] += int(weight * per_weight)

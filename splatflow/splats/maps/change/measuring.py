@@ -101,7 +101,7 @@ class ChangeRequest:
             for cloud, own, sample in zip(clouds, cameras, samples or (None, None), strict=True)
         ]
         expected = max(plan.scratch_bytes for plan in projections) // bins.RECORD_BYTES
-        fixed, pixels = STRIP_BYTES + _SQUARE_BYTES, camera.width * camera.height
+        fixed, pixels = STRIP_BYTES + 2 * _SQUARE_BYTES, camera.width * camera.height
         capacity = footprints_held(context.budget.task_bytes - fixed, expected)
         rows, columns = (batches(side, squares.SIDE) for side in (camera.height, camera.width))
         places = [*product(range(len(rows)), range(len(columns)))]

@@ -47,20 +47,25 @@ def evidence(
 ) -> Evidence:
     thickness = max(THICKNESS * spacing, _PIXELS_THICK * pixel_size)
     a, b = (_surface(strips, trim, thickness, pixel_size) for strips in scans)
-    bare_rise = _bare_depth(scans[0], a, thickness) - _bare_depth(scans[1], b, thickness)
     rise, upper = a.depth - b.depth, np.minimum(a.depth, b.depth)
     gap, is_added = abs(rise), rise > 0
+    depths = [upper + share * gap for share in (0, 1, _WALL_MIDDLE)]
+    reaches = [share * gap for share in (0.5, 0.5, _WALL_REACH)]
 
-    def upper_and_lower(in_a: Array, in_b: Array) -> Array:
-        return np.where(is_added, [in_b, in_a], [in_a, in_b])
+    def probed(strips: Sequence[Strip], surface: Layer) -> Array:
+        """Return the opacities at those depths, the surface's splats, and its bare depth."""
+        far = np.float32(_TALLEST_CLIFF * thickness / 2) * (surface.opacity < _EDGE_OPACITY)
+        hidden = surface.depth + thickness + far
+        found = layer(strips, np.dstack([*depths, hidden]), np.dstack([*reaches, far]))
+        *opacities, under = np.moveaxis(found.opacity, -1, 0)
+        bare = np.where(under > surface.opacity, found.depth[..., -1], surface.depth)
+        return np.array([*opacities, surface.splats, bare])
 
-    def opacities(down: float, reach: float) -> Array:
-        depths = upper + down * gap, reach * gap
-        return upper_and_lower(*(layer(strips, *depths).opacity for strips in scans))
-
-    (top, echo), (beneath, bottom) = opacities(0, 0.5), opacities(1, 0.5)
-    wall, splats = opacities(_WALL_MIDDLE, _WALL_REACH)[0], upper_and_lower(a.splats, b.splats)
-    return Evidence(rise, top, echo, bottom, beneath, wall, splats[0], splats[1], bare_rise)
+    in_a, in_b = probed(scans[0], a), probed(scans[1], b)
+    top, beneath, wall, upper_splats, _ = np.where(is_added, in_b, in_a)
+    echo, bottom, _, lower_splats, _ = np.where(is_added, in_a, in_b)
+    bare_rise = in_a[-1] - in_b[-1]
+    return Evidence(rise, top, echo, bottom, beneath, wall, upper_splats, lower_splats, bare_rise)
 
 
 def _surface(strips: Sequence[Strip], trim: Trim | None, thickness: float, size: float) -> Layer:
@@ -69,9 +74,3 @@ def _surface(strips: Sequence[Strip], trim: Trim | None, thickness: float, size:
     depth[alpha < 0.5] = np.nan
     reach = np.full(depth.shape, thickness, np.float32)
     return layer(strips, depth, reach, _OWN_THICKNESS * size)
-
-
-def _bare_depth(strips: Sequence[Strip], surface: Layer, thickness: float) -> Array:
-    reach = np.where(surface.opacity < _EDGE_OPACITY, _TALLEST_CLIFF * thickness / 2, 0)
-    hidden = layer(strips, surface.depth + thickness + reach, reach)
-    return np.where(hidden.opacity > surface.opacity, hidden.depth, surface.depth)
