@@ -38,6 +38,7 @@ class Command(Pipeline):
 
     def open(self, paths: Any, edits: Edits = (), **opening: Any) -> Key:
         """Append the opening and the editing of a cloud."""
+        moving = {name: opening.get(name) for name in ("to_crs", "height_offset")}
         edits, opening = _placed_first(edits, opening)
         cloud, by_name = self.add(OPEN, paths=paths, **opening), {at.name: at for at in EDITS}
         for edit in edits:
@@ -52,9 +53,10 @@ class Command(Pipeline):
                 signature.bind(None, **arguments)
             except TypeError as error:
                 raise SplatflowError(f"The edit {step.name} cannot be called: {error}.") from None
-            # Any further cloud that an edit takes is given by its path.
+            # Any further cloud that an edit takes is given by its path. The result may take its
+            # frame, so it goes to the same CRS.
             others = list(signature.parameters)[1 : step.arity]
-            opened = [self.add(OPEN, paths=arguments.pop(name)) for name in others]
+            opened = [self.add(OPEN, paths=arguments.pop(name), **moving) for name in others]
             cloud = self.add(step, cloud, *opened, **arguments)
         return cloud
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from splatflow.core import progress
 from splatflow.core.arguments import switch
-from splatflow.core.errors import SplatflowError
+from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.records import load
 from splatflow.core.resources import Resources
 from splatflow.engine.calls import Call
@@ -34,7 +34,7 @@ from splatflow.storage.address import PathLike
 if TYPE_CHECKING:
     import xarray as xr
 
-_BYTES_PER_SAMPLE, _OWN_BYTES = 220, 60_000_000
+_BYTES_PER_SAMPLE, _OWN_BYTES = 150, 60_000_000
 _UNEVEN_UNITS, _SMALL_PART = 0.005, 0.5
 _ANY_POSE = Similarity(np.array([[0.0, 0, 1], [1, 0, 0], [0, 1, 0]]), 2.0, np.ones(3))
 
@@ -123,8 +123,18 @@ def _job(
     if both_placed and matrix is None and not same_crs(frame_of(cloud).crs, target.crs):
         cloud = load(REPROJECT.function)(cloud, target.crs)
         progress.note_once(f"Moving the scan --to-crs {target.crs:.60}, the reference's, first.")
-    frames = _Frames(frame_of(cloud), target)
-    given = np.eye(4)[:3] if matrix is None else similarity_in(matrix)[0]
+    source = frame_of(cloud)
+    if source.crs and not target.crs and reference.has_known_place:
+        warn(
+            f"The reference has no CRS, so the result no longer has {source.crs:.60}. "
+            "If the reference is on a map, convert it with --crs first."
+        )
+    # A matrix takes the positions of a scan that is not yet on its map as they are.
+    frames = _Frames(source if _is_placed(source) else replace(source, crs=None), target)
+    if matrix is None:
+        given = frames.matrix_of(_Frames(source, target).pose_of(np.eye(4)))[:3]
+    else:
+        given = similarity_in(matrix)[0]
     start, ratio = frames.pose_of(given), frames.true_scale()
     scale = (ratio if matrix is None else start.scale) if keep_scale else None
     # A mirrored start only flips the scan: what is left to find is a true turn.
@@ -185,10 +195,7 @@ class _Frames:
 
     def true_scale(self) -> float:
         """Return the scale that keeps a scan's size, or refuse units that no similarity joins."""
-        ours, theirs = (
-            frame.metres_per_unit if frame is self.target or _is_placed(frame) else np.ones(3)
-            for frame in (self.source, self.target)
-        )
+        ours, theirs = self.source.metres_per_unit, self.target.metres_per_unit
         if np.ptp(ratios := ours / theirs) > _UNEVEN_UNITS * ratios.max():
             crs = (self.target if np.ptp(theirs) > np.ptp(ours) else self.source).crs
             raise SplatflowError(
@@ -245,4 +252,4 @@ def _is_mere_flip(rows: Array) -> bool:
 
 
 def _flag(matrix: Array) -> str:
-    return "--matrix " + ",".join(f"{value + 0.0:.13g}" for value in matrix.flat)
+    return "--matrix " + ",".join(f"{value + 0.0:.13g}" for value in matrix.round(15).flat)

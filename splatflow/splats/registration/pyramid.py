@@ -18,6 +18,8 @@ _FINEST, _KEY_BITS = 1 / 512, 21
 _FROM_FINER = 15
 # Where fewer splats than this lie within two cells, they are floaters more than a surface.
 _SPARSE = 4.0
+# Levels with more cells take too much memory to keep for long.
+_LARGE = 65_536
 
 
 class Level:
@@ -65,7 +67,7 @@ class EvenedLevel(Level):
 
 
 class Pyramid:
-    """Level 0 is the finest. Each is made when it is first asked for."""
+    """Level 0 is the finest. Each is made when it is asked for."""
 
     def __init__(self, points: Array, kind: type[Level] = EvenedLevel) -> None:
         """A row is x, y, z, a weight and three colours."""
@@ -86,6 +88,12 @@ class Pyramid:
 
     def __getitem__(self, level: int) -> Level:
         if level not in self._levels:
+            # The next level stays: a scale that is being refined may waver between two.
+            self._levels = {
+                at: kept
+                for at, kept in self._levels.items()
+                if len(kept.cells) < _LARGE or abs(at - level) == 1
+            }
             # A cell is exactly eight of those an octave below.
             finer = self[level - PER_OCTAVE].cells if level >= _FROM_FINER else self._points
             self._levels[level] = self._kind(finer, self.cell(level), self._middle)

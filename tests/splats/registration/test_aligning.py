@@ -1,6 +1,7 @@
 """Aligning scans whose true poses are known, and which share no splat."""
 
 import re
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import splatflow as sf
+from splatflow.splats.registration.pyramid import Level, Pyramid
 from tests.splats.edits.scenes import ground
 from tests.splats.reference import random_cloud
 from tests.splats.registration import scenes
@@ -186,6 +188,24 @@ def test_scans_on_a_map_start_where_they_are_in_any_crs():
 
 
 @slow
+def test_to_crs_is_that_of_the_result(cli):
+    room = on_the_map(scenes.room(1))
+    sf.write_cloud(sf.transform(room, translate=(0.1, 0, 0.05)), "scan.ply")
+    sf.write_cloud(on_the_map(scenes.room(2)), "room.ply")
+    cli("convert", "scan.ply", "a.ply", "--align-to", "room.ply", "--to-crs", "EPSG:32633")
+    assert (aligned := sf.open_cloud("a.ply")).attrs["crs"] == "EPSG:32633"
+    assert error(aligned, world(sf.reproject(room, "EPSG:32633"))) < 0.003
+
+
+@slow
+def test_a_matrix_means_the_same_for_a_scan_that_has_a_crs_but_no_place_yet():
+    room, start = scenes.room(1), similarity(shift=UTM) @ np.linalg.inv(ASKEW)
+    scan = sf.apply_matrix(room, ASKEW).assign_attrs(up="-y", crs="EPSG:32632")
+    found = sf.align_to(scan, on_the_map(scenes.room(2)), matrix=start).encoding["alignment"]
+    assert error(sf.apply_matrix(scan, found.matrix), world(room) + UTM) < 0.003
+
+
+@slow
 def test_a_scan_is_not_carried_far_from_its_place_on_the_map():
     scan, reference = on_the_map(scenes.site(1, 0, 30), (300, 0, 0)), scenes.site(2, 0, 30)
     with pytest.raises(sf.SplatflowError, match=r"does not fit where it starts.*--matrix"):
@@ -230,6 +250,22 @@ def test_a_map_that_stretches_the_ground_is_refused(no_compute):
     cloud = random_cloud(10)
     with pytest.raises(sf.SplatflowError, match=r"EPSG:3857.*--to-crs"):
         sf.align_to(cloud, on_the_map(cloud, crs="EPSG:3857"))
+
+
+def test_a_crs_is_not_lost_in_silence(cli):
+    for name in "ab":
+        sf.write_cloud(random_cloud(100), f"{name}.ply")
+    done = cli(
+        "convert", "a.ply", "c.ply", "--crs", "EPSG:32632", "--align-to", "b.ply", "--dry-run"
+    )
+    assert "no longer has EPSG:32632" in done.out + done.err
+
+
+def test_a_pyramid_lets_go_of_large_levels():
+    pyramid = Pyramid(np.random.default_rng(0).random((70_000, 7), np.float32), Level)
+    large, small = weakref.ref(pyramid[2]), weakref.ref(pyramid[14])
+    assert large() is None
+    assert pyramid[0] and small() is not None
 
 
 def test_a_dry_run_plans_it_and_the_reference_is_an_input(cli):
