@@ -38,7 +38,7 @@ class Command(Pipeline):
 
     def open(self, paths: Any, edits: Edits = (), **opening: Any) -> Key:
         """Append the opening and the editing of a cloud."""
-        moving = {name: opening.get(name) for name in ("to_crs", "height_offset")}
+        moving: dict[str, Any] = {name: opening.get(name) for name in ("to_crs", "height_offset")}
         edits, opening = _placed_first(edits, opening)
         cloud, by_name = self.add(OPEN, paths=paths, **opening), {at.name: at for at in EDITS}
         for edit in edits:

@@ -28,7 +28,7 @@ from splatflow.splats.edits.transforms import LONGEST_SHIFT
 from splatflow.splats.frames import frame_of, labelled
 from splatflow.splats.registration.pyramid import Pyramid
 from splatflow.splats.registration.sample import SAMPLED, Ball, sampling
-from splatflow.splats.registration.verdict import registered
+from splatflow.splats.registration.verdict import doubt_of_scale, registered
 from splatflow.storage.address import PathLike
 
 if TYPE_CHECKING:
@@ -159,9 +159,11 @@ def _job(
                 if is_thinned and (near := ball.holds(fixed[0][:, :3]).mean()) < _SMALL_PART:
                     fixed, share = nearby[0].run(workspace, ball), float(near)
             call = Call(_alignment, moving, fixed, frames, first, scale)
-            (found,) = workspace.run(stage, lambda _: call)
+            ((found, doubt),) = workspace.run(stage, lambda _: call)
             found = replace(found, reference_overlap=share * found.reference_overlap)
             progress.note(str(found))
+            if doubt:
+                warn(doubt)
             tell(found)
             return _moved(cloud, reference, replace(frames, is_flipped=False).pose_of(found.matrix))
 
@@ -220,12 +222,13 @@ def _alignment(
     frames: _Frames,
     start: Similarity | None,
     scale: float | None,
-) -> Alignment:
+) -> tuple[Alignment, str]:
     if frames.is_flipped:
         moving = [np.column_stack([-half[:, 0], half[:, 1:]]) for half in moving]
     fit, overlaps = registered(moving, fixed, start, scale, frames.flag_for)
     matrix = frames.matrix_of(fit.pose)
-    return Alignment(matrix, fit.pose.scale, *overlaps, fit.residual, fit.uncertainty)
+    found = Alignment(matrix, fit.pose.scale, *overlaps, fit.residual, fit.uncertainty)
+    return found, doubt_of_scale(fit)
 
 
 def _around(points: Array, start: Similarity) -> Ball:

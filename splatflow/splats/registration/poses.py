@@ -31,6 +31,8 @@ class Fit(NamedTuple):
     pose: Similarity
     residual: float
     uncertainty: float
+    free_scale: float
+    """The one that fits best, even if another is held."""
 
 
 @dataclass
@@ -111,14 +113,16 @@ def polished(moving: Pyramid, fixed: Pyramid, start: Similarity, radius: float, 
     level, pose = _descended(moving, fixed, level, start, free, _TO_POLISH, 0.8)
     last = refined(moving, fixed, level, pose, free, _MANY)
     if last is None:
-        return Fit(pose, np.inf, np.inf)
+        return Fit(pose, np.inf, np.inf, pose.scale)
     pose, contact = last
     _, covariance = firmness(contact, equations := Equations.of(contact), free)
     levers = (moving.splats - equations.middle) / equations.spread
     moves = equations._replace(levers=levers).rows(np.tile(np.eye(3), (len(levers), 1, 1)), free)
     errors = np.sqrt(np.einsum("nai,ij,naj->n", moves, covariance, moves).clip(0))
     figures = np.array([np.median(abs(contact.gap)), np.quantile(errors, 0.9)])
-    return Fit(pose, *(figures * contact.radius * pose.scale).tolist())
+    residual, uncertainty = (figures * contact.radius * pose.scale).tolist()
+    freed = refined(moving, fixed, level, pose, 7, _SOME) if free < 7 else None
+    return Fit(pose, residual, uncertainty, (freed or last)[0].scale)
 
 
 def _descended(

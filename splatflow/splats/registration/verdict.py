@@ -17,6 +17,7 @@ _MOST_UNCERTAINTY, _REACH_OF_A_START = 0.001, 0.25
 # A rival has this share of the best pose's likeness, and of its overlap.
 _AS_LIKE, _AS_LARGE = 0.85, 0.3
 _CLEARLY_MIRRORED, _WHOLE = 1.05, 0.93
+_OTHER_SCALE = 0.003
 _WITHOUT = "Place it with --control-points or --matrix, without --align-to"
 _BY_HAND = "Give a rough start with --control-points or --matrix"
 
@@ -42,13 +43,23 @@ def registered(
     wholes = Pyramid(np.vstack(moving), Level), Pyramid(np.vstack(fixed), Level)
     fit = polished(*wholes, found.pose, radius, 6 if scale else 7)
     if not (share := fit.uncertainty / (wholes[0].width * fit.pose.scale)) <= _MOST_UNCERTAINTY:
+        advice = f"They need more overlap{', or --keep-scale if their scales agree' * (not scale)}."
         raise _refusal(
             f"what they share fixes the scan's outer parts only to {share:.2%} of its width, and "
-            f"{_MOST_UNCERTAINTY:.1%} is the limit. They need more overlap"
-            f"{'' if scale else ', or --keep-scale if their scales agree'}. To take this fit as "
-            f"it is, give {flag_for(fit.pose)} in place of --align-to."
+            f"{_MOST_UNCERTAINTY:.1%} is the limit. {doubt_of_scale(fit) or advice} To take this "
+            f"fit as it is, give {flag_for(fit.pose)} in place of --align-to."
         )
     return fit, found.overlaps
+
+
+def doubt_of_scale(fit: Fit) -> str:
+    """Return what to say of a held scale that the scans do not bear out. No uncertainty has it."""
+    if abs(change := fit.free_scale / fit.pose.scale - 1) < _OTHER_SCALE:
+        return ""
+    return (
+        f"The scan would fit better {abs(change):.1%} {'larger' if change > 0 else 'smaller'}. "
+        "Leave out --keep-scale, unless both sizes are known to be true."
+    )
 
 
 def _from_anywhere(poses: Registration, flag_for: Callable[[Similarity], str]) -> Evidence:
@@ -75,10 +86,11 @@ def _from_start(
     """Return the pose that the start leads to, or else the one that is clearly nearest to it."""
     tried = []
     for found in poses.near(start):
-        if _is_borne_out(found, is_started=True):
+        # In a thin scan, fine patches may be too noisy to hold a pose that coarser ones do.
+        if _is_borne_out(found, is_started=True) and found.hold >= _LEAST_HOLD:
             return found
         tried.append(found)
-    if any(map(_is_plain, tried)):
+    if any(_is_plain(each) or _is_borne_out(each, is_started=True) for each in tried):
         raise _too_plain()
     if not (good := _searched(poses, searched := list[Evidence]())):
         # Lidar may be coloured by height or by class. The start then has to vouch for the pose.
@@ -93,8 +105,9 @@ def _from_start(
         poses.apart(nearest.pose, each.pose) > SAME and poses.apart(start, each.pose) < 2 * apart
         for each in alike
     ):
+        far = f"{apart:.0%} of its width" if apart < 2 else f"{apart:,.0f} times its width"
         raise _refusal(
-            f"it does not fit where it starts. It does fit {apart:.0%} of its width from there"
+            f"it does not fit where it starts. It does fit {far} from there"
             f"{', among other places' * (len(alike) > 1)}. If that is right, start from "
             f"{flag_for(nearest.pose)}"
         )

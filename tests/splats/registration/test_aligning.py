@@ -173,6 +173,13 @@ def test_control_points_give_the_start(cli):
 
 
 @slow
+def test_a_held_scale_that_does_not_fit_is_told():
+    larger = sf.transform(scenes.room(1), scale=1.006)
+    with pytest.warns(sf.SplatflowWarning, match=r"fit better 0\.6% smaller"):
+        sf.align_to(larger, scenes.room(2), from_here=True, keep_scale=True)
+
+
+@slow
 def test_a_start_does_not_excuse_a_corridor():
     with pytest.raises(sf.SplatflowError, match="too plain"):
         sf.align_to(scenes.corridor(1), scenes.corridor(2, 4), from_here=True)
@@ -265,7 +272,8 @@ def test_a_pyramid_lets_go_of_large_levels():
     pyramid = Pyramid(np.random.default_rng(0).random((70_000, 7), np.float32), Level)
     large, small = weakref.ref(pyramid[2]), weakref.ref(pyramid[14])
     assert large() is None
-    assert pyramid[0] and small() is not None
+    pyramid[0]
+    assert small() is not None
 
 
 def test_a_dry_run_plans_it_and_the_reference_is_an_input(cli):
