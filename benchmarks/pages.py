@@ -1,8 +1,14 @@
-"""The size of a page against that of the SOG, and the memory that it takes."""
+"""The size and the look of a page against those of the SOG, and the memory that it takes."""
 
+import sys
 from pathlib import Path
 
-from harness import SPLATFLOW, measure, parser, report, work_folder
+from harness import ROOT, SPLATFLOW, measure, parser, report, work_folder
+
+import splatflow as sf
+
+sys.path.insert(0, str(ROOT))
+from tests.splats.viewer.client import unpacked_pieces
 
 
 def main():
@@ -21,6 +27,9 @@ def main():
             report(f"{scan.name}: page over SOG", sizes[0] / sizes[1], at_most=1.4, detail=detail)
             detail = f"(SOG {whole.peak_mb:.0f})"
             report(f"{scan.name}: peak MB", pieces.peak_mb, at_most=given.memory, detail=detail)
+            held = unpacked_pieces(page, folder / scan.stem)
+            ours, theirs = (float(sf.compare(scan, each).psnr) for each in (held, sog))
+            report(f"{scan.name}: PSNR", ours, detail=f"(SOG {theirs:.1f})")
             detail = f"(SOG {whole.cpu_seconds:.1f})"
             report(f"{scan.name}: CPU seconds", pieces.cpu_seconds, detail=detail)
 

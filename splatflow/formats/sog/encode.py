@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,6 +42,16 @@ _ERROR_OF_A_BIT = math.log(2) / 6
 """The squared error, in squared steps, that rounding trades for one bit."""
 
 
+class Labelled(NamedTuple):
+    """Each splat's entry in a palette, and what `meta.json` says of that."""
+
+    labels: Array
+    entries: int
+    bands: int
+    codebook: Array
+    file: str = "shN_centroids.webp"
+
+
 def encode_sog(
     block: Block,
     *,
@@ -51,6 +61,7 @@ def encode_sog(
     runs: Sequence[int] | Array = (),
     steps: Block | None = None,
     most_palette: int = MAX_PALETTE,
+    labelled: Labelled | None = None,
     each: Map = map,
 ) -> dict[str, bytes]:
     """Return the files of a SOG folder by name, with `meta.json` last.
@@ -60,7 +71,8 @@ def encode_sog(
     another in `runs`. Version 2 has no place for a fourth band, nor for opacity above 1.
 
     `steps` says how coarse each splat's position, log_scale, rotation, sh_dc and opacity may be.
-    That saves most where long runs of splats have like steps.
+    That saves most where long runs of splats have like steps. `labelled` stands for the
+    block's harmonics, in a palette that is kept elsewhere.
     """
     count = len(block["position"])
     check_count(count)
@@ -68,7 +80,7 @@ def encode_sog(
     list(each(_check_values, checked, map(block.get, checked)))
     coeffs = min(splat_values.coeffs_of(block), MAX_COEFFS[version])
     height, width = _sides(count)
-    pixels = np.empty((len(_IMAGES) - (not coeffs), height * width), "<u4")
+    pixels = np.empty((len(_IMAGES) - (not (coeffs or labelled)), height * width), "<u4")
     if steps:
         weights = _plain(1 / np.square(steps["sh_dc"]))
     else:
@@ -77,7 +89,8 @@ def encode_sog(
     tables = _Tables(block, version, weights, steps, bands, pixels[:, :count])
     jobs = tables.means, partial(tables.shapes, model == decode.MODELS["2dgs"]), tables.colours
     means, scales, (sh0, most_opacity) = each(operator.call, jobs)
-    harmonics, centroids = tables.harmonics(coeffs, most_palette, each) if coeffs else (None, None)
+    labelled, centroids = tables.palette(coeffs, most_palette, each) if coeffs else (labelled, None)
+    harmonics = tables.labels(labelled) if labelled else None
     if len(runs):
         edges = np.union1d(runs, bands.edges if steps else np.arange(0, count, 8 * _SLICE_ROWS))
         parts = np.array_split(np.arange(len(edges) - 1), ceil_div(count, 8 * _SLICE_ROWS))
@@ -89,6 +102,7 @@ def encode_sog(
     }
     if centroids is not None:  # These repeat themselves, and the pixel above tells of a centroid.
         images["shN_centroids"] = partial(encode_webp, centroids)
+    if harmonics:
         images["shN_labels"] = partial(_smaller, *images.pop("shN_labels").args)
     encoded = each(operator.call, images.values())
     files = {f"{name}.webp": image for name, image in zip(images, encoded, strict=True)}
@@ -189,11 +203,11 @@ class _Tables:
         _fill(self.pixels[4], codes, alpha)
         return _short(book), 1 + float(excess.max())
 
-    def harmonics(self, coeffs: int, most: int, each: Map) -> tuple[dict[str, Any], Array]:
+    def palette(self, coeffs: int, most: int, each: Map) -> tuple[Labelled, Array]:
         """Also return the image of the centroids."""
         count, weights = len(self.weights), self.weights
         points = _plain(self.block["sh_rest"][:, :, :coeffs]).reshape(count, -1)
-        size = min(most, 1 << (count.bit_length() - 1))
+        size = min(most, palette_size(count))
         prices = (
             _ERROR_OF_A_BIT * bool(self.steps) * np.array([1, 3 * coeffs * _BITS_OF_A_HARMONIC])
         )
@@ -204,22 +218,33 @@ class _Tables:
             book, codes, _ = coarse.coarse_codebook(entries, use**-0.5, whole)
         else:
             book, codes = fit_codebook(entries, use)
-        self.pixels[5] = labels.astype(np.uint32) | _OPAQUE
-        centroids = np.full(
-            (ceil_div(len(codes), PALETTE_COLUMNS), PALETTE_COLUMNS * coeffs), _OPAQUE, "<u4"
-        )
-        by_channel = codes.reshape(-1, 3, coeffs).transpose(0, 2, 1).reshape(-1, 3)
-        _fill(centroids.reshape(-1)[: len(by_channel)], by_channel)
-        described = {
-            "count": len(entries),
-            "bands": splat_values.COEFFS_BY_DEGREE.index(coeffs),
-            "codebook": _short(book),
-            "files": ["shN_centroids.webp", "shN_labels.webp"],
+        bands = splat_values.COEFFS_BY_DEGREE.index(coeffs)
+        return Labelled(labels, len(entries), bands, book), centroid_pixels(codes)
+
+    def labels(self, labelled: Labelled) -> dict[str, Any]:
+        self.pixels[5] = labelled.labels.astype(np.uint32) | _OPAQUE
+        return {
+            "count": labelled.entries,
+            "bands": labelled.bands,
+            "codebook": _short(labelled.codebook),
+            "files": [labelled.file, "shN_labels.webp"],
         }
-        return described, centroids
 
     def _slices(self) -> list[slice]:
         return [slice(at, at + _SLICE_ROWS) for at in range(0, len(self.weights), _SLICE_ROWS)]
+
+
+def palette_size(count: int) -> int:
+    return min(MAX_PALETTE, 1 << (count.bit_length() - 1))
+
+
+def centroid_pixels(codes: Array) -> Array:
+    coeffs = codes.shape[1] // 3
+    shape = ceil_div(len(codes), PALETTE_COLUMNS), PALETTE_COLUMNS * coeffs
+    pixels = np.full(shape, _OPAQUE, "<u4")
+    by_channel = codes.reshape(-1, 3, coeffs).transpose(0, 2, 1).reshape(-1, 3)
+    _fill(pixels.reshape(-1)[: len(by_channel)], by_channel)
+    return pixels
 
 
 def encode_bytes(count: int, coeffs: int, threads: int = 1) -> int:

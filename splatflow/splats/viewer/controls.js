@@ -130,7 +130,7 @@ const steer = (camera, range) => {
       const factor = { "+": 0.8, "=": 0.8, "-": 1.25 }[key];
       if (way) act(() => pan(...way, view.ground || view.mode === "fly"));
       if (factor) act(async () => { await focus(x, y); zoom(factor, x, y); });
-      if (key === "r") reset();
+      if (key.toLowerCase() === "r") reset();
     });
     addEventListener("resize", () => act(() => {}));
     camera.set(pose);

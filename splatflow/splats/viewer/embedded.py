@@ -15,6 +15,7 @@ from splatflow.formats.splat_values import COEFFS_BY_DEGREE
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.transforms import with_coeffs
 from splatflow.splats.scene.survey import Scene, known_up, surveying
+from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.validity import valid_mask
 from splatflow.splats.viewer import pieces
 from splatflow.splats.viewer.first_view import FirstView
@@ -41,7 +42,7 @@ def write(
         local = SUPERSPLAT.copy_in(viewer)
         links = {name: {"url": f"/{name}"} for name in SUPERSPLAT.entries}
         tail = b"".join(_inlined_once(name, local.files[name].read()) for name in links)
-    rows, title = pieces.arrangement(cloud), destination.name.rpartition(".")[0]
+    title = destination.name.rpartition(".")[0]
 
     def head(view: object) -> bytes:
         return page("cloud", title, links, view=view, name=pieces.MANIFEST, url=None) + tail
@@ -54,11 +55,11 @@ def write(
                 "and open that with `splatflow view`."
             )
 
-    def writing(scene: Scene | None, context: PlanContext) -> Plan[Written]:
+    def writing(rows: Arrangement, scene: Scene | None, context: PlanContext) -> Plan[Written]:
         opening, encoding = first.plan(scene, context), pieces.encoding(rows, context)
         voxels = [inlining_files(context)] if first.walk else []
         size = len(head(None)) + pieces.expected_size(rows.count, cloud.coeffs)
-        spans = ceil_div(rows.count, pieces.PIECE_ROWS) + 2 * len(voxels)
+        spans = ceil_div(rows.count, pieces.PIECE_ROWS) + (cloud.coeffs > 0) + 2 * len(voxels)
         join = joining(destination, size, spans, context)
 
         def run(workspace: Workspace) -> Written:
@@ -77,11 +78,12 @@ def write(
     def paging(context: PlanContext, scene: Scene | None) -> Plan[Written]:
         if scene:
             check_size(scene.dense.kept, pieces.expected_size(scene.dense.kept, cloud.coeffs))
-        return rows.plan(context, partial(writing, scene))
+        rows = pieces.arrangement(cloud, scene.dense.kept if scene else cloud.count)
+        return rows.plan(context, partial(writing, rows, scene))
 
     return Job(
         lambda context: surveyed(surveying(cloud, context, upward), partial(paging, context)),
-        identity=(rows.identity, first.identity),
+        identity=(pieces.arrangement(cloud, cloud.count).identity, first.identity),
         inputs=[*cloud.inputs, *first.cameras.files],
         destination=destination,
         expected=lambda _: cloud,

@@ -4,6 +4,7 @@ import base64
 import http.client
 import json
 import re
+import zipfile
 import zlib
 from contextlib import closing
 from urllib.parse import urlsplit
@@ -31,6 +32,18 @@ def files_inside(page):
         part = zlib.decompress(base64.a85decode(text.replace(b"~", b"<")))
         files[name.decode()] = files.get(name.decode(), b"") + part
     return files
+
+
+def unpacked_pieces(page, folder):
+    """Return a glob of the pieces as whole SOG files, each with any palette that they share."""
+    files = files_inside(page)
+    folder.mkdir(exist_ok=True)
+    for name in (name for name in files if name.endswith(".sog")):
+        (folder / name).write_bytes(files[name])
+        if "palette.webp" in files:
+            with zipfile.ZipFile(folder / name, "a") as archive:
+                archive.writestr("palette.webp", files["palette.webp"])
+    return folder / "*.sog"
 
 
 def first_view(page):

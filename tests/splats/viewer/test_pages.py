@@ -11,8 +11,10 @@ from splatflow.splats.viewer import pieces
 from splatflow.splats.viewer.packages import CESIUM, SPARK, SUPERSPLAT, THREE
 from tests.lod.assets import Model, grid_arrays, save, tile, tileset
 from tests.splats.edits.scenes import georeferenced
+from tests.splats.reference import random_cloud
 from tests.splats.render.scenes import globe, painted
 from tests.splats.viewer.browser import HEIGHT, WIDTH
+from tests.splats.viewer.client import files_inside
 from tests.support.outside import node_modules
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::splatflow.SplatflowWarning")]
@@ -144,6 +146,22 @@ def test_a_page_opens_at_the_eye_that_preview_has(
         assert page.call("tab.title") == (path.stem if "viewer" in options else str(path))
     expected = sf.render(cloud, size=(WIDTH, HEIGHT), **view).colour.values
     assert abs(picture - expected).mean() < 0.012
+
+
+def test_pieces_are_drawn_with_the_palette_that_they_share(browser, tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_ROWS", 200)
+    plain, view = globe(1000).compute(), {"eye": (0, -4, 1), "target": (0, 0, 0)}
+    plain.sh_dc.values[:] = 0  # So that no colour passes white.
+    entries = np.random.default_rng(0).uniform(-0.5, 0.5, (8, 3, 3)).astype(np.float32)
+    octants = (plain.position.values > 0) @ [1, 2, 4]
+    cloud = plain.assign(sh_rest=(random_cloud(1, 3).sh_rest.dims, entries[octants]))
+    sf.write_cloud(cloud, path := tmp_path / "a.html", viewer=node_modules(), **view)
+    assert {"palette.webp", "4.sog"} < set(files_inside(path))
+    with browser.showing(path.as_uri()) as page:
+        picture = page.picture()
+    drawings = [sf.render(each, size=(WIDTH, HEIGHT), **view).colour for each in (cloud, plain)]
+    error, without = (abs(picture - each.values).mean() for each in drawings)
+    assert error < min(0.012, without / 3)
 
 
 def test_a_converted_cloud_is_framed_on_its_bulk_and_dragging_turns_it(browser, viewing, tmp_path):

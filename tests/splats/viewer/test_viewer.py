@@ -8,6 +8,7 @@ import re
 import socket
 from pathlib import Path
 
+import numpy as np
 import pytest
 from scipy.spatial import KDTree
 
@@ -18,7 +19,7 @@ from splatflow.splats.viewer.pages import page
 from tests.lod.assets import save, tile, tileset
 from tests.splats.reference import random_cloud, save_ply
 from tests.splats.render.scenes import globe
-from tests.splats.viewer.client import files_inside, get, post
+from tests.splats.viewer.client import files_inside, get, post, unpacked_pieces
 from tests.support.outside import absent, node_modules
 
 
@@ -99,10 +100,8 @@ def test_a_page_holds_every_splat_as_sog_does(tmp_path, monkeypatch):
     monkeypatch.setattr(inlining, "PART_BYTES", 9000)
     cloud = random_cloud(2500, 3)
     sf.write_cloud(cloud, first := tmp_path / "scene.html")
-    files = files_inside(first)
-    assert list(files) == ["0.sog", "1.sog", "2.sog", "lod-meta.json"]
-    save(tmp_path / "inside", files)
-    held = sf.open_cloud(tmp_path / "inside" / "*.sog").compute()
+    assert list(files_inside(first)) == ["0.sog", "1.sog", "2.sog", "lod-meta.json"]
+    held = sf.open_cloud(unpacked_pieces(first, tmp_path / "inside")).compute()
     nearest = KDTree(cloud.position.values).query(held.position.values)[1]
     assert sorted(nearest) == list(range(2500))
     for name in ("sh_dc", "sh_rest"):
@@ -111,10 +110,27 @@ def test_a_page_holds_every_splat_as_sog_does(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_pieces_share_a_palette_that_holds_every_harmonic(tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_ROWS", 1024)
+    cloud = random_cloud(2500, 8).compute()
+    # Too many for the last piece's own palette. The splat with a NaN is dropped.
+    cloud.sh_rest.values[:] = cloud.sh_rest.values[np.arange(2500) % 2000].clip(-1, 1)
+    cloud.sh_rest.values[7] = np.nan
+    sf.write_cloud(cloud, first := tmp_path / "a.html")
+    sf.write_cloud(cloud.chunk(splat=333), second := tmp_path / "other" / "a.html")
+    assert filecmp.cmp(first, second, shallow=False)
+    assert "palette.webp" in files_inside(first)
+    held = sf.open_cloud(unpacked_pieces(first, tmp_path / "inside")).compute()
+    nearest = KDTree(cloud.position.values).query(held.position.values)[1]
+    assert len(set(nearest)) == 2499
+    np.testing.assert_allclose(held.sh_rest.values, cloud.sh_rest.values[nearest], atol=0.016)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("coeffs", [0, 15])
 def test_a_page_is_little_larger_than_a_sog_and_needs_less_memory(coeffs, scheduler, tmp_path):
     cloud = sf.open_cloud(save_ply(random_cloud(140_000, coeffs), tmp_path / "scan.ply"))
-    small = sf.Resources(memory="70MB" if coeffs else "41MB")
+    small = sf.Resources(memory="90MB" if coeffs else "41MB")
     with pytest.raises(sf.SplatflowError, match="is too small"):
         sf.write_cloud(cloud, tmp_path / "a.sog", resources=small)
     written = sf.write_cloud(cloud, tmp_path / "a.html", resources=small)
