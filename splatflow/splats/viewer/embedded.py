@@ -25,7 +25,7 @@ from splatflow.splats.viewer.pages import page
 from splatflow.splats.writers.labels import warn_of_extras
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location
-from splatflow.storage.pieces import size_of
+from splatflow.storage.pieces import Piece, size_of
 
 LARGEST_PAGE = 500 * MB
 
@@ -65,7 +65,8 @@ def write(
         def run(workspace: Workspace) -> Written:
             warn_of_extras(cloud)
             view, files = opening.run(workspace)
-            text = [head(view), *(span for plan in voxels for span in plan.run(workspace, files))]
+            text: list[Piece] = [head(view)]
+            text += [span for plan in voxels for span in plan.run(workspace, files)]
             # The manifest is last, so a page that has it is whole.
             text += encoding.run(workspace, scene and scene.dense)
             check_size(rows.count, sum(map(size_of, text)))
