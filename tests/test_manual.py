@@ -102,7 +102,13 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.usefixtures("_folder_with_a_scan")
-@pytest.mark.parametrize("name", splatflow.__all__)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "align_to"))
+        for name in splatflow.__all__
+    ],
+)
 def test_a_public_names_example_runs(name):
     public = getattr(splatflow, name)
     assert public.__doc__

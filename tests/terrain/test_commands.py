@@ -137,6 +137,7 @@ def test_a_terrace_on_a_contour_is_not_speckled(tmp_path):
 def test_a_preview_refuses_what_it_cannot_draw(tmp_path, cli):
     with pytest.raises(sf.SplatflowError, match="missing data"):
         picture_of(xr.DataArray([[0, -3e38]]), tmp_path, 64)
+    sf.write_terrain(sf.heightfield(9, 9), tmp_path / "land.zarr")
     assert "must end in .png" in cli("preview", tmp_path / "land.zarr", tmp_path / "land.jpg").err
 
 

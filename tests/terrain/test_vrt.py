@@ -117,7 +117,7 @@ def test_a_gap_is_no_height_and_a_source_is_an_input(folder, cli):
     path.write_text(path.read_text().replace("\n", "\r\n"), "utf-16")
     assert sf.open_terrain(path).notnull().sum() == 400
     outcome = cli("terrain", folder / "a.tif", "--from", path, "--overwrite")
-    assert "is also an input" in outcome.err
+    assert "is a file of the input" in outcome.err
 
 
 def test_a_host_is_asked_only_if_it_is_allowed(folder, other, cli):

@@ -62,4 +62,4 @@ def _element(name: str, packed: bytes) -> bytes:
         words, digits = np.divmod(words, np.uint32(85))
         text[:, place] = _DIGITS[digits]
     opening = f'<script type="text/plain" data-file="{name}" data-bytes="{len(packed)}">'
-    return b"".join([opening.encode(), text, b"</script>\n"])
+    return b"".join([opening.encode(), text.data, b"</script>\n"])

@@ -47,7 +47,8 @@ def tileset_view(
     if is_placed:
         turn = Y_UP_TO_Z_UP.T @ east_north_up(box[0]).T if is_near_the_ground(box[0]) else None
     else:
-        from_world, origin = Y_UP_TO_Z_UP @ np.linalg.inv(frame.from_gltf), frame.origin or origin
+        from_world = Y_UP_TO_Z_UP @ np.linalg.inv(frame.from_gltf)
+        origin += frame.origin or 0
         if up:
             turn = upright(checked_axis(up)) @ (from_world / np.linalg.norm(from_world, axis=0)).T
         else:

@@ -86,6 +86,7 @@ def test_a_limit_that_no_file_meets(name, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [ResumableError("The cluster is lost."), KeyboardInterrupt()])
 def test_a_search_that_was_cut_off_carries_on(error, monkeypatch, tmp_path):
     scan, trials, write = save_ply(shiny(0.5), tmp_path / "scan.ply"), [], Trials._written
