@@ -167,6 +167,19 @@ def test_codebook_nears_the_least_possible_error_despite_outliers():
     np.testing.assert_array_equal(book[codes[0]], values[0])
 
 
+def test_thrift_nears_the_least_error_for_its_entropy():
+    values = np.random.default_rng(0).laplace(size=(100_000, 3)).astype(np.float32)
+
+    def over_least(thrift):
+        book, codes = fit_codebook(values, np.ones(len(values), np.float32), thrift=thrift)
+        shares = np.unique(codes, return_counts=True)[1] / codes.size
+        # Even steps are the best for an entropy, and this distribution's own is log(2e).
+        step = 2 * np.e * np.exp(shares @ np.log(shares))
+        return np.mean((book[codes] - values) ** 2) / (step**2 / 12)
+
+    assert over_least(4) < 1.25 < 1.4 < over_least(0)
+
+
 def test_encoding_a_decoded_file_keeps_its_codebooks_and_palette():
     first = decoded(encode_sog(random_block(3000, 8)))
     worst = errors(decoded(encode_sog(first)), first)

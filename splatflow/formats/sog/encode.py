@@ -37,6 +37,8 @@ _AREA_POWER = 0.25
 """Large splats cover more pixels, but far less than their area says: most are far away."""
 _IMAGES = "means_l", "means_u", "quats", "scales", "sh0", "shN_labels"
 _OPAQUE = np.uint32(0xFF000000)
+_SCALE_THRIFT, _COLOUR_THRIFT = 4, 3
+"""With these, their errors stay well below those of positions or rotations in real captures."""
 _BITS_OF_A_HARMONIC = 3
 _ERROR_OF_A_BIT = math.log(2) / 6
 """The squared error, in squared steps, that rounding trades for one bit."""
@@ -177,7 +179,7 @@ class _Tables:
             found = coarse.coarse_scales(log_scale, steps["log_scale"], self.bands)
             book, codes, self.kinds["scales"] = found
         else:
-            book, codes = fit_codebook(log_scale, np.square(self.weights), are_scales=True)
+            book, codes = fit_codebook(log_scale, np.square(self.weights), True, _SCALE_THRIFT)
         _fill(self.pixels[3], codes)
         return _short(book)
 
@@ -199,7 +201,7 @@ class _Tables:
             )
             self.kinds["sh0"] = _kinds(strides, own)
         else:
-            book, codes = fit_codebook(_plain(block["sh_dc"]), self.weights)
+            book, codes = fit_codebook(_plain(block["sh_dc"]), self.weights, thrift=_COLOUR_THRIFT)
         _fill(self.pixels[4], codes, alpha)
         return _short(book), 1 + float(excess.max())
 
