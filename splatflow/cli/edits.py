@@ -44,12 +44,13 @@ def edits_from(
     asked = {flag.spelling for flag in given}
     is_turned = bool({"--matrix", "--align-to"} & asked)
     is_turned |= "--rotate" in asked and "--straighten" not in asked
-    return [
-        {"up": up, **edit}
-        if edit["step"] == "straighten" or ("polygon" in edit and not is_turned)
-        else edit
-        for edit in edits
-    ]
+
+    def takes_up(edit: dict[str, Any]) -> bool:
+        if "refit" in edit:
+            return "--straighten" not in asked
+        return edit["step"] == "straighten" or ("polygon" in edit and not is_turned)
+
+    return [{"up": up, **edit} if takes_up(edit) else edit for edit in edits]
 
 
 def _with_start(edits: list[dict[str, Any]]) -> list[dict[str, Any]]:

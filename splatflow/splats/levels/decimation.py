@@ -15,6 +15,7 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Block
+from splatflow.place.axes import checked_axis
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud, rows_per_block, splat_bytes
 from splatflow.splats.datasets import from_dataset, to_dataset
 from splatflow.splats.levels.leaves import box_of_splats
@@ -43,6 +44,7 @@ def decimate(
     count: int | None = None,
     fraction: float | None = None,
     refit: bool = False,
+    up: str | None = None,
     resources: Resources | None = None,
 ) -> "xr.Dataset":
     """Merge similar neighbours until exactly `count` splats, or `fraction` of them, remain.
@@ -57,24 +59,37 @@ def decimate(
         fraction: The share to end with: above 0, and at most 1.
         refit: Then adjust the merged splats until they draw the original's pictures. That takes
             about three minutes of one processor for each million that remain.
+        up: The axis that points up, for the views of refitting. By default it is the cloud's own,
+            or else a guess.
         resources: The memory, workers and scratch to use. They never change the result.
 
     >>> cloud = splatflow.open_cloud("scan.ply")
     >>> splatflow.decimate(cloud, count=500).sizes["splat"]
     500
     """
-    job = decimation_job(from_dataset(cloud), count=count, fraction=fraction, refit=refit)
+    job = decimation_job(from_dataset(cloud), count=count, fraction=fraction, refit=refit, up=up)
     return to_dataset(job.run(resources))
 
 
 def decimation_job(
-    cloud: Cloud, *, count: int | None = None, fraction: float | None = None, refit: bool = False
+    cloud: Cloud,
+    *,
+    count: int | None = None,
+    fraction: float | None = None,
+    refit: bool = False,
+    up: str | None = None,
 ) -> Job[Cloud]:
-    return reducing(cloud, count=count, fraction=fraction, effort=float(switch("refit", refit)))
+    effort, axis = float(switch("refit", refit)), None if up is None else checked_axis(up)
+    return reducing(cloud, count=count, fraction=fraction, effort=effort, up=axis)
 
 
 def reducing(
-    cloud: Cloud, *, count: int | None = None, fraction: float | None = None, effort: float = 0.0
+    cloud: Cloud,
+    *,
+    count: int | None = None,
+    fraction: float | None = None,
+    effort: float = 0.0,
+    up: str | None = None,
 ) -> Job[Cloud]:
     """`effort` is the share of the usual work of refitting to do."""
     if (count is None) == (fraction is None):
@@ -88,7 +103,7 @@ def reducing(
     valid = cloud.narrowed(valid_mask(cloud), _UNMERGEABLE)
     sink = merging_sink(cloud, copies=2, with_environment=True)
     rows = Arrangement(valid, "morton", sink, expects_drops=bool(cloud.filters))
-    name = token("decimate", rows.identity, count, fraction, *[effort] * bool(effort))
+    name = token("decimate", rows.identity, count, fraction, *[effort, up] * bool(effort))
 
     def expected_count() -> int:
         return max(1, round(rows.count * float(fraction or 0))) if count is None else int(count)
@@ -121,12 +136,12 @@ def reducing(
 
             assert isinstance(sink.layout, Lossless)
             refitter = Refitter(sink.layout, effort, shares_counts=True)
-            fitting = refitter.plan(valid, (drawn, target), windows, context)
+            fitting = refitter.plan(valid, (drawn, target), windows, context, up)
 
         def again(merged: Cloud) -> Plan[Cloud]:
             if reached == target:
                 return Plan([], lambda _: merged)
-            return reducing(merged, count=target, effort=effort).plan(context)
+            return reducing(merged, count=target, effort=effort, up=up).plan(context)
 
         def run(workspace: Workspace) -> Cloud:
             folder = workspace.folder("merged")

@@ -15,6 +15,7 @@ from splatflow.engine.calls import Call
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block
+from splatflow.place.axes import Up
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud, rows_per_block, splat_bytes
 from splatflow.splats.levels.leaves import box_of_splats
 from splatflow.splats.levels.moments import LOG_SIZE, shapes_of
@@ -47,10 +48,10 @@ class Refitter:
     """Whether splats may go from one cell to another."""
 
     def plan(
-        self, cloud: Cloud, rows: tuple[int, int], cells: int, context: PlanContext
+        self, cloud: Cloud, rows: tuple[int, int], cells: int, context: PlanContext, up: Up | None
     ) -> Plan[list[Cell]]:
         """Plan a survey of the cloud, and one level. `run(workspace, cells)` does both."""
-        survey, stage = surveying_views(cloud, context), self.stage([rows], cells, context)
+        survey, stage = surveying_views(cloud, context, up), self.stage([rows], cells, context)
         return Plan([survey, stage], lambda at, cells: self.run(at, stage, cells, survey.run(at)))
 
     def stage(self, levels: Sequence[tuple[int, int]], cells: int, context: PlanContext) -> Stage:
