@@ -38,7 +38,8 @@ _RATES = Rates(
     thickness=0.3,
     longest=0.5,
 )
-_SAMPLES_PER_SPLAT = 3.5
+# In a place much of a picture is taken by a few near splats.
+_SAMPLES_PER_SPLAT, _SAMPLES_IN_A_PLACE = 3.5, 4.5
 _WORK_PER_SPLAT = 130_000
 _PICTURE_BYTES_PER_SPLAT = 500
 _FIRST_SHARE = 0.12
@@ -77,7 +78,8 @@ class Fitting:
         viewing, points = viewing.in_units(*self._units[:2]), probes_of(original["position"])
         points, sizes = (points - self._units.centre) / self._units.length, self._original.sizes()
         lines = viewing.sightlines[distances(viewing.sightlines[:, 1], points) < viewing.cell]
-        random, samples = np.random.default_rng(len(sizes)), _SAMPLES_PER_SPLAT * count
+        random, self.is_walked = np.random.default_rng(len(sizes)), viewing.is_walked
+        samples = (_SAMPLES_IN_A_PLACE if self.is_walked else _SAMPLES_PER_SPLAT) * count
         self._views = Views(
             viewing, points[::2], 1.5 * probes_of(sizes)[::2], lines, samples, random
         )
@@ -120,9 +122,10 @@ class Fitting:
         return block_of(painter.table, start, self._units)
 
     def is_better(self, fitted: Block, plain: Block) -> bool:
-        """Judge in views that neither has been fitted to."""
+        """Judge in views that neither has been fitted to. No one view can outvote the rest."""
         pictures = [self._original.record(self._views.next()) for _ in range(_JUDGING_VIEWS)]
-        return self._error(fitted, pictures) < self._error(plain, pictures)
+        ours, theirs = self._errors(fitted, pictures), self._errors(plain, pictures)
+        return bool(((ours - theirs) / (ours + theirs + 1e-9)).sum() < 0)
 
     def _add_picture(self) -> Picture:
         while self._room <= 0 and self._pictures:
@@ -131,6 +134,6 @@ class Fitting:
         self._room -= picture.samples.nbytes
         return picture
 
-    def _error(self, splats: Block, pictures: Sequence[Picture]) -> float:
+    def _errors(self, splats: Block, pictures: Sequence[Picture]) -> Array:
         painter = Painter(splats, self._halo, self._units)
-        return sum(painter.draw(picture, raster.SCORE) for picture in pictures)
+        return np.array([painter.draw(picture, raster.SCORE) for picture in pictures])

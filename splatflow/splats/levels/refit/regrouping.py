@@ -16,8 +16,8 @@ from splatflow.splats.levels.refit.fitting import Fitting
 
 _ROUNDS = 2
 # Against the error at this quantile. What no picture showed must still look right to someone who
-# goes there, so it keeps some weight.
-_USUAL, _LEAST_ERROR, _MOST_ERROR = 0.7, 0.25, 100.0
+# goes there, so it keeps some weight. Pictures miss more of a place than of an object.
+_USUAL, _LEAST_ERROR, _LEAST_IN_A_PLACE, _MOST_ERROR = 0.7, 0.25, 0.4, 100.0
 _FRACTION_BITS = 20
 
 
@@ -29,13 +29,14 @@ def regrouped(
     With `shares_counts`, only their total is kept.
     """
     importance = np.ones(len(original["position"]))
+    least = _LEAST_IN_A_PLACE if fitting.is_walked else _LEAST_ERROR
     merged, group = _merged(original, sizes, counts, importance)
     for _ in range(_ROUNDS):
         errors = np.nan_to_num(fitting.blame(merged)).clip(0)
         if not errors.any():
             break
         usual = np.quantile(errors[errors > 0], _USUAL)
-        weights = np.sqrt((errors / usual + _LEAST_ERROR).clip(max=_MOST_ERROR))
+        weights = np.sqrt((errors / usual + least).clip(max=_MOST_ERROR))
         importance *= weights[group]
         if shares_counts:
             wants = np.add.reduceat(np.sqrt(weights), np.cumsum(counts) - counts)

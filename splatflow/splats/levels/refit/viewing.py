@@ -33,7 +33,11 @@ _BELOW_AN_OBJECT, _BELOW_GROUND = 0.3, 0.05
 _SMALLEST_SPLAT = 0.3
 _RAYS, _EYES, _FEWEST_SIGHTLINES = 48, 1024, 16
 # The shares of a place's views that are along a sightline, and from any other standing place.
-_ALONG_SIGHTLINES, _FROM_STANDING = 0.65, 0.2
+_ALONG_SIGHTLINES, _FROM_STANDING = 0.7, 0.18
+# Of this many sightlines, the one whose end has been seen least is taken. More would favour nooks.
+_RIVALS = 3
+# The quantile of the sightlines' lengths within which a wall seldom hides what is in the frame.
+_IN_SIGHT = 0.8
 _WIDEST_TANGENT, _TAIL = 1.0, 0.002
 
 
@@ -107,6 +111,10 @@ class Viewing:
         # Rounding hides what differs between maths libraries.
         return cls(mode, body, float(f"{pixel or 1:.3g}"))
 
+    @property
+    def is_walked(self) -> bool:
+        return len(self.sightlines) > 0
+
     def for_level(self, share: float) -> "Viewing":
         """Return the views of a level with this share of the splats, which shows from afar."""
         return replace(self, farthest=max(0.5 / math.sqrt(share), 1.0))
@@ -163,6 +171,12 @@ class Views:
     """What a picture of all of it would have."""
     random: np.random.Generator
 
+    def __post_init__(self) -> None:
+        self.sightlines = _thinned(self.sightlines, 1024)
+        self._seen = np.zeros(len(self.sightlines))
+        squares = ((self.sightlines[:, 1] - self.sightlines[:, 0]) ** 2).sum(axis=1)
+        self._in_sight = squares.clip(np.quantile(squares, _IN_SIGHT) if len(squares) else 0)
+
     def next(self) -> Lens:
         (eye, aim, focal), draw = self._pose(), self.random.random
         rank, part = divmod(draw() * (len(_ZOOMS) - 1), 1)
@@ -174,6 +188,8 @@ class Views:
         right = _unit(_cross(forward, _direction(self.random)))
         axes = np.array([right, _cross(forward, right), forward])
         low, high, share = self._frame(turned(axes, self.points - eye))
+        if len(self.sightlines) >= _FEWEST_SIGHTLINES:
+            self._note_seen(turned(axes, self.sightlines[:, 1] - eye), low, high)
         sides = np.maximum(high - low, 8 / focal)
         zoom = min(
             math.sqrt(max(self.samples * share, TILE * TILE) / sides.prod()),
@@ -199,9 +215,9 @@ class Views:
         """Return an eye, a point to look at, and a small screen's focal length."""
         viewing, random, kind = self.viewing, self.random, self.random.random()
         aim = self._any(self.points)
-        if len(viewing.sightlines) and kind < _ALONG_SIGHTLINES + _FROM_STANDING:
+        if viewing.is_walked and kind < _ALONG_SIGHTLINES + _FROM_STANDING:
             if kind < _ALONG_SIGHTLINES and len(self.sightlines) >= _FEWEST_SIGHTLINES:
-                eye, aim = self._any(self.sightlines)
+                eye, aim = self._least_seen()
             else:
                 eyes = np.array([self._any(viewing.sightlines)[0] for _ in range(6)])
                 eye = eyes[((eyes - aim) ** 2).sum(axis=1).argmin()]
@@ -211,6 +227,18 @@ class Views:
             side = -side
         # A background is seen from near the subject.
         return aim.clip(*viewing.body) + side * (_FOCAL * viewing.pixel), aim, _FOCAL
+
+    def _least_seen(self) -> Array:
+        """Return a sightline. A wide room's views overlap, so by chance it would get most."""
+        rows = (self.random.random(_RIVALS) * len(self._seen)).astype(int)
+        self._seen[row := rows[self._seen[rows].argmin()]] += 1
+        return np.asarray(self.sightlines[row])
+
+    def _note_seen(self, ends: Array, low: Array, high: Array) -> None:
+        """An end counts for less from afar, where a wall may hide it."""
+        x, y, z = ends.T
+        is_framed = (x > low[0] * z) & (x < high[0] * z) & (y > low[1] * z) & (y < high[1] * z)
+        self._seen += is_framed * self._in_sight / (x * x + y * y + z * z).clip(self._in_sight)
 
     def _frame(self, local: Array) -> tuple[Array, Array, float]:
         """Return the tangents that bound the splats nearest the axis, and their share of all."""

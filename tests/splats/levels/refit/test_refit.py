@@ -56,6 +56,17 @@ def test_shares_meet_the_total_within_their_limits():
     assert shared_out(4, wants, limits).tolist() == [1, 1, 1, 1]
 
 
+def test_a_small_room_gets_more_views_than_its_share_of_sightlines():
+    random = np.random.default_rng(0)
+    lines = random.uniform(-1, 1, (500, 2, 3)) * np.array([[1, 1, 0], [5, 5, 1]])
+    lines[:25] = 0.3 * lines[:25] + (40, 0, 0)
+    viewing = Viewing("", np.array([[-5, -5, -1], [42, 5, 1]]), 1.0, sightlines=lines, cell=0.1)
+    views = Views(viewing, lines[:, 1], np.full(500, 0.1), lines, 1e4, random)
+    eyes = np.array([views.next().eye for _ in range(400)])
+    inside = eyes[abs(eyes).max(axis=1) < 45]
+    assert (inside[:, 0] > 30).mean() > 1.7 * 25 / 500
+
+
 @pytest.mark.parametrize(
     ("name", "more"), [("out.sog", []), ("out/lod-meta.json", ["--levels", "1"])]
 )
@@ -158,6 +169,29 @@ def test_a_place_is_fitted_from_inside_and_not_from_the_views_that_score_it(monk
     assert 0.7 < is_inside.mean() < 0.95
     nearest = np.linalg.norm(np.array(eyes)[:, None] - ours.eye.values, axis=2).min(axis=1)
     assert np.median(nearest[is_inside]) > 0.3
+
+
+@slow
+def test_the_views_take_up_from_a_flag_or_a_pipeline_file(cli, quick, monkeypatch, tmp_path):
+    ups, work = [], pieces.Refitter._refit
+
+    def noted(refitter, cells, around, viewing, file):
+        ups.append(viewing.above.tolist())
+        return work(refitter, cells, around, viewing, file)
+
+    monkeypatch.setattr(pieces.Refitter, "_refit", noted)
+    monkeypatch.chdir(tmp_path)
+    save_ply(ball(2000), tmp_path / "ball.ply")
+    flags = "--decimate", "500", "--refit", "--up", "x"
+    assert not cli("convert", "ball.ply", "flags.ply", *flags)[0]
+    (tmp_path / "job.toml").write_text(
+        'open_cloud.scan = { paths = "ball.ply" }\n'
+        'decimate.few = { cloud = "scan", count = 500, refit = true, up = "x" }\n'
+        'write_cloud.out = { cloud = "few", destination = "file.ply", up = "x" }\n'
+    )
+    assert not cli("run", "job.toml")[0]
+    assert ups == [[1, 0, 0]] * 2
+    assert (tmp_path / "flags.ply").read_bytes() == (tmp_path / "file.ply").read_bytes()
 
 
 @slow
