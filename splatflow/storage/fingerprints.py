@@ -1,8 +1,8 @@
 """Tell whether files still hold what they held, without reading those on object storage.
 
-A fingerprint is a size with a CRC-32C on a disk, and with the store's own tag elsewhere. S3's tag
-of an object that was sent whole is its MD5. So an output that is copied between a disk and a bucket
-is still known, by reading it.
+A fingerprint is a size with an MD5, or with the store's own tag. S3's tag of an object that was
+sent whole is its MD5, so an output that is copied between a disk and a bucket is still known.
+MD5 is slower than a disk, so a large output there has CRC-32Cs, and a copy of it is read to check.
 """
 
 import hashlib
@@ -16,13 +16,14 @@ from splatflow.core.sizes import MIB, batches, slices
 from splatflow.storage.location import Location
 from splatflow.storage.requests import LONGEST_READ, map_in_threads
 
-_READABLE = re.compile(r"\d+-(?:(?P<crc>[0-9a-f]{8})|[0-9a-f]{32})")
+MOST_BYTES_BY_MD5 = 256 * MIB
+_WITH_MD5, _WITH_CRC = (re.compile(rf"\d+-[0-9a-f]{{{digits}}}") for digits in (32, 8))
 _FILES_A_TASK = 32
 
 
-def checksum(file: Location, by_crc: bool | None = None) -> str:
+def checksum(file: Location, by_crc: bool = False) -> str:
     """Return the fingerprint of a file's content, by reading it."""
-    by_crc, size = file.is_local if by_crc is None else by_crc, file.existing().size
+    size = file.existing().size
     digest = google_crc32c.Checksum() if by_crc else hashlib.md5(usedforsecurity=False)
     for span in batches(size, MIB if file.is_local else LONGEST_READ):
         digest.update(file.read(span.start, span.stop))
@@ -56,8 +57,12 @@ def is_same(file: Location, now: str, then: str) -> bool:
     """Compare two fingerprints of a file. An encrypted or multipart object's tag is no MD5."""
     if now == then or now.partition("-")[0] != then.partition("-")[0]:
         return now == then
-    kind = _READABLE.fullmatch(then)
-    return kind is not None and checksum(file, bool(kind["crc"])) == then
+    by_crc = has_crc(then)
+    return bool(by_crc or _WITH_MD5.fullmatch(then)) and checksum(file, by_crc) == then
+
+
+def has_crc(fingerprint: str) -> bool:
+    return bool(_WITH_CRC.fullmatch(fingerprint))
 
 
 def _tags(folder: Location) -> dict[str, str]:

@@ -12,7 +12,7 @@ from tests.splats.reference import random_cloud, save_ply
 CLOUDS = [format for format in OUTPUTS if format not in COLLISION]
 PLACE = " --crs EPSG:32633 --origin 400000,5200000"
 COMMANDS = [
-    *(f"convert in.ply out/{'a' * (f.name[0] == '.')}{f.name} --memory 400MB" for f in CLOUDS),
+    *(f"convert in.ply out/{'a' * (f.name[0] == '.')}{f.name} --memory 512MB" for f in CLOUDS),
     "convert in.ply a.ply --where x>0 --drop-floaters --rotate 1,2,3 --decimate 50%",
     "convert in.ply lod-meta.json --levels 2 --stats",
     "preview in.ply a.png",

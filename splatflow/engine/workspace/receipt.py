@@ -7,12 +7,13 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.tokens import digest
 from splatflow.core.wording import listed_paths
 from splatflow.storage.address import DeniedError, MissingError
-from splatflow.storage.fingerprints import checksum, fingerprints, is_same
+from splatflow.storage.fingerprints import checksum, fingerprints, has_crc, is_same
 from splatflow.storage.location import Location
 
 ENDING = ".splatflow-files"
@@ -50,7 +51,8 @@ class Receipt:
         known = set(entries_of(listed))
         if strangers := [self._folder / name for name in names if name not in known]:
             self._refuse(strangers, "nothing shows that it wrote {}")
-        now = fingerprints(self._folder, names, self._checksum)
+        by_crc = any(map(has_crc, listed.values()))
+        now = fingerprints(self._folder, names, partial(self._checksum, by_crc))
         files = {
             path: self._folder / path for path in now if path.rpartition("/")[2] not in _LITTER
         }
@@ -73,10 +75,10 @@ class Receipt:
             return sorted(name for name in names if name.startswith(stem) and name.endswith(ENDING))
         return []
 
-    def _checksum(self, file: Location) -> str:
+    def _checksum(self, by_crc: bool, file: Location) -> str:
         """A run checks before its work and again after it, and need read each file only once."""
         if (key := (file.url, file.existing().version)) not in self._checksums:
-            self._checksums[key] = checksum(file)
+            self._checksums[key] = checksum(file, by_crc)
         return self._checksums[key]
 
     def _refuse(self, files: Sequence[Location], cause: str) -> None:

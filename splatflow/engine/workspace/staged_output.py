@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from splatflow.core import progress
@@ -12,7 +13,7 @@ from splatflow.engine.workspace import overwrite, replace
 from splatflow.engine.workspace.inputs import Inputs
 from splatflow.engine.workspace.receipt import Receipt, entries_of, hidden_name
 from splatflow.storage.address import PathLike
-from splatflow.storage.fingerprints import checksum, fingerprints
+from splatflow.storage.fingerprints import MOST_BYTES_BY_MD5, checksum, fingerprints
 from splatflow.storage.location import Location
 
 
@@ -98,7 +99,8 @@ class StagedOutput:
         size = sum(files.values()) + self.unstaged_bytes
         if self.destination.is_local:
             if beside:
-                size += receipt.write(fingerprints(self.staging, beside), self.staging)
+                of_file = partial(checksum, by_crc=size > MOST_BYTES_BY_MD5)
+                size += receipt.write(fingerprints(self.staging, beside, of_file), self.staging)
                 staged.append(receipt.name)
             replace.swap_in(self.home, replace.Replacement.of(self.staging, last, staged, gone))
         else:

@@ -311,7 +311,12 @@ def test_keys_that_a_bulk_delete_leaves_are_retried_then_reported(refusals, s3, 
 
 
 @pytest.mark.parametrize("is_spoiled", [False, True])
-def test_an_output_is_known_after_a_copy_between_a_disk_and_a_bucket(is_spoiled, s3, cli, tmp_path):
+@pytest.mark.parametrize("most_by_md5", [0, MIB])
+def test_an_output_is_known_after_a_copy_between_a_disk_and_a_bucket(
+    is_spoiled, most_by_md5, s3, cli, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("splatflow.engine.workspace.staged_output.MOST_BYTES_BY_MD5", most_by_md5)
+
     def spoiled(name, data):
         return data[:-1] + b"?" if is_spoiled and name.endswith(".glb") else data
 
@@ -321,6 +326,7 @@ def test_an_output_is_known_after_a_copy_between_a_disk_and_a_bucket(is_spoiled,
         s3.put(name, spoiled(name, (tmp_path / name).read_bytes()))
     for name in s3.names("bucket/"):
         Location.of(tmp_path / name).write(spoiled(name, s3.get(name)))
+    assert cli("terrain", tmp_path / "disk/tileset.json", "--size", 17, "--overwrite").status == 0
     for copy in (s3.url("disk"), tmp_path / "bucket"):
         outcome = cli("terrain", f"{copy}/tileset.json", "--size", 17, "--overwrite")
         assert (outcome.status, "has changed" in outcome.err) == (is_spoiled, is_spoiled)
