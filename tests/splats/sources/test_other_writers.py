@@ -99,9 +99,14 @@ def test_spz_2_is_written_and_opens_with_or_without_gzip(peer, tmp_path):
     (tmp_path / "raw.spz").write_bytes(raw)
     for name in ("two.spz", "raw.spz"):
         assert_agrees_with_the_peer(tmp_path / name, peer, tmp_path)
-    theirs = np.roll(np.reshape(adobe("load", tmp_path / "two.spz")["rotations"], (-1, 4)), 1, 1)
+    loaded = adobe("load", tmp_path / "two.spz")
+    theirs = np.roll(np.reshape(loaded["rotations"], (-1, 4)), 1, 1)
     turns = rotation_matrices(theirs).transpose(0, 2, 1) @ rotation_matrices(block["rotation"])
-    degrees = np.degrees(np.arccos(((np.einsum("nii->n", turns) - 1) / 2).clip(-1, 1)))
+    # The writer may name and point the axes otherwise, and the scales must follow them.
+    axes = np.rint(turns)
+    scales = np.einsum("nij,ni->nj", abs(axes), np.reshape(loaded["scales"], (-1, 3)))
+    assert abs(scales - block["log_scale"]).max() < 0.04
+    degrees = np.degrees(np.arccos(((np.einsum("nij,nij->n", axes, turns) - 1) / 2).clip(-1, 1)))
     assert np.median(degrees) < 0.7
     assert degrees.max() < 6
 
