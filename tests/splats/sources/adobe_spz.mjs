@@ -18,8 +18,8 @@ if (action === 'relabel') {
     }
     console.log(JSON.stringify(names));
 } else {
-    const { positions, rotations, extensions } = load('RUB');
+    const { positions, rotations, scales, extensions } = load('RUB');
     const place = extensions.find((each) => each.origin);
     const found = place && { origin: place.origin, rotation: place.rotation, scale: place.scale };
-    console.log(JSON.stringify({ positions: [...positions], rotations: [...rotations], place: found }));
+    console.log(JSON.stringify({ positions: [...positions], rotations: [...rotations], scales: [...scales], place: found }));
 }
