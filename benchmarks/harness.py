@@ -18,6 +18,22 @@ ROOT = Path(__file__).resolve().parents[1]
 SPLATFLOW = [sys.executable, "-m", "splatflow"]
 NODE_MODULES = Path(os.environ.get("SPLATFLOW_NODE_MODULES", ROOT / ".peers" / "node_modules"))
 PEER = [str(NODE_MODULES / ".bin" / "splat-transform"), "-g", "cpu", "-w"]
+GSPLY = [
+    sys.executable,
+    "-c",
+    "import gsply, sys; gsply.plywrite(sys.argv[2], gsply.plyread(sys.argv[1]), compressed=True)",
+]
+# It writes version 3 of SPZ.
+GAUSSFORGE = [
+    sys.executable,
+    "-c",
+    """
+import gaussforge, pathlib, sys
+source, output = map(pathlib.Path, sys.argv[1:])
+made = gaussforge.GaussForge().convert(source.read_bytes(), "ply", output.name.partition(".")[2])
+output.write_bytes(made["data"])
+""",
+]
 # Holds `tools/` (the scan generator, the independent decoder, the renderer) and `data/`.
 REFERENCE = Path(os.environ.get("SPLATFLOW_REFERENCE", ROOT.parent / "shared"))
 
@@ -84,11 +100,12 @@ def floor(copy, output, *inputs):
     return [sys.executable, "-c", _FLOOR, copy, output, *inputs]
 
 
-def side_by_side(commands, repeats=3):
+def side_by_side(commands, repeats=3, before=lambda name: None):
     """Run the named commands in turn, `repeats` times; return median times and the highest peak."""
     runs = {name: [] for name in commands}
     for _ in range(repeats):
         for name, command in commands.items():
+            before(name)
             os.sync()  # Or one command pays for writing back the output of the one before.
             runs[name].append(measure(command))
     return {
@@ -141,4 +158,11 @@ def city(folder, count, degree=0):
     if not path.exists():
         maker = REFERENCE / "tools" / "make_scan.py"
         measure([sys.executable, maker, path, "--count", count, "--sh", degree])
+    return path
+
+
+def as_ply(folder, scene, level):
+    """Return a level of a streamed SOG as a standard PLY, made on first use."""
+    if not (path := folder / f"{scene.name}{level}.ply").exists():
+        measure([*SPLATFLOW, "convert", scene, path, "--level", level])
     return path

@@ -8,6 +8,7 @@ from harness import (
     REFERENCE,
     ROOT,
     SPLATFLOW,
+    as_ply,
     measure,
     other_version,
     parser,
@@ -41,12 +42,6 @@ INSIDE = [
     ((3.5, -1, 0.9), (-1, -4.5, 0)),
     ((1.5, -9.5, 1), (0, -14, 0.2)),
 ]
-
-
-def as_ply(folder, scene, level):
-    if not (path := folder / f"{scene.name}{level}.ply").exists():
-        measure([*SPLATFLOW, "convert", scene, path, "--level", level])
-    return path
 
 
 def floor_plane(cloud):
