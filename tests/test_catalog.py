@@ -4,6 +4,7 @@ The toys are the very code of docs/architecture.md, put where its blocks say.
 """
 
 import doctest
+import importlib
 import re
 import shlex
 import sys
@@ -18,7 +19,7 @@ import splatflow as sf
 from splatflow.core.records import Output
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan
-from splatflow.splats import catalog
+from splatflow.splats.catalog.outputs import OUTPUTS
 from splatflow.splats.sources import open as _opening  # noqa: F401  (or its signature takes a toy's)
 from splatflow.splats.writers.write import cloud_job
 from tests.splats.reference import random_cloud, save_ply
@@ -45,10 +46,12 @@ def write_both(cloud, destination):
 
 @pytest.fixture
 def toys(tmp_path, monkeypatch):
-    entries = [(catalog.OUTPUTS, Output(".both", f"{__name__}:write_both"))]
+    entries = [(OUTPUTS, Output(".both", f"{__name__}:write_both"))]
     for code in re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE):
         path = code.split()[1]
-        if path == "splatflow/splats/catalog.py":
+        module_name = path.removesuffix(".py").replace("/", ".")
+        if path.startswith("splatflow/splats/catalog/"):
+            catalog = importlib.import_module(module_name)
             exec(code, dict(vars(catalog)), tables := {})
             for name, (_, entry) in tables.items():
                 entries.append((getattr(catalog, name), entry))
@@ -58,7 +61,7 @@ def toys(tmp_path, monkeypatch):
                 monkeypatch.setitem(vars(sf), name, function)
         else:
             assert (ROOT / path).parent.is_dir()
-            module = ModuleType(path.removesuffix(".py").replace("/", "."))
+            module = ModuleType(module_name)
             monkeypatch.setitem(sys.modules, module.__name__, module)
             exec(compile(code, path, "exec"), vars(module))
     for table, entry in entries:

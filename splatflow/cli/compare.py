@@ -7,7 +7,9 @@ from splatflow.cli import edits, options
 from splatflow.cli.execution import run_steps
 from splatflow.core.arguments import number
 from splatflow.core.records import Option
-from splatflow.splats.catalog import CAMERAS, COMPARE, CRS, LEVEL, SIZE, VIEW_UP
+from splatflow.splats.catalog.inputs import CRS, LEVEL
+from splatflow.splats.catalog.steps import COMPARE
+from splatflow.splats.catalog.views import CAMERAS, SIZE, VIEW_UP
 from splatflow.storage.location import Location
 
 _LEVEL = replace(LEVEL, help="level to read from B, if it is streamed (default: 0)")

@@ -7,7 +7,9 @@ from splatflow.cli import edits, inputs, options
 from splatflow.cli.execution import run_steps
 from splatflow.core.records import options_of, output_for
 from splatflow.core.written import Written
-from splatflow.splats.catalog import EACH, INPUTS, OUTPUTS, PLACING, REFIT, merges
+from splatflow.splats.catalog.inputs import INPUTS, PLACING
+from splatflow.splats.catalog.outputs import OUTPUTS, REFIT, merges
+from splatflow.splats.catalog.steps import EACH
 from splatflow.storage.page_cache import read_ahead
 
 if TYPE_CHECKING:

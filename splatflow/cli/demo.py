@@ -7,7 +7,7 @@ from splatflow.cli.execution import report_result, run_steps
 from splatflow.core import progress
 from splatflow.core.records import Step
 from splatflow.core.written import Written
-from splatflow.splats.catalog import OPEN, RENDER, WRITE
+from splatflow.splats.catalog.steps import OPEN, RENDER, WRITE
 
 OUTPUTS = ("island.zarr", "island.compressed.ply", "island.png")
 _SCENE = Step("demo_scene", ".splats.demo_scene:demo_cloud", takes=None)

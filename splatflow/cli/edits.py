@@ -7,7 +7,7 @@ from typing import Any
 
 from splatflow.cli import options
 from splatflow.core.records import Option, Step, load
-from splatflow.splats.catalog import ANY_OF_ITS_STEPS, EDITS
+from splatflow.splats.catalog.edits import ANY_OF_ITS_STEPS, EDITS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

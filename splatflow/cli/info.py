@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from splatflow.cli import inputs, options
 from splatflow.cli.execution import run_steps
-from splatflow.splats.catalog import CAMERAS, INFO, VIEW_UP
+from splatflow.splats.catalog.steps import INFO
+from splatflow.splats.catalog.views import CAMERAS, VIEW_UP
 from splatflow.terrain import catalog as terrain
 
 _CAMERAS = replace(CAMERAS, help="the cameras of the photos that --control-points names")

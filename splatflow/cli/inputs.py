@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from splatflow.cli import edits, options
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import options_of
-from splatflow.splats.catalog import CRS, INPUTS
+from splatflow.splats.catalog.inputs import CRS, INPUTS
 from splatflow.terrain.catalog import READING, input_for
 
 if TYPE_CHECKING:

@@ -5,7 +5,9 @@ import argparse
 from splatflow.cli import inputs, options
 from splatflow.cli.execution import run_steps
 from splatflow.core.records import output_for
-from splatflow.splats.catalog import CAMERA, PICTURES, RENDER, SIZE, VIEW_UP
+from splatflow.splats.catalog.outputs import PICTURES
+from splatflow.splats.catalog.steps import RENDER
+from splatflow.splats.catalog.views import CAMERA, SIZE, VIEW_UP
 from splatflow.storage.location import Location
 from splatflow.terrain import catalog as terrain
 

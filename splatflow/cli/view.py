@@ -7,7 +7,8 @@ from splatflow.cli import edits, inputs, options
 from splatflow.cli.serving import FLYOVER, SERVING, serve
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Step, options_of
-from splatflow.splats.catalog import CAMERAS, CRS, INPUTS, PAGE, VIEW_UP
+from splatflow.splats.catalog.inputs import CRS, INPUTS
+from splatflow.splats.catalog.views import CAMERAS, PAGE, VIEW_UP
 from splatflow.terrain.catalog import OPEN, READING
 
 if TYPE_CHECKING:

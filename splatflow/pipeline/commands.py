@@ -8,17 +8,10 @@ from splatflow.core.arguments import choice
 from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Step, load, options_of, output_for
 from splatflow.pipeline.steps import Key, Pipeline, StepCall
-from splatflow.splats.catalog import (
-    EDITS,
-    GEOREFERENCE,
-    HEIGHT_OFFSET,
-    INPUTS,
-    OPEN,
-    OUTPUTS,
-    PLACING,
-    REPROJECT,
-    WRITE,
-)
+from splatflow.splats.catalog.edits import EDITS, GEOREFERENCE, REPROJECT
+from splatflow.splats.catalog.inputs import INPUTS, PLACING
+from splatflow.splats.catalog.outputs import HEIGHT_OFFSET, OUTPUTS
+from splatflow.splats.catalog.steps import OPEN, WRITE
 from splatflow.storage.location import Location
 
 Edits = Sequence[Mapping[str, Any]]

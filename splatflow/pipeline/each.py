@@ -29,8 +29,9 @@ from splatflow.pipeline.commands import Command
 from splatflow.pipeline.estimates import StepEstimate, StepEstimator
 from splatflow.pipeline.execution import execute
 from splatflow.pipeline.planning import plan_pipeline
-from splatflow.splats.catalog import EACH_NAME as NAME
-from splatflow.splats.catalog import INPUTS, OUTPUTS, manifest_names
+from splatflow.splats.catalog.inputs import INPUTS, manifest_names
+from splatflow.splats.catalog.outputs import OUTPUTS
+from splatflow.splats.catalog.steps import EACH_NAME as NAME
 from splatflow.splats.sources.open import as_list, checked_opening, expand
 from splatflow.storage.address import PathLike
 from splatflow.storage.location import Location

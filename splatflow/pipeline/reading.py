@@ -13,7 +13,7 @@ from splatflow.pipeline.batch import BatchFile
 from splatflow.pipeline.document import PipelineFile, read_text
 from splatflow.pipeline.steps import Key, Pipeline, StepCall, Steps, in_order, linked_by_files
 from splatflow.pipeline.vocabulary import functions
-from splatflow.splats.catalog import COMPARE
+from splatflow.splats.catalog.steps import COMPARE
 from splatflow.storage.location import Location
 
 MOST_STEPS = 1000

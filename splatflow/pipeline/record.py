@@ -12,7 +12,7 @@ from splatflow.engine.workspace.claim import REFRESH_SECONDS
 from splatflow.engine.workspace.inputs import listed_files
 from splatflow.pipeline.paths import covers
 from splatflow.pipeline.steps import Key, StepCall, Steps
-from splatflow.splats.catalog import manifest_names
+from splatflow.splats.catalog.inputs import manifest_names
 from splatflow.storage.address import Stat, redact
 from splatflow.storage.location import Location
 from splatflow.storage.requests import map_in_threads

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from splatflow.core.tokens import digest
 from splatflow.pipeline.steps import Key, StepCall, Steps, in_order
-from splatflow.splats.catalog import OPEN, WRITE
+from splatflow.splats.catalog.steps import OPEN, WRITE
 from splatflow.storage.location import Location
 
 _SHARED = "(sorted)"

@@ -9,7 +9,7 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.records import Output, Step, load, output_for, takes_resources
 from splatflow.core.resources import Resources
 from splatflow.pipeline.paths import covers
-from splatflow.splats.catalog import EACH_NAME
+from splatflow.splats.catalog.steps import EACH_NAME
 from splatflow.storage.location import Location
 
 Key = tuple[str, ...]

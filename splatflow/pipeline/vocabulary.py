@@ -21,7 +21,8 @@ from splatflow.pipeline.document import PipelineFile
 from splatflow.pipeline.estimates import key_of
 from splatflow.pipeline.paths import resolve
 from splatflow.pipeline.steps import Key
-from splatflow.splats import catalog as splats
+from splatflow.splats.catalog.edits import EDITS
+from splatflow.splats.catalog.steps import EACH, STEPS
 from splatflow.storage.address import PathLike, redact
 from splatflow.terrain import catalog as terrain
 
@@ -52,7 +53,7 @@ class Linspace:
 
 
 def functions() -> dict[str, Step]:
-    steps = *splats.EDITS, *splats.STEPS, *terrain.STEPS, LOD_STATS, REPAIR_TILESET
+    steps = *EDITS, *STEPS, *terrain.STEPS, LOD_STATS, REPAIR_TILESET
     return {step.name: step for step in steps}
 
 
@@ -108,7 +109,7 @@ def instance_from(kind: type, table: dict[str, Any], document: PipelineFile, key
 
 def _convert(value: Any, hint: Any, document: PipelineFile, key: Key) -> Any:
     """Return a TOML value as the function takes it, or None once its mistake is reported."""
-    if key[0] == splats.EACH.name and key[2:] == ("edits",):
+    if key[0] == EACH.name and key[2:] == ("edits",):
         return _edits(value, document, key)
     choices = _choices(hint)
     tables = [choice for choice in choices if dataclasses.is_dataclass(choice)]
@@ -140,7 +141,7 @@ def _edits(value: Any, document: PipelineFile, key: Key) -> list[dict[str, Any]]
     if not (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
         document.report(key, 'must be a list like [{ step = "drop_invalid" }, ...].')
         return None
-    steps, edits = {step.name: step for step in splats.EDITS}, []
+    steps, edits = {step.name: step for step in EDITS}, []
     for table in map(dict, value):
         if (name := str(table.pop("step", ""))) in steps:
             _, *keys = parameters_of(steps[name]).items()

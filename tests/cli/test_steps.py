@@ -8,7 +8,7 @@ import pytest
 from plyfile import PlyData, PlyElement
 
 from splatflow.core.records import Option, Step
-from splatflow.splats import catalog
+from splatflow.splats.catalog.edits import EDITS, MIN_KEPT
 from splatflow.splats.sources.ply import text
 
 NAMES = ["opacity", *(f"{name}_{at}" for name in ("f_dc", "scale", "rot") for at in range(3))]
@@ -127,9 +127,9 @@ def test_a_manifests_size_is_not_given_as_the_scenes(cli):
 
 def test_a_new_filter_takes_min_kept_by_listing_it(cli):
     asked = Option("condition", "", str, flag="--only")
-    step = Step("only", ".splats.edits.filters:keep_where", [asked, catalog.MIN_KEPT])
-    catalog.EDITS.append(step)
+    step = Step("only", ".splats.edits.filters:keep_where", [asked, MIN_KEPT])
+    EDITS.append(step)
     try:
         assert "min_kept asks" in cli("info", "a.ply", "--only", "x > 0", "--min-kept", "0.9").err
     finally:
-        catalog.EDITS.remove(step)
+        EDITS.remove(step)

@@ -5,7 +5,7 @@ import gc
 import numpy as np
 import pytest
 
-from splatflow.splats.catalog import COLLISION, OUTPUTS
+from splatflow.splats.catalog.outputs import COLLISION, OUTPUTS
 from splatflow.terrain.catalog import OUTPUTS as TERRAINS
 from tests.splats.reference import random_cloud, save_ply
 

@@ -11,7 +11,7 @@ from distributed import Client
 
 import splatflow as sf
 from splatflow.core.sizes import parse_size
-from splatflow.splats.catalog import OUTPUTS as CLOUD_OUTPUTS
+from splatflow.splats.catalog.outputs import OUTPUTS as CLOUD_OUTPUTS
 from tests.pipeline.scans import contents, scan, tasks_planned, tasks_run
 from tests.support.dask_cluster import Environment
 

@@ -10,8 +10,9 @@ import pytest
 from scipy.spatial import KDTree
 
 import splatflow as sf
-from splatflow.splats.catalog import COLLISION, INPUTS, PICTURES
-from splatflow.splats.catalog import OUTPUTS as ALL_OUTPUTS
+from splatflow.splats.catalog.inputs import INPUTS
+from splatflow.splats.catalog.outputs import COLLISION, PICTURES
+from splatflow.splats.catalog.outputs import OUTPUTS as ALL_OUTPUTS
 from tests.place.splat_readers import LEVEL, READERS, Seen, tileset
 from tests.splats.geodesy import exactly
 from tests.support.node import run_node

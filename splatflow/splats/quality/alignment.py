@@ -10,7 +10,7 @@ from splatflow.core.records import load
 from splatflow.formats.splat_values import Array
 from splatflow.place.axes import turned, upright
 from splatflow.place.crs import same_crs
-from splatflow.splats.catalog import REPROJECT
+from splatflow.splats.catalog.edits import REPROJECT
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.turning import in_world_axes, turned_up
 from splatflow.splats.frames import frame_of, labelled

@@ -19,7 +19,7 @@ from splatflow.formats.splat_values import Array
 from splatflow.place.crs import same_crs
 from splatflow.place.frame import Frame
 from splatflow.place.similarity import Similarity
-from splatflow.splats.catalog import REPROJECT
+from splatflow.splats.catalog.edits import REPROJECT
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import as_cloud, to_dataset
 from splatflow.splats.edits.matrix import similarity_in

@@ -37,7 +37,7 @@ class SplatflowBackend(BackendEntrypoint):
     def guess_can_open(self, filename_or_obj: Any) -> bool:
         if not isinstance(filename_or_obj, str | os.PathLike):
             return False
-        from splatflow.splats.catalog import INPUTS
+        from splatflow.splats.catalog.inputs import INPUTS
 
         # Other programs write a meta.json too.
         names = tuple(name for format in INPUTS for name in format.names if name != "meta.json")

@@ -13,7 +13,8 @@ from splatflow.core.resources import Resources, checked_resources
 from splatflow.engine.job import Job, finished, gathered
 from splatflow.formats.sniff import describe_impostor, describe_unknown_splats, looks_like_object
 from splatflow.place.crs import checked_crs, refined, same_crs
-from splatflow.splats.catalog import INPUTS, REPROJECT, manifest_names
+from splatflow.splats.catalog.edits import REPROJECT
+from splatflow.splats.catalog.inputs import INPUTS, manifest_names
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import from_dataset, to_dataset
 from splatflow.splats.frames import labelled

@@ -21,7 +21,7 @@ from splatflow.formats.rad.container import CHUNK_ROWS, RadHeader, read_header
 from splatflow.formats.sog.json_fields import check_json_size
 from splatflow.formats.sog.streamed import LodMeta, parse_lod_meta
 from splatflow.formats.splat_values import Array
-from splatflow.splats.catalog import OUTPUTS
+from splatflow.splats.catalog.outputs import OUTPUTS
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.render.framing import origin_of
 from splatflow.splats.scene.survey import Scene, known_up, surveying

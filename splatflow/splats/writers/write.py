@@ -9,7 +9,7 @@ from splatflow.core.records import Output, load, output_for, taking_options_of
 from splatflow.core.resources import Resources
 from splatflow.core.written import Written
 from splatflow.engine.job import Job
-from splatflow.splats.catalog import COARSENESS, OUTPUTS, has_levels, merges
+from splatflow.splats.catalog.outputs import COARSENESS, OUTPUTS, has_levels, merges
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.datasets import from_dataset
 from splatflow.splats.frames import stating_up

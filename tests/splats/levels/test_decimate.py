@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 
 import splatflow as sf
-from splatflow.splats.catalog import parse_target
+from splatflow.splats.catalog.edits import parse_target
 from tests.splats.levels.scenes import (
     block_of,
     cloud_of,

@@ -11,7 +11,7 @@ from splatflow.core.records import load
 from splatflow.formats.splat_values import Array, Block
 from splatflow.place.axes import turned
 from splatflow.place.crs import checked_crs, same_crs
-from splatflow.splats.catalog import REPROJECT
+from splatflow.splats.catalog.edits import REPROJECT
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.edits.reprojection import place_on_earth
 from splatflow.splats.frames import frame_of, labelled
