@@ -1,3 +1,3 @@
 """The package's version, where the lowest layer can read it."""
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
