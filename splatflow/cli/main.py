@@ -15,13 +15,13 @@ from splatflow.core.errors import SplatflowError, SplatflowWarning
 from splatflow.core.version import __version__
 
 COMMANDS = {
-    "demo": "build a small scene and take it through the main job",
+    "demo": "build a small splat scene, compress it and draw it",
     "convert": "read, edit, merge and write splat clouds",
     "info": "tell what a file or store holds",
     "preview": "draw a picture of a cloud or a terrain",
     "compare": "score how alike two clouds look",
     "view": "open a cloud, a tileset or a terrain in the browser",
-    "terrain": "generate and write terrain",
+    "terrain": "generate terrain or read an elevation model, and export it",
     "lod-stats": "audit a tiled asset level by level",
     "run": "run a pipeline file or an AssetStats batch file",
 }

@@ -5,6 +5,7 @@ function and does not import it, so that `--help` and a conversion load only wha
 """
 
 import inspect
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
@@ -235,7 +236,9 @@ def taking_options_of(formats: Sequence[Input | Output]) -> Callable[[Function],
 
     def declare(function: Function) -> Function:
         function.__signature__ = signature_with(function, formats)  # type: ignore[attr-defined]
-        lines = (f"{at.name}: {at.help[0].upper()}{at.help[1:]}." for at in options_of(formats))
+        entries = (f"{at.name}: {at.help[0].upper()}{at.help[1:]}." for at in options_of(formats))
+        wrap = textwrap.TextWrapper(92, subsequent_indent="    ", break_on_hyphens=False).wrap
+        lines = (line for entry in entries for line in wrap(entry))
         function.__doc__ = (function.__doc__ or "").replace("{options}", "\n        ".join(lines))
         return function
 

@@ -133,7 +133,7 @@ _GRADE = [
 ]
 _KEEP_ORIGIN = Option(
     "keep_origin",
-    "add even a shift past 8192 to the positions",
+    "add a shift to the positions even past 8192, and not to the origin",
     modifies=("--translate", "--matrix"),
 )
 _MATRIX = Option(
@@ -156,7 +156,7 @@ _ALIGN = [
     ),
     Option(
         "from_here",
-        "it lies roughly on the reference already (default: if both are on a map)",
+        "align from where the scan lies (default: if both are on a map)",
         modifies=("--align-to",),
     ),
     Option("keep_scale", "align without changing the size", modifies=("--align-to",)),

@@ -12,8 +12,8 @@ from splatflow.splats.catalog.views import CAMERA, CAMERAS, EYE, PAGE, SIZE, TAR
 
 HEIGHT_OFFSET = Option(
     "height_offset",
-    "add this to heights on the way to --to-crs, a tileset or a placed SPZ: from heights above "
-    "sea level, the geoid's height at the site",
+    "add this to heights on the way to --to-crs, a tileset or a placed SPZ, in place of a geoid's "
+    "grid. For heights above sea level, give the geoid's height at the site",
     float,
     "METRES",
 )
@@ -39,8 +39,8 @@ SOG_VERSION = Option(
 )
 REFIT = Option(
     "refit",
-    "adjust merged splats until they draw the original's pictures: those of --decimate, of a size "
-    "limit and of coarser levels. It takes about 3 processor minutes per million of them",
+    "adjust the merged splats of --decimate, --max-size, --min-psnr and coarser levels until they "
+    "draw the original's pictures. It takes about 3 processor minutes per million of them",
     modifies=("--decimate",),
 )
 COARSENESS = Option(
@@ -64,7 +64,9 @@ LOCATION = numbers(
     "ellipsoid",
     type=tuple[float, float, float],
 )
-HEADING = Option("heading", "turn it there by this much, clockwise from above", float, "DEGREES")
+HEADING = Option(
+    "heading", "turn the cloud at its --location, clockwise from above", float, "DEGREES"
+)
 
 MAX_SIZE = Option(
     "max_size",
@@ -75,7 +77,10 @@ MAX_SIZE = Option(
     type=int | str,
 )
 MIN_PSNR = Option(
-    "min_psnr", "write the smallest output that compare scores at least so high", float, "DB"
+    "min_psnr",
+    "write the smallest output that reaches this PSNR, as compare scores it",
+    float,
+    "DB",
 )
 _MAP = [
     Option(

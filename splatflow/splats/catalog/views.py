@@ -57,7 +57,7 @@ CAMERA = [
     CAMERAS,
     Option(
         "turntable",
-        "draw so many frames once around the scene, or on the spot inside a place (default for "
+        "draw this many frames once around the scene, or on the spot inside a place (default for "
         ".mp4: 120)",
         int,
         "N",
@@ -70,7 +70,7 @@ CAMERA = [
         "FILE",
         type=str | os.PathLike[str],
     ),
-    Option("frames", "spread so many frames smoothly along the --track", int, "N"),
+    Option("frames", "spread this many frames smoothly along the --track", int, "N"),
     Option("fps", "frames per second of a .mp4 or .webp (default: the track's, or 30)", float, "N"),
     Option("panorama", "draw all that is around the eye, equirectangular (default size: 2048)"),
     Option("background", "colour behind the splats (default: '#181a20')", str, "'#RRGGBB'"),

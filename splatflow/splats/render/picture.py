@@ -79,9 +79,9 @@ def render(
         inside: Look from the best place to stand in an interior or on a site.
         grid: Draw a sheet of six views: those of `inside`, of `cameras`, or else of `compare`.
         cameras: Look through the first camera of a COLMAP model, transforms.json or cameras.json.
-        turntable: Draw so many frames once around the cloud, or on the spot inside a place.
+        turntable: Draw this many frames once around the cloud, or on the spot inside a place.
         track: Draw a frame for each of those cameras, or a SuperSplat or nerfstudio animation.
-        frames: Spread so many frames smoothly along the track instead.
+        frames: Spread this many frames smoothly along the track instead.
         panorama: Draw all that is around the eye, equirectangular and half as high as wide.
         background: The colour behind the splats, as "#RRGGBB".
         resources: The memory, workers and scratch to use. The picture comes on top of the memory.

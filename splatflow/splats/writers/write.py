@@ -54,7 +54,7 @@ def cloud_job(cloud: Cloud, destination: PathLike | Location, **options: Any) ->
     if "refit" in options and not merges(format, options):
         raise SplatflowError(
             f"There is nothing to refit, since no splats are merged for {location}. Give --refit "
-            "with --decimate, with --max-size, or for an output with levels."
+            "with --decimate, --max-size or --min-psnr, or for an output with levels."
         )
     cloud = converted(stating_up(cloud, options.pop("up", None)), format.conventions)
     write = partial(_job, format, options, location=location)
