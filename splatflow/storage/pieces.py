@@ -22,7 +22,8 @@ class Span(NamedTuple):
     size: int
 
 
-Piece = Span | bytes
+Piece = Span | bytes | memoryview
+"""A view is of bytes, and stays in its process."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def spilled(file: Location, *buffers: Any) -> Span:
 
 
 def size_of(piece: Piece) -> int:
-    return len(piece) if isinstance(piece, bytes) else piece.size
+    return piece.size if isinstance(piece, Span) else len(piece)
 
 
 def recut(pieces: Sequence[Piece], step: int) -> list[list[Piece]]:
@@ -71,7 +72,7 @@ def recut(pieces: Sequence[Piece], step: int) -> list[list[Piece]]:
     def within(index: int, span: range) -> Piece:
         piece, first = pieces[index], starts[index]
         low, high = max(span.start - first, 0), min(span.stop, starts[index + 1]) - first
-        if isinstance(piece, bytes):
+        if not isinstance(piece, Span):
             return piece[low:high]
         return Span(piece.location, piece.start + low, high - low)
 
@@ -84,12 +85,18 @@ def joined(pieces: Sequence[Piece]) -> bytearray:
     data = bytearray(sum(map(size_of, pieces)))
     rest = memoryview(data)
     for piece in pieces:
-        if isinstance(piece, bytes):
-            rest[: len(piece)] = piece
-        else:
+        if isinstance(piece, Span):
             piece.location.read_into(rest[: piece.size], piece.start)
+        else:
+            rest[: len(piece)] = piece
         rest = rest[size_of(piece) :]
     return data
+
+
+def viewed(pieces: Sequence[Piece]) -> memoryview:
+    """Return the pieces as one buffer, with no copy if they are one already."""
+    only = pieces[0] if len(pieces) == 1 else None
+    return memoryview(only if isinstance(only, bytes | memoryview) else joined(pieces))
 
 
 def send_part(upload: "Upload", number: int, pieces: Sequence[Piece]) -> str:
@@ -99,4 +106,8 @@ def send_part(upload: "Upload", number: int, pieces: Sequence[Piece]) -> str:
 def concatenate(pieces: Sequence[Piece], target: Location) -> None:
     """Write the pieces in turn, from one task: hosts cannot safely share a file."""
     size = sum(map(size_of, pieces))
-    target.write_parts(map(joined, recut(pieces, part_bytes(size))), size)
+    parts = recut(pieces, part_bytes(size))
+    if target.is_local:  # Only object storage needs equal parts.
+        target.write_parts((viewed([piece]) for part in parts for piece in part), size)
+    else:
+        target.write_parts(map(joined, parts), size)

@@ -60,6 +60,8 @@ class Sink:
     """What the writer's task adds for each row of its range."""
     fixed_bytes: int = 0
     """What it adds however long its range is."""
+    streams: bool = False
+    """Whether its task can take `StreamedRows`, which spares unsorted rows a copy."""
 
 
 def _shared_out(count: int, budget: Budget, most: int) -> list[range]:
@@ -287,7 +289,7 @@ class Arrangement:
         cuts = self.morton if self.order == "tight" else None
 
         def call_for(rows: range) -> Call:
-            task = RangeTask(rows, self.sink.layout, cuts, function, args)
+            task = RangeTask(rows, self.sink.layout, cuts, function, args, self.sink.streams)
             if self._runs is None:
                 blocks = self._blocks_of(rows)
                 skip = rows.start - int(self._kept_before[blocks[0]])

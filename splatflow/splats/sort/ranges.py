@@ -10,7 +10,15 @@ from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import counting
 from splatflow.splats.cloud import MortonCounts
 from splatflow.splats.sort.exchange import SortedRange, check_repeated
-from splatflow.splats.sort.records import Layout, Order, Rows, kept_rows, positions_in
+from splatflow.splats.sort.records import (
+    Layout,
+    Lossless,
+    Order,
+    Rows,
+    StreamedRows,
+    kept_rows,
+    positions_in,
+)
 from splatflow.splats.sort.tight import tighten
 
 
@@ -21,20 +29,31 @@ class RangeTask:
     tight: MortonCounts | None
     function: Callable[..., Any]
     args: tuple[Any, ...]
+    streams: bool = False
 
     def from_runs(self, where: SortedRange) -> Any:
         return self._finish(*where.load(self.layout.words))
 
     def from_blocks(self, blocks: Iterator[Block], skip: int) -> Any:
-        count, done = len(self.rows), 0
+        count, done, parts = len(self.rows), 0, self._parts(blocks, skip)
+        if self.streams and not self.tight:
+            assert isinstance(self.layout, Lossless)
+            streamed = StreamedRows(self.rows.start, count, parts, self.layout)
+            return self.function(streamed, *self.args)
         records, slots = np.empty((count, self.layout.words), np.uint32), counting(count)
-        for block in blocks:
-            rows = kept_rows(block)[skip : skip + count - done]
+        for block, rows in parts:
             self.layout.pack(block, rows, records, slots[done : done + len(rows)])
+            done += len(rows)
+            del block
+        return self._finish(records, Order(slots))
+
+    def _parts(self, blocks: Iterator[Block], skip: int) -> Iterator[tuple[Block, Array]]:
+        count, done = len(self.rows), 0
+        for block in blocks:
+            yield block, (rows := kept_rows(block)[skip : skip + count - done])
             skip, done = 0, done + len(rows)
             del block
         check_repeated(count, done)
-        return self._finish(records, Order(slots))
 
     def _finish(self, records: Array, order: Order) -> Any:
         if self.tight:

@@ -9,7 +9,7 @@ import numpy as np
 
 from splatflow.engine.columns import Column
 from splatflow.formats.splat_values import Array, Block
-from splatflow.formats.strided import gather, scatter
+from splatflow.formats.strided import counting, gather, scatter
 from splatflow.splats.cloud import FLOATS, WINDOW_ROWS
 
 
@@ -136,6 +136,61 @@ class Rows:
         layout, order = self.layout, self.order[start:stop]
         assert isinstance(layout, Lossless)
         return layout.unpack(self.records, order, layout.variables)
+
+    def blocks(self) -> Iterator[Block]:
+        """Yield the rows a window at a time. For a `Lossless` layout."""
+        for start in range(0, len(self), WINDOW_ROWS):
+            yield self.block(start, start + WINDOW_ROWS)
+
+    def record_windows(self) -> Iterator[Array]:
+        """Yield a copy of each window's records."""
+        for window in self.order.windows():
+            yield np.take(self.records, window, axis=0)
+
+
+@dataclass(frozen=True)
+class StreamedRows:
+    """Unsorted rows for a task that passes over them once. They are never held all together."""
+
+    start: int
+    count: int
+    parts: Iterator[tuple[Block, Array]]
+    """The cloud's blocks, each with the rising indices of its rows in this range."""
+    layout: Lossless
+
+    def __len__(self) -> int:
+        return self.count
+
+    def blocks(self) -> Iterator[Block]:
+        """Yield at most a window of rows at a time. They may be views, to be left as they are."""
+        layout = self.layout
+        for block, rows in self.parts:
+            for start in range(0, len(rows), WINDOW_ROWS):
+                some = rows[start : start + WINDOW_ROWS]
+                if some[-1] - some[0] >= len(some):
+                    records = np.empty((len(some), layout.words), np.uint32)
+                    layout.pack(block, some, records, slots := counting(len(some)))
+                    yield layout.unpack(records, slots, layout.variables)
+                else:
+                    yield {
+                        name: np.asarray(block[name][some[0] : some[-1] + 1], field.dtype)
+                        for name, field in layout.columns.items()
+                    }
+            del block  # Or it is held while the next is read.
+
+    def record_windows(self) -> Iterator[Array]:
+        """Yield a copy of each window's records."""
+        filled, left = 0, self.count
+        for block, rows in self.parts:
+            while len(rows):
+                if not filled:
+                    window = np.empty((min(WINDOW_ROWS, left), self.layout.words), np.uint32)
+                some, rows = rows[: len(window) - filled], rows[len(window) - filled :]
+                self.layout.pack(block, some, window[filled:], counting(len(some)))
+                filled, left = (filled + len(some)) % len(window), left - len(some)
+                if not filled:
+                    yield window
+            del block
 
 
 def positions_in(records: Array) -> Array:

@@ -19,7 +19,7 @@ from splatflow.formats.splat_values import EXCESS, Array, Block, whole_opacity
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.excess import by_opacity, limit_opacity
 from splatflow.splats.sort.arrange import Arrangement, Sink
-from splatflow.splats.sort.records import Lossless, RecordField, Rows
+from splatflow.splats.sort.records import Lossless, RecordField, Rows, StreamedRows
 from splatflow.splats.writers.labels import warn_of_extras
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Assembler
@@ -63,7 +63,7 @@ def _job(
     )
     row = np.dtype([(prop.name, f"<{prop.type}") for prop in properties])
     window_bytes = 8 * layout.words + row.itemsize * (row != stored)
-    sink = Sink(layout, fixed_bytes=window_bytes * min(WINDOW_ROWS, cloud.count))
+    sink = Sink(layout, fixed_bytes=window_bytes * min(WINDOW_ROWS, cloud.count), streams=True)
     rows = Arrangement(held, order, sink)
 
     def plan(context: PlanContext) -> Plan[Written]:
@@ -155,10 +155,15 @@ def _cycled_rotations(block: Block) -> Array:
 
 
 def _write_rows(
-    rows: Rows, stored: np.dtype[np.void], row: np.dtype[np.void], file: Assembler, body_at: int
+    rows: Rows | StreamedRows,
+    stored: np.dtype[np.void],
+    row: np.dtype[np.void],
+    file: Assembler,
+    body_at: int,
 ) -> None:
-    for start in range(0, len(rows), WINDOW_ROWS):
-        window = np.take(rows.records, rows.order[start : start + WINDOW_ROWS], axis=0)
+    at = body_at + rows.start * row.itemsize
+    for window in rows.record_windows():
         window[:, _NORMALS] = 0
         packed = window.view(stored).astype(row, copy=False).view(np.uint8)
-        file.write(body_at + (rows.start + start) * row.itemsize, packed)
+        file.write(at, packed)
+        at += packed.nbytes
