@@ -6,15 +6,12 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+import zstandard
 
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.spz import container
-from splatflow.formats.spz.attributes import (
-    choose_fractional_bits,
-    decode_spz,
-    encode_attributes,
-    encode_positions,
-)
+from splatflow.formats.spz.attributes import choose_fractional_bits, decode_spz
+from splatflow.formats.spz.encode import encode_positions, encode_splats, with_least_turns
 from tests.support.web_formats import assert_within, damaged_copies, random_block
 
 HALF_STEPS = {
@@ -28,8 +25,12 @@ HALF_STEPS = {
 
 
 def encode_spz(block, bits):
-    tables, clamped = encode_attributes(block)
-    return [encode_positions(block["position"], bits), *tables], clamped
+    tables, clamped = encode_splats(block, 4)
+    return [encode_positions(tables[0], bits), *tables[1:]], clamped
+
+
+def zstd_of(pieces, effort):
+    return b"".join(container.zstd_stream(map(memoryview, pieces), sum(map(len, pieces)), effort))
 
 
 def packed(version, count=50):
@@ -38,7 +39,8 @@ def packed(version, count=50):
     header = container.SpzHeader(version, count, 3, 12)
     if version == 3:
         return gzip.compress(container.header_bytes(header) + b"".join(tables)), b"".join(tables)
-    streams = [b"".join(container.zstd_stream([t], len(t), harmonics=False)) for t in tables]
+    efforts = container.zstd_efforts(header, False)
+    streams = [zstd_of([table], effort) for table, effort in zip(tables, efforts, strict=True)]
     head = container.header_bytes(header, list(map(len, streams)))
     return head + b"".join(streams), b"".join(tables)
 
@@ -83,9 +85,52 @@ def test_values_past_a_range_saturate_and_are_counted_by_splat():
     assert clamped == {"a log scale outside -10 to 5.94": 2, "a harmonic outside -1 to 1": 1}
 
 
+@pytest.mark.parametrize("version", [2, 4])
+def test_invalid_splats_are_dropped_and_not_counted_as_clamped(version):
+    block, bad = random_block(600, 3), []
+    for name, values in block.items():
+        for value in [np.nan, np.inf, -np.inf][: {"opacity_logit": 1, "log_scale": 2}.get(name, 3)]:
+            bad.append(37 * len(bad))
+            values[bad[-1], ...].flat[len(bad) % values[0].size] = value
+    block["rotation"][599] = 0
+    block["sh_dc"][599] = block["sh_rest"][599] = 50
+    block["opacity_logit"][1:3], block["log_scale"][3] = (np.inf, -np.inf), -np.inf
+    sound = {name: np.delete(values, [*bad, 599], axis=0) for name, values in block.items()}
+    (found, clamped), (expected, _) = (
+        encode_splats(with_least_turns(each, version, 24), version) for each in (block, sound)
+    )
+    assert [table.tobytes() for table in found] == [table.tobytes() for table in expected]
+    assert (len(found[0]), clamped) == (599 - len(bad), {})
+
+
+def test_a_zstd_stream_does_not_depend_on_its_pieces():
+    rows = np.random.default_rng(0).integers(0, 40, (3000, 9), np.uint8)
+    table = rows[np.random.default_rng(1).integers(0, 3000, 300_000)].tobytes()
+    for effort in container.zstd_efforts(container.SpzHeader(4, 0, 0, 0), False)[:2]:
+        whole = zstd_of([table], effort)
+        assert (
+            zstd_of([table[:1], table[1:16384], table[16384:99_999], table[99_999:]], effort)
+            == whole
+        )
+        assert zstandard.decompress(whole) == table
+
+
+def skewed(size, decay):
+    return np.random.default_rng(size).geometric(decay, size).astype(np.uint8).tobytes()
+
+
+def test_noise_and_repeats_deflate_as_well_as_by_zlib():
+    for piece in (skewed(300_000, 0.3), skewed(300_000, 0.02), skewed(9000, 0.02) * 40):
+        assert len(container.deflate_piece(memoryview(piece))[0]) < 1.01 * len(
+            zlib.compress(piece, 5)
+        )
+
+
 def test_deflated_pieces_join_as_one_gzip_member():
-    pieces = [np.random.default_rng(size).bytes(size) for size in (16, 70_001, 0, 3)]
-    bodies, notes = zip(*map(container.deflate_piece, pieces), strict=True)
+    pieces = [np.random.default_rng(size).bytes(size) for size in (16, 70_001, 0, 3, 1 << 18)]
+    # The last block of the first has one byte, and the rarest bytes of the second get long codes.
+    pieces += [skewed((1 << 18) + 1, 0.1), skewed(300_003, 0.5), bytes(300_000)]
+    bodies, notes = zip(*map(container.deflate_piece, map(memoryview, pieces)), strict=True)
     head, tail = container.gzip_frame(notes)
     member = zlib.decompressobj(wbits=31)
     assert member.decompress(head + b"".join(bodies) + tail) == b"".join(pieces)

@@ -14,6 +14,7 @@ import numpy as np
 from splatflow.core.intrinsics import copy_items, gather_columns, prefetch
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.ply.compressed import CHUNK_ROWS, MOST_COEFFS, Packed
+from splatflow.formats.rounding.alpha import alpha_byte
 from splatflow.formats.splat_values import SH_C0, Array, Block, coeffs_of
 from splatflow.formats.strided import flat_rows
 
@@ -25,16 +26,6 @@ _TILE, _SLOTS_AHEAD = 256, 24
 # Keeps rows of a table from starting on the same lines of the cache.
 _STAGGER = 16
 _INT_MAX, _INFINITY_BITS = 2**31 - 1, 0x7F800000
-
-# The alpha byte without `exp`, which is slow and differs between maths libraries. A table step is
-# narrower than any alpha code, so one comparison with the code's upper edge makes it exact.
-_STEPS_PER_LOGIT, _LOGIT_REACH = 128, 8
-_MIDPOINTS = (np.arange(255) + 0.5) / 255
-_ALPHA_EDGES = np.append(np.log(_MIDPOINTS / (1 - _MIDPOINTS)).round(13), np.nan)
-_ALPHA_AT_STEP = np.searchsorted(
-    _ALPHA_EDGES,
-    np.arange(2 * _LOGIT_REACH * _STEPS_PER_LOGIT + 1) / _STEPS_PER_LOGIT - _LOGIT_REACH,
-).astype(np.uint8)
 
 
 def record_words(coeffs: int) -> int:
@@ -67,13 +58,6 @@ def encode(records: Array, orders: Iterable[Array], count: int, coeffs: int) -> 
         lost += _encode(flat, flat.view(np.uint8), records.shape[1], order, *tables)
         start = stop
     return Packed(chunks, vertices, sh if coeffs else None), lost
-
-
-@inline
-def _alpha(logit: float) -> int:
-    held = min(logit, float(_LOGIT_REACH)) if logit > -_LOGIT_REACH else -float(_LOGIT_REACH)
-    code = _ALPHA_AT_STEP[np.uint32((held + _LOGIT_REACH) * _STEPS_PER_LOGIT)]
-    return int(code + (held >= _ALPHA_EDGES[code]))
 
 
 @inline
@@ -168,7 +152,7 @@ def _prepack(
                 records[out + u(6 + k)] = shade.view(np.uint32)
             records[out + u(9)] = packed[j]
             records[out + u(10)] = (
-                _alpha(np.float64(logit[row * u(logit_stride)])) if poison == 0 else 0
+                alpha_byte(np.float64(logit[row * u(logit_stride)])) if poison == 0 else 0
             )
             if width:
                 begin = int(rows[u(start + j)]) * harmonics_stride

@@ -1,1 +1,1 @@
-"""What SOG and SPZ share in choosing the codes that stand for a splat."""
+"""What formats share in choosing the codes that stand for a splat."""

@@ -10,8 +10,10 @@ import math
 import numpy as np
 from numpy import float32 as f32
 
+from splatflow.core.intrinsics import prefetch
 from splatflow.core.jit import kernel
 from splatflow.formats.splat_values import Array
+from splatflow.formats.strided import flat_rows
 
 # How many of the ways may be taken. Each set holds those before it.
 AS_GIVEN, SAME_SCALES, SAME_THIRD, ANY_WAY = 1, 4, 8, 24
@@ -39,30 +41,45 @@ _TURNS, _AXES = _turns_of_a_cube()
 
 
 def least_turned(rotation: Array, log_scale: Array, ways: int | Array) -> tuple[Array, Array]:
-    """Return the same valid splats as unit quaternions with the largest w, and log scales.
+    """Return the same splats as unit quaternions with the largest w, and log scales.
 
     `ways` is one of the sets, or one for each splat. A flat third axis stays third, where viewers
-    of 2DGS expect it.
+    of 2DGS expect it. An invalid quaternion comes back with a NaN.
     """
-    limits = np.minimum(np.where(log_scale[:, 2] > FLAT_LOG_SCALE, ANY_WAY, SAME_THIRD), ways)
-    given = [np.require(at, f32, ["C", "A", "W"]).reshape(-1) for at in (rotation, log_scale)]
-    turned, scales = map(np.empty_like, given)
-    _turn(given[0], given[1], limits.astype(f32), turned, scales)
-    return turned.reshape(-1, 4), scales.reshape(-1, 3)
+    count, limits = len(rotation), np.array(ways, np.uint8, ndmin=1)
+    turned, scales = np.empty((count, 4), f32), np.empty((count, 3), f32)
+    turns, sizes = (flat_rows(np.asarray(at, f32)) for at in (rotation, log_scale))
+    _turn(*turns, *sizes, limits, np.ndim(ways), turned.reshape(-1), scales.reshape(-1))
+    return turned, scales
 
 
 @kernel
-def _turn(rotation: Array, log_scale: Array, ways: Array, turned: Array, scales: Array) -> None:
-    u, tile = np.uint64, np.zeros(_BEST + _TILE, np.float32)
-    for start in range(0, len(ways), _TILE):
-        given, rows = rotation[4 * start :], min(_TILE, len(ways) - start)
+def _turn(
+    rotation: Array,
+    stride: int,
+    log_scale: Array,
+    scale_stride: int,
+    ways: Array,
+    ways_stride: int,
+    turned: Array,
+    scales: Array,
+) -> None:
+    u, tile, count = np.uint64, np.zeros(_BEST + _TILE, np.float32), len(turned) // 4
+    for start in range(0, count, _TILE):
+        rows = min(_TILE, count - start)
         for at in range(rows):
+            row = start + at
+            for part in range(4):
+                tile[_W + part * _TILE + at] = rotation[u(row * stride + part)]
+            is_thick = log_scale[u(row * scale_stride + 2)] > FLAT_LOG_SCALE
+            tile[_WAYS + at] = min(ways[u(row * ways_stride)], ANY_WAY if is_thick else SAME_THIRD)
+        for at in range(_TILE):
             # In float64, since the squares of a valid float32 quaternion may underflow or overflow.
-            w, x = np.float64(given[u(4 * at)]), np.float64(given[u(4 * at + 1)])
-            y, z = np.float64(given[u(4 * at + 2)]), np.float64(given[u(4 * at + 3)])
+            w, x = np.float64(tile[_W + at]), np.float64(tile[_X + at])
+            y, z = np.float64(tile[_Y + at]), np.float64(tile[_Z + at])
             unit = 1 / math.sqrt(w * w + x * x + y * y + z * z)
             tile[_W + at], tile[_X + at], tile[_Y + at] = w * unit, x * unit, y * unit
-            tile[_Z + at], tile[_WAYS + at], tile[_MOST + at] = z * unit, ways[u(start + at)], -1
+            tile[_Z + at], tile[_MOST + at] = z * unit, -1
         for way in range(ANY_WAY):
             s, a, b, c = _TURNS[way, 0], _TURNS[way, 1], _TURNS[way, 2], _TURNS[way, 3]
             for at in range(_TILE):
@@ -75,6 +92,7 @@ def _turn(rotation: Array, log_scale: Array, ways: Array, turned: Array, scales:
                 )
         for at in range(rows):
             best, row = u(tile[_BEST + at]), start + at
+            prefetch(rotation, (row + _TILE) * stride)
             s, a, b, c = _TURNS[best, 0], _TURNS[best, 1], _TURNS[best, 2], _TURNS[best, 3]
             p, i, j, k = tile[_W + at], tile[_X + at], tile[_Y + at], tile[_Z + at]
             real = p * s - i * a - j * b - k * c
@@ -84,4 +102,4 @@ def _turn(rotation: Array, log_scale: Array, ways: Array, turned: Array, scales:
             turned[u(4 * row + 2)] = sign * (p * b + j * s + k * a - i * c)
             turned[u(4 * row + 3)] = sign * (p * c + k * s + i * b - j * a)
             for axis in range(3):
-                scales[u(3 * row + axis)] = log_scale[u(3 * row + _AXES[best, axis])]
+                scales[u(3 * row + axis)] = log_scale[u(row * scale_stride + _AXES[best, axis])]

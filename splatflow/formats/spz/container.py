@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
 import zstandard
@@ -20,11 +21,11 @@ from splatflow.formats.damage import cut_short
 from splatflow.formats.sniff import GZIP_MAGIC, SPZ_MAGIC
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE
 from splatflow.formats.spz.attributes import row_widths
+from splatflow.formats.spz.deflate import deflated
 from splatflow.formats.spz.extensions import Extensions, parse_extensions
 
 MAX_COUNT = 2**31 - 1
 """The field is unsigned, but Niantic's library keeps it in an int32."""
-PIECE_BYTES = 1 << 22
 USUAL_WINDOW = 1 << 23
 PACK_BYTES = 48_000_000
 """The most that compressing one stream holds."""
@@ -59,6 +60,23 @@ class SpzHeader:
     @property
     def raw_bytes(self) -> int:
         return self.count * sum(self.widths)
+
+
+class ZstdEffort(NamedTuple):
+    level: int
+    tuning: dict[str, int]
+    block_bytes: int = 0
+    """Where not 0, each so many bytes get their own Huffman code."""
+
+
+def zstd_efforts(header: SpzHeader, is_coarse: bool) -> list[ZstdEffort]:
+    """Return how to compress each table. Real scans are about as small as at Niantic's level 12."""
+    # Plain tables have few repeats, so short blocks gain as much as a deep search does.
+    positions = ZstdEffort(1, {"min_match": 5, "window_log": 21, "hash_log": 16}, 1 << 14)
+    others = ZstdEffort(1, {"min_match": 4, "window_log": 21, "hash_log": 14}, 1 << 14)
+    efforts = [ZstdEffort(7, {})] * 5 if is_coarse else [positions, *[others] * 4]
+    harmonics = ZstdEffort(9, {"min_match": 6, "window_log": 23, "hash_log": 22})
+    return efforts + [harmonics] * (header.coeffs > 0)
 
 
 class Deflated(NamedTuple):
@@ -153,25 +171,29 @@ def header_bytes(header: SpzHeader, packed_sizes: Sequence[int] = ()) -> bytes:
     return head + offset + header.extensions + table
 
 
-def zstd_stream(
-    pieces: Iterable[bytes | bytearray], size: int, *, harmonics: bool
-) -> Iterator[bytes]:
-    """Compress a table as one frame, since some readers stop after the first."""
-    # Each is as small as Niantic's level 12 on real scans, in half the time or less.
-    tuning = {"min_match": 6, "window_log": 23, "hash_log": 22} if harmonics else {}
+def zstd_stream(pieces: Iterable[memoryview], size: int, effort: ZstdEffort) -> Iterator[bytes]:
+    """Compress a table as one frame, since some readers stop after the first.
+
+    The bytes do not depend on where the pieces end.
+    """
     parameters = zstandard.ZstdCompressionParameters.from_level(
-        9 if harmonics else 7, source_size=size, write_checksum=1, **tuning
+        effort.level, source_size=size, write_checksum=1, **effort.tuning
     )
     packer = zstandard.ZstdCompressor(compression_params=parameters).compressobj(size)
-    yield from map(packer.compress, pieces)
-    yield packer.flush()
+    step, done = effort.block_bytes or size + 1, 0
+    for piece in pieces:
+        packed = []
+        while len(piece):
+            some, piece = piece[: step - done % step], piece[step - done % step :]
+            packed.append(packer.compress(some))
+            done += len(some)
+            if done % step == 0:
+                packed.append(packer.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
+        yield b"".join([*packed, packer.flush()] if done == size else packed)
 
 
-def deflate_piece(raw: bytes | bytearray) -> tuple[bytes, Deflated]:
-    """Compress a piece so that it ends on a byte, and any other can follow in the same stream."""
-    packer = zlib.compressobj(5, zlib.DEFLATED, -zlib.MAX_WBITS, 9)
-    packed = packer.compress(raw) + packer.flush(zlib.Z_SYNC_FLUSH)
-    return packed, Deflated(len(raw), zlib.crc32(raw))
+def deflate_piece(raw: memoryview) -> tuple[bytes | memoryview, Deflated]:
+    return deflated(raw), Deflated(len(raw), zlib.crc32(raw))
 
 
 def gzipped(tables: Iterable[Any]) -> bytes:
@@ -189,21 +211,22 @@ def gzip_frame(pieces: Sequence[Deflated]) -> tuple[bytes, bytes]:
     """Return what goes before and after deflated pieces to make them one gzip member."""
     checksum = 0
     for piece in pieces:
-        checksum = _crc_shifted(checksum, piece.raw_bytes) ^ piece.checksum
+        checksum = _crc_product(checksum, _crc_shift(piece.raw_bytes)) ^ piece.checksum
     size = sum(piece.raw_bytes for piece in pieces) % 2**32
     empty_last_block = b"\x03\x00"
     head = GZIP_MAGIC + struct.pack("<BBIBB", zlib.DEFLATED, 0, 0, 0, 255)
     return head, empty_last_block + struct.pack("<II", checksum, size)
 
 
-def _crc_shifted(checksum: int, size: int) -> int:
-    """Return a CRC-32's share in that of a message `size` bytes longer: itself times x^(8 size)."""
-    power = 1 << 23  # x^8, with the highest bit for x^0.
+@lru_cache(16)
+def _crc_shift(size: int) -> int:
+    """Return x^(8 size). Times that, a CRC-32 is its share in that of a message so much longer."""
+    shift, power = 1 << 31, 1 << 23  # 1 and x^8, with the highest bit for x^0.
     while size:
         if size & 1:
-            checksum = _crc_product(checksum, power)
+            shift = _crc_product(shift, power)
         power, size = _crc_product(power, power), size >> 1
-    return checksum
+    return shift
 
 
 def _crc_product(a: int, b: int) -> int:

@@ -157,12 +157,13 @@ class Arrangement:
         return Plan([sharing, stage, replace(then(context), provisional=not self.is_counted)], run)
 
     def ranges(
-        self, name: str, whole_bytes: int = 0, requests: int = 0, **more: Any
+        self, name: str, whole_bytes: int = 0, requests: int = 0, held_bytes: int = 0, **more: Any
     ) -> Plan[list[Any]]:
         """Plan any sort, and a stage with `more` figures and a task for each range of rows.
 
         `run(workspace, function, *args)` returns `function(rows, *args)` for each. With
-        `whole_bytes` there is one range, whose task holds that much more.
+        `whole_bytes` there is one range, whose task holds that much more. `held_bytes` is what the
+        results come to.
         """
         context, sizes, scratch = self._context, self._sizes, self._context.scratch
         ranges = self.spans(whole=whole_bytes > 0)
@@ -170,9 +171,9 @@ class Arrangement:
         peak = range_bytes(shape, len(ranges[0]), sizes.bucket_rows) + whole_bytes
         if not self.sorts:
             requests += self._reading.requests(0, sum(len(self._blocks_of(at)) for at in ranges))
-            stage = self._reading_stage(name, ranges, peak, requests=requests, **more)
+            stage = self._reading_stage(name, ranges, peak, held_bytes, requests=requests, **more)
             return Plan([stage], partial(self._run, None, stage))
-        held = sizes.index_bytes + self._reading.held_bytes
+        held = held_bytes + sizes.index_bytes + self._reading.held_bytes
         records, slots = self.count * self._shape.record_bytes, context.budget.slots
         tasks = max(slots * sizes.read_bytes, min(slots, len(ranges)) * peak)
         fits = records + held + tasks <= context.budget.most_bytes and self.count <= _MOST_ROWS_HELD
@@ -231,8 +232,10 @@ class Arrangement:
         extra = self._reading.block_bytes - self._shape.upstream_bytes
         return max(peak, min(peak + extra, self._context.budget.most_bytes))
 
-    def _reading_stage(self, name: str, tasks: Sequence[Any], peak: int, **more: Any) -> Stage:
-        held = self._reading.held_bytes
+    def _reading_stage(
+        self, name: str, tasks: Sequence[Any], peak: int, held: int = 0, **more: Any
+    ) -> Stage:
+        held += self._reading.held_bytes
         return Stage(name, tasks, self._with_upstream(peak), held_bytes=held, **more)
 
     def _stream(self, which: int, blocks: Iterable[int]) -> BlockStream:

@@ -1,42 +1,47 @@
-"""Write SPZ: encode into scratch, pick the fixed-point precision from the extent, and compress.
-
-The compressors are fed pieces of one size, wherever the ranges ended, so the bytes do not depend on
-the plan.
-"""
+"""Write SPZ: encode its tables, pick the fixed-point precision from the extent, and compress."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import chain
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.sizes import ceil_div
 from splatflow.core.written import Written
-from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, PlanContext, Stage
-from splatflow.engine.workspace.joining import joining
+from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.rounding import ellipsoids
-from splatflow.formats.splat_values import Array, Block, Clamped
+from splatflow.formats.splat_values import Block, Clamped
 from splatflow.formats.spz import attributes, container
 from splatflow.formats.spz.coarse import round_to_steps
+from splatflow.formats.spz.encode import encode_splats, with_least_turns
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.coarse.steps import WINDOW_BYTES, checked_coarseness, coarsened
 from splatflow.splats.frames import frame_of
-from splatflow.splats.sort.arrange import Arrangement
+from splatflow.splats.sort.arrange import Arrangement, Sink
+from splatflow.splats.sort.records import Lossless, Rows, StreamedRows
+from splatflow.splats.validity import only_valid
 from splatflow.splats.writers import lossy
 from splatflow.splats.writers.labels import warn_of_lost_attributes
+from splatflow.splats.writers.spz_packing import packing, table_widths
 from splatflow.splats.writers.spz_records import named_and_placed
 from splatflow.storage.location import Location
-from splatflow.storage.pieces import Piece, Span, joined, recut, spilled
-from splatflow.storage.requests import requests_to_read
+from splatflow.storage.pieces import Piece, Span, joined, recut, size_of
+from splatflow.storage.requests import requests_to_write
 
-_FLOAT_POSITION_BYTES = 12
-_POSITION_ROWS = 1 << 18
 _SCALES, _SAMPLE_PLACES, _SAMPLE_ROWS = 3, 16, 4096
+_V2_ROTATION_BYTES = 200
+
+
+class _Encoded(NamedTuple):
+    """A range's part of each table."""
+
+    tables: list[Piece]
+    tally: lossy.WriteCounts
+    reach: float
 
 
 def write(
@@ -49,15 +54,14 @@ def write(
 ) -> Job[Written]:
     coarseness = checked_coarseness(coarseness, order or "tight")
     cloud, axes = named_and_placed(cloud, spz_version, height_offset)
-    row_bytes = _FLOAT_POSITION_BYTES + sum(attributes.row_widths(spz_version, cloud.coeffs)[1:])
-    is_mip = cloud.attrs.get("render_mode") == "mip"
-    is_2dgs, sink = (
-        cloud.attrs.get("render_mode") == "2dgs",
-        lossy.sliced_sink(cloud, 2 * row_bytes),
-    )
+    mode = cloud.attrs.get("render_mode")
+    blank = container.SpzHeader(int(spz_version), 0, cloud.coeffs, 0, mode == "mip", axes)
+    ways = ellipsoids.SAME_THIRD if mode == "2dgs" else ellipsoids.ANY_WAY
+    row_bytes, layout = sum(table_widths(blank)), Lossless.of(cloud.columns, cloud.variables)
+    window_row = 8 * layout.words + 2 * row_bytes + _V2_ROTATION_BYTES * (spz_version == 2)
+    sink = Sink(layout, 1, row_bytes, window_row * min(WINDOW_ROWS, cloud.count), streams=True)
     if coarseness:
-        window = WINDOW_BYTES + WINDOW_ROWS * 24 * sink.layout.words
-        sink = replace(sink, granule=WINDOW_ROWS, fixed_bytes=window)
+        sink = Sink(layout, WINDOW_ROWS, row_bytes, WINDOW_BYTES + WINDOW_ROWS * 24 * layout.words)
     rows = Arrangement(cloud, "morton" if coarseness else order or "keep", sink)
 
     def plan(context: PlanContext) -> Plan[Written]:
@@ -66,75 +70,90 @@ def write(
                 f"SPZ holds up to {container.MAX_COUNT:,} splats, not {rows.count:,}. "
                 "Write streamed SOG (lod-meta.json) or a .zarr store."
             )
-        header = container.SpzHeader(int(spz_version), rows.count, cloud.coeffs, 0, is_mip, axes)
-        encode = partial(_encode, int(spz_version), coarseness, is_2dgs)
-        encoding, ranges = lossy.encoding(rows, encode, row_bytes, context), len(rows.spans())
+        header, size, spans = replace(blank, count=rows.count), rows.count * row_bytes, rows.spans()
+        if is_held := _fits_in_memory(rows, size, context):
+            encoding = rows.ranges("Encoding", held_bytes=size, resumable=False)
+        else:
+            writes = sum(requests_to_write(context.scratch, len(at) * row_bytes) for at in spans)
+            encoding = rows.ranges("Encoding", scratch_bytes=size, requests=writes)
+
+        def packing_of(header: container.SpzHeader) -> Plan[None]:
+            return packing(header, coarseness > 0, spans, is_held, destination, context)
 
         def run(workspace: Workspace) -> Written:
             warn_of_lost_attributes(
                 cloud, "SPZ", ["mip"], holds_crs=bool(axes) and frame_of(cloud).is_earth_centred
             )
-            tables, tallies = encoding.run(workspace)
-            written = lossy.written(rows, tallies, "SPZ")
-            final = replace(
-                header, count=written.count, fractional_bits=_bits(tallies, tables[_SCALES])
+            folder = None if is_held else workspace.folder("encoded")
+            ranges: list[_Encoded] = encoding.run(
+                workspace, _encode, blank, coarseness, ways, folder
             )
-            _packing(final, ranges, destination, context).run(workspace, tables)
+            if is_held:
+                rows.discard_runs()
+            written = lossy.written(rows, [at.tally for at in ranges], "SPZ")
+            by_table = zip(*(at.tables for at in ranges), strict=True)
+            tables = [[*filter(size_of, table)] for table in by_table]
+            bits = _bits(max(at.reach for at in ranges), tables[_SCALES])
+            final = replace(header, count=written.count, fractional_bits=bits)
+            packing_of(final).run(workspace, tables)
             return written
 
-        return Plan([encoding, _packing(header, ranges, destination, context)], run)
+        return Plan([encoding, packing_of(header)], run)
 
     return rows.job(destination, plan)
 
 
-def _packing(
-    header: container.SpzHeader, ranges: int, destination: Location, context: PlanContext
-) -> Plan[None]:
-    """Plan the file from the tables of so many `ranges`: `run(workspace, tables)`."""
-    count, widths, request = header.count, header.widths, requests_to_read(context.scratch)
-    roundings, is_zstd = ceil_div(count, _POSITION_ROWS), header.version == 4
-    raw, size = count * sum(widths), count * (16 + header.coeffs)
-    pieces = ceil_div(raw, container.PIECE_BYTES)
-    if is_zstd:
-        pieces = sum(ceil_div(count * width, container.PIECE_BYTES) for width in widths)
-    # The compressor's last bytes are a piece of their own.
-    packed, tasks = (pieces + len(widths), len(widths)) if is_zstd else (pieces, pieces)
-    stage = partial(Stage, task_bytes=container.PACK_BYTES, purpose="compressing SPZ")
-    requests = (2 * roundings + ranges - 1) * request
-    rounding = stage(
-        "Rounding", range(roundings), scratch_bytes=count * widths[0], requests=requests
-    )
-    reads = roundings + ranges * (len(widths) - 1) + pieces - (len(widths) if is_zstd else 1)
-    compressing = stage(
-        "Compressing", range(tasks), scratch_bytes=raw, requests=(reads + packed) * request
-    )
-    file = joining(destination, size, packed, context)
-
-    def run(workspace: Workspace, tables: list[list[Span]]) -> None:
-        tables[0] = _fixed_point(workspace, rounding, tables[0], header.fractional_bits)
-        file.run(workspace, (_zstd if is_zstd else _gzip)(workspace, compressing, header, tables))
-
-    return Plan([rounding, compressing, file], run)
+def _fits_in_memory(rows: Arrangement, size: int, context: PlanContext) -> bool:
+    """Whether tables of this size, and the file made of them, can do without scratch."""
+    budget, stages = context.budget, rows.ranges("Encoding").stages()
+    encoding = max(stage.held_bytes + budget.slots * stage.task_bytes for stage in stages)
+    peak = size + max(encoding, size + budget.slots * container.PACK_BYTES)
+    return not context.on_cluster and context.scratch.is_local and peak <= budget.most_bytes
 
 
 def _encode(
-    version: int, coarseness: float, is_2dgs: bool, block: Block
-) -> tuple[list[Array], Clamped]:
-    ways: int | Array = ellipsoids.SAME_THIRD if is_2dgs else ellipsoids.ANY_WAY
-    if not coarseness:  # Any other way would round these a second time.
-        exact = ellipsoids.AS_GIVEN if version == 2 else ellipsoids.SAME_SCALES
-        ways = np.where(attributes.is_held_exactly(block["rotation"], version), exact, ways)
+    rows: Rows | StreamedRows,
+    header: container.SpzHeader,
+    coarseness: float,
+    ways: int,
+    folder: Location | None,
+) -> _Encoded:
+    widths = table_widths(header)
+    starts = [0, *accumulate(len(rows) * width for width in widths)]
+    # One array, which is large enough for the system's larger and cheaper pages.
+    whole, count, spared, clamped, reach = np.empty(starts[-1], np.uint8), 0, 0, Clamped(), 0.0
+    for block in rows.blocks():
+        if coarseness:
+            spared += len(only_valid(block)["position"])
+            block = _coarse(block, header.version, coarseness, ways)
+            spared -= len(block["position"])
+        else:
+            block = with_least_turns(block, header.version, ways)
+        tables, more = encode_splats(block, header.version)
+        for start, width, table in zip(starts, widths, tables, strict=False):
+            whole[start + count * width :][: table.nbytes] = table.reshape(-1).view(np.uint8)
+        reach = max(reach, float(tables[0].max(initial=0)), -float(tables[0].min(initial=0)))
+        count, clamped = count + len(tables[0]), clamped + more
+        del block, tables  # Or they are held while the next is read.
+    views = [whole.data[at : at + count * width] for at, width in zip(starts, widths, strict=False)]
+    tally = lossy.WriteCounts(count + spared, dict(clamped), spared=spared)
+    if folder is None:
+        return _Encoded([*views], tally, reach)
+    (file := folder / str(rows.start)).write(*views)
+    ends = accumulate(map(len, views), initial=0)
+    return _Encoded([Span(file, a, b - a) for a, b in pairwise(ends)], tally, reach)
+
+
+def _coarse(block: Block, version: int, coarseness: float, ways: int) -> Block:
+    if not len(block["position"]):
+        return block
     shape = ellipsoids.least_turned(block["rotation"], block["log_scale"], ways)
     block["rotation"], block["log_scale"] = shape
-    if coarseness and len(block["position"]):
-        steps = coarsened(block, coarseness).steps
-        block = round_to_steps(block, steps, version)
-    tables, clamped = attributes.encode_attributes(block, version)
-    return [block["position"], *tables], clamped
+    steps = coarsened(block, coarseness).steps
+    return round_to_steps(block, steps, version)
 
 
-def _bits(tallies: Sequence[lossy.WriteCounts], scales: list[Span]) -> int:
-    reach = float(np.abs(lossy.box_of(tallies)).max())
+def _bits(reach: float, scales: Sequence[Piece]) -> int:
     bits = attributes.choose_fractional_bits(reach)
     if bits >= attributes.USUAL_BITS:
         return bits
@@ -149,54 +168,9 @@ def _bits(tallies: Sequence[lossy.WriteCounts], scales: list[Span]) -> int:
     return bits
 
 
-def _median_size(scales: list[Span]) -> float:
+def _median_size(scales: Sequence[Piece]) -> float:
     """Return the usual longest axis, from rows of the encoded table that no plan can change."""
-    stride = 3 * ceil_div(sum(span.size for span in scales) // 3, _SAMPLE_PLACES)
+    stride = 3 * ceil_div(sum(map(size_of, scales)) // 3, _SAMPLE_PLACES)
     firsts = (joined(recut(part, 3 * _SAMPLE_ROWS)[0]) for part in recut(scales, stride))
     codes = np.frombuffer(b"".join(firsts), np.uint8).reshape(-1, 3)
     return float(np.exp(np.median(codes.max(axis=1)) / 16 - 10))
-
-
-def _fixed_point(workspace: Workspace, stage: Stage, floats: list[Span], bits: int) -> list[Span]:
-    parts, folder = recut(floats, _FLOAT_POSITION_BYTES * _POSITION_ROWS), workspace.folder("fixed")
-    return workspace.run(stage, lambda at: Call(_fix, parts[at], bits, folder / str(at)))
-
-
-def _fix(pieces: list[Piece], bits: int, target: Location) -> Span:
-    position = np.frombuffer(joined(pieces), np.float32).reshape(-1, 3)
-    return spilled(target, attributes.encode_positions(position, bits))
-
-
-def _zstd(
-    workspace: Workspace, stage: Stage, header: container.SpzHeader, tables: list[list[Span]]
-) -> list[Piece]:
-    packed, harmonics = workspace.folder("packed"), len(tables) - 1 if header.coeffs else None
-    streams = workspace.run(
-        stage, lambda at: Call(_zstd_table, tables[at], at == harmonics, packed / str(at))
-    )
-    sizes = [sum(span.size for span in stream) for stream in streams]
-    return [container.header_bytes(header, sizes), *chain(*streams)]
-
-
-def _zstd_table(table: list[Span], harmonics: bool, folder: Location) -> list[Span]:
-    pieces = (joined(part) for part in recut(table, container.PIECE_BYTES))
-    packed = container.zstd_stream(pieces, sum(span.size for span in table), harmonics=harmonics)
-    return [spilled(folder / str(at), piece) for at, piece in enumerate(filter(None, packed))]
-
-
-def _gzip(
-    workspace: Workspace, stage: Stage, header: container.SpzHeader, tables: list[list[Span]]
-) -> list[Piece]:
-    parts = recut(
-        [container.header_bytes(header), *chain(*tables), header.extensions], container.PIECE_BYTES
-    )
-    folder = workspace.folder("packed")
-    calls = [Call(_deflate, part, folder / str(at)) for at, part in enumerate(parts)]
-    spans, notes = zip(*workspace.run(replace(stage, tasks=calls)), strict=True)
-    head, tail = container.gzip_frame(notes)
-    return [head, *spans, tail]
-
-
-def _deflate(pieces: list[Piece], target: Location) -> tuple[Span, container.Deflated]:
-    packed, note = container.deflate_piece(joined(pieces))
-    return spilled(target, packed), note

@@ -21,6 +21,7 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.gltf.splats import EXTENSION, MOST_COEFFS, SPZ_EXTENSION, packed_frame
 from splatflow.formats.splat_values import Array, Block, coeffs_of
 from splatflow.formats.spz import attributes, container
+from splatflow.formats.spz.encode import encode_positions, encode_splats
 from splatflow.lod.rules import AUDIT_FILES, LodRules, rules_asked_by
 from splatflow.lod.tileset_json import box_between, tile_pieces, tileset_pieces
 from splatflow.place.axes import Y_UP_TO_Z_UP
@@ -276,9 +277,9 @@ def _save(folder: Location, is_mip: bool, name: str, block: Block) -> lossy.Writ
     box = np.array([position.min(axis=0), position.max(axis=0)])
     bits = attributes.choose_fractional_bits(float(np.ptp(box, axis=0).max()) / 2 + 2**-12)
     centre = np.round(box.mean(axis=0) * 2.0**bits) / 2.0**bits
-    tables, clamped = attributes.encode_attributes(block, 3)
+    tables, clamped = encode_splats(block, 3)
     header = container.SpzHeader(3, len(position), coeffs, bits, is_mip)
-    tables.insert(0, attributes.encode_positions(position - centre, bits))
+    tables[0] = encode_positions(position - centre, bits)
     packed = container.gzipped([container.header_bytes(header), *tables])
     box = np.round((box - centre) * 2.0**bits) / 2.0**bits
     head, tail = packed_frame(len(position), coeffs, box, centre.tolist(), len(packed))

@@ -1,0 +1,246 @@
+"""Round splats to SPZ's tables of bytes."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from numpy import float32 as f32
+
+from splatflow.core.intrinsics import copy_items, prefetch
+from splatflow.core.jit import inline, kernel
+from splatflow.formats.rounding import ellipsoids
+from splatflow.formats.rounding.alpha import alpha_byte
+from splatflow.formats.splat_values import Array, Block, Clamped, coeffs_of, unit_quaternions
+from splatflow.formats.spz.attributes import (
+    COLOUR_SCALE,
+    LARGEST_FIXED,
+    ROTATION_STEPS,
+    decode_rotations_v2,
+)
+from splatflow.formats.strided import flat_rows
+
+_FIRST_BAND_STEP, _HIGHER_BAND_STEP = 8, 16
+"""Harmonics keep 5 and 4 bits of their bytes, as Niantic's library leaves them, to compress."""
+
+# The bits of a splat's note.
+_INVALID, _ODD_COLOUR, _ODD_SCALE, _ODD_HARMONIC = 1, 2, 4, 8
+_CLAMPS = {
+    _ODD_COLOUR: "a colour outside -0.44 to 1.44",
+    _ODD_SCALE: "a log scale outside -10 to 5.94",
+    _ODD_HARMONIC: "a harmonic outside -1 to 1",
+}
+_COLOUR_GAIN = 255 * COLOUR_SCALE
+_TILE, _HARMONIC_ROWS = 256, 16
+# Where each column starts in a tile.
+_COLOUR, _SCALE, _ROTATION, _POISON, _COLUMNS = (_TILE * at for at in (0, 3, 6, 10, 11))
+
+
+def with_least_turns(block: Block, version: int, ways: int) -> Block:
+    """Return the splats as `least_turned`, but for what would round a rotation a second time.
+
+    An invalid splat stays invalid.
+    """
+    limits = np.empty(len(block["rotation"]), np.uint8)
+    lattice = (127.5, 0.5, 1) if version == 2 else (ROTATION_STEPS, 0.0, 0)
+    if_held = ellipsoids.AS_GIVEN if version == 2 else ellipsoids.SAME_SCALES
+    _limit_ways(*flat_rows(block["rotation"]), *lattice, if_held, ways, limits)
+    rotation, log_scale = ellipsoids.least_turned(block["rotation"], block["log_scale"], limits)
+    return block | {"rotation": rotation, "log_scale": log_scale}
+
+
+def encode_splats(block: Block, version: int) -> tuple[list[Array], Clamped]:
+    """Return the tables of the valid splats. The first holds positions, still as floats."""
+    count, coeffs = len(block["position"]), coeffs_of(block)
+    tables = [np.empty((count, 3), f32), *(np.empty((count, n), np.uint8) for n in (1, 3, 3, 4))]
+    notes = np.empty(count, np.uint8)
+    names = "position", "opacity_logit", "sh_dc", "log_scale", "rotation"
+    given: list[Any] = [part for name in names for part in flat_rows(np.asarray(block[name], f32))]
+    _quantize(*given, *(table.reshape(-1) for table in tables), notes)
+    if coeffs:
+        tables.append(np.empty((count, 3 * coeffs), np.uint8))
+        steps = np.full((_HARMONIC_ROWS, 3, coeffs), _HIGHER_BAND_STEP, f32)
+        steps[:, :, :3] = _FIRST_BAND_STEP
+        rest = flat_rows(np.asarray(block["sh_rest"], f32))
+        _quantize_harmonics(*rest, coeffs, steps.reshape(-1), tables[-1].reshape(-1), notes)
+    valid = np.flatnonzero(notes & _INVALID == 0) if (notes & _INVALID).any() else None
+    if valid is not None:
+        notes, *tables = (table.take(valid, axis=0) for table in (notes, *tables))
+    if version == 2:
+        tables[4] = _rotations_v2(block["rotation"] if valid is None else block["rotation"][valid])
+    clamped = {what: int(np.count_nonzero(notes & bit)) for bit, what in _CLAMPS.items()}
+    return tables, +Counter(clamped)
+
+
+def encode_positions(position: Array, fractional_bits: int) -> Array:
+    scale = 2.0**fractional_bits
+    if position.dtype != f32:  # Or they would be rounded twice.
+        position = np.rint(position * scale) / scale
+    table = np.empty((len(position), 9), np.uint8)
+    flat, _ = flat_rows(np.ascontiguousarray(position, f32))
+    if _fix(flat, scale, table.reshape(-1)):
+        raise ValueError(f"A position does not fit with {fractional_bits} fractional bits.")
+    return table
+
+
+def _rotations_v2(rotation: Array) -> Array:
+    """Near half a turn the implied w magnifies rounding, so a cell's best corner is kept."""
+    unit = unit_quaternions(rotation)
+    unit *= np.where(unit[:, :1] < 0, -1, 1)
+    low = np.floor(unit[:, 1:] * 127.5 + 127.5).clip(0, 254).astype(np.uint8, order="C")
+    best, fit = low.copy(), np.zeros(len(unit))
+    for corner in np.ndindex(2, 2, 2):
+        codes = low + np.array(corner, np.uint8)
+        own = np.abs((unit_quaternions(decode_rotations_v2(codes)) * unit).sum(axis=1))
+        best[own > fit] = codes[own > fit]
+        fit = np.maximum(fit, own)
+    return best
+
+
+@kernel
+def _limit_ways(
+    rotation: Array,
+    stride: int,
+    steps: float,
+    offset: float,
+    first: int,
+    if_held: int,
+    otherwise: int,
+    ways: Array,
+) -> None:
+    """The format holds a quaternion if three of its parts, from `first` on, are whole codes."""
+    for row in range(len(ways)):
+        whole = 0
+        for part in range(4):
+            code = abs(rotation[np.uint64(row * stride + part)]) * f32(steps) + f32(offset)
+            whole += (abs(code - np.rint(code)) < f32(0.002)) & (part >= first)
+        ways[row] = if_held if whole >= 3 else otherwise
+
+
+@inline
+def _byte(code: f32) -> int:
+    code = code if code > f32(0) else f32(0)
+    return np.int32(code if code < f32(255) else f32(255))  # type: ignore[return-value]
+
+
+@inline
+def _ten_bits(steps: float) -> int:
+    steps = np.rint(steps)
+    size = abs(steps) if abs(steps) < 511.0 else 511.0
+    return np.int32(size + 512.0 if steps < 0 else size)  # type: ignore[return-value]
+
+
+@kernel
+def _quantize(
+    position: Array,
+    position_stride: int,
+    logit: Array,
+    logit_stride: int,
+    sh_dc: Array,
+    colour_stride: int,
+    log_scale: Array,
+    scale_stride: int,
+    rotation: Array,
+    rotation_stride: int,
+    positions: Array,
+    alphas: Array,
+    colours: Array,
+    scales: Array,
+    rotations: Array,
+    notes: Array,
+) -> None:
+    u, tile, words = np.uint64, np.empty(_COLUMNS, f32), np.empty(3 * _TILE, np.uint32)
+    packed = words.view(np.uint8)
+    for start in range(0, len(notes), _TILE):
+        rows = min(_TILE, len(notes) - start)
+        for j in range(rows):
+            row = start + j
+            prefetch(position, (row + _TILE) * position_stride)
+            opacity = logit[u(row * logit_stride)]
+            alphas[u(row)] = alpha_byte(np.float64(opacity))
+            # NaN for an invalid splat, and otherwise zero.
+            poison = f32(0) if opacity == opacity else opacity
+            for k in range(3):
+                positions[u(3 * row + k)] = at = position[u(row * position_stride + k)]
+                poison += at - at
+                tile[_COLOUR + k * _TILE + j] = sh_dc[u(row * colour_stride + k)]
+                tile[_SCALE + k * _TILE + j] = log_scale[u(row * scale_stride + k)]
+            for k in range(4):
+                tile[_ROTATION + k * _TILE + j] = rotation[u(row * rotation_stride + k)]
+            tile[_POISON + j] = poison
+        for j in range(_TILE):
+            is_valid, odd_colour, odd_scale, colour, scale = (
+                tile[_POISON + j] == 0,
+                False,
+                False,
+                0,
+                0,
+            )
+            for k in range(3):
+                shade, size = tile[_COLOUR + k * _TILE + j], tile[_SCALE + k * _TILE + j]
+                is_valid &= (abs(shade) < f32(np.inf)) & (size < f32(np.inf))
+                odd_colour |= abs(shade) > f32(128 / _COLOUR_GAIN)
+                odd_scale |= (size < f32(-10.04)) & (size > f32(-np.inf)) | (size > f32(5.97))
+                colour |= _byte(np.rint(shade * f32(_COLOUR_GAIN) + f32(127.5))) << 8 * k
+                scale |= _byte(np.rint((size + f32(10)) * f32(16))) << 8 * k
+            # In float64, since the squares of a valid float32 quaternion may underflow or overflow.
+            w, x = np.float64(tile[_ROTATION + j]), np.float64(tile[_ROTATION + _TILE + j])
+            y = np.float64(tile[_ROTATION + 2 * _TILE + j])
+            z = np.float64(tile[_ROTATION + 3 * _TILE + j])
+            length = np.sqrt(x * x + y * y + z * z + w * w)
+            is_valid &= (length > 0) & (length < np.inf)
+            largest, top = (1, y) if abs(y) > abs(x) else (0, x)
+            largest, top = (2, z) if abs(z) > abs(top) else (largest, top)
+            largest, top = (3, w) if abs(w) > abs(top) else (largest, top)
+            steps = (-ROTATION_STEPS if top < 0 else ROTATION_STEPS) / length
+            a = _ten_bits((y if largest < 1 else x) * steps)
+            b = _ten_bits((z if largest < 2 else y) * steps)
+            c = _ten_bits((w if largest < 3 else z) * steps)
+            note = _ODD_COLOUR * odd_colour | _ODD_SCALE * odd_scale if is_valid else _INVALID
+            words[j] = largest << 30 | a << 20 | b << 10 | c
+            words[_TILE + j], words[2 * _TILE + j] = colour | note << 24, scale
+        copy_items(rotations, 4 * start, packed, 0, 4 * rows)
+        for j in range(rows):
+            copy_items(colours, 3 * (start + j), packed, 4 * (_TILE + j), 3)
+            copy_items(scales, 3 * (start + j), packed, 4 * (2 * _TILE + j), 3)
+            notes[u(start + j)] = packed[4 * (_TILE + j) + 3]
+
+
+@kernel
+def _quantize_harmonics(
+    sh_rest: Array, stride: int, coeffs: int, steps: Array, table: Array, notes: Array
+) -> None:
+    """A row is too short for a vector loop, so several are rounded together."""
+    u, width = np.uint64, 3 * coeffs
+    values, codes = np.zeros(len(steps), f32), np.empty(len(steps), np.uint16)
+    for start in range(0, len(notes), _HARMONIC_ROWS):
+        rows = min(_HARMONIC_ROWS, len(notes) - start)
+        for j in range(rows):
+            copy_items(values, j * width, sh_rest, (start + j) * stride, width)
+        for k in range(len(steps)):
+            value, step = values[k], steps[k]
+            note = _ODD_HARMONIC * (abs(value) > f32(1.04))
+            note = note if abs(value) < f32(np.inf) else _INVALID
+            codes[k] = _byte(np.rint(value * (f32(128) / step)) * step + f32(128)) | note << 8
+        for j in range(rows):
+            row, seen = start + j, 0
+            for line in range(0, width, 16):
+                prefetch(sh_rest, (row + _HARMONIC_ROWS) * stride + line)
+            for k in range(coeffs):
+                for channel in range(3):
+                    code = codes[u(j * width + channel * coeffs + k)]
+                    table[u(row * width + 3 * k + channel)] = code
+                    seen |= code
+            notes[u(row)] |= seen >> 8
+
+
+@kernel
+def _fix(values: Array, scale: float, table: Array) -> int:
+    """Write each as 24 bits, and count those that do not fit."""
+    misfits = 0
+    for at in range(len(values)):
+        fixed = np.rint(values[at] * f32(scale))
+        fits = abs(fixed) <= f32(LARGEST_FIXED)
+        misfits += not fits
+        word = np.int32(fixed if fits else f32(0))
+        table[3 * at], table[3 * at + 1], table[3 * at + 2] = word, word >> 8, word >> 16
+    return misfits
