@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,13 @@ import numpy as np
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.image_headers import webp_size
 from splatflow.formats.sog.json_fields import Fields, is_number
+from splatflow.formats.sog.pixels import looked_up, positions, rotations_v2, rotations_v3
 from splatflow.formats.sog.webp import MAX_SIDE, decode_webp
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, EXCESS, Array, Block, split_opacity
 
 META_NAME = "meta.json"
 MAX_COUNT = (MAX_SIDE // 4 * 4) ** 2
 PALETTE_COLUMNS = 64
-V2_FIRST_TAG = 252
 V3_FULL_OPACITY = 204
 MODELS = {"mip": "antialiased", "2dgs": "2dgs"}
 """What `meta.json` calls each render mode."""
@@ -162,22 +163,19 @@ def decode_rows(meta: SogMeta, tables: Mapping[str, Array], variables: Iterable[
     for name in variables:
         first, *others = (tables[image] for image in _IMAGES_OF[name])
         if name == "position":
-            block[name] = _positions(meta, first, others[0])
+            block[name] = positions(first, others[0], _position_values(meta.log_low, meta.log_high))
         elif name == "rotation":
-            block[name] = _rotations_v3(first) if meta.version == 3 else _rotations_v2(first)
+            block[name] = rotations_v3(first) if meta.version == 3 else rotations_v2(first)
         elif name == "opacity_logit" and meta.version == 1:
-            block[name] = _look_up(meta, "sh03", first[:, 3])
+            block[name] = np.array(meta.codebooks["sh03"], np.float32).take(first[:, 3])
         elif name in ("opacity_logit", EXCESS):
             codes = np.arange(256)
             opacity = (codes / V3_FULL_OPACITY) ** 2 if meta.version == 3 else codes / 255
-            block[name] = split_opacity(opacity)[name][first[:, 3]]
+            block[name] = split_opacity(opacity)[name].take(first[:, 3])
         elif name == "sh_rest":
             block[name] = _harmonics(meta, first, others[0])
-        elif meta.version == 1:
-            channels = [_look_up(meta, f"{_IMAGES_OF[name][0]}{c}", first[:, c]) for c in range(3)]
-            block[name] = np.stack(channels, axis=1)
         else:
-            block[name] = _look_up(meta, _IMAGES_OF[name][0], first[:, :3])
+            block[name] = _look_up(meta, _IMAGES_OF[name][0], first)
     return block
 
 
@@ -239,35 +237,11 @@ def _blind_data(root: Fields) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(files), tuple(names)
 
 
-def _positions(meta: SogMeta, low_bytes: Array, high_bytes: Array) -> Array:
-    position = np.empty((len(low_bytes), 3), np.float32)
-    for axis, (low, high) in enumerate(zip(meta.log_low, meta.log_high, strict=True)):
-        values = from_log(low + (high - low) * (np.arange(65536) / 65535)).astype(np.float32)
-        position[:, axis] = values[high_bytes[:, axis].astype(np.uint16) << 8 | low_bytes[:, axis]]
-    return position
-
-
-def _rotations_v2(pixels: Array) -> Array:
-    a, b, c = ((np.arange(256) / 127.5 - 1) / np.sqrt(2))[pixels[:, :3].T]
-    largest = np.sqrt(np.maximum(0, 1 - (a * a + b * b + c * c)))
-    dropped = pixels[:, 3].astype(np.int16) - V2_FIRST_TAG
-    rotation = np.empty((len(pixels), 4), np.float32)
-    for index, (before, after) in enumerate([(a, a), (b, a), (c, b), (c, c)]):
-        kept = np.where(index < dropped, before, after)
-        rotation[:, index] = np.where(index == dropped, largest, kept)
-    # Viewers draw a pixel with no tag unrotated.
-    rotation[dropped < 0] = (1, 0, 0, 0)
-    return rotation
-
-
-def _rotations_v3(pixels: Array) -> Array:
-    x, y, z = vector = ((np.arange(256) - 128) / 127)[pixels[:, :3].T]
-    length = np.sqrt(x * x + y * y + z * z)
-    rotation = np.empty((len(pixels), 4), np.float32)
-    rotation[:, 0] = np.cos(np.pi / 2 * length)
-    vector *= np.sin(np.pi / 2 * length) / np.maximum(length, 1e-12)
-    rotation[:, 1:] = vector.T
-    return rotation
+@lru_cache(4)
+def _position_values(log_low: tuple[float, ...], log_high: tuple[float, ...]) -> Array:
+    shares, ends = np.arange(65536) / 65535, zip(log_low, log_high, strict=True)
+    axes = [from_log(low + (high - low) * shares) for low, high in ends]
+    return np.concatenate(axes, dtype=np.float32)
 
 
 def _harmonics(meta: SogMeta, pixels: Array, centroids: Array) -> Array:
@@ -275,15 +249,19 @@ def _harmonics(meta: SogMeta, pixels: Array, centroids: Array) -> Array:
     if meta.version == 3:
         labels |= pixels[:, 2].astype(np.int32) << 16
     _check_indices(meta, "palette", labels, meta.palette_size)
-    codes = centroids.reshape(-1, meta.coeffs, 4).take(labels, axis=0)[:, :, :3]
-    return _look_up(meta, "shN", np.ascontiguousarray(codes.transpose(0, 2, 1)))
+    values = _look_up(meta, "shN", centroids.reshape(-1, meta.coeffs * 4).take(labels, axis=0))
+    return np.ascontiguousarray(values.reshape(-1, meta.coeffs, 3).transpose(0, 2, 1))
 
 
-def _look_up(meta: SogMeta, key: str, codes: Array) -> Array:
-    codebook = np.array(meta.codebooks[key], np.float32)
-    if len(codebook) < 256:
-        _check_indices(meta, f"{key} codebook", codes, len(codebook))
-    return np.asarray(codebook[codes])
+def _look_up(meta: SogMeta, key: str, pixels: Array) -> Array:
+    """Version 1 has a codebook for each channel, and later ones have one for all three."""
+    pixels, books = pixels.reshape(-1, 4), np.zeros((3, 256), np.float32)
+    for channel, book in enumerate(books):
+        entries = meta.codebooks.get(key) or meta.codebooks[f"{key}{channel}"]
+        if len(entries) < 256:
+            _check_indices(meta, f"{key} codebook", pixels[:, :3], len(entries))
+        book[: len(entries)] = entries
+    return looked_up(pixels, books)
 
 
 def _check_indices(meta: SogMeta, table: str, indices: Array, size: int) -> None:

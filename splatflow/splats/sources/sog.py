@@ -201,6 +201,8 @@ def _cloud(
             requests=sum(
                 requests_to_read(location) + requests_to_write(scratch, 4 * n) for n in pixels
             ),
+            # Pillow holds the GIL while it decodes.
+            gil_bound=all(at.is_local for at in (scratch, *inputs)),
             purpose=f"unpacking the images of {location}",
         )
 
