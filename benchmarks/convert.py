@@ -1,7 +1,6 @@
 """The main job, PLY to compressed PLY, against splat-transform and gsply."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +14,6 @@ from harness import (
     city,
     floor,
     measure,
-    other_version,
     parser,
     report,
     side_by_side,
@@ -79,7 +77,7 @@ def error_of(source, compressed):
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-def start(folder, out, chosen):
+def start(folder, out, _):
     plant = CAPTURES / "plant.splat"
     convert = ours(plant, out["ours"])
     commands = {
@@ -97,23 +95,6 @@ def start(folder, out, chosen):
         detail=f"({took:.2f} s against {peer:.2f} s)",
     )
     report("--help, seconds", costs["help"].seconds, at_most=0.3)
-    versions = {"this": SPLATFLOW}
-    versions |= {"baseline": other_version(chosen.baseline)} if chosen.baseline else {}
-    turns = [
-        [compiling([*program, *convert[len(SPLATFLOW) :]]) for program in versions.values()]
-        for _ in range(chosen.repeats)
-    ]
-    added, *baseline = np.median(turns, axis=0)
-    report("seconds that the first run adds", added)
-    for other in baseline:
-        report("  over the baseline's", added / other, at_most=0.5, detail=f"({other:.1f} s)")
-
-
-def compiling(command):
-    with TemporaryDirectory() as cache:
-        environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
-        first, second = (measure(command, env=environment).seconds for _ in range(2))
-    return first - second
 
 
 def memory(folder, out, _):
@@ -190,10 +171,7 @@ def huge(folder, out, _):
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    arguments.add_argument("--repeats", type=int, default=3, help="of speed and of compiling")
-    arguments.add_argument(
-        "--baseline", help="a checkout of another version, to compile beside this"
-    )
+    arguments.add_argument("--repeats", type=int, default=3, help="of speed")
     chosen = arguments.parse_args()
     with work_folder(chosen.work) as folder, TemporaryDirectory(dir=folder) as outputs:
         out = {

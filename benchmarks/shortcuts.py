@@ -28,11 +28,11 @@ WITHOUT = {
     "Forks": "import splatflow.engine.forks as it; it.can_fork = lambda *_: False",
     "The second compiling process": (
         "from splatflow.cli import process; process.prepare()\n"
-        "import splatflow.splats.writers.precompile as it; "
-        "it.with_precompiling = lambda plan, _: plan"
+        "import splatflow.engine.compiling.ahead as it; it._Crew._hire = lambda *_: None"
     ),
     "The quick cache": (
-        "import splatflow.core.kernel_cache as it; del it._QuickCache.load_overload"
+        "from splatflow.cli import process; process.prepare()\n"
+        "import splatflow.core.compiler as it; it.load_tables()"
     ),
     "Fewer collections": f"import gc; gc.set_threshold = gc.freeze = {_NOTHING}",
     "Leaving at once": "import os; os._exit = sys.exit",

@@ -4,6 +4,7 @@ from .core.resources import Resources as Resources
 from .core.version import __version__ as __version__
 from .core.written import Chosen as Chosen
 from .core.written import Written as Written
+from .engine.compiling.everything import compile_kernels as compile_kernels
 from .lod.check import check_lod as check_lod
 from .lod.check import view_costs as view_costs
 from .lod.repair.job import repair_tileset as repair_tileset

@@ -17,7 +17,7 @@ from splatflow.cli.main import main
 from splatflow.core.sizes import MIB
 from tests.support.outside import absent, data_folder, node_tool
 
-pytest_plugins = ["tests.support.s3"]
+pytest_plugins = ["tests.support.s3", "tests.support.signatures"]
 
 DASK_SETTINGS = {
     # On Python 3.11, dask's profiler can deadlock with a thread that is being started.

@@ -24,6 +24,7 @@ COMMANDS = {
     "terrain": "generate terrain or read an elevation model, and export it",
     "lod-stats": "audit a tiled asset level by level",
     "run": "run a pipeline file or an AssetStats batch file",
+    "compile": "compile every kernel now, so that no later job has to",
 }
 INTERRUPTED = 130
 

@@ -1,7 +1,4 @@
-"""The LLVM code of `intrinsics`.
-
-Cached kernels do not notice an edit to this file: delete `__pycache__` after one.
-"""
+"""The LLVM code of `intrinsics`."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,16 +1,10 @@
-import os
-import subprocess
-import sys
-
 import numba
 import numpy as np
 import pytest
 
-import splatflow as sf
-import splatflow.core.compiler
+import splatflow.core.compiler  # noqa: F401
 from splatflow.core.intrinsics import gather_cached_columns, gather_columns
 from splatflow.splats.levels.exponential import exp
-from tests.support.outputs import random_cloud
 
 
 def test_a_users_generated_function_still_compiles_beside_our_kernels():
@@ -38,16 +32,3 @@ def test_gathering_columns_equals_indexing(gather, width, dtype):
 def test_the_vector_exponential_is_as_close_as_it_says():
     ours, powers = numba.njit(lambda power: exp(power)), np.linspace(-100, 100, 20_001)
     np.testing.assert_allclose([ours(power) for power in powers], np.exp(powers), rtol=1e-13)
-
-
-@pytest.mark.slow
-def test_only_the_first_conversion_compiles_and_it_says_so(tmp_path):
-    sf.write_cloud(random_cloud(3000), tmp_path / "a.ply")
-    sf.write_cloud(sf.open_cloud(tmp_path / "a.ply"), tmp_path / "here.compressed.ply")
-    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-    for name, notices in (("first", 1), ("second", 0)):
-        output = tmp_path / f"{name}.compressed.ply"
-        command = [sys.executable, "-m", "splatflow", "convert", tmp_path / "a.ply", output]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-        assert done.stderr.count("Compiling kernels") == notices
-        assert output.read_bytes() == (tmp_path / "here.compressed.ply").read_bytes()

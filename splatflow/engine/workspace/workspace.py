@@ -21,6 +21,7 @@ from splatflow.core.sizes import format_size
 from splatflow.core.tokens import digest, token
 from splatflow.core.version import __version__
 from splatflow.engine.calls import Call
+from splatflow.engine.compiling.ahead import compiling_ahead
 from splatflow.engine.plan import Plan, PlanContext, Result, Stage
 from splatflow.engine.runner import Runner
 from splatflow.engine.workspace import replace
@@ -124,7 +125,8 @@ class Workspace(Runner):
             if size and not self.resumed and self.scratch:
                 self._need_space(self.folders.claims[place].folder, size, needs)
         self._planned |= plan.stage_names()
-        return plan.run(self)
+        with compiling_ahead(plan, self.context):
+            return plan.run(self)
 
     def run(
         self, stage: Stage, call_for: Callable[[Any], Call] | None = None, *, version: str = ""

@@ -1,6 +1,5 @@
 """Write a PlayCanvas compressed PLY. Each task writes its chunks, vertices and harmonics."""
 
-from dataclasses import replace
 from functools import partial
 
 from splatflow.core.sizes import ceil_div
@@ -14,7 +13,6 @@ from splatflow.formats.ply.compressed import CHUNK_ROWS, Packed, compressed_head
 from splatflow.splats.cloud import Cloud
 from splatflow.splats.writers.labels import warn_of_extras
 from splatflow.splats.writers.packing import Packer
-from splatflow.splats.writers.precompile import with_precompiling
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Assembler
 
@@ -44,10 +42,7 @@ def write(cloud: Cloud, destination: Location, order: str | None = None) -> Job[
 
         return Plan([packing, file], run)
 
-    job = rows.job(destination, plan)
-    if rows.order != "tight" or not rows.sorts:
-        return job
-    return replace(job, plan=lambda context: with_precompiling(job.plan(context), context))
+    return rows.job(destination, plan)
 
 
 def _place(

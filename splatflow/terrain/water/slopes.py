@@ -63,7 +63,10 @@ def flood(nodes: Floats, links: Links, land: Floats, shore: Any) -> None:
     BOUNDLESS the sea comes in wherever the noise has it.
     """
     rows, columns = links.shape
-    before = np.where(links == UNLINKED, BOUNDLESS, nodes[HEIGHT])
+    before = np.empty((rows, columns), float32)
+    for i in range(rows):
+        for j in range(columns):
+            before[i, j] = BOUNDLESS if links[i, j] == UNLINKED else nodes[HEIGHT, i, j]
     for i in range(1, rows - 1):
         for j in range(1, columns - 1):
             area = nodes[AREA, i, j]

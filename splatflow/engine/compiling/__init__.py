@@ -1,0 +1,1 @@
+"""Compile kernels in other processes, since numba compiles one at a time."""
