@@ -29,9 +29,12 @@ def gather_cached_columns(columns: Any, source: Any, stride: Any, rows: Any, wid
     """The same without prefetching, which doubles the cost where `source` is in cache."""
 
 
-def nearest_column(table: Any, rows: Any, width: Any, column: Any, ranks: Any) -> Any:
-    """Return the least `distance << 8 | ranks[j]` over the columns j of a flat table of bytes.
+def nearest_column(
+    table: Any, table_at: Any, ranks: Any, ranks_at: Any, column: Any, rows: Any, width: Any
+) -> Any:
+    """Return the least `score << 8 | rank` over the columns of a flat table of bytes.
 
-    The distance to `column` is a sum of absolute differences that stops at 255. `ranks` is uint16,
-    and `rows` and `width` are constants.
+    A score is the first row's byte, plus how far each of `rows` more falls short of that of
+    `column`, and stops at 255. `ranks` is uint16, and has the even columns before the odd ones.
+    `rows` and `width` are constants.
     """

@@ -126,24 +126,27 @@ _code_of(intrinsics.gather_cached_columns, types.void)(partial(_gather_columns, 
 @_code_of(intrinsics.nearest_column, types.uint16)
 def _nearest_column(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     kinds, number = signature.args, cgutils.intp_t
-    rows, width = kinds[1].literal_value, kinds[2].literal_value
-    table, ranks = (context.make_array(kinds[n])(context, builder, values[n]).data for n in (0, 4))
-    column = context.cast(builder, values[3], kinds[3], types.intp)
-    narrow, wide = (ir.VectorType(ir.IntType(bits), width) for bits in (8, 16))
+    rows, width = kinds[5].literal_value, kinds[6].literal_value
+    table, ranks = (_address(context, builder, signature, values, index) for index in (0, 2))
+    column = context.cast(builder, values[4], kinds[4], types.intp)
+    narrow, wide = ir.VectorType(ir.IntType(8), width), ir.VectorType(ir.IntType(16), width // 2)
 
     def call(name: str, result: Any, *given: Any) -> Any:
         kind = ir.FunctionType(result, [value.type for value in given])
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), given)
 
-    total = narrow(None)
-    for row in range(rows):
-        start = builder.gep(table, [number(row * width)])
-        line = builder.load(builder.bitcast(start, narrow.as_pointer()), align=1)
-        own = builder.load(builder.gep(start, [column]))
-        own = builder.insert_element(narrow(None), own, ir.IntType(32)(0))
+    def load(kind: Any, start: Any, at: int) -> Any:
+        address = builder.bitcast(builder.gep(start, [number(at)]), kind.as_pointer())
+        return builder.load(address, align=1)
+
+    total, owns = load(narrow, table, 0), builder.gep(table, [column])
+    for start in range(width, (1 + rows) * width, width):
+        own = builder.insert_element(narrow(None), load(narrow.element, owns, start), number(0))
         own = builder.shuffle_vector(own, own, ir.VectorType(ir.IntType(32), width)(None))
-        ends = (call(f"llvm.{end}.v{width}i8", narrow, line, own) for end in ("umax", "umin"))
-        total = call(f"llvm.uadd.sat.v{width}i8", narrow, total, builder.sub(*ends))
-    keys = builder.shl(builder.zext(total, wide), wide([8] * width))
-    keys = builder.or_(keys, builder.load(builder.bitcast(ranks, wide.as_pointer()), align=2))
-    return call(f"llvm.vector.reduce.umin.v{width}i16", wide.element, keys)
+        short = call(f"llvm.usub.sat.v{width}i8", narrow, own, load(narrow, table, start))
+        total = call(f"llvm.uadd.sat.v{width}i8", narrow, total, short)
+    pairs, half = builder.bitcast(total, wide), wide.count
+    evens = builder.or_(builder.shl(pairs, wide([8] * half)), load(wide, ranks, 0))
+    odds = builder.or_(builder.and_(pairs, wide([0xFF00] * half)), load(wide, ranks, half))
+    keys = call(f"llvm.umin.v{half}i16", wide, evens, odds)
+    return call(f"llvm.vector.reduce.umin.v{half}i16", wide.element, keys)

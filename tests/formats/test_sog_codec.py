@@ -11,13 +11,15 @@ import pytest
 from PIL import Image
 
 from splatflow.core.errors import SplatflowError
-from splatflow.formats.sog.archive import SogArchive, zip_files
+from splatflow.formats.sog.archive import SogArchive, zip_pieces
 from splatflow.formats.sog.codebook import fit_codebook
 from splatflow.formats.sog.decode import decode_sog, parse_meta
-from splatflow.formats.sog.encode import check_count, encode_sog, position_error
+from splatflow.formats.sog.encode import check_count, encode_sog
 from splatflow.formats.sog.noisy_webp import encode_noisy_webp
 from splatflow.formats.sog.palette import fit_palette
+from splatflow.formats.sog.positions import position_error
 from splatflow.formats.sog.streamed import LeafRows, LodMeta, LodNode, dump_lod_meta, parse_lod_meta
+from splatflow.formats.sog.tally import Tally
 from splatflow.formats.sog.webp import decode_webp, encode_webp
 from tests.support.web_formats import (
     assert_within,
@@ -60,6 +62,10 @@ SCENE = LodMeta(
 
 def decoded(files, variables=None):
     return decode_sog(parse_meta(files["meta.json"], "scan.sog"), files.__getitem__, variables)
+
+
+def zip_files(files):
+    return b"".join(zip_pieces(files))
 
 
 def edited(files, edit):
@@ -170,14 +176,32 @@ def test_codebook_nears_the_least_possible_error_despite_outliers():
 def test_thrift_nears_the_least_error_for_its_entropy():
     values = np.random.default_rng(0).laplace(size=(100_000, 3)).astype(np.float32)
 
-    def over_least(thrift):
-        book, codes = fit_codebook(values, np.ones(len(values), np.float32), thrift=thrift)
-        shares = np.unique(codes, return_counts=True)[1] / codes.size
+    block = {name: at[[0] * len(values)] for name, at in random_block(1).items()}
+
+    def over_least(found):
+        shares = np.unique(found, return_counts=True)[1] / found.size
         # Even steps are the best for an entropy, and this distribution's own is log(2e).
         step = 2 * np.e * np.exp(shares @ np.log(shares))
-        return np.mean((book[codes] - values) ** 2) / (step**2 / 12)
+        return np.mean((found - values) ** 2) / (step**2 / 12)
 
-    assert over_least(4) < 1.25 < 1.4 < over_least(0)
+    book, codes = fit_codebook(values, np.ones(len(values), np.float32))
+    thrifty = decoded(encode_sog(block | {"sh_dc": values}))["sh_dc"]
+    assert over_least(thrifty) < 1.3 < 1.4 < over_least(book[codes])
+
+
+def test_a_tally_is_the_same_in_any_order_and_parts_and_leaves_out_the_invalid():
+    block, rows = random_block(3000), np.arange(3000, dtype=np.uint32)
+    block["log_scale"][5, 1], block["opacity_logit"][6] = -np.inf, np.inf
+    whole = Tally.of([(block, rows[4:])])
+    block["position"][0], block["sh_dc"][1, 2], block["rotation"][2] = 1e9, np.inf, 0
+    block["log_scale"][0, 0] = block["opacity_logit"][3] = np.nan
+    parts = np.split(np.random.default_rng(0).permutation(rows), [1, 700])
+    joined = Tally.joined([Tally.of([(block, part)]) for part in parts])
+    np.testing.assert_equal(tuple(joined), tuple(whole))
+    assert whole.splats == 2996
+    assert whole.box.tolist() == [
+        end(block["position"][4:], 0).tolist() for end in (np.min, np.max)
+    ]
 
 
 def test_encoding_a_decoded_file_keeps_its_codebooks_and_palette():

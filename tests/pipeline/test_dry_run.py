@@ -101,7 +101,7 @@ def test_the_peak_counts_numba_though_planning_never_needs_it(folder):
 
 
 def test_a_size_that_a_filter_may_cut_down_is_not_refused(large, run):
-    whole, flags = convert(large, "a.sog"), ("--memory", "320MB")
+    whole, flags = convert(large, "a.sog") + "coarseness = 1\n", ("--memory", "320MB")
     assert "too small" in run(whole, "--dry-run", *flags).err
     part = (
         whole.replace('cloud = "scan"', 'cloud = "part"')
@@ -112,6 +112,7 @@ def test_a_size_that_a_filter_may_cut_down_is_not_refused(large, run):
         [write_cloud.second]
         cloud = "part"
         destination = "b.sog"
+        coarseness = 1
     """
     )
     status, _, err = run(part, *flags)

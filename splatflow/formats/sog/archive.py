@@ -1,10 +1,9 @@
 """`.sog`: the files of a SOG folder in a zip archive."""
 
-import io
 import sys
 import zipfile
 from collections.abc import Mapping
-from typing import IO
+from typing import IO, cast
 
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.sog.decode import META_NAME, SogMeta, parse_meta
@@ -47,13 +46,35 @@ class SogArchive(Archive):
         return self._folder + name
 
 
-def zip_files(files: Mapping[str, bytes]) -> memoryview:
+def zip_pieces(files: Mapping[str, bytes]) -> list[bytes]:
     """Store the images as they are, with no time or system that could differ between runs."""
-    out = io.BytesIO()
-    with zipfile.ZipFile(out, "w") as archive:
+    out = _Pieces()
+    with zipfile.ZipFile(cast(IO[bytes], out), "w") as archive:
         for name, data in files.items():
             entry = zipfile.ZipInfo(name)
             entry.create_system, entry.external_attr = 3, 0o100644 << 16
             method = zipfile.ZIP_DEFLATED if name == META_NAME else zipfile.ZIP_STORED
             archive.writestr(entry, data, method)
-    return out.getbuffer()
+    return [*out.by_start.values()]
+
+
+class _Pieces:
+    """A file that keeps each write uncopied. zipfile goes back only to replace a whole header."""
+
+    def __init__(self) -> None:
+        self.by_start: dict[int, bytes] = {}
+        self._at = 0
+
+    def write(self, data: bytes) -> int:
+        self.by_start[self._at] = data
+        self._at += len(data)
+        return len(data)
+
+    def seek(self, at: int) -> None:
+        self._at = at
+
+    def tell(self) -> int:
+        return self._at
+
+    def flush(self) -> None:
+        pass

@@ -4,49 +4,59 @@ import math
 
 import numpy as np
 
-from splatflow.core.jit import inline, kernel
+from splatflow.core.jit import kernel
 from splatflow.formats.splat_values import Array
 
 ENTRIES = 256
-_BINS = 1 << 17
-_KNEE = 8.0
+BINS = 1 << 17
+KNEE = 8.0
 """Bins are even well below this magnitude and widen past it, so that no outlier coarsens them."""
 _POLISH_ROUNDS = 8
 _THRIFTY_GAP = 0.03
 """No values further apart are joined to save bits, so that the worst error does not grow."""
-_TILE = 512
-# A pixel's blur hides an axis as it gets shorter than the longest.
-_FADING, _THINNEST = 0.3, 0.15
+_FIRST_GROUPS = 4096
+"""Of more bins than this, those are joined at once that lie within this part of their span."""
 
 
-def fit_codebook(
-    values: Array, weights: Array, are_scales: bool = False, thrift: float = 0
-) -> tuple[Array, Array]:
+def fit_codebook(values: Array, weights: Array) -> tuple[Array, Array]:
     """Return 256 rising float32 entries, and the byte that stands for each value.
 
     `values` are finite float32 rows, and `weights` say how much an error in each row matters.
-    Of three log scales, the smaller matter less. Values that came from a codebook, or from bytes,
-    are kept exactly.
-
-    The least error crowds entries where values are common, which costs the most bits. `thrift` is
-    the price of a bit for every value, over that of using up all the entries.
+    Values that came from a codebook, or from bytes, are kept exactly.
     """
-    sums = np.zeros((_BINS, 3))
-    _fill_bins(values, weights, are_scales, sums)
-    used = np.flatnonzero(sums[:, 0] != 0)
-    mass, moment, counts = sums.take(used, axis=0).T.copy()
-    prices = counts * (thrift * ENTRIES / values.size)
-    starts, means = _merge_neighbours(np.array([mass, moment, prices])), moment / mass
-    for _ in range(0 if thrift else _POLISH_ROUNDS):  # Polishing knows only the error.
-        entries = np.add.reduceat(moment, starts) / np.add.reduceat(mass, starts)
-        borders = np.searchsorted(means, (entries[1:] + entries[:-1]) / 2)
+    flat, each = values.ravel(), np.repeat(weights.astype(np.float64), values.shape[1])
+    bins = np.minimum((flat / (abs(flat) + KNEE) + 1) * (BINS // 2), BINS - 1).astype(np.intp)
+    used = np.flatnonzero(mass := np.bincount(bins, each))
+    means = np.bincount(bins, each * flat)[used] / mass[used]
+    book, code_of_bin = fit_bins(used, means, mass[used], np.zeros(len(used)))
+    return book, code_of_bin[bins].reshape(values.shape)
+
+
+def fit_bins(used: Array, values: Array, mass: Array, shares: Array) -> tuple[Array, Array]:
+    """Return the entries for bins with these rising values and weights, and each bin's byte.
+
+    The least error crowds entries where values are common, which costs the most bits. `shares` are
+    in proportion to the bins' counts. Their sum is the price of a bit for every value, over that of
+    using up all the entries.
+    """
+    sums, starts = np.array([mass, mass * values, shares * ENTRIES]), np.arange(len(used))
+    if len(used) > _FIRST_GROUPS:
+        span = values[-len(used) // 20] - values[len(used) // 20]
+        starts = np.flatnonzero(np.diff(np.floor(values * (_FIRST_GROUPS / span)), prepend=-np.inf))
+
+    def entries_from(starts: Array) -> Array:
+        return np.asarray(np.add.reduceat(sums[1], starts) / np.add.reduceat(mass, starts))
+
+    starts = starts[_merge_neighbours(np.ascontiguousarray(np.add.reduceat(sums, starts, axis=1)))]
+    for _ in range(0 if shares.any() else _POLISH_ROUNDS):  # Polishing knows only the error.
+        entries = entries_from(starts)
+        borders = np.searchsorted(values, (entries[1:] + entries[:-1]) / 2)
         starts = np.unique(np.append(0, borders[borders < len(used)]))
-    entries = np.add.reduceat(moment, starts) / np.add.reduceat(mass, starts)
-    code_of_bin = np.zeros(_BINS, np.uint8)
-    code_of_bin[used] = np.searchsorted((entries[1:] + entries[:-1]) / 2, means)
-    codes = np.empty(values.shape, np.uint8)
-    _look_up(values.ravel(), code_of_bin, codes.ravel())
-    return np.pad(entries, (0, ENTRIES - len(entries)), "edge").astype(np.float32), codes
+    entries, code_of_bin = entries_from(starts), np.zeros(BINS, np.uint8)
+    borders = np.searchsorted(values, (entries[1:] + entries[:-1]) / 2, "right")
+    sizes = np.diff(borders, prepend=0, append=len(used))
+    code_of_bin[used] = np.repeat(np.arange(len(entries), dtype=np.uint8), sizes)
+    return np.pad(entries, (0, ENTRIES - len(entries)), "edge").astype(np.float32), code_of_bin
 
 
 def _merge_neighbours(sums: Array) -> Array:
@@ -88,40 +98,3 @@ def _join(cost: Array, limit: float, ties: int, starts: Array, sums: Array) -> i
             sums[row, last] = sums[row, before] * joins + sums[row, at + 1]
         starts[last] = start if joins else starts[at + 1]
     return last + 1
-
-
-@inline
-def _find_bins(values: Array, bins: Array) -> None:
-    """In a loop of its own, where the divisions vectorize."""
-    for at in range(len(values)):
-        share = values[at] / (abs(values[at]) + _KNEE) + 1.0
-        bins[at] = min(np.int32(share * (_BINS // 2)), _BINS - 1)
-
-
-@kernel
-def _fill_bins(values: Array, weights: Array, are_scales: bool, sums: Array) -> None:
-    u, width = np.uint64, values.shape[1]
-    bins = np.empty(_TILE * width, np.uint32)
-    for start in range(0, len(values), _TILE):
-        some = values[start : start + _TILE].ravel()
-        _find_bins(some, bins)
-        for row in range(len(some) // width):
-            first, whole = np.uint64(row * width), np.float64(weights[start + row])
-            top = max(some[first], some[first + u(1)], some[first + u(2)]) if are_scales else 0.0
-            for at in range(first, first + u(width)):
-                weight = whole
-                if are_scales:
-                    weight *= max(1 - _FADING * (top - some[at]), _THINNEST) ** 3
-                sums[bins[at], 0] += weight
-                sums[bins[at], 1] += weight * some[at]
-                sums[bins[at], 2] += 1
-
-
-@kernel
-def _look_up(values: Array, code_of_bin: Array, codes: Array) -> None:
-    bins = np.empty(_TILE, np.uint32)
-    for start in range(0, len(values), _TILE):
-        found = codes[start : start + _TILE]
-        _find_bins(values[start : start + _TILE], bins)
-        for at in range(len(found)):
-            found[at] = code_of_bin[bins[at]]

@@ -15,6 +15,8 @@ import numpy as np
 from splatflow.core.jit import inline, kernel
 from splatflow.core.sizes import ceil_div
 from splatflow.formats.sog.prefix_codes import (
+    LENGTH_BITS,
+    LENGTH_MASK,
     Field,
     described,
     field_of,
@@ -34,10 +36,12 @@ _COPIES = _GREEN + 256
 _SLOTS = _COPIES + 24
 _SYMBOLS = _SLOTS + (1 << _CACHE_BITS)
 _CHANNELS = slice(_GREEN, None), *(slice(at, at + 256) for at in (_RED, _BLUE, _ALPHA))
-_SAMPLE_PIXELS, _BITS_TO_DESCRIBE = 1 << 14, 6
+_SAMPLE_PIXELS, _BITS_TO_DESCRIBE = 1 << 13, 6
 
 Shares = tuple[int, int, int]
 """In 32nds: what is taken of green from red, of green from blue, and of red from blue."""
+Way = tuple[Shares, bool]
+"""And whether to subtract the pixel to the left."""
 _NO_SHARES, _ALL_GREEN = (0, 0, 0), (32, 32, 0)
 
 
@@ -66,7 +70,7 @@ def encode_noisy_webp(pixels: Array, kinds: Array | None = None) -> bytes:
             fields += described(code[channel], own[channel])
         fields.append(only_symbol(0))  # The code of distances, which no pixel uses.
     head, head_bits = joined(fields)
-    size = (head_bits + int((counts * (codes >> 16)).sum()) + 7) // 8
+    size = (head_bits + int((counts * (codes & LENGTH_MASK)).sum()) + 7) // 8
     words = np.empty(size // 8 + 2, "<u8")
     start = np.frombuffer(head.to_bytes(8 * (head_bits // 64 + 1), "little"), "<u8")
     words[: len(start)] = start
@@ -76,34 +80,35 @@ def encode_noisy_webp(pixels: Array, kinds: Array | None = None) -> bytes:
     return b"".join([riff, words.view(np.uint8)[:padded].data])
 
 
-def _best_way(pixels: Array, groups: Array) -> tuple[tuple[Shares, bool], Array]:
-    """Return the shares, whether to subtract the pixel to the left, and who uses the cache."""
+def _best_way(pixels: Array, groups: Array) -> tuple[Way, Array]:
+    """Return the best filter, and which groups use the cache."""
     sizes = np.bincount(groups)
-    steps = np.maximum(1, sizes * pixels.shape[1] // _SAMPLE_PIXELS)
+    wanted = max(_SAMPLE_PIXELS, pixels.size // 64)
+    steps = np.maximum(1, sizes * pixels.shape[1] // wanted)
     rows = np.concatenate([np.flatnonzero(groups == at)[::step] for at, step in enumerate(steps)])
-    sample, groups, costs = pixels[rows], groups[rows], {}
-    ways = [
-        (shares, less_left)
-        for less_left in (False, True)
-        for shares in (
-            _NO_SHARES,
-            _ALL_GREEN,
-            _fitted_shares(_filtered(sample, _NO_SHARES, less_left)),
-        )
-    ]
-    for way in dict.fromkeys(ways):
-        coded = _filtered(sample, *way)
-        both = (_counted(coded, groups, np.full(len(sizes), cached)) for cached in (False, True))
-        costs[way] = np.array([_bits(counts, steps) for counts in both])
-    best = min(costs, key=lambda way: costs[way].min(axis=0).sum())
+    sample, groups, ways, costs = pixels[rows], groups[rows], [], []
+    always, never = np.ones(len(sizes), bool), np.zeros(len(sizes), bool)
+    for less_left in (False, True):
+        plain = _filtered(sample, _NO_SHARES, less_left)
+        others = {
+            at: _filtered(sample, at, less_left) for at in (_ALL_GREEN, _fitted_shares(plain))
+        }
+        coded = {_NO_SHARES: plain} | others
+        bits = _bits(np.array([_counted(at, groups, never) for at in coded.values()]), steps)
+        # Shares change little of what the cache finds.
+        shares = [*coded][best := bits.sum(axis=1).argmin()]
+        ways.append((shares, less_left))
+        costs.append([bits[best], _bits(_counted(coded[shares], groups, always), steps)])
+    best = np.min(costs, axis=1).sum(axis=1).argmin()
     # The cache takes time, so it must save something.
-    return best, costs[best][1] < 0.99 * costs[best][0]
+    return ways[best], costs[best][1] < 0.99 * costs[best][0]
 
 
 def _fitted_shares(coded: Array) -> Shares:
     """By least squares, from sums of whole numbers."""
-    values = coded.view(np.int8).reshape(-1, 4)[::4, :3].astype(np.int64)
-    (rr, rg, rb), (_, gg, gb), _ = (values.T @ values + np.eye(3, dtype=int)).tolist()
+    # Exact in float64, whatever the order of the sums.
+    values = coded.view(np.int8).reshape(-1, 4)[::4].astype(np.float64)
+    (rr, rg, rb, _), (_, gg, gb, _), *_ = (values.T @ values + np.eye(4)).tolist()
     both = rr * gg - rg * rg
     shares = rg / gg, (gb * rr - rb * rg) / both, (rb * gg - gb * rg) / both
     first, second, third = (min(max(round(32 * share), -128), 127) for share in shares)
@@ -112,14 +117,15 @@ def _fitted_shares(coded: Array) -> Shares:
 
 def _bits(counts: Array, repeats: Array) -> Array:
     """Return about the bits of each group, if its pixels came so many times."""
-    bits = np.zeros(len(counts), np.int64)
-    for channel in _CHANNELS:
-        own = counts[:, channel]
-        total = own.sum(axis=1, keepdims=True)
-        # No symbol takes less than a bit, unless it is the only one.
-        lengths = np.maximum(_log2(total) - _log2(own), 4096 * (own < total))
-        bits += (own * lengths).sum(axis=1) // 4096
-    return np.asarray(bits * repeats + _BITS_TO_DESCRIBE * np.count_nonzero(counts, axis=1))
+    if not counts[..., _COPIES:].any():
+        counts = counts[..., :_COPIES]
+    starts = np.arange(0, _COPIES, 256)
+    totals = np.add.reduceat(counts, starts, axis=-1)
+    total = np.repeat(totals, np.diff(starts, append=counts.shape[-1]), axis=-1)
+    # No symbol takes less than a bit, unless it is the only one.
+    lengths = np.maximum(_log2(total) - _log2(counts), 4096 * (counts < total))
+    bits = (counts * lengths).sum(axis=-1) // 4096
+    return np.asarray(bits * repeats + _BITS_TO_DESCRIBE * (counts > 0).sum(axis=-1))
 
 
 def _log2(counts: Array) -> Array:
@@ -163,15 +169,15 @@ def _minus(a: Any, b: Any) -> Any:
     return np.uint32(((a | tops) - (b & ~tops)) ^ ((a ^ ~b) & tops))
 
 
+@inline
+def _share_of(share: Any, byte: Any) -> Any:
+    return np.int32(np.int32(np.int8(share) * np.int8(byte)) >> 5)
+
+
 @kernel
 def _filter(source: Array, shares: Shares, less_left: bool, pixels: Array) -> None:
-    u = np.uint32
+    u, (green_in_red, green_in_blue, red_in_blue) = np.uint32, shares
     left_mask = u(0xFFFFFFFF * less_left)
-    green_in_red, green_in_blue, red_in_blue = (
-        np.int8(shares[0]),
-        np.int8(shares[1]),
-        np.int8(shares[2]),
-    )
     for row in range(len(source)):
         line, out = source[row], pixels[row]
         # A row's first pixel follows the one above it, and the image's an opaque black.
@@ -179,12 +185,11 @@ def _filter(source: Array, shares: Shares, less_left: bool, pixels: Array) -> No
         later, outs = line[1:], out[1:]
         for at in range(len(later)):
             outs[at] = _minus(later[at], u(line[at] & left_mask))
-        for at in range(len(out)):
-            red, green = np.int8(out[at]), np.int8(out[at] >> 8)
-            from_blue = (green_in_blue * green >> 5) + (red_in_blue * red >> 5)
-            out[at] = _minus(
-                out[at], u(green_in_red * green >> 5 & 0xFF | (from_blue & 0xFF) << 16)
-            )
+        for at in range(len(out) if green_in_red | green_in_blue | red_in_blue else 0):
+            red, green = out[at], out[at] >> 8
+            from_blue = _share_of(green_in_blue, green) + _share_of(red_in_blue, red)
+            taken = u(_share_of(green_in_red, green) & 0xFF | (from_blue & 0xFF) << 16)
+            out[at] = _minus(out[at], taken)
 
 
 @inline
@@ -197,18 +202,33 @@ def _slot(pixel: int) -> np.uint64:
 def _count(pixels: Array, groups: Array, is_cached: Array, has_cache: bool, counts: Array) -> None:
     u, cache = np.uint64, np.zeros(1 << _CACHE_BITS, np.uint32)
     for row in range(len(pixels)):
-        own, looks = counts[groups[row]], is_cached[groups[row]]
-        for pixel in pixels[row]:
-            is_new = 1
+        line, own, looks = pixels[row], counts[groups[row]], is_cached[groups[row]]
+        unlike = np.uint32(0)
+        for at in range(len(line)):
+            unlike = np.uint32(unlike | line[at] ^ line[0])
+        # Adding to one count for every pixel would take longer than all the rest.
+        has_alpha, new = unlike >> 24 != 0, 0
+        for at in range(len(line)):
+            pixel = line[at]
             if has_cache:
                 slot = _slot(pixel)
-                is_new = 1 - (looks & (cache[slot] == pixel))
-                own[u(_SLOTS) + slot] += 1 - is_new
-                cache[slot] = pixel
-            own[u(_RED + (pixel & 0xFF))] += is_new
-            own[u(_GREEN + (pixel >> 8 & 0xFF))] += is_new
-            own[u(_BLUE + (pixel >> 16 & 0xFF))] += is_new
-            own[u(_ALPHA + (pixel >> 24))] += is_new
+                is_known, cache[slot] = looks & (cache[slot] == pixel), pixel
+                if is_known:
+                    own[u(_SLOTS) + slot] += 1
+                    continue
+            new += 1
+            own[u(_RED + (pixel & 0xFF))] += 1
+            own[u(_GREEN + (pixel >> 8 & 0xFF))] += 1
+            own[u(_BLUE + (pixel >> 16 & 0xFF))] += 1
+            if has_alpha:
+                own[u(_ALPHA + (pixel >> 24))] += 1
+        own[u(_ALPHA + (line[0] >> 24))] += 0 if has_alpha else new
+
+
+@inline
+def _before(code: Any, value: Any) -> Any:
+    """Put a code in front of some bits. A shift heeds only the low six bits of its length."""
+    return np.uint64(value << (code & np.uint64(63)) | code >> np.uint64(LENGTH_BITS))
 
 
 @kernel
@@ -225,20 +245,23 @@ def _pack(
     word, filled = u(start >> 6), u(start & 63)
     held = words[word]
     for row in range(len(pixels)):
-        own, looks = codes[groups[row]], is_cached[groups[row]]
-        for pixel in pixels[row]:
-            value, bits = u(0), u(0)
-            for first, shift in ((_GREEN, 8), (_RED, 0), (_BLUE, 16), (_ALPHA, 24)):
-                code = own[u(first + (pixel >> shift & 0xFF))]
-                value, bits = value | u(code & 0xFFFF) << bits, bits + u(code >> 16)
+        line, own, looks = pixels[row], codes[groups[row]], is_cached[groups[row]]
+        for at in range(len(line)):
+            pixel = line[at]
+            red, green = u(own[u(_RED + (pixel & 0xFF))]), u(own[u(_GREEN + (pixel >> 8 & 0xFF))])
+            blue = u(own[u(_BLUE + (pixel >> 16 & 0xFF))])
+            alpha = u(own[u(_ALPHA + (pixel >> 24))])
+            value = _before(green, _before(red, _before(blue, alpha >> u(LENGTH_BITS))))
+            bits = green + red + blue + alpha
             if has_cache:
                 slot = _slot(pixel)
-                code, is_known = own[u(_SLOTS) + slot], looks & (cache[slot] == pixel)
-                value = u(code & 0xFFFF) if is_known else value
-                bits, cache[slot] = u(code >> 16) if is_known else bits, pixel
+                code, is_known = u(own[u(_SLOTS) + slot]), looks & (cache[slot] == pixel)
+                value = code >> u(LENGTH_BITS) if is_known else value
+                bits, cache[slot] = code if is_known else bits, pixel
             held |= value << filled
             words[word] = held
-            is_full = (filled + bits) >> u(6)
-            held = (value >> u(1) >> (u(63) - filled)) | (held & (is_full - u(1)))
-            word, filled = word + is_full, (filled + bits) & u(63)
+            end = filled + (bits & u(63))
+            # If a word fills, then `filled` is above 0, since a pixel has under 64 bits.
+            held = value >> (-filled & u(63)) if end > u(63) else held
+            word, filled = word + (end >> u(6)), end & u(63)
     words[word], words[word + u(1)] = held, 0

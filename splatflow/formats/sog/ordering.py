@@ -4,19 +4,38 @@ Within each group of neighbours in space, the next splat is the one left whose p
 colour are nearest to the last. That costs about a bit in position, and saves several in the rest.
 """
 
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
+from numpy import float32 as f32
+from numpy import int32 as i32
 
-from splatflow.core.intrinsics import nearest_column
-from splatflow.core.jit import inline, kernel
+from splatflow.core.intrinsics import copy_items, nearest_column
+from splatflow.core.jit import kernel
 from splatflow.formats.splat_values import Array
 
 _GROUP = 256
-# Three bytes each of position, rotation and scale; green, red and blue less green, and opacity.
-_TRAITS, _HIGH_BYTES, _COLOUR = 13, 1, 4
-_USUAL_GAP, _LEAST_GAP = 6.0, 0.65
-"""A trait is scaled so that neighbours differ by the first, as if their codes did by the second."""
+_ABREAST = 4
+"""A step waits for the one before it, so this many groups take theirs in turn."""
+_PLACE, _QUATS, _SCALES, _COLOURS = range(1, 5)
+# Each has an image, a channel, whether green is taken from it, and the usual gap between neighbours
+# to which it is scaled. Of a position, only the high bytes can be made alike.
+_TRAITS = np.array(
+    [
+        *((_PLACE, axis, False, 7) for axis in range(3)),
+        *((_QUATS, axis, False, 8) for axis in range(3)),
+        *((_SCALES, axis, False, 9) for axis in range(3)),
+        *((_COLOURS, channel, channel % 2 == 0, gap) for channel, gap in enumerate((8, 9, 8, 7))),
+    ],
+    i32,
+)
+_COUNT = len(_TRAITS)
+_TABLE = (1 + _COUNT) * _GROUP
+_LEAST_GAP = 0.65
+"""Neighbours count as differing by this many codes more."""
+_HEAD_START = 2
+"""A splat counts as nearer by its gap from the mean, halved so often. Or odd ones come last."""
+_USUAL_SUM = 96
 _TAKEN = 0xFFFF
 
 
@@ -26,52 +45,57 @@ def reorder(pixels: Array, runs: Array) -> None:
     `pixels` is (image, splat), in words: low and high bytes of position, rotation, scale, colour,
     and any others.
     """
-    _reorder(pixels, np.array(runs, np.int64))
-
-
-@inline
-def _scale_into(table: Array, trait: int, values: Array, count: int) -> None:
-    total, gaps = np.int32(values[0]), np.int32(0)
-    for at in range(1, count):
-        total = np.int32(total + values[at])
-        gaps = np.int32(gaps + np.int32(abs(values[at] - values[at - 1])))
-    scale = np.float32(_USUAL_GAP / (gaps / count + _LEAST_GAP))
-    shift = np.float32(128 - scale * total / count)
-    line = table[trait * _GROUP :]
-    for at in range(_GROUP):
-        scaled = np.float32(values[at]) * scale + shift
-        line[at] = np.int32(min(max(scaled, np.float32(0)), np.float32(255)))
-
-
-@inline
-def _byte(word: Any, channel: int) -> Any:
-    return np.int32(word >> 8 * channel & 0xFF)
+    starts = [np.arange(*run, _GROUP) for run in pairwise(np.array(runs, np.int64))]
+    _reorder(pixels, np.concatenate([*starts, [runs[-1]]]), _TRAITS)
 
 
 @kernel
-def _reorder(pixels: Array, runs: Array) -> None:
-    table, values = np.zeros(_TRAITS * _GROUP, np.uint8), np.zeros(_GROUP, np.int32)
-    ranks, order = np.empty(_GROUP, np.uint16), np.empty(_GROUP, np.uint8)
-    before = np.empty(_GROUP, np.uint32)
-    for run in range(len(runs) - 1):
-        for start in range(runs[run], runs[run + 1], _GROUP):
-            count = min(_GROUP, runs[run + 1] - start)
-            for trait in range(_TRAITS):
-                image = min(_HIGH_BYTES + trait // 3, _COLOUR)
-                words, channel = pixels[image, start:], trait - 3 * (image - _HIGH_BYTES)
-                less_green = (image == _COLOUR) & (channel & 1 == 0)
-                for at in range(count):
-                    values[at] = _byte(words[at], channel) - less_green * _byte(words[at], 1)
-                _scale_into(table, trait, values, count)
+def _reorder(pixels: Array, edges: Array, traits: Array) -> None:
+    """Half of Σ|a - b| is Σ max(a - b, 0) + Σb / 2, less a term that is the same for every b."""
+    u, images = np.uint64, len(pixels)
+    tables, ranks = np.empty(_ABREAST * _TABLE, np.uint8), np.empty(_ABREAST * _GROUP, np.uint16)
+    values, sums = np.empty(_GROUP, i32), np.empty(_GROUP, i32)
+    orders = np.empty((_ABREAST, _GROUP), np.uint8)
+    before = np.empty((_ABREAST, images, _GROUP), np.uint32)
+    for first in range(0, len(edges) - 1, _ABREAST):
+        groups = min(_ABREAST, len(edges) - 1 - first)
+        for group in range(groups):
+            start, own = edges[first + group], before[group]
+            count, orders[group, 0] = edges[first + group + 1] - start, 0
+            for image in range(images):
+                copy_items(own, image * _GROUP, pixels, image * pixels.shape[1] + start, count)
+                for at in range(count, _GROUP):
+                    own[image, u(at)] = own[image, u(count - 1)]
             for at in range(_GROUP):
-                ranks[at] = at if at < count else _TAKEN
-            last = np.uint8(0)
-            for at in range(count):
-                order[at], ranks[last] = last, _TAKEN
-                last = np.uint8(nearest_column(table, _TRAITS, _GROUP, last, ranks))
-            for image in range(len(pixels)):
-                words = pixels[image, start:]
-                for at in range(count):
-                    before[at] = words[at]
-                for at in range(count):
-                    words[at] = before[order[at]]
+                column = (2 * at + at // (_GROUP // 2)) % _GROUP
+                ranks[u(group * _GROUP + at)] = column if 0 < column < count else _TAKEN
+                sums[at] = 2 * _USUAL_SUM - 128 * _COUNT
+            for trait in range(len(traits)):
+                words, shift = own[traits[trait, 0]], 8 * traits[trait, 1] & 24
+                green = 255 * traits[trait, 2] & 255
+                total, gaps = i32(0), i32(0)
+                for at in range(_GROUP):
+                    value = i32(i32(words[at] >> shift & 255) - i32(words[at] >> 8 & green))
+                    values[at], total = value, i32(total + value)
+                for at in range(_GROUP - 1):
+                    gaps = i32(gaps + i32(abs(i32(values[at + 1] - values[at]))))
+                scale = f32(traits[trait, 3] / (gaps / count + _LEAST_GAP))
+                middle, line = f32(total / _GROUP), tables[group * _TABLE + (1 + trait) * _GROUP :]
+                for at in range(_GROUP):
+                    scaled = (f32(values[at]) - middle) * scale + f32(128.5)
+                    line[at] = code = i32(min(max(scaled, f32(0)), f32(255)))
+                    sums[at] = i32(sums[at] + code - (i32(abs(code - 128)) >> _HEAD_START))
+            for at in range(_GROUP):
+                tables[u(group * _TABLE + at)] = min(max(i32(sums[at] >> 1), i32(0)), i32(255))
+        for at in range(_GROUP - 1):
+            for group in range(groups):
+                last, table, own_ranks = orders[u(group), at], group * _TABLE, group * _GROUP
+                last = nearest_column(tables, table, ranks, own_ranks, last, _COUNT, _GROUP) & 255
+                orders[u(group), at + 1] = last
+                ranks[u(own_ranks + (last & 1) * (_GROUP // 2) + (last >> 1))] = _TAKEN
+        for group in range(groups):
+            start, order = edges[first + group], orders[group]
+            for image in range(images):
+                words, given = pixels[image, start : edges[first + group + 1]], before[group, image]
+                for at in range(len(words)):
+                    words[u(at)] = given[order[u(at)]]

@@ -10,14 +10,15 @@ from splatflow.formats.splat_values import Array
 Field = tuple[int, int]
 """A value and its number of bits."""
 
+LENGTH_BITS, LENGTH_MASK = 8, 0xFF
 _LONGEST, _LONGEST_FOR_LENGTHS = 15, 7
-_LENGTH_ORDER = 17, 18, 0, 1, 2, 3, 4, 5, 16, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
-# The symbols for runs of unused ones: the shortest run, and the bits that add to it.
-_GAPS = (18, 11, 7), (17, 3, 3)
+_LENGTH_ORDER = np.array([17, 18, 0, 1, 2, 3, 4, 5, 16, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15])
+# The symbols for runs of unused ones, with the shortest run of each and the bits that add to it.
+_SHORT_GAP, _LONG_GAP = (17, 3, 3), (18, 11, 7)
 
 
 def fit_code(counts: Array, longest: int = _LONGEST) -> Array:
-    """Return each symbol's bits in stream order, with their number in the upper half of a word."""
+    """Return each symbol's bits in stream order, above a byte that holds their number."""
     code, used = np.zeros(len(counts), np.uint32), np.flatnonzero(counts)
     if len(used) == 1 and (used[0] > 255 or longest < _LONGEST):  # No short form can name it.
         used = np.array([int(not used[0]), used[0]])
@@ -27,7 +28,7 @@ def fit_code(counts: Array, longest: int = _LONGEST) -> Array:
 
 
 def field_of(code: Array, symbol: int) -> Field:
-    return int(code[symbol]) & 0xFFFF, int(code[symbol]) >> 16
+    return int(code[symbol]) >> LENGTH_BITS, int(code[symbol]) & LENGTH_MASK
 
 
 def only_symbol(symbol: int) -> Field:
@@ -39,20 +40,25 @@ def described(code: Array, counts: Array) -> list[Field]:
     """Describe the code that was fitted to these counts."""
     if not len(used := np.flatnonzero(code)):
         return [only_symbol(int(counts.argmax()))]
-    entries: list[tuple[int, Field]] = []
-    gaps = np.diff(used, prepend=-1, append=len(code)) - 1
-    for gap, length in zip(gaps.tolist(), [*(code[used] >> 16).tolist(), 0], strict=True):
-        for symbol, least, bits in _GAPS:
-            while gap >= least:
-                more = min(gap - least, (1 << bits) - 1)
-                entries.append((symbol, (more, bits)))
-                gap -= least + more
-        entries += [(0, (0, 0))] * gap + [(length, (0, 0))] * (length > 0)
-    tally = np.bincount([symbol for symbol, _ in entries], minlength=len(_LENGTH_ORDER))
-    inner = fit_code(tally, _LONGEST_FOR_LENGTHS)
-    fields = [field_of(inner, symbol) for symbol in range(len(inner))]
-    head = [(0, 1), (15, 4), *((fields[symbol][1], 3) for symbol in _LENGTH_ORDER), (0, 1)]
-    return [joined([*head, *(at for symbol, more in entries for at in (fields[symbol], more))])]
+    symbols, more = (code & LENGTH_MASK).astype(np.intp), np.zeros((2, len(code)), np.intp)
+    edges = np.concatenate([[-1], used, [len(code)]])
+    for at in np.flatnonzero(edges[1:] - edges[:-1] > _SHORT_GAP[1]).tolist():
+        start, stop = int(edges[at]) + 1, int(edges[at + 1])
+        while (gap := stop - start) >= _SHORT_GAP[1]:
+            symbol, least, bits = _LONG_GAP if gap >= _LONG_GAP[1] else _SHORT_GAP
+            gap = min(gap, least + (1 << bits) - 1)
+            symbols[start : start + gap] = -1
+            symbols[start], more[:, start] = symbol, (gap - least, bits)
+            start += gap
+    symbols, (extra, extra_bits) = symbols[symbols >= 0], more[:, symbols >= 0]
+    inner = fit_code(np.bincount(symbols, minlength=len(_LENGTH_ORDER)), _LONGEST_FOR_LENGTHS)
+    lengths = inner & LENGTH_MASK
+    head = [(0, 1), (15, 4), *((length, 3) for length in lengths[_LENGTH_ORDER].tolist()), (0, 1)]
+    values = inner[symbols] >> LENGTH_BITS | extra << lengths[symbols]
+    digits = np.unpackbits(values.astype("<u2").view(np.uint8), bitorder="little").reshape(-1, 16)
+    digits = digits[np.arange(16) < (lengths[symbols] + extra_bits)[:, None]]
+    body = int.from_bytes(np.packbits(digits, bitorder="little").tobytes(), "little")
+    return [joined(head), (body, len(digits))]
 
 
 def joined(fields: Iterable[Field]) -> Field:
@@ -85,13 +91,15 @@ def _huffman(counts: Array, rising: Array, limit: int, code: Array) -> None:
         for node in range(len(depth) - 2, -1, -1):
             depth[node] = depth[depth[node]] + 1
             longest = max(longest, depth[node])
+    firsts, number = np.zeros(limit + 1, np.int64), 0
     for leaf in range(leaves):
-        code[rising[leaf]] = depth[leaf] << 16
-    number = 0
+        code[rising[leaf]] = depth[leaf]
+        firsts[depth[leaf]] += 1
     for length in range(1, longest + 1):
-        for symbol in range(len(code)):
-            if code[symbol] >> 16 == length:
-                for bit in range(length):
-                    code[symbol] |= (number >> bit & 1) << (length - 1 - bit)
-                number += 1
-        number *= 2
+        firsts[length], number = number, 2 * (number + firsts[length])
+    for symbol in range(len(code)):
+        length, bits = int(np.int64(code[symbol])), 0
+        for bit in range(length):
+            bits = 2 * bits + (firsts[length] >> bit & 1)
+        code[symbol] = bits << LENGTH_BITS | length
+        firsts[length] += 1

@@ -12,7 +12,8 @@ import numpy as np
 from numpy import float32 as f32
 
 from splatflow.core.jit import inline, kernel
-from splatflow.formats.splat_values import Array, unit_quaternions
+from splatflow.formats.rounding.ellipsoids import FLAT_LOG_SCALE
+from splatflow.formats.splat_values import Array
 
 V2_STEPS = 127.5 * math.sqrt(2)
 V3_STEPS = 254 / math.pi
@@ -32,20 +33,13 @@ _W, _X, _Y, _Z, _RED, _GREEN, _BLUE, _STRIDE, _ABOUT_X, _ABOUT_Y, _ABOUT_Z, _LEA
 
 
 def encode_rotations(rotation: Array, log_scale: Array, version: int, strides: Array) -> Array:
-    """Return the pixels, as words, of splats from `least_turned` whose log scales are finite.
+    """Return the pixels, as words, of splats from `least_turned`.
 
     Each splat's bytes differ from 128 by multiples of its stride, which is a float32.
     """
     pixels = np.empty(len(rotation), "<u4")
     _encode(rotation.reshape(-1), log_scale.reshape(-1), strides, version == 3, pixels)
     return pixels
-
-
-def is_held_exactly(rotation: Array) -> bool:
-    """Whether most of these quaternions are ones that version 2 holds, as if read from it."""
-    codes = np.sort(abs(unit_quaternions(rotation)), axis=1)[:, :3] * V2_STEPS + 0.5
-    # Wide enough for values that have been through float16.
-    return bool(np.mean((abs(codes - np.rint(codes)) < 0.08).all(axis=1)) > 0.5)
 
 
 @inline
@@ -133,7 +127,7 @@ def _encode(rotation: Array, log_scale: Array, strides: Array, v3: bool, pixels:
             tile[_LEAST + at] = math.atan2(sine, tile[_W + at]) / max(sine, 1e-300) * V3_STEPS
         for at in range(rows):
             x, y, z = tile[_ABOUT_X + at], tile[_ABOUT_Y + at], tile[_ABOUT_Z + at]
-            top = max(x, max(y, z))
+            top = max(max(x, y), max(z, f32(FLAT_LOG_SCALE)))
             x, y, z = _variance(x, top), _variance(y, top), _variance(z, top)
             tile[_ABOUT_X + at], tile[_ABOUT_Y + at] = _turn_cost(y, z), _turn_cost(x, z)
             tile[_ABOUT_Z + at], scale = _turn_cost(x, y), tile[_LEAST + at]

@@ -12,7 +12,7 @@ import numpy as np
 from splatflow.core.sizes import MB, ceil_div
 from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
-from splatflow.formats.sog.archive import zip_files
+from splatflow.formats.sog.archive import zip_pieces
 from splatflow.formats.sog.decode import from_log
 from splatflow.formats.sog.encode import MAX_PALETTE, encode_sog
 from splatflow.formats.sog.streamed import LeafRows, LodMeta, LodNode, dump_lod_meta
@@ -24,7 +24,7 @@ from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, RecordField, Rows
 from splatflow.splats.viewer import harmonics
 from splatflow.splats.viewer.inlining import inlined, inlined_size
-from splatflow.splats.writers.sog import SogStyle
+from splatflow.splats.writers.sog_file import SogStyle
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Piece, Span, spilled
 from splatflow.storage.requests import requests_to_write
@@ -166,7 +166,7 @@ def _encode(
         _round_positions(block, steps)
         runs, most = [0, len(position)], _palette_for(len(position), count, coeffs_of(block))
         files = encode_sog(block, model=model, runs=runs, most_palette=most, labelled=labelled)
-        sog = zip_files(files)
+        sog = b"".join(zip_pieces(files))
         text, along = spilled(folder / name, inlined(name, sog)), np.asfortranarray(position)
         return _Encoded(text, len(position), along.min(axis=0), along.max(axis=0))
 

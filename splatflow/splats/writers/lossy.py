@@ -92,10 +92,14 @@ def valid_count(tallies: Sequence[WriteCounts]) -> int:
     return count
 
 
+def warn_of_invalid(count: int, format_name: str) -> None:
+    if count:
+        warn(f"Dropped {count:,} invalid splats, which {format_name} cannot hold.")
+
+
 def written(rows: Arrangement, tallies: Sequence[WriteCounts], format_name: str) -> Written:
     """Say what the format could not hold, and return the writer's result."""
-    if invalid := rows.count - (count := valid_count(tallies)):
-        warn(f"Dropped {invalid:,} invalid splats, which {format_name} cannot hold.")
+    warn_of_invalid(rows.count - (count := valid_count(tallies)), format_name)
     clamped: Clamped = sum((Counter(tally.clamped) for tally in tallies), Counter())
     if clamped:
         causes = "; ".join(f"{splats:,} with {what}" for what, splats in sorted(clamped.items()))

@@ -17,7 +17,7 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.sog.decode import META_NAME, decode_sog, parse_meta
-from splatflow.formats.sog.encode import position_error
+from splatflow.formats.sog.positions import position_error
 from splatflow.formats.sog.streamed import MAX_LEVELS, LeafRows, LodMeta, LodNode, dump_lod_meta
 from splatflow.formats.splat_values import Array
 from splatflow.lod.rules import AUDIT_FILES, LodRules, rules_asked_by
@@ -36,7 +36,8 @@ from splatflow.splats.levels.windows import Cell, RecordSpan, merging_sink, read
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless
 from splatflow.splats.writers import lossy
-from splatflow.splats.writers.sog import SogStyle, by_version
+from splatflow.splats.writers.sog import by_version
+from splatflow.splats.writers.sog_file import SogStyle
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
 

@@ -17,6 +17,7 @@ import xarray as xr
 
 import splatflow as sf
 from splatflow.core.errors import SplatflowError, SplatflowWarning
+from splatflow.formats.sog.encode import encode_sog
 from splatflow.splats.cloud import DIMS
 from tests.support.web_formats import (
     assert_within,
@@ -186,32 +187,47 @@ def test_unpacking_is_refused_against_the_budget(large, tmp_path, name):
         sf.open_cloud(tmp_path / name, resources=sf.Resources(memory="5MB"))
 
 
-def test_one_sog_is_refused_against_the_budget_by_the_splats_that_are_kept(tmp_path):
-    cloud = cloud_of(
-        {
-            name: np.resize(values, (400_000, *values.shape[1:]))
-            for name, values in random_block(99).items()
-        }
-    )
+@pytest.mark.parametrize(("count", "coeffs"), [(3_000_000, 0), (400_000, 3)])
+def test_one_sog_is_refused_against_the_budget_by_the_splats_that_are_kept(tmp_path, count, coeffs):
+    block = random_block(1, coeffs).items()
+    cloud = cloud_of({name: np.broadcast_to(at, (count, *at.shape[1:])) for name, at in block})
     resources = sf.Resources(memory="70MB")
-    with pytest.raises(SplatflowError, match=r"one SOG file of 400,000 splats needs.*lod-meta"):
+    with pytest.raises(SplatflowError, match=rf"one SOG file of {count:,} splats needs.*lod-meta"):
         sf.write_cloud(cloud, tmp_path / "a.sog", resources=resources)
     assert not list(tmp_path.iterdir())
-    few = cloud.assign(keep=("splat", np.arange(400_000) < 99))
+    few = cloud.assign(keep=("splat", np.arange(count) < 99))
     assert sf.write_cloud(few, tmp_path / "a.sog", resources=resources).count == 99
 
 
 def test_one_sog_fits_the_budget_that_its_refusal_advises_on_any_threads(tmp_path):
-    block = random_block(99).items()
-    cloud = cloud_of({name: np.resize(at, (1_000_000, *at.shape[1:])) for name, at in block})
+    block = random_block(99, 3).items()
+    cloud = cloud_of({name: np.resize(at, (300_000, *at.shape[1:])) for name, at in block})
 
     def write(memory):
         resources = sf.Resources(memory=memory, workers=16)
         return sf.write_cloud(cloud, tmp_path / "a.sog", resources=resources)
 
     with pytest.raises(SplatflowError, match="one SOG file") as refusal:
-        write("100MB")
-    assert write(re.search(r"at least (\d+MB)", str(refusal.value))[1]).count == 1_000_000
+        write("70MB")
+    assert write(re.search(r"at least (\d+MB)", str(refusal.value))[1]).count == 300_000
+
+
+@pytest.mark.parametrize(("order", "name"), [("keep", "a.sog"), ("tight", "meta.json")])
+def test_a_sog_that_is_made_in_ranges_is_that_of_its_whole_block(large, tmp_path, order, name):
+    block = {name: at.copy() for name, at in large.items() if name != "sh_rest"}
+    block["rotation"][::1000] = 0
+    kept, valid = block["sh_dc"][:, 0] > -1.5, block["rotation"].any(axis=1)
+    cloud = cloud_of(block).assign(keep=("splat", kept))
+    with pytest.warns(UserWarning, match=f"Dropped {np.sum(kept & ~valid)} invalid"):
+        written = sf.write_cloud(cloud, tmp_path / "out" / name, order=order)
+    assert written.dropped["invalid"] == np.sum(kept & ~valid)
+    rest = cloud_of({name: at[kept & valid] for name, at in block.items()})
+    sf.write_cloud(rest, tmp_path / "a.ply", order="keep" if order == "keep" else "morton")
+    runs = [0, written.count] if order == "tight" else []
+    files = encode_sog(read(tmp_path / "a.ply"), runs=runs)
+    found = tmp_path / "out" if name == "meta.json" else zipfile.Path(tmp_path / "out" / name)
+    assert written.count > 2**16
+    assert [name for name, data in files.items() if (found / name).read_bytes() != data] == []
 
 
 def test_files_of_one_block_open_lazily(streamed, no_compute):

@@ -1,0 +1,290 @@
+"""What a SOG file must know of all its splats before it rounds one, and that rounding.
+
+A tally holds only whole numbers and extremes, so no order or grouping of the splats changes it.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import float32 as f32
+
+from splatflow.core.intrinsics import copy_items, prefetch
+from splatflow.core.jit import inline, kernel
+from splatflow.formats import splat_values
+from splatflow.formats.rounding import ellipsoids
+from splatflow.formats.rounding.ellipsoids import FLAT_LOG_SCALE
+from splatflow.formats.sog.codebook import BINS, KNEE, fit_bins
+from splatflow.formats.sog.decode import V3_FULL_OPACITY
+from splatflow.formats.sog.positions import log_bounds
+from splatflow.formats.sog.rotation import V2_STEPS, encode_rotations
+from splatflow.formats.splat_values import EXCESS, Array, Block
+from splatflow.formats.strided import counting, flat_rows
+
+RECORD_WORDS = 6
+"""A float32 position, and the pixels of rotation, scale and colour."""
+TALLY_BYTES = 2 * BINS * 48
+"""The most that making or joining tallies holds."""
+AREA_POWER = 0.25
+"""Large splats cover more pixels, but far less than their area says: most are far away."""
+
+_SCALE_THRIFT, _COLOUR_THRIFT = 4, 3
+"""With these, their errors stay well below those of positions or rotations in real captures."""
+# A pixel's blur hides an axis as it gets shorter than the longest.
+_FADING, _THINNEST = 0.3, 0.15
+_FAINTEST = 0.005
+# So the weights of a full file add up within 64 bits.
+_HEAVIEST, _LARGEST_LOG_AREA = 2.0**34, 14
+_LATTICE_SLACK = 0.08
+"""In steps of rotation. Wide enough for values that have been through float16."""
+_SLICE_ROWS = 1 << 14
+
+# The columns of a tile, which a loop can vectorize over.
+_TILE = 128
+_PLACE, _SCALE, _COLOUR, _TURN, _LOGIT, _VALID, _WEIGHT, _END = (
+    _TILE * column for column in (0, 3, 6, 9, 13, 14, 15, 21)
+)
+
+
+class Tally(NamedTuple):
+    """Of the valid splats. The bins of colours follow those of log scales."""
+
+    splats: int
+    on_lattice: int
+    """Those with a rotation that version 2 holds exactly, as if read from it."""
+    box: Array
+    most_excess: float
+    bins: Array
+    weights: Array
+    counts: Array
+    """Each bin's count, and the bits of its value that is farthest from zero."""
+
+    @classmethod
+    def of(cls, blocks: Iterable[tuple[Block, Array]]) -> "Tally":
+        """Tally some rows of each block."""
+        sums, totals, excess = np.zeros((2 * BINS, 2), np.uint64), np.zeros(2, np.int64), 0.0
+        box, weights = np.repeat([np.inf, -np.inf], 3).astype(f32), sums.reshape(-1)
+        for block, rows in blocks:
+            names = "position", "log_scale", "sh_dc", "rotation", "opacity_logit"
+            tables: Any = [part for name in names for part in _flat(block[name])]
+            _tally(rows, weights, weights.view(np.uint32), box, totals, *tables)
+            if EXCESS in block:
+                excess = float(splat_values.excess_in(block)[rows].max(initial=excess))
+            del block, tables  # Or it is held while the next is read.
+        used = sums.take(bins := np.flatnonzero(sums[:, 0] != 0), axis=0)
+        counts = used.view(np.uint32)[:, 2:].copy()
+        splats, on_lattice = totals.tolist()
+        return cls(splats, on_lattice, box.reshape(2, 3), excess, bins, used[:, 0].copy(), counts)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tally"]) -> "Tally":
+        weights, counts = np.zeros(2 * BINS, np.uint64), np.zeros((2, 2 * BINS), np.uint32)
+        for part in parts:
+            weights[part.bins] += part.weights
+            counts[0][part.bins] += part.counts[:, 0]
+            counts[1][part.bins] = np.maximum(counts[1][part.bins], part.counts[:, 1])
+        splats, on_lattice, boxes, excesses, *_ = zip(*parts, strict=True)
+        box = np.array([np.min(boxes, axis=0)[0], np.max(boxes, axis=0)[1]])
+        bins = np.flatnonzero(weights)
+        own = bins, weights[bins], counts[:, bins].T
+        return cls(sum(splats), sum(on_lattice), box, max(excesses), *own)
+
+    def most_opacity(self, version: int) -> float:
+        return 1 + min(self.most_excess, splat_values.MOST_EXCESS * (version == 3))
+
+    def fitted(self, of_colours: bool) -> tuple[Array, Array]:
+        """Return a codebook, and the byte of each bin."""
+        own = slice(*np.searchsorted(self.bins, [BINS * of_colours, BINS * (1 + of_colours)]))
+        counts, bits = self.counts[own].T
+        thrift = _COLOUR_THRIFT if of_colours else _SCALE_THRIFT
+        values, mass = bits.view(f32).astype(np.float64), self.weights[own].astype(np.float64)
+        return fit_bins(self.bins[own] % BINS, values, mass, counts * (thrift / 3 / self.splats))
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Turns the valid splats of a tally into records."""
+
+    version: int
+    ways: int
+    bounds: Array
+    scales: Array
+    colours: Array
+    code_of_bin: Array
+
+    @classmethod
+    def of(cls, tally: Tally, version: int, is_2dgs: bool) -> "Rounding":
+        ways = ellipsoids.SAME_THIRD if is_2dgs else ellipsoids.ANY_WAY
+        if version == 3:  # Its steps are widest near the identity.
+            ways = ellipsoids.AS_GIVEN
+        elif 2 * tally.on_lattice > tally.splats:
+            ways = ellipsoids.SAME_SCALES  # Any other would round them a second time.
+        (scales, colours), codes = zip(*map(tally.fitted, (False, True)), strict=True)
+        return cls(version, ways, log_bounds(tally.box), scales, colours, np.concatenate(codes))
+
+    def pack(self, block: Block, records: Array, slots: Array) -> None:
+        """Make `records[slots]` from all the splats of a block."""
+        for start in range(0, len(slots), _SLICE_ROWS):
+            part = slice(start, start + _SLICE_ROWS)
+            some = {name: values[part] for name, values in block.items()}
+            turned, scales = ellipsoids.least_turned(some["rotation"], some["log_scale"], self.ways)
+            quats = encode_rotations(turned, scales, self.version, np.ones(len(scales), f32))
+            given = *_flat(some["position"]), *_flat(some["sh_dc"]), scales.reshape(-1), quats
+            alpha = alpha_of(some, self.version)
+            _pack(*given, alpha, self.code_of_bin, records.reshape(-1), slots[part])
+
+    def records(self, block: Block) -> Array:
+        records = np.empty((count := len(block["position"]), RECORD_WORDS), np.uint32)
+        self.pack(block, records, counting(count))
+        return records
+
+    def log_scales_in(self, records: Array) -> Array:
+        return np.asarray(self.scales[records.view(np.uint8)[:, 16:19]])
+
+
+def alpha_of(block: Block, version: int) -> Array:
+    opacity = splat_values.opacity_of(block["opacity_logit"])
+    if version == 2:
+        return np.asarray(np.rint(opacity * 255), np.uint8)
+    opacity += np.minimum(splat_values.excess_in(block), splat_values.MOST_EXCESS)
+    return splat_values.to_bytes(np.sqrt(opacity) * V3_FULL_OPACITY)
+
+
+def _flat(values: Array) -> tuple[Array, int]:
+    return flat_rows(np.asarray(values, f32))
+
+
+@inline
+def _bin(value: Any) -> Any:
+    """It is in range for any value, though the source may have changed since it was tallied."""
+    place = (value / (abs(value) + f32(KNEE)) + f32(1)) * f32(BINS // 2)
+    return np.uint32(np.int32(min(place, f32(BINS - 1)) if place > 0 else f32(0)))
+
+
+@inline
+def _rough_exp(power: Any) -> Any:
+    """Within 4%, for a power within ±80. A float's bits are about its logarithm."""
+    return np.int32(power * f32(2**23 / 0.693147) + f32(126.95 * 2**23)).view(f32)
+
+
+@inline
+def _is_on_lattice(part: Any, largest: Any, scale: Any) -> Any:
+    code = abs(part) * scale
+    return (abs(code - np.floor(code) - f32(0.5)) < f32(_LATTICE_SLACK)) | (abs(part) == largest)
+
+
+@kernel
+def _tally(
+    rows: Array,
+    weights: Array,
+    counts: Array,
+    box: Array,
+    totals: Array,
+    position: Array,
+    position_stride: int,
+    log_scale: Array,
+    scale_stride: int,
+    sh_dc: Array,
+    colour_stride: int,
+    rotation: Array,
+    rotation_stride: int,
+    logit: Array,
+    logit_stride: int,
+) -> None:
+    """`weights` and `counts` are views of one table, so that a bin is in one line of cache."""
+    u, zero, one = np.uint64, f32(0), f32(1)
+    tile, bins = np.empty(_END, f32), np.empty(6 * _TILE, np.uint32)
+    for start in range(0, len(rows), _TILE):
+        held, on_lattice, valid = min(_TILE, len(rows) - start), 0, 0
+        for at in range(_TILE):  # Only a loop of a fixed length vectorizes.
+            row = np.int64(rows[u(start + min(at, held - 1))])
+            prefetch(position, (row + _TILE) * position_stride)
+            for axis in range(3):
+                tile[_PLACE + axis * _TILE + at] = position[u(row * position_stride + axis)]
+                tile[_SCALE + axis * _TILE + at] = log_scale[u(row * scale_stride + axis)]
+                tile[_COLOUR + axis * _TILE + at] = sh_dc[u(row * colour_stride + axis)]
+            for part in range(4):
+                tile[_TURN + part * _TILE + at] = rotation[u(row * rotation_stride + part)]
+            tile[_LOGIT + at] = logit[u(row * logit_stride)]
+        for at in range(_TILE):
+            flaw = zero  # It becomes NaN, as zero times any value that is not finite is.
+            for axis in range(3):
+                size = tile[_SCALE + axis * _TILE + at]
+                size = f32(FLAT_LOG_SCALE) if size < f32(FLAT_LOG_SCALE) else size
+                flaw += zero * size + zero * tile[_PLACE + axis * _TILE + at]
+                flaw += zero * tile[_COLOUR + axis * _TILE + at]
+                tile[_SCALE + axis * _TILE + at] = size
+            w, x = tile[_TURN + at], tile[_TURN + _TILE + at]
+            y, z = tile[_TURN + 2 * _TILE + at], tile[_TURN + 3 * _TILE + at]
+            largest, own = max(max(abs(w), abs(x)), max(abs(y), abs(z))), tile[_LOGIT + at]
+            flaw += zero * w + zero * x + zero * y + zero * z
+            is_valid = (flaw == 0) & (largest > 0) & (own == own) & (at < held)
+            scale = f32(V2_STEPS) / np.sqrt(w * w + x * x + y * y + z * z)
+            fits = _is_on_lattice(w, largest, scale) & _is_on_lattice(x, largest, scale)
+            fits &= _is_on_lattice(y, largest, scale) & _is_on_lattice(z, largest, scale)
+            valid, on_lattice = valid + is_valid, on_lattice + (fits & is_valid)
+            tile[_VALID + at] = one if is_valid else zero
+        for at in range(_TILE):
+            x, y, z = tile[_SCALE + at], tile[_SCALE + _TILE + at], tile[_SCALE + 2 * _TILE + at]
+            top, log_area = max(max(x, y), z), max(x, y) + max(min(x, y), z)
+            odds = _rough_exp(min(max(-tile[_LOGIT + at], f32(-20)), f32(20)))
+            size = _rough_exp(f32(AREA_POWER) * min(log_area - f32(_LARGEST_LOG_AREA), zero))
+            shows = (one / (one + odds) + f32(_FAINTEST)) * size
+            for axis in range(3):
+                shorter = top - tile[_SCALE + axis * _TILE + at]
+                sharp = max(one - f32(_FADING) * shorter, f32(_THINNEST))
+                weight = shows * shows * sharp * sharp * sharp
+                tile[_WEIGHT + axis * _TILE + at] = weight * f32(_HEAVIEST) + one
+                tile[_WEIGHT + (3 + axis) * _TILE + at] = shows * f32(_HEAVIEST) + one
+        for at in range(6 * _TILE):
+            bins[at] = _bin(tile[_SCALE + at])
+        for at in range(_TILE):
+            if tile[_VALID + at]:
+                for axis in range(3):
+                    own = tile[_PLACE + axis * _TILE + at]
+                    if (own < box[axis]) | (own > box[3 + axis]):
+                        box[axis], box[3 + axis] = min(box[axis], own), max(box[3 + axis], own)
+                for column in range(6):
+                    cell = column * _TILE + at
+                    found = u(bins[cell] + BINS * (column // 3))
+                    bits = f32(tile[_SCALE + cell]).view(np.uint32)
+                    weights[u(2) * found] += u(np.int64(tile[_WEIGHT + cell]))
+                    counts[u(4) * found + u(2)] += 1
+                    counts[u(4) * found + u(3)] = max(counts[u(4) * found + u(3)], bits)
+        totals[0] += valid
+        totals[1] += on_lattice
+
+
+@kernel
+def _pack(
+    position: Array,
+    position_stride: int,
+    sh_dc: Array,
+    colour_stride: int,
+    log_scale: Array,
+    quats: Array,
+    alpha: Array,
+    code_of_bin: Array,
+    records: Array,
+    slots: Array,
+) -> None:
+    u, values, bins = np.uint64, np.zeros(6 * _TILE, f32), np.empty(6 * _TILE, np.uint32)
+    for start in range(0, len(slots), _TILE):
+        held = min(_TILE, len(slots) - start)
+        copy_items(values, 0, log_scale, 3 * start, 3 * held)
+        for at in range(held):
+            prefetch(records, RECORD_WORDS * np.int64(slots[u(start + at)]) + 3)
+            copy_items(values, 3 * (_TILE + at), sh_dc, (start + at) * colour_stride, 3)
+        for at in range(3 * _TILE):
+            bins[at] = _bin(max(values[at], f32(FLAT_LOG_SCALE)))
+            bins[3 * _TILE + at] = _bin(values[3 * _TILE + at]) + BINS
+        for at in range(held):
+            row, scale = u(start + at), np.int64(0xFF000000)
+            first, colour = u(RECORD_WORDS) * u(slots[row]), np.int64(alpha[row]) << 24
+            for axis in range(3):
+                scale |= np.int64(code_of_bin[bins[u(3 * at + axis)]]) << 8 * axis
+                colour |= np.int64(code_of_bin[bins[u(3 * (_TILE + at) + axis)]]) << 8 * axis
+            copy_items(records, first, position, (start + at) * position_stride, 3)
+            records[first + u(3)], records[first + u(4)] = quats[row], scale
+            records[first + u(5)] = colour
