@@ -1,30 +1,45 @@
-"""Compile kernels with numba. `jit` imports this when the first of them is called."""
+"""Compile kernels with numba. `jit` imports this when the cache lacks one."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba.core import event
+from numba.core import event, intrinsics
 from numba.core.registry import cpu_target
 
 from splatflow.core import lowering, progress, signatures  # noqa: F401
 from splatflow.core.errors import SplatflowError
 from splatflow.core.heap import owns_process, release_freed_memory
-from splatflow.core.kernel_cache import KernelCache
+from splatflow.core.kernel_cache import Entry
 from splatflow.core.lean_compiler import LeanCompiler
+from splatflow.core.machine_code import MachineCode
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "pipeline_class": LeanCompiler}
 
 
-def cached(function: Callable[..., Any], on_miss: Sequence[Callable[[str], None]]) -> Any:
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
-    dispatcher._cache = KernelCache(function, on_miss)
-    return dispatcher
+def dispatcher_of(function: Callable[..., Any]) -> Any:
+    return numba.njit(nogil=True, **_OPTIONS)(function)
 
 
-def inlined(function: Callable[..., Any]) -> Any:
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+def compiled(function: Callable[..., Any], line: str) -> MachineCode:
+    dispatcher = dispatcher_of(function)
+    dispatcher.compile(signatures.types_in(line))
+    (result,) = dispatcher.overloads.values()
+    # Such code holds addresses in this process, as of a large global array.
+    assert not result.library.has_dynamic_globals, f"{line} cannot be cached."
+    environments = [result.environment, *result._find_referenced_environments()]
+    return MachineCode(
+        result.library._get_compiled_object(),
+        result.fndesc.llvm_cpython_wrapper_name,
+        {environment.env_name: list(environment.consts) for environment in environments},
+        tuple(intrinsics.INTR_MATH),
+    )
+
+
+def inner(function: Callable[..., Any], is_inlined: bool) -> Any:
+    """Return what kernels call."""
+    return numba.njit(forceinline=is_inlined, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 def load_tables() -> None:
@@ -32,19 +47,15 @@ def load_tables() -> None:
     cpu_target.target_context.refresh()
 
 
-def is_cached(kernel: Any, line: str) -> bool:
-    return kernel.dispatcher()._cache.read(line) is not None
-
-
 def ensure_cached(line: str) -> bool:
     """Put a line of `signatures.txt` in the cache, and return whether it had to be compiled."""
-    if is_cached(kernel := signatures.kernel_of(line), line):
+    entry = Entry(function := signatures.kernel_of(line).function, line)
+    if entry.read():
         return False
-    dispatcher = kernel.dispatcher()
-    if dispatcher._cache.writable_folder():
-        dispatcher.compile(signatures.types_in(line))
-    if not is_cached(kernel, line):
-        folders = " or ".join(map(str, dispatcher._cache.folders))
+    if entry.writable_folder():
+        entry.write(compiled(function, line))
+    if not entry.read():
+        folders = " or ".join(map(str, entry.folders()))
         raise SplatflowError(
             f"nothing can be written in {folders}. Set NUMBA_CACHE_DIR to a folder with room."
         )

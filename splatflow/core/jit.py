@@ -6,9 +6,14 @@ A new kernel, or new types of arguments, needs its line in `signatures.txt`.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import update_wrapper
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from splatflow.core import signatures
+
+if TYPE_CHECKING:
+    from splatflow.core.machine_code import MachineCode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,28 +40,47 @@ def inline(function: Function) -> Function:
 
 
 class Deferred:
-    """Imports numba when first used, so that a job can plan, refuse or begin before that."""
+    """Loads machine code when first called, and imports numba only if that must be compiled."""
 
     def __init__(self, function: Callable[..., Any], is_kernel: bool) -> None:
         update_wrapper(self, function)
-        self._function, self._is_kernel = function, is_kernel
+        self.function, self._is_kernel = function, is_kernel
         self._dispatcher: Any = None
+        self._loaded: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        return (self._dispatcher or self.dispatcher())(*args)
+        kinds = signatures.kinds_of(args)
+        return (self._loaded.get(kinds) or self._load(kinds, args))(*args)
 
     @property
     def _numba_type_(self) -> Any:
         """How numba takes it, inside another kernel."""
-        return self.dispatcher()._numba_type_
+        if self._dispatcher is None:  # numba's lock is held here.
+            from splatflow.core import compiler
 
-    def dispatcher(self) -> Any:
+            self._dispatcher = compiler.inner(self.function, is_inlined=not self._is_kernel)
+        return self._dispatcher._numba_type_
+
+    def _load(self, kinds: Hashable, args: tuple[Any, ...]) -> Callable[..., Any]:
         with _lock:
-            if self._dispatcher is None:
-                from splatflow.core import compiler
+            if kinds not in self._loaded:
+                from splatflow.core import machine_code
 
-                if self._is_kernel:
-                    self._dispatcher = compiler.cached(self._function, on_cache_miss)
-                else:
-                    self._dispatcher = compiler.inlined(self._function)
-        return self._dispatcher
+                line = signatures.line_of(self.function, args)
+                signatures.log(line)
+                self._loaded[kinds] = machine_code.load(self._code(line), self.function.__name__)
+        return self._loaded[kinds]
+
+    def _code(self, line: str) -> "MachineCode":
+        from splatflow.core.kernel_cache import Entry
+
+        entry = Entry(self.function, line)
+        if not (code := entry.read()) and on_cache_miss and entry.writable_folder():
+            for action in on_cache_miss:
+                action(line)
+            code = entry.read()
+        if not code:
+            from splatflow.core import compiler
+
+            entry.write(code := compiler.compiled(self.function, line))
+        return code

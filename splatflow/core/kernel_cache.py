@@ -1,7 +1,7 @@
 """Compiled kernels on disk: quick to load, safe against damage, and usable where none may write.
 
 numba's own cache reads only a folder that it can write, and its index files race between
-processes. Here each signature has one file for each processor. This rests on numba's private names.
+processes. Here each signature has one file for each processor.
 """
 
 import hashlib
@@ -10,91 +10,79 @@ import pickle
 import sys
 import uuid
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numba
-from numba.core import serialize
-from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
-from numba.core.registry import cpu_target
-from numba.core.runtime import rtsys
-from numba.misc.appdirs import AppDirs
+from llvmlite import binding as llvm
 
-from splatflow.core import signatures
+from splatflow.core.machine_code import MachineCode, numba_folder
 from splatflow.core.version import __version__
 
 _CHECKSUM_BYTES = 4
 _LOWERINGS = sorted(Path(__file__).parent.glob("*lowering.py"))
+_SETTINGS = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX", "NUMBA_BOUNDSCHECK")
 
 
-class KernelCache(NullCache):  # type: ignore[misc]
-    """Stands in for a dispatcher's cache, which numba calls with the compiler's lock held."""
+class Entry:
+    """The place of one line of `signatures.txt`."""
 
-    def __init__(self, function: Callable[..., Any], on_miss: Sequence[Callable[[str], None]]):
-        self._on_miss = on_miss
-        self._function, source = function, Path(function.__code__.co_filename)
-        self._stamp = b"".join(map(_digest_of, [source, *_LOWERINGS]))
-        if numba.config.CACHE_DIR:
-            self.folders = [Path(numba.config.CACHE_DIR, "splatflow")]
-        else:
-            users = Path(AppDirs("numba", appauthor=False).user_cache_dir, "splatflow")
-            self.folders = [source.with_name("__pycache__"), users]
+    def __init__(self, function: Callable[..., Any], line: str) -> None:
+        self._source = Path(function.__code__.co_filename)
+        self._stamp = b"".join(map(_digest_of, [self._source, *_LOWERINGS]))
+        versions = __version__, _digest_of(numba_folder() / "_version.py")
+        target = sys.implementation.cache_tag, _processor(), *map(os.environ.get, _SETTINGS)
+        key = hashlib.sha256(repr((line, versions, target)).encode()).hexdigest()[:16]
+        self._name = f"{function.__name__}-{key}.kernel"
 
-    def load_overload(self, kinds: Any, context: Any) -> Any:
-        """It skips the third of a second in which numba imports all that it can compile."""
-        rtsys.initialize(context)
-        line = signatures.line_of(self._function, kinds)
-        if log := os.environ.get(signatures.LOG_VARIABLE):
-            with suppress(OSError), open(log, "a") as file:
-                file.write(line + "\n")
-        if not (found := self.read(line)) and self._on_miss and self.writable_folder():
-            for action in self._on_miss:
-                action(line)
-            found = self.read(line)
-        return CompileResult._rebuild(context, *pickle.loads(found)) if found else None
+    def folders(self) -> Iterator[Path]:
+        if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+            yield Path(chosen, "splatflow")
+            return
+        yield self._source.with_name("__pycache__")
+        import platformdirs
 
-    def save_overload(self, kinds: Any, result: Any) -> None:
-        # Such code holds addresses in this process, as of a large global array.
-        assert not result.library.has_dynamic_globals, f"{self._function} cannot be cached."
+        yield platformdirs.user_cache_path("splatflow", appauthor=False)
+
+    def read(self) -> MachineCode | None:
+        """Catching pickle's errors would not do: damaged machine code loads, and then errs."""
+        for folder in self.folders():
+            with suppress(OSError):
+                whole = (folder / self._name).read_bytes()
+                data = whole[:-_CHECKSUM_BYTES]
+                if data.startswith(self._stamp) and whole.endswith(_checksum(data)):
+                    return MachineCode(*pickle.loads(data[len(self._stamp) :]))
+        return None
+
+    def write(self, code: MachineCode) -> None:
         if not (folder := self.writable_folder()):
             return
-        data = self._stamp + serialize.dumps(result._replace(type_annotation="")._reduce())
-        path = folder / self._file_name(signatures.line_of(self._function, kinds))
+        data = self._stamp + pickle.dumps(tuple(code))
         unfinished = folder / f"{uuid.uuid4().hex}.tmp"
         try:
             unfinished.write_bytes(data + _checksum(data))
-            unfinished.replace(path)
+            unfinished.replace(folder / self._name)
         except OSError:  # The disk is full, or on Windows another process reads the file.
             with suppress(OSError):
                 unfinished.unlink()
 
-    def read(self, line: str) -> bytes | None:
-        """Catching pickle's errors would not do: damaged machine code loads, and then errs."""
-        for folder in self.folders:
-            with suppress(OSError):
-                whole = (folder / self._file_name(line)).read_bytes()
-                data = whole[:-_CHECKSUM_BYTES]
-                if data.startswith(self._stamp) and whole.endswith(_checksum(data)):
-                    return data[len(self._stamp) :]
-        return None
-
     def writable_folder(self) -> Path | None:
-        for folder in self.folders:
+        for folder in self.folders():
             with suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
                 if os.access(folder, os.W_OK):
                     return folder
         return None
 
-    def _file_name(self, line: str) -> str:
-        processor = cpu_target.target_context.codegen().magic_tuple()
-        versions = __version__, numba.__version__, sys.implementation.cache_tag
-        key = hashlib.sha256(repr((line, processor, versions)).encode()).hexdigest()[:16]
-        return f"{self._function.__name__}-{key}.kernel"
+
+@cache
+def _processor() -> list[str]:
+    names = [llvm.get_process_triple(), llvm.get_host_cpu_name()]
+    with suppress(RuntimeError):  # LLVM cannot list those of every processor.
+        names.append(llvm.get_host_cpu_features().flatten())
+    return names
 
 
 @cache

@@ -32,7 +32,7 @@ def test_a_plain_conversion_imports_no_optional_package(tmp_path):
     modules = imported_by(
         "convert", save_ply(random_cloud(10), tmp_path / "a.ply"), tmp_path / "b.compressed.ply"
     )
-    assert "numba" in modules
+    assert "llvmlite" in modules
     assert not modules & {"distributed", "zarr", "s3fs", "aiohttp", "rasterio", "pydantic"}
 
 

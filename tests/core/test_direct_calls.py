@@ -4,7 +4,7 @@ import numba
 import numpy as np
 import pytest
 
-from splatflow.core import compiler
+from splatflow.core import compiler, jit
 
 
 def calls(small, large, nan, floats):
@@ -21,12 +21,12 @@ def room(count):
 
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
 
 
 @pytest.mark.slow
 def test_the_results_are_numbas():
-    kernels = compiler.cached(calls, []), numba.njit(calls)
+    kernels = compiler.dispatcher_of(calls), numba.njit(calls)
     ours, plain = (
         kernel(np.uint8(3), 700, np.float32("nan"), np.float32([1, -2.75])) for kernel in kernels
     )
@@ -35,7 +35,7 @@ def test_the_results_are_numbas():
 
 
 def test_a_negative_size_is_refused():
-    kernel = compiler.cached(room, [])
+    kernel = jit.Deferred(room, is_kernel=True)
     assert kernel(5) == 5
     with pytest.raises(ValueError, match="negative dimensions"):
         kernel(-1)

@@ -16,7 +16,6 @@ def test_every_kernel_is_listed_with_its_arguments():
     for line in lines:
         kernel, kinds = signatures.kernel_of(line), signatures.types_in(line)
         inspect.signature(kernel).bind(*kinds)
-        assert signatures.line_of(kernel, kinds) == line
 
 
 def test_a_line_gives_back_the_types_that_numba_sees():
@@ -24,7 +23,8 @@ def test_a_line_gives_back_the_types_that_numba_sees():
     arrays = table, table.T, table[:, ::2], np.frombuffer(bytes(9), "u4", offset=1), table > 0
     values = *arrays, 1, 0.5, True, None, np.uint16(1), (1, 2), (table, 1), (1,)
     kinds = tuple(map(numba.typeof, values))
-    assert signatures.types_in(signatures.line_of(updated, kinds)) == kinds
+    assert signatures.types_in(signatures.line_of(updated, values)) == kinds
+    assert len({signatures.kinds_of((value,)) for value in values}) == len(set(kinds))
 
 
 def test_updating_replaces_what_changed_and_keeps_what_did_not_run():

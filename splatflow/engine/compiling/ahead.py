@@ -75,10 +75,10 @@ class _Crew:
             self._changed.wait_for(lambda: line not in self._elsewhere)
 
     def _hire(self, limit: int) -> None:
-        from splatflow.core.compiler import is_cached
+        from splatflow.core.kernel_cache import Entry
 
         for line, kernel in _imported_kernels():
-            if line not in self._seen and not is_cached(kernel, line):
+            if line not in self._seen and not Entry(kernel.function, line).read():
                 self._waiting.append(line)
             self._seen.add(line)
         while len(self._compilers) < min(limit, ceil_div(len(self._waiting), _KERNELS_PER_PROCESS)):
