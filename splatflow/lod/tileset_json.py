@@ -51,5 +51,5 @@ def tileset_pieces(
     }
     first, *rest = root
     # The root's own members follow those above, in place of its opening brace.
-    first = first[1:] if isinstance(first, bytes) else Span(first.location, 1, first.size - 1)
+    first = Span(first.location, 1, first.size - 1) if isinstance(first, Span) else first[1:]
     return [json.dumps(opening, allow_nan=False).encode()[:-2] + b",\n", first, *rest, b"}\n"]

@@ -6,11 +6,12 @@ the same thin axis. Both make a file smaller, and the splat is the same.
 
 import itertools
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import float32 as f32
 
-from splatflow.core.intrinsics import prefetch
+from splatflow.core.intrinsics import copy_items, prefetch
 from splatflow.core.jit import kernel
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import flat_rows
@@ -21,7 +22,8 @@ FLAT_LOG_SCALE = -30.0
 """Stands for -inf, which JSON cannot hold, and for anything smaller: 1e-13 is flat at any scale."""
 
 _TILE = 256
-_W, _X, _Y, _Z, _WAYS, _MOST, _BEST = range(0, 7 * _TILE, _TILE)
+_W, _X, _Y, _Z, _WAYS, _MOST, _BEST, _CHOSEN = range(0, 8 * _TILE, _TILE)
+"""Where each column starts in a tile. The chosen turns are rows of four instead."""
 
 
 def _turns_of_a_cube() -> tuple[Array, Array]:
@@ -40,16 +42,35 @@ def _turns_of_a_cube() -> tuple[Array, Array]:
 _TURNS, _AXES = _turns_of_a_cube()
 
 
-def least_turned(rotation: Array, log_scale: Array, ways: int | Array) -> tuple[Array, Array]:
+class Lattice(NamedTuple):
+    """A format's quaternions. Three of their parts have whole codes, `abs(part) * steps + zero`."""
+
+    steps: float
+    zero: float
+    may_store_w: bool
+    ways: int
+    """Those that keep such a quaternion on the lattice."""
+
+
+_NO_LATTICE = Lattice(0.0, 0.5, False, AS_GIVEN)
+
+
+def least_turned(
+    rotation: Array, log_scale: Array, ways: int, lattice: Lattice = _NO_LATTICE
+) -> tuple[Array, Array]:
     """Return the same splats as unit quaternions with the largest w, and log scales.
 
-    `ways` is one of the sets, or one for each splat. A flat third axis stays third, where viewers
-    of 2DGS expect it. An invalid quaternion comes back with a NaN.
+    `ways` is one of the sets. A flat third axis stays third, where viewers of 2DGS expect it, and
+    what is on the `lattice` stays on it. An invalid quaternion comes back with a NaN.
     """
-    count, limits = len(rotation), np.array(ways, np.uint8, ndmin=1)
+    count = len(rotation)
     turned, scales = np.empty((count, 4), f32), np.empty((count, 3), f32)
-    turns, sizes = (flat_rows(np.asarray(at, f32)) for at in (rotation, log_scale))
-    _turn(*turns, *sizes, limits, np.ndim(ways), turned.reshape(-1), scales.reshape(-1))
+    given: list[Any] = [
+        *flat_rows(np.asarray(rotation, f32)),
+        *flat_rows(np.asarray(log_scale, f32)),
+    ]
+    given += [ways, *lattice, turned.reshape(-1), scales.reshape(-1)]
+    _turn(*given)
     return turned, scales
 
 
@@ -59,21 +80,29 @@ def _turn(
     stride: int,
     log_scale: Array,
     scale_stride: int,
-    ways: Array,
-    ways_stride: int,
+    ways: int,
+    steps: float,
+    zero: float,
+    may_store_w: bool,
+    lattice_ways: int,
     turned: Array,
     scales: Array,
 ) -> None:
-    u, tile, count = np.uint64, np.zeros(_BEST + _TILE, np.float32), len(turned) // 4
+    u, tile, count = np.uint64, np.zeros(_CHOSEN + 4 * _TILE, np.float32), len(turned) // 4
     for start in range(0, count, _TILE):
         rows = min(_TILE, count - start)
         for at in range(rows):
             row = start + at
             for part in range(4):
                 tile[_W + part * _TILE + at] = rotation[u(row * stride + part)]
-            is_thick = log_scale[u(row * scale_stride + 2)] > FLAT_LOG_SCALE
-            tile[_WAYS + at] = min(ways[u(row * ways_stride)], ANY_WAY if is_thick else SAME_THIRD)
+            tile[_WAYS + at] = log_scale[u(row * scale_stride + 2)]
         for at in range(_TILE):
+            whole = 0
+            for part in range(4):
+                code = abs(tile[_W + part * _TILE + at]) * f32(steps) + f32(zero)
+                whole += (abs(code - np.rint(code)) < f32(0.002)) & (may_store_w | (part > 0))
+            limit = f32(ANY_WAY if tile[_WAYS + at] > FLAT_LOG_SCALE else SAME_THIRD)
+            tile[_WAYS + at] = min(limit, f32(lattice_ways) if whole >= 3 else f32(ways))
             # In float64, since the squares of a valid float32 quaternion may underflow or overflow.
             w, x = np.float64(tile[_W + at]), np.float64(tile[_X + at])
             y, z = np.float64(tile[_Y + at]), np.float64(tile[_Z + at])
@@ -91,15 +120,19 @@ def _turn(
                     f32(way) if own > most else best,
                 )
         for at in range(rows):
-            best, row = u(tile[_BEST + at]), start + at
+            best, row = u(np.int32(tile[_BEST + at])), start + at
             prefetch(rotation, (row + _TILE) * stride)
-            s, a, b, c = _TURNS[best, 0], _TURNS[best, 1], _TURNS[best, 2], _TURNS[best, 3]
+            copy_items(tile, _CHOSEN + 4 * at, _TURNS, u(4) * best, 4)
+            for axis in range(3):
+                scales[u(3 * row + axis)] = log_scale[u(row * scale_stride + _AXES[best, axis])]
+        for at in range(_TILE):
+            s, a = tile[_CHOSEN + 4 * at], tile[_CHOSEN + 4 * at + 1]
+            b, c = tile[_CHOSEN + 4 * at + 2], tile[_CHOSEN + 4 * at + 3]
             p, i, j, k = tile[_W + at], tile[_X + at], tile[_Y + at], tile[_Z + at]
             real = p * s - i * a - j * b - k * c
             sign = np.copysign(f32(1), real)
-            turned[u(4 * row)] = sign * real
-            turned[u(4 * row + 1)] = sign * (p * a + i * s + j * c - k * b)
-            turned[u(4 * row + 2)] = sign * (p * b + j * s + k * a - i * c)
-            turned[u(4 * row + 3)] = sign * (p * c + k * s + i * b - j * a)
-            for axis in range(3):
-                scales[u(3 * row + axis)] = log_scale[u(row * scale_stride + _AXES[best, axis])]
+            tile[_CHOSEN + 4 * at] = sign * real
+            tile[_CHOSEN + 4 * at + 1] = sign * (p * a + i * s + j * c - k * b)
+            tile[_CHOSEN + 4 * at + 2] = sign * (p * b + j * s + k * a - i * c)
+            tile[_CHOSEN + 4 * at + 3] = sign * (p * c + k * s + i * b - j * a)
+        copy_items(turned, 4 * start, tile, _CHOSEN, 4 * rows)

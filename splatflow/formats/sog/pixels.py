@@ -66,7 +66,7 @@ def _look_up(pixels: Array, books: Array, values: Array) -> None:
 @kernel
 def _rotations_v2(pixels: Array, rotation: Array) -> None:
     for row in range(len(rotation) // 4):
-        at, dropped = 4 * row, np.int64(pixels[4 * row + 3]) - V2_FIRST_TAG
+        at, dropped = 4 * row, int(np.int64(pixels[4 * row + 3])) - V2_FIRST_TAG
         a, b, c = _V2_PARTS[pixels[at]], _V2_PARTS[pixels[at + 1]], _V2_PARTS[pixels[at + 2]]
         if dropped < 0:  # Viewers draw a pixel with no tag unrotated.
             a, b, c, dropped = 0.0, 0.0, 0.0, 0

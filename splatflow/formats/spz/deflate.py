@@ -96,11 +96,11 @@ def _write_blocks(data: Array, codes: Array, packed: Array) -> int:
         for at in range(start, stop - 3, 4):
             value = bits = 0
             for lane in range(4):
-                entry = np.int64(code[data[u(at + lane)]])
+                entry = int(np.int64(code[data[u(at + lane)]]))
                 value, bits = value | (entry & 0xFFFF) << bits, bits + (entry >> 16)
             end = _put(word, as_bytes, packed, end, value, bits)
         for at in range(stop - stop % 4, stop + 1):
-            entry = np.int64(code[data[at] if at < stop else _END_OF_BLOCK])
+            entry = int(np.int64(code[data[at] if at < stop else _END_OF_BLOCK]))
             end = _put(word, as_bytes, packed, end, entry & 0xFFFF, entry >> 16)
     # An empty stored block ends on a byte.
     end = _put(word, as_bytes, packed, end, 0, 3 + (-(end + 3) & 7))

@@ -8,8 +8,8 @@ from numpy import float32 as f32
 
 from splatflow.core.intrinsics import copy_items, prefetch
 from splatflow.core.jit import inline, kernel
-from splatflow.formats.rounding import ellipsoids
 from splatflow.formats.rounding.alpha import alpha_byte
+from splatflow.formats.rounding.ellipsoids import AS_GIVEN, SAME_SCALES, Lattice, least_turned
 from splatflow.formats.splat_values import Array, Block, Clamped, coeffs_of, unit_quaternions
 from splatflow.formats.spz.attributes import (
     COLOUR_SCALE,
@@ -21,6 +21,8 @@ from splatflow.formats.strided import flat_rows
 
 _FIRST_BAND_STEP, _HIGHER_BAND_STEP = 8, 16
 """Harmonics keep 5 and 4 bits of their bytes, as Niantic's library leaves them, to compress."""
+_LATTICE = Lattice(ROTATION_STEPS, 0.0, True, SAME_SCALES)
+_LATTICE_V2 = Lattice(127.5, 0.5, False, AS_GIVEN)
 
 # The bits of a splat's note.
 _INVALID, _ODD_COLOUR, _ODD_SCALE, _ODD_HARMONIC = 1, 2, 4, 8
@@ -29,10 +31,10 @@ _CLAMPS = {
     _ODD_SCALE: "a log scale outside -10 to 5.94",
     _ODD_HARMONIC: "a harmonic outside -1 to 1",
 }
-_COLOUR_GAIN = 255 * COLOUR_SCALE
+_COLOUR_GAIN, _HARMONIC_LIMIT = 255 * COLOUR_SCALE, 1.04
 _TILE, _HARMONIC_ROWS = 256, 16
 # Where each column starts in a tile.
-_COLOUR, _SCALE, _ROTATION, _POISON, _COLUMNS = (_TILE * at for at in (0, 3, 6, 10, 11))
+_POSITION, _COLOUR, _SCALE, _ROTATION, _LOGIT, _END = (_TILE * at for at in (0, 3, 6, 9, 13, 14))
 
 
 def with_least_turns(block: Block, version: int, ways: int) -> Block:
@@ -40,22 +42,21 @@ def with_least_turns(block: Block, version: int, ways: int) -> Block:
 
     An invalid splat stays invalid.
     """
-    limits = np.empty(len(block["rotation"]), np.uint8)
-    lattice = (127.5, 0.5, 1) if version == 2 else (ROTATION_STEPS, 0.0, 0)
-    if_held = ellipsoids.AS_GIVEN if version == 2 else ellipsoids.SAME_SCALES
-    _limit_ways(*flat_rows(block["rotation"]), *lattice, if_held, ways, limits)
-    rotation, log_scale = ellipsoids.least_turned(block["rotation"], block["log_scale"], limits)
+    lattice = _LATTICE_V2 if version == 2 else _LATTICE
+    rotation, log_scale = least_turned(block["rotation"], block["log_scale"], ways, lattice)
     return block | {"rotation": rotation, "log_scale": log_scale}
 
 
 def encode_splats(block: Block, version: int) -> tuple[list[Array], Clamped]:
     """Return the tables of the valid splats. The first holds positions, still as floats."""
     count, coeffs = len(block["position"]), coeffs_of(block)
-    tables = [np.empty((count, 3), f32), *(np.empty((count, n), np.uint8) for n in (1, 3, 3, 4))]
+    tables: list[Array] = [np.empty((count, 3), f32)]
+    tables += [np.empty((count, width), np.uint8) for width in (1, 3, 3, 4)]
     notes = np.empty(count, np.uint8)
     names = "position", "opacity_logit", "sh_dc", "log_scale", "rotation"
     given: list[Any] = [part for name in names for part in flat_rows(np.asarray(block[name], f32))]
-    _quantize(*given, *(table.reshape(-1) for table in tables), notes)
+    given += [*(table.reshape(-1) for table in tables), notes]
+    _quantize(*given)
     if coeffs:
         tables.append(np.empty((count, 3 * coeffs), np.uint8))
         steps = np.full((_HARMONIC_ROWS, 3, coeffs), _HIGHER_BAND_STEP, f32)
@@ -96,26 +97,6 @@ def _rotations_v2(rotation: Array) -> Array:
     return best
 
 
-@kernel
-def _limit_ways(
-    rotation: Array,
-    stride: int,
-    steps: float,
-    offset: float,
-    first: int,
-    if_held: int,
-    otherwise: int,
-    ways: Array,
-) -> None:
-    """The format holds a quaternion if three of its parts, from `first` on, are whole codes."""
-    for row in range(len(ways)):
-        whole = 0
-        for part in range(4):
-            code = abs(rotation[np.uint64(row * stride + part)]) * f32(steps) + f32(offset)
-            whole += (abs(code - np.rint(code)) < f32(0.002)) & (part >= first)
-        ways[row] = if_held if whole >= 3 else otherwise
-
-
 @inline
 def _byte(code: f32) -> int:
     code = code if code > f32(0) else f32(0)
@@ -148,35 +129,32 @@ def _quantize(
     rotations: Array,
     notes: Array,
 ) -> None:
-    u, tile, words = np.uint64, np.empty(_COLUMNS, f32), np.empty(3 * _TILE, np.uint32)
+    u, tile, words = np.uint64, np.empty(_END, f32), np.empty(3 * _TILE, np.uint32)
     packed = words.view(np.uint8)
     for start in range(0, len(notes), _TILE):
         rows = min(_TILE, len(notes) - start)
+        # Several short loops, since one would run out of registers.
         for j in range(rows):
             row = start + j
             prefetch(position, (row + _TILE) * position_stride)
-            opacity = logit[u(row * logit_stride)]
-            alphas[u(row)] = alpha_byte(np.float64(opacity))
-            # NaN for an invalid splat, and otherwise zero.
-            poison = f32(0) if opacity == opacity else opacity
+            copy_items(positions, 3 * row, position, row * position_stride, 3)
             for k in range(3):
-                positions[u(3 * row + k)] = at = position[u(row * position_stride + k)]
-                poison += at - at
-                tile[_COLOUR + k * _TILE + j] = sh_dc[u(row * colour_stride + k)]
-                tile[_SCALE + k * _TILE + j] = log_scale[u(row * scale_stride + k)]
+                tile[u(_POSITION + k * _TILE + j)] = position[u(row * position_stride + k)]
+        for j in range(rows):
+            tile[u(_LOGIT + j)] = opacity = logit[u((start + j) * logit_stride)]
+            alphas[u(start + j)] = alpha_byte(np.float64(opacity))
+        for j in range(rows):
+            for k in range(3):
+                tile[u(_COLOUR + k * _TILE + j)] = sh_dc[u((start + j) * colour_stride + k)]
+                tile[u(_SCALE + k * _TILE + j)] = log_scale[u((start + j) * scale_stride + k)]
             for k in range(4):
-                tile[_ROTATION + k * _TILE + j] = rotation[u(row * rotation_stride + k)]
-            tile[_POISON + j] = poison
+                tile[u(_ROTATION + k * _TILE + j)] = rotation[u((start + j) * rotation_stride + k)]
         for j in range(_TILE):
-            is_valid, odd_colour, odd_scale, colour, scale = (
-                tile[_POISON + j] == 0,
-                False,
-                False,
-                0,
-                0,
-            )
+            is_valid, colour, scale = abs(tile[_LOGIT + j]) <= f32(np.inf), 0, 0
+            odd_colour = odd_scale = False
             for k in range(3):
                 shade, size = tile[_COLOUR + k * _TILE + j], tile[_SCALE + k * _TILE + j]
+                is_valid &= abs(tile[_POSITION + k * _TILE + j]) < f32(np.inf)
                 is_valid &= (abs(shade) < f32(np.inf)) & (size < f32(np.inf))
                 odd_colour |= abs(shade) > f32(128 / _COLOUR_GAIN)
                 odd_scale |= (size < f32(-10.04)) & (size > f32(-np.inf)) | (size > f32(5.97))
@@ -202,7 +180,7 @@ def _quantize(
         for j in range(rows):
             copy_items(colours, 3 * (start + j), packed, 4 * (_TILE + j), 3)
             copy_items(scales, 3 * (start + j), packed, 4 * (2 * _TILE + j), 3)
-            notes[u(start + j)] = packed[4 * (_TILE + j) + 3]
+            notes[u(start + j)] = words[u(_TILE + j)] >> 24
 
 
 @kernel
@@ -211,26 +189,27 @@ def _quantize_harmonics(
 ) -> None:
     """A row is too short for a vector loop, so several are rounded together."""
     u, width = np.uint64, 3 * coeffs
-    values, codes = np.zeros(len(steps), f32), np.empty(len(steps), np.uint16)
+    values, codes = np.zeros(len(steps), f32), np.empty(len(steps), np.uint8)
     for start in range(0, len(notes), _HARMONIC_ROWS):
-        rows = min(_HARMONIC_ROWS, len(notes) - start)
+        rows, odd = min(_HARMONIC_ROWS, len(notes) - start), 0
         for j in range(rows):
             copy_items(values, j * width, sh_rest, (start + j) * stride, width)
         for k in range(len(steps)):
             value, step = values[k], steps[k]
-            note = _ODD_HARMONIC * (abs(value) > f32(1.04))
-            note = note if abs(value) < f32(np.inf) else _INVALID
-            codes[k] = _byte(np.rint(value * (f32(128) / step)) * step + f32(128)) | note << 8
+            odd |= not abs(value) <= f32(_HARMONIC_LIMIT)
+            codes[k] = _byte(np.rint(value * (f32(128) / step)) * step + f32(128))
         for j in range(rows):
-            row, seen = start + j, 0
             for line in range(0, width, 16):
-                prefetch(sh_rest, (row + _HARMONIC_ROWS) * stride + line)
+                prefetch(sh_rest, (start + j + _HARMONIC_ROWS) * stride + line)
             for k in range(coeffs):
                 for channel in range(3):
                     code = codes[u(j * width + channel * coeffs + k)]
-                    table[u(row * width + 3 * k + channel)] = code
-                    seen |= code
-            notes[u(row)] |= seen >> 8
+                    table[u((start + j) * width + 3 * k + channel)] = code
+        for k in range(rows * width * odd):
+            size = abs(values[k])
+            if not size <= f32(_HARMONIC_LIMIT):
+                note = _ODD_HARMONIC if size < np.inf else _INVALID
+                notes[start + k // width] |= note
 
 
 @kernel

@@ -137,10 +137,10 @@ class Rows:
         assert isinstance(layout, Lossless)
         return layout.unpack(self.records, order, layout.variables)
 
-    def blocks(self) -> Iterator[Block]:
-        """Yield the rows a window at a time. For a `Lossless` layout."""
-        for start in range(0, len(self), WINDOW_ROWS):
-            yield self.block(start, start + WINDOW_ROWS)
+    def blocks(self, step: int) -> Iterator[Block]:
+        """Yield `step` rows at a time. For a `Lossless` layout."""
+        for start in range(0, len(self), step):
+            yield self.block(start, start + step)
 
     def record_windows(self) -> Iterator[Array]:
         """Yield a copy of each window's records."""
@@ -161,12 +161,12 @@ class StreamedRows:
     def __len__(self) -> int:
         return self.count
 
-    def blocks(self) -> Iterator[Block]:
-        """Yield at most a window of rows at a time. They may be views, to be left as they are."""
+    def blocks(self, step: int) -> Iterator[Block]:
+        """Yield at most `step` rows at a time. They may be views, to be left as they are."""
         layout = self.layout
         for block, rows in self.parts:
-            for start in range(0, len(rows), WINDOW_ROWS):
-                some = rows[start : start + WINDOW_ROWS]
+            for start in range(0, len(rows), step):
+                some = rows[start : start + step]
                 if some[-1] - some[0] >= len(some):
                     records = np.empty((len(some), layout.words), np.uint32)
                     layout.pack(block, some, records, slots := counting(len(some)))

@@ -58,8 +58,8 @@ def write(
     blank = container.SpzHeader(int(spz_version), 0, cloud.coeffs, 0, mode == "mip", axes)
     ways = ellipsoids.SAME_THIRD if mode == "2dgs" else ellipsoids.ANY_WAY
     row_bytes, layout = sum(table_widths(blank)), Lossless.of(cloud.columns, cloud.variables)
-    window_row = 8 * layout.words + 2 * row_bytes + _V2_ROTATION_BYTES * (spz_version == 2)
-    sink = Sink(layout, 1, row_bytes, window_row * min(WINDOW_ROWS, cloud.count), streams=True)
+    slice_row = 8 * layout.words + 2 * row_bytes + _V2_ROTATION_BYTES * (spz_version == 2)
+    sink = Sink(layout, 1, row_bytes, slice_row * _slice_rows(blank, coarseness), streams=True)
     if coarseness:
         sink = Sink(layout, WINDOW_ROWS, row_bytes, WINDOW_BYTES + WINDOW_ROWS * 24 * layout.words)
     rows = Arrangement(cloud, "morton" if coarseness else order or "keep", sink)
@@ -95,6 +95,7 @@ def write(
             tables = [[*filter(size_of, table)] for table in by_table]
             bits = _bits(max(at.reach for at in ranges), tables[_SCALES])
             final = replace(header, count=written.count, fractional_bits=bits)
+            del ranges, by_table
             packing_of(final).run(workspace, tables)
             return written
 
@@ -111,6 +112,10 @@ def _fits_in_memory(rows: Arrangement, size: int, context: PlanContext) -> bool:
     return not context.on_cluster and context.scratch.is_local and peak <= budget.most_bytes
 
 
+def _slice_rows(header: container.SpzHeader, coarseness: float) -> int:
+    return WINDOW_ROWS if coarseness else WINDOW_ROWS // (4 if header.coeffs else 2)
+
+
 def _encode(
     rows: Rows | StreamedRows,
     header: container.SpzHeader,
@@ -122,7 +127,7 @@ def _encode(
     starts = [0, *accumulate(len(rows) * width for width in widths)]
     # One array, which is large enough for the system's larger and cheaper pages.
     whole, count, spared, clamped, reach = np.empty(starts[-1], np.uint8), 0, 0, Clamped(), 0.0
-    for block in rows.blocks():
+    for block in rows.blocks(_slice_rows(header, coarseness)):
         if coarseness:
             spared += len(only_valid(block)["position"])
             block = _coarse(block, header.version, coarseness, ways)

@@ -37,7 +37,7 @@ def packing(
 ) -> Plan[None]:
     """Plan the file from the tables of these `ranges`: `run(workspace, tables)`.
 
-    If the tables are held in memory, so is what they are compressed to.
+    If the tables are held in memory, so is what they are compressed to. `run` empties `tables`.
     """
     widths, is_zstd = table_widths(header), header.version == 4
     if is_zstd:
@@ -61,16 +61,11 @@ def packing(
     def run(workspace: Workspace, tables: list[list[Piece]]) -> None:
         folder = None if is_held else workspace.folder("packed")
         if is_zstd:
-            efforts = container.zstd_efforts(header, is_coarse)
-            # The largest first, so that no core ends long after the others.
-            order = sorted(range(tasks), key=lambda at: -widths[at])
-            calls = [Call(_zstd, tables[at], header, at, efforts[at], folder) for at in order]
-            found = dict(zip(order, workspace.run(replace(stage, tasks=calls)), strict=True))
-            streams = [found[at] for at in range(tasks)]
-            sizes = [sum(map(size_of, stream)) for stream in streams]
-            file.run(workspace, [container.header_bytes(header, sizes), *chain(*streams)])
+            packed = _as_zstd(workspace, stage, header, tables, folder, is_coarse)
         else:
-            file.run(workspace, _gzip(workspace, stage, header, tables, folder))
+            packed = _as_gzip(workspace, stage, header, tables, folder)
+        tables.clear()  # So that the file can have their pages.
+        file.run(workspace, packed)
 
     return Plan([stage, file], run)
 
@@ -86,6 +81,24 @@ def _kept(packed: bytes | memoryview, folder: Location | None, name: str) -> Pie
     return packed if folder is None else spilled(folder / name, packed)
 
 
+def _as_zstd(
+    workspace: Workspace,
+    stage: Stage,
+    header: SpzHeader,
+    tables: list[list[Piece]],
+    folder: Location | None,
+    is_coarse: bool,
+) -> list[Piece]:
+    efforts = container.zstd_efforts(header, is_coarse)
+    # dask starts a few tasks from the last, and the largest table must not wait.
+    order = sorted(range(len(tables)), key=header.widths.__getitem__)
+    calls = [Call(_zstd, tables[at], header, at, efforts[at], folder) for at in order]
+    by_table = dict(zip(order, workspace.run(replace(stage, tasks=calls)), strict=True))
+    streams = [by_table[at] for at in range(len(tables))]
+    sizes = [sum(map(size_of, stream)) for stream in streams]
+    return [container.header_bytes(header, sizes), *chain(*streams)]
+
+
 def _zstd(
     pieces: list[Piece],
     header: SpzHeader,
@@ -98,7 +111,7 @@ def _zstd(
     return [_kept(piece, folder, f"{table}-{at}") for at, piece in enumerate(packed) if piece]
 
 
-def _gzip(
+def _as_gzip(
     workspace: Workspace,
     stage: Stage,
     header: SpzHeader,

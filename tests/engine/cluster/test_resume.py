@@ -61,15 +61,18 @@ def test_killed_in_each_stage_on_a_cluster(job, stages, jobs, cluster, tmp_path)
     ("job", "is_tight", "redone"),
     [
         ("standard", True, set()),
-        ("spz", False, set()),
+        ("spz", True, set()),
         ("picture", False, set()),
-        # Runs that were held in memory, and tiles that may have changed since.
+        # What was held in memory, and tiles that may have changed since.
+        ("spz", False, {"encoding", "compressing"}),
         ("store", False, {"sorting"}),
         ("audit", False, {"measuring"}),
     ],
 )
 def test_killed_in_each_stage_on_one_machine(job, is_tight, redone, tight, jobs, tmp_path):
     out, flags = tmp_path / "out", tight if is_tight else ()
+    if is_tight and job == "spz":  # Compressing it needs more than that.
+        flags = "--memory", "310MB"
 
     def after_kill(_):
         assert not visible(contents(out))
