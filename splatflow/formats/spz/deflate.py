@@ -11,7 +11,7 @@ import numpy as np
 from splatflow.core.intrinsics import copy_items
 from splatflow.core.jit import inline, kernel
 from splatflow.core.sizes import ceil_div
-from splatflow.formats.sog.prefix_codes import fit_code
+from splatflow.formats.sog.prefix_codes import LENGTH_BITS, LENGTH_MASK, fit_code
 from splatflow.formats.splat_values import Array
 
 _BLOCK, _WINDOW = 1 << 16, 1 << 15
@@ -35,7 +35,7 @@ def deflated(raw: memoryview) -> bytes | memoryview:
     counts = np.zeros((ceil_div(len(data), _BLOCK), _SYMBOLS), np.int64)
     _count(data, counts)
     codes = np.array([fit_code(each, _LONGEST) for each in counts])
-    bits = int((counts * (codes >> 16)).sum())
+    bits = int((counts * (codes & LENGTH_MASK)).sum())
     packed = np.empty(bits // 8 + _MOST_OVERHEAD * len(counts), np.uint8)
     return packed[: _write_blocks(data, codes, packed)].data
 
@@ -91,17 +91,17 @@ def _write_blocks(data: Array, codes: Array, packed: Array) -> int:
         end = _put(word, as_bytes, packed, end, _BLOCK_HEAD, 17 + 3 * 3)
         end = _put(word, as_bytes, packed, end, _LENGTH_CODES, 16 * 3)
         for symbol in range(_SYMBOLS + 2):
-            length = np.int64(code[symbol]) >> 16 if symbol < _SYMBOLS else 1
+            length = np.int64(code[symbol]) & LENGTH_MASK if symbol < _SYMBOLS else 1
             end = _put(word, as_bytes, packed, end, _REVERSED[length], 4)
         for at in range(start, stop - 3, 4):
             value = bits = 0
             for lane in range(4):
                 entry = int(np.int64(code[data[u(at + lane)]]))
-                value, bits = value | (entry & 0xFFFF) << bits, bits + (entry >> 16)
+                value, bits = value | (entry >> LENGTH_BITS) << bits, bits + (entry & LENGTH_MASK)
             end = _put(word, as_bytes, packed, end, value, bits)
         for at in range(stop - stop % 4, stop + 1):
             entry = int(np.int64(code[data[at] if at < stop else _END_OF_BLOCK]))
-            end = _put(word, as_bytes, packed, end, entry & 0xFFFF, entry >> 16)
+            end = _put(word, as_bytes, packed, end, entry >> LENGTH_BITS, entry & LENGTH_MASK)
     # An empty stored block ends on a byte.
     end = _put(word, as_bytes, packed, end, 0, 3 + (-(end + 3) & 7))
     return _put(word, as_bytes, packed, end, 0xFFFF0000, 32) >> 3
