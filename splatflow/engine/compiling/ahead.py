@@ -1,8 +1,8 @@
 """While a command compiles the kernel that it needs now, other processes compile its later ones.
 
 Planning imports the code of every step, so a job is likely to need the kernels of the modules that
-are imported, and those of the latest last. The other processes begin at that end. A wrong guess
-costs only the time of a core that had little to do.
+are imported. The largest go first, so that the processes end together. A wrong guess costs only
+the time of a core that had little to do.
 """
 
 import atexit
@@ -47,7 +47,7 @@ class _Crew:
         self._compilers: list[Compiler] = []
         self._seen: set[str] = set()
         self._waiting: list[str] = []
-        """Lines of `signatures.txt`, which other processes take from the end."""
+        """Lines of `signatures.txt`, with the largest kernel last."""
         self._elsewhere: set[str] = set()
 
     @contextmanager
@@ -72,7 +72,16 @@ class _Crew:
                 self._waiting.remove(line)
             if (limit := min(self._limits, default=0)) > 0:
                 self._hire(limit)
-            self._changed.wait_for(lambda: line not in self._elsewhere)
+        while other := self._to_do_while_awaiting(line):
+            from splatflow.core.compiler import ensure_cached
+
+            with suppress(Exception):  # It fails again if the job needs it.
+                ensure_cached(other)
+
+    def _to_do_while_awaiting(self, line: str) -> str | None:
+        with self._changed:
+            self._changed.wait_for(lambda: line not in self._elsewhere or self._waiting)
+            return self._waiting.pop() if line in self._elsewhere else None
 
     def _hire(self, limit: int) -> None:
         from splatflow.core.kernel_cache import Entry
@@ -81,6 +90,7 @@ class _Crew:
             if line not in self._seen and not Entry(kernel.function, line).read():
                 self._waiting.append(line)
             self._seen.add(line)
+        self._waiting.sort(key=lambda line: _size(signatures.kernel_of(line)))
         while len(self._compilers) < min(limit, ceil_div(len(self._waiting), _KERNELS_PER_PROCESS)):
             self._compilers.append(compiler := Compiler())
             threading.Thread(target=self._feed, args=[compiler], daemon=True).start()
@@ -106,11 +116,17 @@ class _Crew:
 
 
 def _imported_kernels() -> Iterator[tuple[str, jit.Deferred]]:
-    """Yield them with their lines, in the order in which they were defined."""
     lines = signatures.listed()
     for kernel in list(jit.kernels):
         start = f"{signatures.name_of(kernel)}("
         yield from ((line, kernel) for line in lines if line.startswith(start))
+
+
+def _size(kernel: jit.Deferred) -> int:
+    """Return the bytecode of a kernel and its helpers, which the time to compile it follows."""
+    code, scope = kernel.function.__code__, kernel.function.__globals__
+    called = (scope.get(name) for name in code.co_names if name != code.co_name)
+    return len(code.co_code) + sum(_size(at) for at in called if isinstance(at, jit.Deferred))
 
 
 _crew = _Crew()

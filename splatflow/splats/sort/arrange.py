@@ -211,6 +211,8 @@ class Arrangement:
 
     def _sort_shape(self) -> SortShape:
         tight, budget = self.order == "tight", self._context.budget
+        if tight:  # A first run compiles ahead what is imported, and this kernel is a large one.
+            import splatflow.splats.sort.tight  # noqa: F401
         tightening = tight * _TIGHTENING_BYTES * min(WINDOW_ROWS, self.count)
         read = [self.cloud.columns[name] for name in self.sink.layout.variables]
         return SortShape(

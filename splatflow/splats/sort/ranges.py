@@ -19,7 +19,6 @@ from splatflow.splats.sort.records import (
     kept_rows,
     positions_in,
 )
-from splatflow.splats.sort.tight import tighten
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,8 @@ class RangeTask:
 
     def _finish(self, records: Array, order: Order) -> Any:
         if self.tight:
+            from splatflow.splats.sort.tight import tighten
+
             bulk, finite = (count - self.rows.start for count in self.tight)
             order = order.with_each_window(
                 lambda at, window: tighten(positions_in(records), window, bulk - at, finite - at)
