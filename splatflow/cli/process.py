@@ -20,6 +20,7 @@ def prepare() -> None:
     gc.callbacks.append(_spare_the_first_objects)
     # dask and numba import scipy where it is installed, at a third of a second. We do not use it.
     sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]
+    sys.modules.setdefault("dask.widgets.widgets", None)  # type: ignore[arg-type]  # For notebooks.
     # A failure gets one message, ours.
     if not os.environ.get("SPLATFLOW_TRACEBACK"):
         logging.disable(logging.CRITICAL)

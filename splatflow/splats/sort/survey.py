@@ -1,6 +1,7 @@
 """The sort's first pass: count kept splats, and sample positions for the grid and buckets."""
 
 import math
+import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ def survey_blocks(
     """Survey blocks that begin at the source rows `starts`, sampling the share `rate` of them."""
     kept, position_sample = [], PositionSample.none()
     sample_rows, sample_positions = [np.empty(0, np.int64)], [np.empty((0, 3), np.float32)]
-    random = np.random.default_rng(starts[0])
+    chance = random.Random(starts[0])  # numpy's takes a hundredth of a second to import.
     for start in starts:
         block = next(blocks)
         kept.append([np.count_nonzero(block[mask]) for mask in masks])
@@ -40,7 +41,8 @@ def survey_blocks(
             position_sample = position_sample.including(block["position"], rows)
             # One from each stretch, at random, since a stride could fall in step with the scan.
             count = math.ceil(len(rows) * rate)
-            places = ((np.arange(count) + random.random(count)) / rate).astype(np.intp)
+            shifts = np.frombuffer(chance.randbytes(4 * count), np.uint32) / 2**32
+            places = ((np.arange(count) + shifts) / rate).astype(np.intp)
             drawn = rows[places[places < len(rows)]]
             sample_rows.append(np.add(drawn, start, dtype=np.int64))
             sample_positions.append(block["position"][drawn])
