@@ -18,7 +18,7 @@ from typing import IO, Any, TypeVar
 
 from splatflow.core.errors import SplatflowError
 from splatflow.storage.address import Address, MissingError, Pin, Stat, explain
-from splatflow.storage.page_cache import release_if_huge
+from splatflow.storage.page_cache import make_room, release_if_huge
 from splatflow.storage.requests import part_bytes
 
 # Of a folder, in which a short name must still fit.
@@ -149,9 +149,11 @@ class Location(Address):
 
     def write_at(self, offset: int, *buffers: Any) -> None:
         """Write inside a local file that exists."""
+        views = [_as_bytes(buffer) for buffer in buffers]
+        make_room(self.url, offset, sum(map(len, views)))
         with self._explained("write"), self._opened(0) as file:
             file.seek(offset)
-            file.writelines(map(_as_bytes, buffers))
+            file.writelines(views)
 
     def allocate(self, size: int) -> None:
         """Make a local file of `size` bytes, keeping what it holds already."""

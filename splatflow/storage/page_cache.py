@@ -40,6 +40,18 @@ def release_replaced(path: str) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def make_room(path: str, offset: int, length: int) -> None:
+    """Get the pages of a span that is about to be written, by reading the hole that it is.
+
+    A write gets them while it holds the file's lock, so tasks that fill a file would take turns.
+    """
+    if length >= _LEAST_BYTES and hasattr(os, "posix_fadvise"):
+        with suppress(OSError), open(path, "rb") as file, open(os.devnull, "wb") as nowhere:
+            # With no disk of its own, a file system may fetch the hole from a server.
+            if os.major(os.fstat(file.fileno()).st_dev):
+                os.sendfile(nowhere.fileno(), file.fileno(), offset, length)
+
+
 def _load(path: str) -> None:
     # WILLNEED loads a few MB a call, and each call would wait for the GIL. This one copies nothing.
     with suppress(OSError), open(path, "rb") as file, open(os.devnull, "wb") as nowhere:
