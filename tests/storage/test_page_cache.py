@@ -64,3 +64,11 @@ def test_only_a_file_that_can_stay_is_read_ahead(tmp_path, monkeypatch):
         thread.join(30)
         assert not thread.is_alive()
     assert loaded == [3_000_001]
+
+
+def test_making_room_for_a_write_keeps_the_rest_of_the_file(tmp_path):
+    file, first, second = Location.of(tmp_path / "out"), b"a" * (2**20 + 5), b"b" * (2**20 + 9)
+    file.allocate(len(first) + len(second) + 3)
+    file.write_at(len(first), second[:4], second[4:])
+    file.write_at(0, first)
+    assert file.read() == first + second + bytes(3)

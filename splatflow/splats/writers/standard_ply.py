@@ -163,7 +163,7 @@ def _write_rows(
 ) -> None:
     at = body_at + rows.start * row.itemsize
     for window in rows.record_windows():
-        window[:, _NORMALS] = 0
+        window[:, _NORMALS].view("V12")[:] = bytes(12)  # As one item, which is far quicker.
         packed = window.view(stored).astype(row, copy=False).view(np.uint8)
         file.write(at, packed)
         at += packed.nbytes

@@ -138,3 +138,18 @@ def test_work_that_blocks_share_is_done_once_a_pass(cloud):
         packed.chunks[:, :6],
         sf.pack(cloud.assign(position=cloud.position - 2), order="keep").chunks[:, :6],
     )
+
+
+@pytest.mark.filterwarnings("ignore:Splats were clamped")
+@pytest.mark.parametrize("name", ["a.ply", "a.spz"])
+def test_unsorted_rows_stream_across_masked_blocks_and_windows(name, tmp_path):
+    """One worker gets eight ranges, each longer than a window."""
+    cloud, keep = (
+        random_cloud(2000, 0).isel(splat=np.arange(700_000) % 1999),
+        np.ones(700_000, bool),
+    )
+    keep[100_000:200_000:3] = keep[300_000:420_000] = False
+    masked = cloud.assign(keep=("splat", keep)).chunk(splat=100_003)
+    sf.write_cloud(masked, tmp_path / name, up="z", resources=sf.Resources(workers=1))
+    found = sf.open_cloud(tmp_path / name).position
+    np.testing.assert_allclose(found, cloud.position[keep], rtol=0, atol=2**-13 * (name != "a.ply"))
