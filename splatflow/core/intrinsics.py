@@ -10,6 +10,10 @@ def copy_items(target: Any, target_at: Any, source: Any, source_at: Any, count: 
     """`memcpy` between contiguous arrays, taken as flat. A loop is slow for short rows."""
 
 
+def store_word(target: Any, at: Any, word: Any) -> None:
+    """Put a uint64 in the eight bytes from `target[at]` on, however they are aligned."""
+
+
 def prefetch(array: Any, at: Any) -> None:
     """Start loading `array[at]` into cache. `at` may lie outside the array."""
 
@@ -35,6 +39,6 @@ def nearest_column(
     """Return the least `score << 8 | rank` over the columns of a flat table of bytes.
 
     A score is the first row's byte, plus how far each of `rows` more falls short of that of
-    `column`, and stops at 255. `ranks` is uint16, and has the even columns before the odd ones.
-    `rows` and `width` are constants.
+    `column`, and stops at 255. Those rows' bytes are under 128. `ranks` is uint16, and has the even
+    columns before the odd ones. `rows` and `width` are constants.
     """

@@ -39,6 +39,12 @@ def _copy_items(context: Any, builder: Any, signature: Any, values: Any) -> None
     cgutils.raw_memcpy(builder, *ends, items, signature.args[0].dtype.bitwidth // 8)
 
 
+@_code_of(intrinsics.store_word, types.void)
+def _store_word(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    address = _address(context, builder, signature, values, 0)
+    builder.store(values[2], builder.bitcast(address, values[2].type.as_pointer()), align=1)
+
+
 @_code_of(intrinsics.prefetch, types.void)
 def _prefetch(context: Any, builder: Any, signature: Any, values: Any) -> None:
     _fetch(builder, _address(context, builder, signature, values, 0))

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from splatflow.formats import splat_values
 from splatflow.formats.rounding import ellipsoids
 from splatflow.formats.rounding.bands import POWERS, Bands, rounded
 from splatflow.formats.rounding.ellipsoids import FLAT_LOG_SCALE
@@ -17,7 +18,6 @@ from splatflow.formats.sog.codebook import ENTRIES
 from splatflow.formats.sog.decode import V3_FULL_OPACITY
 from splatflow.formats.sog.palette import Map
 from splatflow.formats.sog.positions import OPAQUE, log_step, position_codes
-from splatflow.formats.sog.tally import alpha_of
 from splatflow.formats.splat_values import Array, Block
 
 # A codebook is even but for this many entries at each end, which serve this share of the values.
@@ -81,7 +81,10 @@ class CoarseImages:
     def _colours(self) -> Array:
         steps, bands, is_v3 = self.steps, self.bands, self.version == 3
         book, codes, strides = coarse_codebook(self.block["sh_dc"], steps["sh_dc"], bands)
-        alpha, full = alpha_of(self.block, self.version), V3_FULL_OPACITY if is_v3 else 255
+        excess = np.minimum(splat_values.excess_in(self.block), splat_values.MOST_EXCESS * is_v3)
+        opacity = splat_values.opacity_of(self.block["opacity_logit"]) + excess
+        full = V3_FULL_OPACITY if is_v3 else 255
+        alpha = splat_values.to_bytes((np.sqrt(opacity) if is_v3 else opacity) * full)
         per_unit = full * full / 2 / np.maximum(alpha, 1) if is_v3 else 255
         own = bands.strides(steps["opacity"] * per_unit)
         # Full opacity stays exact, and no splat vanishes.

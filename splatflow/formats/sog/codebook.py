@@ -14,7 +14,7 @@ KNEE = 8.0
 _POLISH_ROUNDS = 8
 _THRIFTY_GAP = 0.03
 """No values further apart are joined to save bits, so that the worst error does not grow."""
-_FIRST_GROUPS = 4096
+_FIRST_GROUPS = 2048
 """Of more bins than this, those are joined at once that lie within this part of their span."""
 
 
@@ -42,7 +42,8 @@ def fit_bins(used: Array, values: Array, mass: Array, shares: Array) -> tuple[Ar
     sums, starts = np.array([mass, mass * values, shares * ENTRIES]), np.arange(len(used))
     if len(used) > _FIRST_GROUPS:
         span = values[-len(used) // 20] - values[len(used) // 20]
-        starts = np.flatnonzero(np.diff(np.floor(values * (_FIRST_GROUPS / span)), prepend=-np.inf))
+        groups = np.floor(values * (_FIRST_GROUPS / span))
+        starts = np.append(0, np.flatnonzero(groups[1:] != groups[:-1]) + 1)
 
     def entries_from(starts: Array) -> Array:
         return np.asarray(np.add.reduceat(sums[1], starts) / np.add.reduceat(mass, starts))

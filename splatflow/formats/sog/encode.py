@@ -34,7 +34,7 @@ IMAGES = "means_l.webp", "means_u.webp", "quats.webp", "scales.webp", "sh0.webp"
 _LABELS, _CENTROIDS = "shN_labels.webp", "shN_centroids.webp"
 _MAX_HARMONIC = 1e15
 """Scores are sums of squares in float32."""
-_SLICE_ROWS, _TASK_ROWS = 1 << 14, 1 << 17
+_SLICE_ROWS, _TASK_ROWS = 1 << 15, 1 << 17
 _FEW_PIXELS = 1 << 13
 """libwebp is soon done with so few, and may find more in them."""
 _BITS_OF_A_HARMONIC = 3

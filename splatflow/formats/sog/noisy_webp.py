@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from splatflow.core.intrinsics import store_word
 from splatflow.core.jit import inline, kernel
 from splatflow.core.sizes import ceil_div
 from splatflow.formats.sog.prefix_codes import (
@@ -53,7 +54,7 @@ def encode_noisy_webp(pixels: Array, kinds: Array | None = None) -> bytes:
     groups = np.repeat(bands, BAND_ROWS)[:height]
     (shares, less_left), is_cached = _best_way(pixels, groups)
     coded = _filtered(pixels, shares, less_left)
-    counts = _counted(coded, groups, is_cached)
+    counts, _ = _counted(coded, groups, is_cached)
     fields = [(0x2F, 8), (width - 1, 14), (height - 1, 14), (1, 1), (0, 3)]
     if less_left:  # An image of predictors, in which every one is number 1.
         fields += [(1, 1), (0, 2), (7, 3), (0, 1), *map(only_symbol, (1, 0, 0, 0, 0))]
@@ -71,13 +72,15 @@ def encode_noisy_webp(pixels: Array, kinds: Array | None = None) -> bytes:
         fields.append(only_symbol(0))  # The code of distances, which no pixel uses.
     head, head_bits = joined(fields)
     size = (head_bits + int((counts * (codes & LENGTH_MASK)).sum()) + 7) // 8
-    words = np.empty(size // 8 + 2, "<u8")
-    start = np.frombuffer(head.to_bytes(8 * (head_bits // 64 + 1), "little"), "<u8")
-    words[: len(start)] = start
-    _pack(coded, groups, is_cached, bool(is_cached.any()), codes, head_bits, words)
     padded = size + size % 2
-    riff = struct.pack("<4sI8sI", b"RIFF", 12 + padded, b"WEBPVP8L", size)
-    return b"".join([riff, words.view(np.uint8)[:padded].data])
+    start = struct.pack("<4sI8sI", b"RIFF", 12 + padded, b"WEBPVP8L", size)
+    first_bit, out = 8 * len(start) + head_bits, np.empty(len(start) + size + 8, np.uint8)
+    given = start + head.to_bytes(head_bits // 8 + 1, "little")
+    out[: len(given)] = np.frombuffer(given, np.uint8)
+    tables = (codes >> LENGTH_BITS).astype(np.uint64), codes.astype(np.uint8)
+    _pack(coded, groups, is_cached, bool(is_cached.any()), *tables, first_bit, out)
+    out[len(start) + size] = 0
+    return out[: len(start) + padded].tobytes()
 
 
 def _best_way(pixels: Array, groups: Array) -> tuple[Way, Array]:
@@ -88,17 +91,22 @@ def _best_way(pixels: Array, groups: Array) -> tuple[Way, Array]:
     rows = np.concatenate([np.flatnonzero(groups == at)[::step] for at, step in enumerate(steps)])
     sample, groups, ways, costs = pixels[rows], groups[rows], [], []
     always, never = np.ones(len(sizes), bool), np.zeros(len(sizes), bool)
+
+    def cost(coded: Array, is_cached: Array) -> Array:
+        bits, symbols = _counted(coded, groups, is_cached)[1]
+        return np.asarray(bits * steps + _BITS_TO_DESCRIBE * symbols)
+
     for less_left in (False, True):
         plain = _filtered(sample, _NO_SHARES, less_left)
         others = {
             at: _filtered(sample, at, less_left) for at in (_ALL_GREEN, _fitted_shares(plain))
         }
         coded = {_NO_SHARES: plain} | others
-        bits = _bits(np.array([_counted(at, groups, never) for at in coded.values()]), steps)
+        bits = np.array([cost(at, never) for at in coded.values()])
         # Shares change little of what the cache finds.
         shares = [*coded][best := bits.sum(axis=1).argmin()]
         ways.append((shares, less_left))
-        costs.append([bits[best], _bits(_counted(coded[shares], groups, always), steps)])
+        costs.append([bits[best], cost(coded[shares], always)])
     best = np.min(costs, axis=1).sum(axis=1).argmin()
     # The cache takes time, so it must save something.
     return ways[best], costs[best][1] < 0.99 * costs[best][0]
@@ -113,25 +121,6 @@ def _fitted_shares(coded: Array) -> Shares:
     shares = rg / gg, (gb * rr - rb * rg) / both, (rb * gg - gb * rg) / both
     first, second, third = (min(max(round(32 * share), -128), 127) for share in shares)
     return first, second, third
-
-
-def _bits(counts: Array, repeats: Array) -> Array:
-    """Return about the bits of each group, if its pixels came so many times."""
-    if not counts[..., _COPIES:].any():
-        counts = counts[..., :_COPIES]
-    starts = np.arange(0, _COPIES, 256)
-    totals = np.add.reduceat(counts, starts, axis=-1)
-    total = np.repeat(totals, np.diff(starts, append=counts.shape[-1]), axis=-1)
-    # No symbol takes less than a bit, unless it is the only one.
-    lengths = np.maximum(_log2(total) - _log2(counts), 4096 * (counts < total))
-    bits = (counts * lengths).sum(axis=-1) // 4096
-    return np.asarray(bits * repeats + _BITS_TO_DESCRIBE * (counts > 0).sum(axis=-1))
-
-
-def _log2(counts: Array) -> Array:
-    """In 4096ths, plus a constant. As whole numbers, which every processor rounds alike."""
-    fraction, exponent = np.frexp(counts)
-    return np.asarray(4096 * (exponent + (4 - 4 / 3 * fraction) * fraction), np.int64)
 
 
 def _map_of(bands: Array, across: int) -> list[Field]:
@@ -156,10 +145,12 @@ def _filtered(pixels: Array, shares: Shares, less_left: bool) -> Array:
     return pixels
 
 
-def _counted(coded: Array, groups: Array, is_cached: Array) -> Array:
+def _counted(coded: Array, groups: Array, is_cached: Array) -> tuple[Array, Array]:
+    """Also return, for each group, about the bits of its pixels, and how many symbols it uses."""
     counts = np.zeros((len(is_cached), _SYMBOLS), np.int64)
-    _count(coded, groups, is_cached, bool(is_cached.any()), counts)
-    return counts
+    sizes = np.zeros((2, len(is_cached)), np.int64)
+    _count(coded, groups, is_cached, bool(is_cached.any()), counts, sizes)
+    return counts, sizes
 
 
 @inline
@@ -198,37 +189,50 @@ def _slot(pixel: int) -> np.uint64:
     return np.uint64(np.uint32(argb * 0x1E35A7BD) >> 32 - _CACHE_BITS)
 
 
+@inline
+def _log2(count: Any) -> Any:
+    """In 4096ths, plus a constant. By whole numbers, which every processor rounds alike."""
+    bits = np.int64(np.float32(count).view(np.int32) >> 11)
+    return bits + ((bits & 4095) * (4096 - (bits & 4095)) * 11 >> 17)
+
+
 @kernel
-def _count(pixels: Array, groups: Array, is_cached: Array, has_cache: bool, counts: Array) -> None:
+def _count(
+    pixels: Array, groups: Array, is_cached: Array, has_cache: bool, counts: Array, sizes: Array
+) -> None:
     u, cache = np.uint64, np.zeros(1 << _CACHE_BITS, np.uint32)
     for row in range(len(pixels)):
         line, own, looks = pixels[row], counts[groups[row]], is_cached[groups[row]]
-        unlike = np.uint32(0)
+        unlike, parts = np.uint32(0), line.view(np.uint8)
         for at in range(len(line)):
             unlike = np.uint32(unlike | line[at] ^ line[0])
         # Adding to one count for every pixel would take longer than all the rest.
-        has_alpha, new = unlike >> 24 != 0, 0
+        has_alpha, new = unlike >> 24 != 0, len(line)
         for at in range(len(line)):
-            pixel = line[at]
             if has_cache:
-                slot = _slot(pixel)
+                pixel, slot = line[at], _slot(line[at])
                 is_known, cache[slot] = looks & (cache[slot] == pixel), pixel
                 if is_known:
                     own[u(_SLOTS) + slot] += 1
+                    new -= 1
                     continue
-            new += 1
-            own[u(_RED + (pixel & 0xFF))] += 1
-            own[u(_GREEN + (pixel >> 8 & 0xFF))] += 1
-            own[u(_BLUE + (pixel >> 16 & 0xFF))] += 1
+            own[u(_RED + parts[u(4 * at)])] += 1
+            own[u(_GREEN + parts[u(4 * at + 1)])] += 1
+            own[u(_BLUE + parts[u(4 * at + 2)])] += 1
             if has_alpha:
-                own[u(_ALPHA + (pixel >> 24))] += 1
-        own[u(_ALPHA + (line[0] >> 24))] += 0 if has_alpha else new
-
-
-@inline
-def _before(code: Any, value: Any) -> Any:
-    """Put a code in front of some bits. A shift heeds only the low six bits of its length."""
-    return np.uint64(value << (code & np.uint64(63)) | code >> np.uint64(LENGTH_BITS))
+                own[u(_ALPHA + parts[u(4 * at + 3)])] += 1
+        own[u(_ALPHA + parts[3])] += 0 if has_alpha else new
+    for group in range(len(counts)):
+        for first in range(0, _COPIES, 256):
+            own = counts[group, first : _SYMBOLS if first == _GREEN else first + 256]
+            total = bits = used = 0
+            for at in range(len(own)):
+                total, used = total + own[at], used + (own[at] > 0)
+            # No symbol takes less than a bit, unless it is the only one.
+            for at in range(len(own) if used > 1 else 0):
+                bits += own[at] * max(_log2(total) - _log2(own[at]), 4096)
+            sizes[0, group] += bits // 4096
+            sizes[1, group] += used
 
 
 @kernel
@@ -237,31 +241,30 @@ def _pack(
     groups: Array,
     is_cached: Array,
     has_cache: bool,
-    codes: Array,
+    all_codes: Array,
+    all_lengths: Array,
     start: int,
-    words: Array,
+    out: Array,
 ) -> None:
     u, cache = np.uint64, np.zeros(1 << _CACHE_BITS, np.uint32)
-    word, filled = u(start >> 6), u(start & 63)
-    held = words[word]
+    place, filled = u(start >> 3), u(start & 7)
+    held = u(out[place])
     for row in range(len(pixels)):
-        line, own, looks = pixels[row], codes[groups[row]], is_cached[groups[row]]
+        line, group = pixels[row], groups[row]
+        parts, codes, lengths = line.view(np.uint8), all_codes[group], all_lengths[group]
+        looks = is_cached[group]
         for at in range(len(line)):
-            pixel = line[at]
-            red, green = u(own[u(_RED + (pixel & 0xFF))]), u(own[u(_GREEN + (pixel >> 8 & 0xFF))])
-            blue = u(own[u(_BLUE + (pixel >> 16 & 0xFF))])
-            alpha = u(own[u(_ALPHA + (pixel >> 24))])
-            value = _before(green, _before(red, _before(blue, alpha >> u(LENGTH_BITS))))
-            bits = green + red + blue + alpha
+            symbol = u(_ALPHA + parts[u(4 * at + 3)])
+            value, bits = codes[symbol], u(lengths[symbol])
+            for first, channel in ((_BLUE, 2), (_RED, 0), (_GREEN, 1)):
+                symbol = u(first + parts[u(4 * at + channel)])
+                length = u(lengths[symbol])
+                value, bits = value << length | codes[symbol], bits + length
             if has_cache:
-                slot = _slot(pixel)
-                code, is_known = u(own[u(_SLOTS) + slot]), looks & (cache[slot] == pixel)
-                value = code >> u(LENGTH_BITS) if is_known else value
-                bits, cache[slot] = code if is_known else bits, pixel
-            held |= value << filled
-            words[word] = held
-            end = filled + (bits & u(63))
-            # If a word fills, then `filled` is above 0, since a pixel has under 64 bits.
-            held = value >> (-filled & u(63)) if end > u(63) else held
-            word, filled = word + (end >> u(6)), end & u(63)
-    words[word], words[word + u(1)] = held, 0
+                pixel, slot = line[at], _slot(line[at])
+                is_known, cache[slot] = looks & (cache[slot] == pixel), pixel
+                code, length = codes[u(_SLOTS) + slot], u(lengths[u(_SLOTS) + slot])
+                value, bits = code if is_known else value, length if is_known else bits
+            held, filled = held | value << filled, filled + bits
+            store_word(out, place, held)
+            place, held, filled = place + (filled >> u(3)), held >> (filled & u(56)), filled & u(7)

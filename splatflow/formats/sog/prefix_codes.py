@@ -11,7 +11,8 @@ Field = tuple[int, int]
 """A value and its number of bits."""
 
 LENGTH_BITS, LENGTH_MASK = 8, 0xFF
-_LONGEST, _LONGEST_FOR_LENGTHS = 15, 7
+_LONGEST, _LONGEST_FOR_LENGTHS = 14, 7
+"""The format allows 15. With one less, a pixel and the rest of a byte fit in a word."""
 _LENGTH_ORDER = np.array([17, 18, 0, 1, 2, 3, 4, 5, 16, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15])
 # The symbols for runs of unused ones, with the shortest run of each and the bits that add to it.
 _SHORT_GAP, _LONG_GAP = (17, 3, 3), (18, 11, 7)
@@ -19,11 +20,11 @@ _SHORT_GAP, _LONG_GAP = (17, 3, 3), (18, 11, 7)
 
 def fit_code(counts: Array, longest: int = _LONGEST) -> Array:
     """Return each symbol's bits in stream order, above a byte that holds their number."""
-    code, used = np.zeros(len(counts), np.uint32), np.flatnonzero(counts)
+    code, used = np.zeros(len(counts), np.uint32), counts.nonzero()[0]
     if len(used) == 1 and (used[0] > 255 or longest < _LONGEST):  # No short form can name it.
         used = np.array([int(not used[0]), used[0]])
     if len(used) > 1:
-        _huffman(counts, used[np.argsort(counts[used], kind="stable")], longest, code)
+        _huffman(counts, used[counts[used].argsort(kind="stable")], longest, code)
     return code
 
 
@@ -38,27 +39,31 @@ def only_symbol(symbol: int) -> Field:
 
 def described(code: Array, counts: Array) -> list[Field]:
     """Describe the code that was fitted to these counts."""
-    if not len(used := np.flatnonzero(code)):
+    if not len(used := code.nonzero()[0]):
         return [only_symbol(int(counts.argmax()))]
     symbols, more = (code & LENGTH_MASK).astype(np.intp), np.zeros((2, len(code)), np.intp)
     edges = np.concatenate([[-1], used, [len(code)]])
-    for at in np.flatnonzero(edges[1:] - edges[:-1] > _SHORT_GAP[1]).tolist():
+    for at in (edges[1:] - edges[:-1] > _SHORT_GAP[1]).nonzero()[0].tolist():
         start, stop = int(edges[at]) + 1, int(edges[at + 1])
         while (gap := stop - start) >= _SHORT_GAP[1]:
-            symbol, least, bits = _LONG_GAP if gap >= _LONG_GAP[1] else _SHORT_GAP
-            gap = min(gap, least + (1 << bits) - 1)
+            symbol, least, width = _LONG_GAP if gap >= _LONG_GAP[1] else _SHORT_GAP
+            gap = min(gap, least + (1 << width) - 1)
             symbols[start : start + gap] = -1
-            symbols[start], more[:, start] = symbol, (gap - least, bits)
+            symbols[start], more[:, start] = symbol, (gap - least, width)
             start += gap
-    symbols, (extra, extra_bits) = symbols[symbols >= 0], more[:, symbols >= 0]
+    kept = (symbols >= 0).nonzero()[0]
+    symbols, (extra, extra_bits) = symbols[kept], more.take(kept, axis=1)
     inner = fit_code(np.bincount(symbols, minlength=len(_LENGTH_ORDER)), _LONGEST_FOR_LENGTHS)
     lengths = inner & LENGTH_MASK
     head = [(0, 1), (15, 4), *((length, 3) for length in lengths[_LENGTH_ORDER].tolist()), (0, 1)]
     values = inner[symbols] >> LENGTH_BITS | extra << lengths[symbols]
-    digits = np.unpackbits(values.astype("<u2").view(np.uint8), bitorder="little").reshape(-1, 16)
-    digits = digits[np.arange(16) < (lengths[symbols] + extra_bits)[:, None]]
-    body = int.from_bytes(np.packbits(digits, bitorder="little").tobytes(), "little")
-    return [joined(head), (body, len(digits))]
+    # A field has up to 14 bits. So it spills into one 16-bit word at most, and sums are exact.
+    ends = (bits := lengths[symbols] + extra_bits).cumsum()
+    words = np.bincount((ends - bits) >> 4, values << ((ends - bits) & 15)).astype("<u4")
+    low, high = (
+        int.from_bytes(at.tobytes(), "little") for at in words.view("<u2").reshape(-1, 2).T
+    )
+    return [joined(head), (low | high << 16, int(ends[-1]))]
 
 
 def joined(fields: Iterable[Field]) -> Field:

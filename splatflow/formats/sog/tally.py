@@ -5,6 +5,7 @@ A tally holds only whole numbers and extremes, so no order or grouping of the sp
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +20,12 @@ from splatflow.formats.sog.codebook import BINS, KNEE, fit_bins
 from splatflow.formats.sog.decode import V3_FULL_OPACITY
 from splatflow.formats.sog.positions import log_bounds
 from splatflow.formats.sog.rotation import V2_STEPS, encode_rotations
-from splatflow.formats.splat_values import EXCESS, Array, Block
+from splatflow.formats.splat_values import EXCESS, MOST_EXCESS, Array, Block
 from splatflow.formats.strided import counting, flat_rows
 
 RECORD_WORDS = 6
 """A float32 position, and the pixels of rotation, scale and colour."""
-TALLY_BYTES = 2 * BINS * 48
+TALLY_BYTES = 2 * BINS * 24
 """The most that making or joining tallies holds."""
 AREA_POWER = 0.25
 """Large splats cover more pixels, but far less than their area says: most are far away."""
@@ -38,12 +39,14 @@ _FAINTEST = 0.005
 _HEAVIEST, _LARGEST_LOG_AREA = 2.0**34, 14
 _LATTICE_SLACK = 0.08
 """In steps of rotation. Wide enough for values that have been through float16."""
-_SLICE_ROWS = 1 << 14
+_BAND_BITS = 3
+"""Weights are summed over bands of bins, whose table stays in cache."""
+_SLICE_ROWS = 1 << 15
 
 # The columns of a tile, which a loop can vectorize over.
 _TILE = 128
-_PLACE, _SCALE, _COLOUR, _TURN, _LOGIT, _VALID, _WEIGHT, _END = (
-    _TILE * column for column in (0, 3, 6, 9, 13, 14, 15, 21)
+_PLACE, _SCALE, _COLOUR, _TURN, _LOGIT, _LOW, _HIGH, _END = (
+    _TILE * column for column in (0, 3, 6, 9, 13, 14, 17, 20)
 )
 
 
@@ -55,51 +58,47 @@ class Tally(NamedTuple):
     """Those with a rotation that version 2 holds exactly, as if read from it."""
     box: Array
     most_excess: float
-    bins: Array
-    weights: Array
-    counts: Array
-    """Each bin's count, and the bits of its value that is farthest from zero."""
+    farthest: Array
+    """For each bin, 1 more than the bits of its value that is farthest from zero, or else 0."""
+    sums: Array
+    """The weight and the count of each band of bins."""
 
     @classmethod
     def of(cls, blocks: Iterable[tuple[Block, Array]]) -> "Tally":
         """Tally some rows of each block."""
-        sums, totals, excess = np.zeros((2 * BINS, 2), np.uint64), np.zeros(2, np.int64), 0.0
-        box, weights = np.repeat([np.inf, -np.inf], 3).astype(f32), sums.reshape(-1)
+        farthest, totals, excess = np.zeros(2 * BINS, np.uint32), np.zeros(2, np.int64), 0.0
+        sums, tile = np.zeros((2 * BINS >> _BAND_BITS, 2), np.int64), np.zeros(_END, f32)
+        lows, highs = tile[_LOW:].reshape(2, 3, _TILE)
+        lows[:], highs[:] = np.inf, -np.inf
         for block, rows in blocks:
             names = "position", "log_scale", "sh_dc", "rotation", "opacity_logit"
             tables: Any = [part for name in names for part in _flat(block[name])]
-            _tally(rows, weights, weights.view(np.uint32), box, totals, *tables)
+            _tally(rows, tile, farthest, sums.reshape(-1), totals, *tables)
             if EXCESS in block:
                 excess = float(splat_values.excess_in(block)[rows].max(initial=excess))
             del block, tables  # Or it is held while the next is read.
-        used = sums.take(bins := np.flatnonzero(sums[:, 0] != 0), axis=0)
-        counts = used.view(np.uint32)[:, 2:].copy()
-        splats, on_lattice = totals.tolist()
-        return cls(splats, on_lattice, box.reshape(2, 3), excess, bins, used[:, 0].copy(), counts)
+        box, (splats, on_lattice) = np.array([lows.min(1), highs.max(1)]), totals.tolist()
+        return cls(splats, on_lattice, box, excess, farthest, sums)
 
     @classmethod
     def joined(cls, parts: Sequence["Tally"]) -> "Tally":
-        weights, counts = np.zeros(2 * BINS, np.uint64), np.zeros((2, 2 * BINS), np.uint32)
-        for part in parts:
-            weights[part.bins] += part.weights
-            counts[0][part.bins] += part.counts[:, 0]
-            counts[1][part.bins] = np.maximum(counts[1][part.bins], part.counts[:, 1])
-        splats, on_lattice, boxes, excesses, *_ = zip(*parts, strict=True)
+        splats, on_lattice, boxes, excesses, farthest, sums = zip(*parts, strict=True)
         box = np.array([np.min(boxes, axis=0)[0], np.max(boxes, axis=0)[1]])
-        bins = np.flatnonzero(weights)
-        own = bins, weights[bins], counts[:, bins].T
-        return cls(sum(splats), sum(on_lattice), box, max(excesses), *own)
+        tables = reduce(np.maximum, farthest), reduce(np.add, sums)
+        return cls(sum(splats), sum(on_lattice), box, max(excesses), *tables)
 
     def most_opacity(self, version: int) -> float:
-        return 1 + min(self.most_excess, splat_values.MOST_EXCESS * (version == 3))
+        return 1 + min(self.most_excess, MOST_EXCESS * (version == 3))
 
     def fitted(self, of_colours: bool) -> tuple[Array, Array]:
         """Return a codebook, and the byte of each bin."""
-        own = slice(*np.searchsorted(self.bins, [BINS * of_colours, BINS * (1 + of_colours)]))
-        counts, bits = self.counts[own].T
+        farthest, sums = (np.split(at, 2)[of_colours] for at in (self.farthest, self.sums))
+        bands = (used := np.flatnonzero(farthest != 0)) >> _BAND_BITS
+        sharers = np.bincount(bands)[bands]
+        mass, counts = (column[bands] / sharers for column in sums.T)
+        values = (farthest[used] - 1).view(f32).astype(np.float64)
         thrift = _COLOUR_THRIFT if of_colours else _SCALE_THRIFT
-        values, mass = bits.view(f32).astype(np.float64), self.weights[own].astype(np.float64)
-        return fit_bins(self.bins[own] % BINS, values, mass, counts * (thrift / 3 / self.splats))
+        return fit_bins(used, values, mass, counts * (thrift / 3 / self.splats))
 
 
 @dataclass(frozen=True)
@@ -130,9 +129,12 @@ class Rounding:
             some = {name: values[part] for name, values in block.items()}
             turned, scales = ellipsoids.least_turned(some["rotation"], some["log_scale"], self.ways)
             quats = encode_rotations(turned, scales, self.version, np.ones(len(scales), f32))
-            given = *_flat(some["position"]), *_flat(some["sh_dc"]), scales.reshape(-1), quats
-            alpha = alpha_of(some, self.version)
-            _pack(*given, alpha, self.code_of_bin, records.reshape(-1), slots[part])
+            excess = splat_values.excess_in(some).astype(f32, copy=False)
+            shape, tables = (scales.reshape(-1), quats), (self.code_of_bin, self.version == 3)
+            look = *_flat(some["sh_dc"]), *_flat(some["opacity_logit"]), excess
+            _pack(
+                *_flat(some["position"]), *shape, *look, *tables, records.reshape(-1), slots[part]
+            )
 
     def records(self, block: Block) -> Array:
         records = np.empty((count := len(block["position"]), RECORD_WORDS), np.uint32)
@@ -141,14 +143,6 @@ class Rounding:
 
     def log_scales_in(self, records: Array) -> Array:
         return np.asarray(self.scales[records.view(np.uint8)[:, 16:19]])
-
-
-def alpha_of(block: Block, version: int) -> Array:
-    opacity = splat_values.opacity_of(block["opacity_logit"])
-    if version == 2:
-        return np.asarray(np.rint(opacity * 255), np.uint8)
-    opacity += np.minimum(splat_values.excess_in(block), splat_values.MOST_EXCESS)
-    return splat_values.to_bytes(np.sqrt(opacity) * V3_FULL_OPACITY)
 
 
 def _flat(values: Array) -> tuple[Array, int]:
@@ -169,6 +163,17 @@ def _rough_exp(power: Any) -> Any:
 
 
 @inline
+def _opacity(logit: Any) -> Any:
+    """Within 1e-9, for a logit that a byte can tell from its neighbours."""
+    power, odds = (min(logit, 16.0) if logit > -16 else -16.0) * (-1 / 64), 1.0
+    for term in range(7, 0, -1):
+        odds = 1 + odds * (power * (1 / term))
+    for _ in range(6):
+        odds *= odds
+    return 1 / (1 + odds)
+
+
+@inline
 def _is_on_lattice(part: Any, largest: Any, scale: Any) -> Any:
     code = abs(part) * scale
     return (abs(code - np.floor(code) - f32(0.5)) < f32(_LATTICE_SLACK)) | (abs(part) == largest)
@@ -177,9 +182,9 @@ def _is_on_lattice(part: Any, largest: Any, scale: Any) -> Any:
 @kernel
 def _tally(
     rows: Array,
-    weights: Array,
-    counts: Array,
-    box: Array,
+    tile: Array,
+    farthest: Array,
+    sums: Array,
     totals: Array,
     position: Array,
     position_stride: int,
@@ -192,21 +197,21 @@ def _tally(
     logit: Array,
     logit_stride: int,
 ) -> None:
-    """`weights` and `counts` are views of one table, so that a bin is in one line of cache."""
     u, zero, one = np.uint64, f32(0), f32(1)
-    tile, bins = np.empty(_END, f32), np.empty(6 * _TILE, np.uint32)
+    bins, weights = np.empty(6 * _TILE, np.uint32), np.empty(4 * _TILE, np.int64)
+    validity = np.empty(_TILE, np.uint32)
     for start in range(0, len(rows), _TILE):
-        held, on_lattice, valid = min(_TILE, len(rows) - start), 0, 0
-        for at in range(_TILE):  # Only a loop of a fixed length vectorizes.
-            row = np.int64(rows[u(start + min(at, held - 1))])
-            prefetch(position, (row + _TILE) * position_stride)
+        held, on_lattice, valid = min(_TILE, len(rows) - start), np.int32(0), np.int32(0)
+        for at in range(held):
+            row = np.int64(rows[u(start + at)])
             for axis in range(3):
-                tile[_PLACE + axis * _TILE + at] = position[u(row * position_stride + axis)]
-                tile[_SCALE + axis * _TILE + at] = log_scale[u(row * scale_stride + axis)]
-                tile[_COLOUR + axis * _TILE + at] = sh_dc[u(row * colour_stride + axis)]
+                cell = axis * _TILE + at
+                tile[u(_PLACE + cell)] = position[u(row * position_stride + axis)]
+                tile[u(_SCALE + cell)] = log_scale[u(row * scale_stride + axis)]
+                tile[u(_COLOUR + cell)] = sh_dc[u(row * colour_stride + axis)]
             for part in range(4):
-                tile[_TURN + part * _TILE + at] = rotation[u(row * rotation_stride + part)]
-            tile[_LOGIT + at] = logit[u(row * logit_stride)]
+                tile[u(_TURN + part * _TILE + at)] = rotation[u(row * rotation_stride + part)]
+            tile[u(_LOGIT + at)] = logit[u(row * logit_stride)]
         for at in range(_TILE):
             flaw = zero  # It becomes NaN, as zero times any value that is not finite is.
             for axis in range(3):
@@ -223,8 +228,13 @@ def _tally(
             scale = f32(V2_STEPS) / np.sqrt(w * w + x * x + y * y + z * z)
             fits = _is_on_lattice(w, largest, scale) & _is_on_lattice(x, largest, scale)
             fits &= _is_on_lattice(y, largest, scale) & _is_on_lattice(z, largest, scale)
-            valid, on_lattice = valid + is_valid, on_lattice + (fits & is_valid)
-            tile[_VALID + at] = one if is_valid else zero
+            valid, on_lattice = np.int32(valid + is_valid), np.int32(on_lattice + (fits & is_valid))
+            validity[at] = is_valid
+            for axis in range(3):
+                cell = axis * _TILE + at
+                own = tile[_PLACE + cell]
+                tile[_LOW + cell] = min(tile[_LOW + cell], own if is_valid else f32(np.inf))
+                tile[_HIGH + cell] = max(tile[_HIGH + cell], own if is_valid else f32(-np.inf))
         for at in range(_TILE):
             x, y, z = tile[_SCALE + at], tile[_SCALE + _TILE + at], tile[_SCALE + 2 * _TILE + at]
             top, log_area = max(max(x, y), z), max(x, y) + max(min(x, y), z)
@@ -235,23 +245,21 @@ def _tally(
                 shorter = top - tile[_SCALE + axis * _TILE + at]
                 sharp = max(one - f32(_FADING) * shorter, f32(_THINNEST))
                 weight = shows * shows * sharp * sharp * sharp
-                tile[_WEIGHT + axis * _TILE + at] = weight * f32(_HEAVIEST) + one
-                tile[_WEIGHT + (3 + axis) * _TILE + at] = shows * f32(_HEAVIEST) + one
-        for at in range(6 * _TILE):
+                weights[axis * _TILE + at] = weight * f32(_HEAVIEST) + one
+            weights[3 * _TILE + at] = shows * f32(_HEAVIEST) + one
+        for at in range(3 * _TILE):
             bins[at] = _bin(tile[_SCALE + at])
+            bins[3 * _TILE + at] = _bin(tile[_COLOUR + at]) + BINS
         for at in range(_TILE):
-            if tile[_VALID + at]:
-                for axis in range(3):
-                    own = tile[_PLACE + axis * _TILE + at]
-                    if (own < box[axis]) | (own > box[3 + axis]):
-                        box[axis], box[3 + axis] = min(box[axis], own), max(box[3 + axis], own)
-                for column in range(6):
-                    cell = column * _TILE + at
-                    found = u(bins[cell] + BINS * (column // 3))
-                    bits = f32(tile[_SCALE + cell]).view(np.uint32)
-                    weights[u(2) * found] += u(np.int64(tile[_WEIGHT + cell]))
-                    counts[u(4) * found + u(2)] += 1
-                    counts[u(4) * found + u(3)] = max(counts[u(4) * found + u(3)], bits)
+            if not validity[at]:
+                continue
+            for column in range(6):
+                cell = column * _TILE + at
+                found, bits = u(bins[cell]), f32(tile[_SCALE + cell]).view(np.uint32)
+                band = found >> u(_BAND_BITS) << u(1)
+                sums[band] += weights[min(column, 3) * _TILE + at]
+                sums[band + u(1)] += 1
+                farthest[found] = max(farthest[found], np.uint32(bits + 1))
         totals[0] += valid
         totals[1] += on_lattice
 
@@ -260,31 +268,41 @@ def _tally(
 def _pack(
     position: Array,
     position_stride: int,
-    sh_dc: Array,
-    colour_stride: int,
     log_scale: Array,
     quats: Array,
-    alpha: Array,
+    sh_dc: Array,
+    colour_stride: int,
+    logit: Array,
+    logit_stride: int,
+    excess: Array,
     code_of_bin: Array,
+    v3: bool,
     records: Array,
     slots: Array,
 ) -> None:
-    u, values, bins = np.uint64, np.zeros(6 * _TILE, f32), np.empty(6 * _TILE, np.uint32)
+    u, values, bins = np.uint64, np.zeros(8 * _TILE, f32), np.empty(7 * _TILE, np.uint32)
+    colours, logits, excesses, out = 3 * _TILE, 6 * _TILE, 7 * _TILE, records.view(np.uint8)
     for start in range(0, len(slots), _TILE):
         held = min(_TILE, len(slots) - start)
         copy_items(values, 0, log_scale, 3 * start, 3 * held)
+        copy_items(values, excesses, excess, start, held)
         for at in range(held):
             prefetch(records, RECORD_WORDS * np.int64(slots[u(start + at)]) + 3)
-            copy_items(values, 3 * (_TILE + at), sh_dc, (start + at) * colour_stride, 3)
+            copy_items(values, colours + 3 * at, sh_dc, (start + at) * colour_stride, 3)
+            copy_items(values, logits + at, logit, (start + at) * logit_stride, 1)
         for at in range(3 * _TILE):
             bins[at] = _bin(max(values[at], f32(FLAT_LOG_SCALE)))
-            bins[3 * _TILE + at] = _bin(values[3 * _TILE + at]) + BINS
+            bins[colours + at] = _bin(values[colours + at]) + BINS
+        for at in range(_TILE):
+            opacity = _opacity(np.float64(values[logits + at]))
+            whole = opacity + min(values[excesses + at], MOST_EXCESS)
+            code = np.sqrt(f32(whole)) * V3_FULL_OPACITY if v3 else opacity * 255
+            bins[logits + at] = np.int32(code + 0.5)
         for at in range(held):
-            row, scale = u(start + at), np.int64(0xFF000000)
-            first, colour = u(RECORD_WORDS) * u(slots[row]), np.int64(alpha[row]) << 24
-            for axis in range(3):
-                scale |= np.int64(code_of_bin[bins[u(3 * at + axis)]]) << 8 * axis
-                colour |= np.int64(code_of_bin[bins[u(3 * (_TILE + at) + axis)]]) << 8 * axis
+            first = RECORD_WORDS * np.int64(slots[u(start + at)])
             copy_items(records, first, position, (start + at) * position_stride, 3)
-            records[first + u(3)], records[first + u(4)] = quats[row], scale
-            records[first + u(5)] = colour
+            records[u(first + 3)] = quats[u(start + at)]
+            for axis in range(3):
+                out[u(4 * first + 16 + axis)] = code_of_bin[bins[u(3 * at + axis)]]
+                out[u(4 * first + 20 + axis)] = code_of_bin[bins[u(colours + 3 * at + axis)]]
+            out[u(4 * first + 19)], out[u(4 * first + 23)] = 255, bins[u(logits + at)]
