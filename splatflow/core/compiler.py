@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba.core import event, intrinsics
+from numba.core import intrinsics
 from numba.core.registry import cpu_target
 
 from splatflow.core import lowering, progress, signatures  # noqa: F401
@@ -23,6 +23,15 @@ def dispatcher_of(function: Callable[..., Any]) -> Any:
 
 
 def compiled(function: Callable[..., Any], line: str) -> MachineCode:
+    progress.note_once("Compiling kernels for this machine; later runs skip this.")
+    code = _machine_code(function, line)
+    # The compiler's garbage is tens of MB per kernel, which no plan has counted.
+    gc.collect(1 if owns_process() else 2)  # A command collects so seldom that it is young.
+    release_freed_memory()
+    return code
+
+
+def _machine_code(function: Callable[..., Any], line: str) -> MachineCode:
     dispatcher = dispatcher_of(function)
     dispatcher.compile(signatures.types_in(line))
     (result,) = dispatcher.overloads.values()
@@ -60,23 +69,3 @@ def ensure_cached(line: str) -> bool:
             f"nothing can be written in {folders}. Set NUMBA_CACHE_DIR to a folder with room."
         )
     return True
-
-
-class _CompileNotice(event.Listener):  # type: ignore[misc]
-    def on_start(self, started: Any) -> None:
-        if _is_ours(started):
-            progress.note_once("Compiling kernels for this machine; later runs skip this.")
-
-    def on_end(self, ended: Any) -> None:
-        # The compiler's garbage is tens of MB per kernel, which no plan has counted.
-        if _is_ours(ended) and ended.data["dispatcher"].targetoptions.get("nogil"):
-            gc.collect(1 if owns_process() else 2)  # A command collects so seldom that it is young.
-            release_freed_memory()
-
-
-def _is_ours(heard: Any) -> bool:
-    # The user's functions are heard too, and a generated one may have no module.
-    return str(heard.data["dispatcher"].py_func.__module__).startswith("splatflow.")
-
-
-event.register("numba:compile", _CompileNotice())

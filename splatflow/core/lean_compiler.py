@@ -5,12 +5,15 @@ A kernel and its helpers are optimized as ever.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from llvmlite.binding import ModuleRef
-from numba.core import codegen, compiler, untyped_passes
+from numba.core import codegen, compiler, types, untyped_passes
 
 _PYTHON_WRAPPER, _C_WRAPPER = "wrapper", "cfunc.wrapper"
+_PLAIN = types.Integer | types.Float | types.Boolean | types.Array
+_call_types: dict[Any, Any] = {}
 
 
 class LeanCompiler(compiler.Compiler):  # type: ignore[misc]
@@ -37,13 +40,25 @@ def _lean(context: Any) -> Iterator[None]:
     """It reaches numba's own functions too, such as `np.empty`. The compiler's lock is held."""
     generator, environments = context.codegen(), dict[str, Any]()
     generator._library_class, generator.set_env = _Library, environments.__setitem__
+    types.Function.get_call_type = _remembered_call_type
     try:
         yield
     finally:
-        del generator._library_class, generator.set_env
+        del generator._library_class, generator.set_env, types.Function.get_call_type
     for name, environment in environments.items():
         if generator._engine.is_symbol_defined(name):
             generator.set_env(name, environment)
+
+
+def _remembered_call_type(function: Any, context: Any, arguments: Any, named: Any) -> Any:
+    """numba tries every overload of an operator at each use, in each round of its inference."""
+    find = partial(types.BaseFunction.get_call_type, function, context, arguments, named)
+    is_operator = getattr(function.typing_key, "__module__", None) == "_operator"
+    if named or not is_operator or not all(isinstance(kind, _PLAIN) for kind in arguments):
+        return find()
+    if (key := (function, *arguments)) not in _call_types:
+        _call_types[key] = find()
+    return _call_types[key]
 
 
 class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]

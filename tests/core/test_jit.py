@@ -2,15 +2,17 @@ import numba
 import numpy as np
 import pytest
 
-import splatflow.core.compiler  # noqa: F401
+from splatflow.core import compiler
 from splatflow.core.intrinsics import gather_cached_columns, gather_columns
 from splatflow.splats.levels.exponential import exp
 
 
-def test_a_users_generated_function_still_compiles_beside_our_kernels():
-    scope = {}
-    exec("def double(x): return 2 * x", scope)
-    assert numba.njit(scope["double"])(21) == 42
+def test_a_users_function_compiles_after_a_kernel_that_shares_numbas_own():
+    def filled(count):
+        return np.full(count, 2.5).sum()
+
+    assert compiler.dispatcher_of(filled)(4) == 10
+    assert numba.njit(error_model="numpy")(filled)(2) == 5
 
 
 @pytest.mark.parametrize("gather", [gather_columns, gather_cached_columns])
