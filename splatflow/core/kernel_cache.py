@@ -72,8 +72,10 @@ class Entry:
         for folder in self.folders():
             with suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
-                if os.access(folder, os.W_OK):
-                    return folder
+                # On Windows, `os.access` takes every folder for writable.
+                (trial := folder / f"{uuid.uuid4().hex}.tmp").touch()
+                trial.unlink()
+                return folder
         return None
 
 
