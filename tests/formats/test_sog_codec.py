@@ -65,7 +65,7 @@ def decoded(files, variables=None):
 
 
 def zip_files(files):
-    return b"".join(zip_pieces(files))
+    return b"".join(zip_pieces(files.items()))
 
 
 def edited(files, edit):
@@ -190,14 +190,18 @@ def test_thrift_nears_the_least_error_for_its_entropy():
 
 
 def test_a_tally_is_the_same_in_any_order_and_parts_and_leaves_out_the_invalid():
+    def tally(rows):
+        (found := Tally()).add(block, rows)
+        return found
+
     block, rows = random_block(3000), np.arange(3000, dtype=np.uint32)
     block["log_scale"][5, 1], block["opacity_logit"][6] = -np.inf, np.inf
-    whole = Tally.of([(block, rows[4:])])
+    whole = tally(rows[4:])
     block["position"][0], block["sh_dc"][1, 2], block["rotation"][2] = 1e9, np.inf, 0
     block["log_scale"][0, 0] = block["opacity_logit"][3] = np.nan
     parts = np.split(np.random.default_rng(0).permutation(rows), [1, 700])
-    joined = Tally.joined([Tally.of([(block, part)]) for part in parts])
-    np.testing.assert_equal(tuple(joined), tuple(whole))
+    joined = Tally.joined([tally(part) for part in parts])
+    np.testing.assert_equal(vars(joined), vars(whole))
     assert whole.splats == 2996
     assert whole.box.tolist() == [
         end(block["position"][4:], 0).tolist() for end in (np.min, np.max)

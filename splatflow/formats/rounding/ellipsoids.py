@@ -109,7 +109,7 @@ def _turn(
             unit = 1 / math.sqrt(w * w + x * x + y * y + z * z)
             tile[_W + at], tile[_X + at], tile[_Y + at] = w * unit, x * unit, y * unit
             tile[_Z + at], tile[_MOST + at] = z * unit, -1
-        for way in range(ANY_WAY):
+        for way in range(min(max(ways, lattice_ways), ANY_WAY)):
             s, a, b, c = _TURNS[way, 0], _TURNS[way, 1], _TURNS[way, 2], _TURNS[way, 3]
             for at in range(_TILE):
                 own = tile[_W + at] * s - tile[_X + at] * a - tile[_Y + at] * b - tile[_Z + at] * c

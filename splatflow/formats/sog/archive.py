@@ -2,7 +2,7 @@
 
 import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import IO, cast
 
 from splatflow.core.errors import SplatflowError
@@ -46,11 +46,11 @@ class SogArchive(Archive):
         return self._folder + name
 
 
-def zip_pieces(files: Mapping[str, bytes]) -> list[bytes]:
+def zip_pieces(files: Iterable[tuple[str, bytes | memoryview]]) -> list[bytes]:
     """Store the images as they are, with no time or system that could differ between runs."""
     out = _Pieces()
     with zipfile.ZipFile(cast(IO[bytes], out), "w") as archive:
-        for name, data in files.items():
+        for name, data in files:
             entry = zipfile.ZipInfo(name)
             entry.create_system, entry.external_attr = 3, 0o100644 << 16
             method = zipfile.ZIP_DEFLATED if name == META_NAME else zipfile.ZIP_STORED

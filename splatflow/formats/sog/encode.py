@@ -18,7 +18,7 @@ from splatflow.formats.sog import coarse
 from splatflow.formats.sog.codebook import fit_codebook
 from splatflow.formats.sog.decode import MAX_COUNT, META_NAME, MODELS, PALETTE_COLUMNS
 from splatflow.formats.sog.json_fields import dump_json
-from splatflow.formats.sog.noisy_webp import BAND_ROWS, encode_noisy_webp
+from splatflow.formats.sog.noisy_webp import BAND_ROWS, Encoded, encode_noisy_webp
 from splatflow.formats.sog.ordering import reorder
 from splatflow.formats.sog.palette import Map, fit_palette
 from splatflow.formats.sog.positions import OPAQUE, fill_pixels, log_bounds
@@ -63,7 +63,7 @@ def encode_sog(
     most_palette: int = MAX_PALETTE,
     labelled: Labelled | None = None,
     each: Map = map,
-) -> dict[str, bytes]:
+) -> dict[str, Encoded]:
     """Return the files of a SOG folder by name, with `meta.json` last.
 
     The splats must be valid, and neighbours in space should be neighbours in the block, which
@@ -197,7 +197,8 @@ def check_count(count: int) -> None:
 
 
 def _checked_tally(block: Block) -> Tally:
-    tally = Tally.of([(block, counting(len(block["position"])))])
+    tally = Tally()
+    tally.add(block, counting(len(block["position"])))
     is_flawed = tally.splats < len(block["position"])
     for name, values in block.items():
         if name == "sh_rest" or (is_flawed and name != splat_values.EXCESS):
@@ -246,11 +247,11 @@ def sides(count: int) -> tuple[int, int]:
     return 4 * down, 4 * across
 
 
-def encode_image(pixels: Array, kinds: Array | None = None) -> bytes:
+def encode_image(pixels: Array, kinds: Array | None = None) -> Encoded:
     return (_smaller if pixels.size <= _FEW_PIXELS else encode_noisy_webp)(pixels, kinds)
 
 
-def _smaller(pixels: Array, kinds: Array | None) -> bytes:
+def _smaller(pixels: Array, kinds: Array | None) -> Encoded:
     return min(encode_noisy_webp(pixels, kinds), encode_webp(pixels), key=len)
 
 

@@ -39,6 +39,8 @@ _SYMBOLS = _SLOTS + (1 << _CACHE_BITS)
 _CHANNELS = slice(_GREEN, None), *(slice(at, at + 256) for at in (_RED, _BLUE, _ALPHA))
 _SAMPLE_PIXELS, _BITS_TO_DESCRIBE = 1 << 13, 6
 
+Encoded = bytes | memoryview
+"""An image is not copied out of the array that it was packed in."""
 Shares = tuple[int, int, int]
 """In 32nds: what is taken of green from red, of green from blue, and of red from blue."""
 Way = tuple[Shares, bool]
@@ -46,15 +48,14 @@ Way = tuple[Shares, bool]
 _NO_SHARES, _ALL_GREEN = (0, 0, 0), (32, 32, 0)
 
 
-def encode_noisy_webp(pixels: Array, kinds: Array | None = None) -> bytes:
+def encode_noisy_webp(pixels: Array, kinds: Array | None = None) -> memoryview:
     """Encode (height, width) RGBA words. Bands of one of up to 256 `kinds` share their codes."""
     height, width = pixels.shape
     bands = np.zeros(ceil_div(height, BAND_ROWS), int) if kinds is None else kinds
     bands = np.unique(bands, return_inverse=True)[1]
     groups = np.repeat(bands, BAND_ROWS)[:height]
     (shares, less_left), is_cached = _best_way(pixels, groups)
-    coded = _filtered(pixels, shares, less_left)
-    counts, _ = _counted(coded, groups, is_cached)
+    counts, _ = _counted(pixels, (shares, less_left), groups, is_cached)
     fields = [(0x2F, 8), (width - 1, 14), (height - 1, 14), (1, 1), (0, 3)]
     if less_left:  # An image of predictors, in which every one is number 1.
         fields += [(1, 1), (0, 2), (7, 3), (0, 1), *map(only_symbol, (1, 0, 0, 0, 0))]
@@ -78,9 +79,10 @@ def encode_noisy_webp(pixels: Array, kinds: Array | None = None) -> bytes:
     given = start + head.to_bytes(head_bits // 8 + 1, "little")
     out[: len(given)] = np.frombuffer(given, np.uint8)
     tables = (codes >> LENGTH_BITS).astype(np.uint64), codes.astype(np.uint8)
-    _pack(coded, groups, is_cached, bool(is_cached.any()), *tables, first_bit, out)
+    cache = is_cached, bool(is_cached.any())
+    _pack(pixels, shares, less_left, groups, *cache, *tables, first_bit, out)
     out[len(start) + size] = 0
-    return out[: len(start) + padded].tobytes()
+    return out[: len(start) + padded].data
 
 
 def _best_way(pixels: Array, groups: Array) -> tuple[Way, Array]:
@@ -92,30 +94,26 @@ def _best_way(pixels: Array, groups: Array) -> tuple[Way, Array]:
     sample, groups, ways, costs = pixels[rows], groups[rows], [], []
     always, never = np.ones(len(sizes), bool), np.zeros(len(sizes), bool)
 
-    def cost(coded: Array, is_cached: Array) -> Array:
-        bits, symbols = _counted(coded, groups, is_cached)[1]
+    def cost(way: Way, is_cached: Array) -> Array:
+        bits, symbols = _counted(sample, way, groups, is_cached)[1]
         return np.asarray(bits * steps + _BITS_TO_DESCRIBE * symbols)
 
     for less_left in (False, True):
-        plain = _filtered(sample, _NO_SHARES, less_left)
-        others = {
-            at: _filtered(sample, at, less_left) for at in (_ALL_GREEN, _fitted_shares(plain))
-        }
-        coded = {_NO_SHARES: plain} | others
-        bits = np.array([cost(at, never) for at in coded.values()])
+        choices = [*dict.fromkeys([_NO_SHARES, _ALL_GREEN, _fitted_shares(sample, less_left)])]
+        bits = np.array([cost((shares, less_left), never) for shares in choices])
         # Shares change little of what the cache finds.
-        shares = [*coded][best := bits.sum(axis=1).argmin()]
-        ways.append((shares, less_left))
-        costs.append([bits[best], cost(coded[shares], always)])
+        ways.append((choices[best := bits.sum(axis=1).argmin()], less_left))
+        costs.append([bits[best], cost(ways[-1], always)])
     best = np.min(costs, axis=1).sum(axis=1).argmin()
     # The cache takes time, so it must save something.
     return ways[best], costs[best][1] < 0.99 * costs[best][0]
 
 
-def _fitted_shares(coded: Array) -> Shares:
+def _fitted_shares(pixels: Array, less_left: bool) -> Shares:
     """By least squares, from sums of whole numbers."""
     # Exact in float64, whatever the order of the sums.
-    values = coded.view(np.int8).reshape(-1, 4)[::4].astype(np.float64)
+    own, left = (np.ravel(at[:, ::4]).view(np.int8) for at in (pixels[:, 1:], pixels[:, :-1]))
+    values = (own - left if less_left else own).reshape(-1, 4).astype(np.float64)
     (rr, rg, rb, _), (_, gg, gb, _), *_ = (values.T @ values + np.eye(4)).tolist()
     both = rr * gg - rg * rg
     shares = rg / gg, (gb * rr - rb * rg) / both, (rb * gg - gb * rg) / both
@@ -139,17 +137,11 @@ def _map_of(bands: Array, across: int) -> list[Field]:
     return [*head, *(at for symbol, more in symbols for at in (field_of(code, symbol), more))]
 
 
-def _filtered(pixels: Array, shares: Shares, less_left: bool) -> Array:
-    if any(shares) or less_left:
-        _filter(source := pixels, shares, less_left, pixels := np.empty_like(source))
-    return pixels
-
-
-def _counted(coded: Array, groups: Array, is_cached: Array) -> tuple[Array, Array]:
+def _counted(pixels: Array, way: Way, groups: Array, is_cached: Array) -> tuple[Array, Array]:
     """Also return, for each group, about the bits of its pixels, and how many symbols it uses."""
     counts = np.zeros((len(is_cached), _SYMBOLS), np.int64)
     sizes = np.zeros((2, len(is_cached)), np.int64)
-    _count(coded, groups, is_cached, bool(is_cached.any()), counts, sizes)
+    _count(pixels, *way, groups, is_cached, bool(is_cached.any()), counts, sizes)
     return counts, sizes
 
 
@@ -165,22 +157,21 @@ def _share_of(share: Any, byte: Any) -> Any:
     return np.int32(np.int32(np.int8(share) * np.int8(byte)) >> 5)
 
 
-@kernel
-def _filter(source: Array, shares: Shares, less_left: bool, pixels: Array) -> None:
+@inline
+def _filter(pixels: Array, row: int, shares: Shares, less_left: bool, out: Array) -> None:
     u, (green_in_red, green_in_blue, red_in_blue) = np.uint32, shares
-    left_mask = u(0xFFFFFFFF * less_left)
-    for row in range(len(source)):
-        line, out = source[row], pixels[row]
-        # A row's first pixel follows the one above it, and the image's an opaque black.
-        out[0] = _minus(line[0], u((source[row - 1, 0] if row else 0xFF000000) & left_mask))
-        later, outs = line[1:], out[1:]
-        for at in range(len(later)):
-            outs[at] = _minus(later[at], u(line[at] & left_mask))
-        for at in range(len(out) if green_in_red | green_in_blue | red_in_blue else 0):
-            red, green = out[at], out[at] >> 8
-            from_blue = _share_of(green_in_blue, green) + _share_of(red_in_blue, red)
-            taken = u(_share_of(green_in_red, green) & 0xFF | (from_blue & 0xFF) << 16)
-            out[at] = _minus(out[at], taken)
+    line, left_mask = pixels[row], u(0xFFFFFFFF * less_left)
+    # A row's first pixel follows the one above it, and the image's an opaque black.
+    out[0] = _minus(line[0], u((pixels[row - 1, 0] if row else 0xFF000000) & left_mask))
+    later, outs = line[1:], out[1:]
+    for at in range(len(later)):
+        outs[at] = _minus(later[at], u(line[at] & left_mask))
+    for at in range(len(out) if green_in_red | green_in_blue | red_in_blue else 0):
+        red, green = out[at], out[at] >> 8
+        from_blue = _share_of(green_in_blue, green) + _share_of(red_in_blue, red)
+        out[at] = _minus(
+            out[at], u(_share_of(green_in_red, green) & 0xFF | (from_blue & 0xFF) << 16)
+        )
 
 
 @inline
@@ -198,11 +189,20 @@ def _log2(count: Any) -> Any:
 
 @kernel
 def _count(
-    pixels: Array, groups: Array, is_cached: Array, has_cache: bool, counts: Array, sizes: Array
+    pixels: Array,
+    shares: Shares,
+    less_left: bool,
+    groups: Array,
+    is_cached: Array,
+    has_cache: bool,
+    counts: Array,
+    sizes: Array,
 ) -> None:
     u, cache = np.uint64, np.zeros(1 << _CACHE_BITS, np.uint32)
+    line = np.empty(pixels.shape[1], np.uint32)
     for row in range(len(pixels)):
-        line, own, looks = pixels[row], counts[groups[row]], is_cached[groups[row]]
+        _filter(pixels, row, shares, less_left, line)
+        own, looks = counts[groups[row]], is_cached[groups[row]]
         unlike, parts = np.uint32(0), line.view(np.uint8)
         for at in range(len(line)):
             unlike = np.uint32(unlike | line[at] ^ line[0])
@@ -238,6 +238,8 @@ def _count(
 @kernel
 def _pack(
     pixels: Array,
+    shares: Shares,
+    less_left: bool,
     groups: Array,
     is_cached: Array,
     has_cache: bool,
@@ -247,10 +249,12 @@ def _pack(
     out: Array,
 ) -> None:
     u, cache = np.uint64, np.zeros(1 << _CACHE_BITS, np.uint32)
+    line = np.empty(pixels.shape[1], np.uint32)
     place, filled = u(start >> 3), u(start & 7)
     held = u(out[place])
     for row in range(len(pixels)):
-        line, group = pixels[row], groups[row]
+        _filter(pixels, row, shares, less_left, line)
+        group = groups[row]
         parts, codes, lengths = line.view(np.uint8), all_codes[group], all_lengths[group]
         looks = is_cached[group]
         for at in range(len(line)):

@@ -3,10 +3,10 @@
 A tally holds only whole numbers and extremes, so no order or grouping of the splats changes it.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy import float32 as f32
@@ -23,10 +23,11 @@ from splatflow.formats.sog.rotation import V2_STEPS, encode_rotations
 from splatflow.formats.splat_values import EXCESS, MOST_EXCESS, Array, Block
 from splatflow.formats.strided import counting, flat_rows
 
+_BAND_BITS = 3
+"""Weights are summed over bands of bins, whose table stays in cache."""
 RECORD_WORDS = 6
 """A float32 position, and the pixels of rotation, scale and colour."""
-TALLY_BYTES = 2 * BINS * 24
-"""The most that making or joining tallies holds."""
+TALLY_BYTES = 2 * BINS * 4 + (2 * BINS >> _BAND_BITS) * 16
 AREA_POWER = 0.25
 """Large splats cover more pixels, but far less than their area says: most are far away."""
 
@@ -39,8 +40,6 @@ _FAINTEST = 0.005
 _HEAVIEST, _LARGEST_LOG_AREA = 2.0**34, 14
 _LATTICE_SLACK = 0.08
 """In steps of rotation. Wide enough for values that have been through float16."""
-_BAND_BITS = 3
-"""Weights are summed over bands of bins, whose table stays in cache."""
 _SLICE_ROWS = 1 << 15
 
 # The columns of a tile, which a loop can vectorize over.
@@ -50,39 +49,38 @@ _PLACE, _SCALE, _COLOUR, _TURN, _LOGIT, _LOW, _HIGH, _END = (
 )
 
 
-class Tally(NamedTuple):
+@dataclass
+class Tally:
     """Of the valid splats. The bins of colours follow those of log scales."""
 
-    splats: int
-    on_lattice: int
+    splats: int = 0
+    on_lattice: int = 0
     """Those with a rotation that version 2 holds exactly, as if read from it."""
-    box: Array
-    most_excess: float
-    farthest: Array
+    box: Array = field(default_factory=lambda: np.array([[np.inf] * 3, [-np.inf] * 3], f32))
+    most_excess: float = 0.0
+    farthest: Array = field(default_factory=lambda: np.zeros(2 * BINS, np.uint32))
     """For each bin, 1 more than the bits of its value that is farthest from zero, or else 0."""
-    sums: Array
+    sums: Array = field(default_factory=lambda: np.zeros((2 * BINS >> _BAND_BITS, 2), np.int64))
     """The weight and the count of each band of bins."""
 
-    @classmethod
-    def of(cls, blocks: Iterable[tuple[Block, Array]]) -> "Tally":
-        """Tally some rows of each block."""
-        farthest, totals, excess = np.zeros(2 * BINS, np.uint32), np.zeros(2, np.int64), 0.0
-        sums, tile = np.zeros((2 * BINS >> _BAND_BITS, 2), np.int64), np.zeros(_END, f32)
-        lows, highs = tile[_LOW:].reshape(2, 3, _TILE)
-        lows[:], highs[:] = np.inf, -np.inf
-        for block, rows in blocks:
-            names = "position", "log_scale", "sh_dc", "rotation", "opacity_logit"
-            tables: Any = [part for name in names for part in _flat(block[name])]
-            _tally(rows, tile, farthest, sums.reshape(-1), totals, *tables)
-            if EXCESS in block:
-                excess = float(splat_values.excess_in(block)[rows].max(initial=excess))
-            del block, tables  # Or it is held while the next is read.
-        box, (splats, on_lattice) = np.array([lows.min(1), highs.max(1)]), totals.tolist()
-        return cls(splats, on_lattice, box, excess, farthest, sums)
+    def add(self, block: Block, rows: Array) -> None:
+        tile, totals = np.zeros(_END, f32), np.zeros(2, np.int64)
+        ends = tile[_LOW:].reshape(2, 3, _TILE)
+        ends[:] = self.box[..., None]
+        names = "position", "log_scale", "sh_dc", "rotation", "opacity_logit"
+        tables: Any = [part for name in names for part in _flat(block[name])]
+        _tally(rows, tile, self.farthest, self.sums.reshape(-1), totals, *tables)
+        self.box = np.array([ends[0].min(axis=1), ends[1].max(axis=1)])
+        self.splats += int(totals[0])
+        self.on_lattice += int(totals[1])
+        if EXCESS in block:
+            excess = splat_values.excess_in(block)[rows]
+            self.most_excess = float(excess.max(initial=self.most_excess))
 
     @classmethod
     def joined(cls, parts: Sequence["Tally"]) -> "Tally":
-        splats, on_lattice, boxes, excesses, farthest, sums = zip(*parts, strict=True)
+        fields = zip(*(vars(part).values() for part in parts), strict=True)
+        splats, on_lattice, boxes, excesses, farthest, sums = fields
         box = np.array([np.min(boxes, axis=0)[0], np.max(boxes, axis=0)[1]])
         tables = reduce(np.maximum, farthest), reduce(np.add, sums)
         return cls(sum(splats), sum(on_lattice), box, max(excesses), *tables)

@@ -36,13 +36,13 @@ from splatflow.splats.sort.sizing import (
     fit_sizes,
     range_bytes,
 )
-from splatflow.splats.sort.survey import CloudSurvey, survey_blocks
+from splatflow.splats.sort.survey import CloudSurvey, Tally, survey_blocks
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
 
 ORDERS = ("tight", "morton", "keep")
 
-_TASKS_PER_SLOT = 8
+_TASKS_PER_SLOT, _TALLIES_PER_SLOT, _MOST_TALLIES = 8, 2, 16
 _MOST_BLOCKS_PER_SURVEY, _MOST_RUNS_PER_TASK = 256, 16
 _TIGHTENING_BYTES = 40
 # A record's index has 32 bits.
@@ -60,6 +60,9 @@ class Sink:
     """What the writer's task adds for each row of its range."""
     fixed_bytes: int = 0
     """What it adds however long its range is."""
+    new_tally: Callable[[], Tally] | None = None
+    """Has the survey read all the layout's variables, into a tally for each of its tasks."""
+    tally_bytes: int = 0
     streams: bool = False
     """Whether its task can take `StreamedRows`, which spares unsorted rows a copy."""
 
@@ -76,6 +79,8 @@ class Arrangement:
     dropped: dict[str, int]
     morton: MortonCounts | None
     """Where outliers and lost positions begin, once sorted."""
+    tallies: list[Any]
+    """The sink's, once surveyed."""
 
     def __init__(self, cloud: Cloud, order: str, sink: Sink, *, expects_drops: bool = True) -> None:
         """Without `expects_drops`, the filters are a precaution, and no reason to plan a sort."""
@@ -130,17 +135,21 @@ class Arrangement:
 
         `then` plans that from `count` and `ranges`: now, and again once the survey has counted.
         """
-        surveyed = self.cloud.blocks(["position"] * self._may_sort, self._masks)
-        is_needed = self._may_sort or bool(self._masks)
+        names = self.sink.layout.variables if self.sink.new_tally else ["position"] * self._may_sort
+        surveyed, is_needed = self.cloud.blocks(names, self._masks), bool(names or self._masks)
         self._reading = reading = reading_of([self._contents, *[surveyed] * is_needed])
         self._context, budget = context, context.budget
         self._shape = self._sort_shape()
         self._surveyed_sizes = fit_sizes(self._shape, budget)
         self._resize()
         groups = _shared_out(len(self._live), budget, _MOST_BLOCKS_PER_SURVEY) if is_needed else []
+        if self.sink.new_tally:
+            tasks = min(_TALLIES_PER_SLOT * budget.slots, _MOST_TALLIES)
+            groups = batches(len(self._live), ceil_div(len(self._live), tasks))
         requests = reading.requests(1, len(self._live)) if is_needed else 0
         peak = block_bytes(self._shape)
-        stage = self._reading_stage("Surveying", groups, peak, requests=requests)
+        held = len(groups) * self.sink.tally_bytes
+        stage = self._reading_stage("Surveying", groups, peak, held, requests=requests)
         sharing = reading.plan(context, self._sizes.read_bytes - peak)
 
         def run(workspace: Workspace) -> Result:
@@ -148,6 +157,7 @@ class Arrangement:
             if is_needed:
                 with self._making_room():
                     survey = CloudSurvey.joined(workspace.run(stage, self._survey_call))
+                self.tallies = survey.tallies
                 if self._masks:
                     self._count_kept(survey.kept)
                 if self.sorts:
@@ -253,7 +263,8 @@ class Arrangement:
     def _survey_call(self, group: range) -> Call:
         rate = SAMPLES_PER_BUCKET / self._surveyed_sizes.bucket_rows
         starts = self._starts[group].tolist()
-        return Call(survey_blocks, starts, list(self._masks), rate, blocks=self._stream(1, group))
+        given = starts, list(self._masks), rate, self.sink.new_tally
+        return Call(survey_blocks, *given, blocks=self._stream(1, group))
 
     def _count_kept(self, kept: Array) -> None:
         left = [self.count, *kept.sum(axis=0).tolist()]

@@ -166,7 +166,7 @@ def _encode(
         _round_positions(block, steps)
         runs, most = [0, len(position)], _palette_for(len(position), count, coeffs_of(block))
         files = encode_sog(block, model=model, runs=runs, most_palette=most, labelled=labelled)
-        sog = b"".join(zip_pieces(files))
+        sog = b"".join(zip_pieces(files.items()))
         text, along = spilled(folder / name, inlined(name, sog)), np.asfortranarray(position)
         return _Encoded(text, len(position), along.min(axis=0), along.max(axis=0))
 

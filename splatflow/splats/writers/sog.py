@@ -90,7 +90,7 @@ def _encode(
     block = only_valid(rows.block())
     count = lossy.valid_count([lossy.WriteCounts(len(block["position"]))])
     with ThreadPoolExecutor(threads, "splatflow") as pool:
-        file.write(staged, file.style.encode(block, None if is_tight else (), pool.map))
+        file.write(staged, file.style.encode(block, None if is_tight else (), pool.map).items())
     position = block["position"]
     sample = slice(None, None, max(1, len(position) // SAMPLED))
     moved = displaced(position[sample], block["log_scale"][sample], log_bounds(box_of(position)))

@@ -1,6 +1,6 @@
 """What the ways of writing SOG share: a cloud's style, and the output of one file."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from splatflow.formats.ply.comments import format_comments
 from splatflow.formats.sog.archive import zip_pieces
 from splatflow.formats.sog.decode import META_NAME, MODELS, USUAL_FILES
 from splatflow.formats.sog.encode import MAX_COEFFS, MAX_PALETTE, encode_bytes, encode_sog
+from splatflow.formats.sog.noisy_webp import Encoded
 from splatflow.formats.sog.palette import Map
 from splatflow.formats.splat_values import Block
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
@@ -59,7 +60,7 @@ class SogStyle(NamedTuple):
 
     def encode(
         self, block: Block, runs: Sequence[int] | None = None, each: Map = map
-    ) -> dict[str, bytes]:
+    ) -> dict[str, Encoded]:
         """Splats move only between two of the `runs`. With None, coarseness may also drop some."""
         steps, edges = None, np.array((0, len(block["position"])) if runs is None else runs)
         if self.coarseness:
@@ -106,11 +107,11 @@ class SogFile(NamedTuple):
             "advice": "Or write streamed SOG (lod-meta.json) or SPZ, which are made in pieces.",
         }
 
-    def write(self, staged: Location, files: Mapping[str, bytes]) -> None:
+    def write(self, staged: Location, files: Iterable[tuple[str, Encoded]]) -> None:
         if self.is_zipped:
             staged.write(*zip_pieces(files))
         else:
-            for name, data in files.items():
+            for name, data in files:
                 (staged if name == META_NAME else staged.parent / name).write(data)
 
     @staticmethod

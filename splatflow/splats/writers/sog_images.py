@@ -1,13 +1,14 @@
 """Write one SOG with no palette and no coarseness, holding little more than its images.
 
-A first pass fits the codebooks, so that splats are rounded before the sort, to less than half their
+The survey fits the codebooks, so that splats are rounded before the sort, to less than half their
 size. Ranges of them become pixels in scratch, and a last task compresses one image at a time.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -19,15 +20,16 @@ from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.sog.decode import META_NAME, MODELS
 from splatflow.formats.sog.encode import IMAGES, check_count, dump_meta, encode_image, sides
+from splatflow.formats.sog.noisy_webp import Encoded
 from splatflow.formats.sog.ordering import reorder
 from splatflow.formats.sog.positions import SAMPLED, displaced, fill_pixels
 from splatflow.formats.sog.tally import RECORD_WORDS, TALLY_BYTES, Rounding, Tally
 from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import counting, gather
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
-from splatflow.splats.scan import Scan
 from splatflow.splats.sort.arrange import Arrangement, Sink
-from splatflow.splats.sort.records import Rows, kept_rows, positions_in
+from splatflow.splats.sort.exchange import check_repeated
+from splatflow.splats.sort.records import Rows, positions_in
 from splatflow.splats.validity import valid_mask
 from splatflow.splats.writers import lossy
 from splatflow.splats.writers.sog_file import SogFile
@@ -36,17 +38,16 @@ from splatflow.storage.pieces import Span, spilled
 from splatflow.storage.requests import requests_to_read, requests_to_write
 
 _PIXEL_BYTES = 4 * len(IMAGES)
-_TALLIES_PER_SLOT, _MOST_TALLIES = 2, 32
 # For each splat: what the finished images may come to, and what a thread holds of one more.
-_FILE_BYTES, _IMAGE_BYTES = 16, 8
+_FILE_BYTES, _IMAGE_BYTES = 16, 4
 _ROUNDING_BYTES = 4_000_000
 
 
 @dataclass(frozen=True)
 class _Rounded:
     variables: Sequence[str]
-    rounding: Rounding | None
-    """An outline of the plan has none."""
+    rounding: Rounding | None = None
+    """It follows from the survey."""
     words: int = RECORD_WORDS
 
     def pack(self, block: Block, rows: Array, records: Array, slots: Array) -> None:
@@ -56,42 +57,12 @@ class _Rounded:
         self.rounding.pack(block, records, slots)
 
 
-def job(cloud: Cloud, file: SogFile, order: str) -> Job[Written]:
-    scan, style = Scan(cloud, cloud.variables), file.style
-
-    def arranged(held: Cloud, rounding: Rounding | None) -> Arrangement:
-        layout = _Rounded(cloud.variables, rounding)
-        sink = Sink(layout, WINDOW_ROWS, _PIXEL_BYTES, _ROUNDING_BYTES)
-        return Arrangement(held, "morton" if order == "tight" else order, sink)
+def job(cloud: Cloud, file: SogFile, order: str, is_narrowed: bool = False) -> Job[Written]:
+    layout, style = _Rounded(cloud.variables), file.style
+    sink = Sink(layout, WINDOW_ROWS, _PIXEL_BYTES, _ROUNDING_BYTES, Tally, TALLY_BYTES)
+    rows = Arrangement(cloud, "morton" if order == "tight" else order, sink)
 
     def plan(context: PlanContext) -> Plan[Written]:
-        tasks = min(_TALLIES_PER_SLOT * context.budget.slots, _MOST_TALLIES)
-        tallying = scan.plan("Tallying", tasks, context, TALLY_BYTES)
-
-        def then(tally: Tally | None, kept: int) -> Plan[Written]:
-            held, rounding = cloud, None
-            if tally and kept:  # Otherwise the sort says what the filters dropped.
-                check_count(lossy.valid_count([lossy.WriteCounts(tally.splats)]))
-                rounding = Rounding.of(tally, style.version, style.model == MODELS["2dgs"])
-                if tally.splats < kept:
-                    held = cloud.narrowed(valid_mask(cloud), "invalid")
-            rows = arranged(held, rounding)
-            return rows.plan(context, partial(writing, rows, tally, rounding, kept))
-
-        def run(workspace: Workspace) -> Written:
-            tallies, kept = zip(*tallying.run(workspace, _tally), strict=True)
-            return workspace.execute(then(Tally.joined(tallies), sum(kept)))
-
-        # With no filter the outline is exact, so too large a cloud is refused before any work.
-        return Plan([tallying, replace(then(None, 0), provisional=not cloud.is_counted)], run)
-
-    def writing(
-        rows: Arrangement,
-        tally: Tally | None,
-        rounding: Rounding | None,
-        kept: int,
-        context: PlanContext,
-    ) -> Plan[Written]:
         count, scratch, spans = rows.count, context.scratch, rows.spans()
         if rows.is_counted:
             check_count(count)
@@ -106,9 +77,14 @@ def job(cloud: Cloud, file: SogFile, order: str) -> Job[Written]:
         last = Stage("Compressing", [None], task_bytes(threads), **file.figures(count, reads))
 
         def run(workspace: Workspace) -> Written:
-            assert tally
-            assert rounding
+            tally = Tally.joined(rows.tallies)
+            rows.tallies.clear()
+            if invalid := count - lossy.valid_count([lossy.WriteCounts(tally.splats)]):
+                rows.discard_runs()
+                return without_invalid(workspace, invalid)
             style.warn_of_losses(cloud)
+            rounding = Rounding.of(tally, style.version, style.model == MODELS["2dgs"])
+            rows.sink = replace(sink, layout=replace(layout, rounding=rounding))
             given = rounding, order == "tight", max(1, count // SAMPLED), workspace.folder("pixels")
             pixels, moved = zip(*ranges.run(workspace, _to_pixels, *given), strict=True)
             rows.discard_runs()
@@ -117,24 +93,18 @@ def job(cloud: Cloud, file: SogFile, order: str) -> Job[Written]:
             write = partial(file.write, workspace.staged(file.destination))
             workspace.run(last, lambda _: Call(_compress, pixels, meta, threads, write))
             file.warn_if_displaced(sum(moved) / len(range(0, count, given[2])))
-            lossy.warn_of_invalid(kept - count, "SOG")
             return rows.written()
 
         return Plan([ranges, last], run, output_bytes=file.size(count), files=file.files)
 
-    described = arranged(cloud, None).job(file.destination, plan, companions=file.companions)
-    return replace(described, plan=plan)
+    def without_invalid(workspace: Workspace, count: int) -> Written:
+        """Survey again, since a splat's pixel follows from the count of valid ones before it."""
+        check_repeated(rows.count, rows.count - count * is_narrowed)
+        lossy.warn_of_invalid(count, "SOG")
+        valid = job(cloud.narrowed(valid_mask(cloud), "invalid"), file, order, is_narrowed=True)
+        return workspace.execute(valid.plan(workspace.context))
 
-
-def _tally(blocks: Iterator[Block], _: Sequence[int]) -> tuple[Tally, int]:
-    """Also count the kept splats, valid or not."""
-    counts = []
-
-    def with_rows(block: Block) -> tuple[Block, Array]:
-        counts.append(len(rows := kept_rows(block)))
-        return block, rows
-
-    return Tally.of(map(with_rows, blocks)), sum(counts)
+    return rows.job(file.destination, plan, companions=file.companions)
 
 
 def _to_pixels(
@@ -157,16 +127,21 @@ def _compress(
 ) -> None:
     count = sum(span.size for span in ranges) // _PIXEL_BYTES
 
-    def image(index: int) -> bytes:
-        pixels, done = np.empty(sides(count), "<u4"), 0
-        flat = pixels.reshape(-1)
-        for span in ranges:
-            length = span.size // _PIXEL_BYTES
-            span.location.read_into(flat[done : done + length], 4 * length * index)
-            done += length
-        flat[count:] = flat[count - 1]
-        return encode_image(pixels)
+    spare = [np.empty(sides(count), "<u4") for _ in range(threads)]
 
+    def image(index: int) -> Encoded:
+        flat, done = (pixels := spare.pop()).reshape(-1), 0
+        try:
+            for span in ranges:
+                length = span.size // _PIXEL_BYTES
+                span.location.read_into(flat[done : done + length], 4 * length * index)
+                done += length
+            flat[count:] = flat[count - 1]
+            return encode_image(pixels)
+        finally:
+            spare.append(pixels)
+
+    # Each file's checksum is taken while the next ones are compressed.
     with ThreadPoolExecutor(threads, "splatflow") as pool:
-        files = dict(zip(IMAGES, pool.map(image, range(len(IMAGES))), strict=True))
-    write(files | {META_NAME: meta})
+        images = zip(IMAGES, pool.map(image, range(len(IMAGES))), strict=True)
+        write(chain(images, [(META_NAME, meta)]))

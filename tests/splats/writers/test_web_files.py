@@ -187,7 +187,7 @@ def test_unpacking_is_refused_against_the_budget(large, tmp_path, name):
         sf.open_cloud(tmp_path / name, resources=sf.Resources(memory="5MB"))
 
 
-@pytest.mark.parametrize(("count", "coeffs"), [(3_000_000, 0), (400_000, 3)])
+@pytest.mark.parametrize(("count", "coeffs"), [(4_000_000, 0), (400_000, 3)])
 def test_one_sog_is_refused_against_the_budget_by_the_splats_that_are_kept(tmp_path, count, coeffs):
     block = random_block(1, coeffs).items()
     cloud = cloud_of({name: np.broadcast_to(at, (count, *at.shape[1:])) for name, at in block})
