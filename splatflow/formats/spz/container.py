@@ -73,8 +73,9 @@ def zstd_efforts(header: SpzHeader, is_coarse: bool) -> list[ZstdEffort]:
     """Return how to compress each table. Real scans are about as small as at Niantic's level 12."""
     # Plain tables have few repeats, so short blocks gain as much as a deep search does.
     positions = ZstdEffort(1, {"min_match": 5, "window_log": 18, "hash_log": 16}, 1 << 14)
+    alphas = ZstdEffort(1, {"min_match": 7, "window_log": 18, "hash_log": 8}, 1 << 14)
     others = ZstdEffort(1, {"min_match": 4, "window_log": 18, "hash_log": 14}, 1 << 14)
-    efforts = [ZstdEffort(7, {})] * 5 if is_coarse else [positions, *[others] * 4]
+    efforts = [ZstdEffort(7, {})] * 5 if is_coarse else [positions, alphas, *[others] * 3]
     harmonics = ZstdEffort(9, {"min_match": 6, "window_log": 23, "hash_log": 22})
     return efforts + [harmonics] * (header.coeffs > 0)
 
