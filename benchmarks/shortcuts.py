@@ -18,8 +18,9 @@ _COMMAND = "import contextlib, sys\n{}\nfrom splatflow.cli.main import console; 
 _NOTHING = "lambda *_, **__: None"
 WITHOUT = {
     "The allocator's settings": f"import splatflow.core.heap as it; it._apply = {_NOTHING}",
-    "Touching the sort's pages ahead": (
-        "import splatflow.core.heap as it; it.touching = contextlib.nullcontext"
+    "Reading an ordered scan again": (
+        "from splatflow.cli import process; process.prepare()\n"
+        "import splatflow.splats.sort.rereading as it; it.LEAST_RECORD_BYTES = float('inf')"
     ),
     "Releasing the replaced output": (
         f"import splatflow.storage.page_cache as it; it.release_replaced = {_NOTHING}"
@@ -30,9 +31,9 @@ WITHOUT = {
         "from splatflow.cli import process; process.prepare()\n"
         "import splatflow.engine.compiling.ahead as it; it._Crew._hire = lambda *_: None"
     ),
-    "The quick cache": (
+    "Loading kernels without numba": (
         "from splatflow.cli import process; process.prepare()\n"
-        "import splatflow.core.compiler as it; it.load_tables()"
+        "import importlib; importlib.import_module('splatflow.core.compiler')"
     ),
     "Fewer collections": f"import gc; gc.set_threshold = gc.freeze = {_NOTHING}",
     "Leaving at once": "import os; os._exit = sys.exit",
@@ -82,7 +83,10 @@ def main():
         small = "convert", REFERENCE / "data/splats/plant.splat", out, "--overwrite"
         audit = "lod-stats", pyramid(work / "pyramid", 5461), work / "audit", "--overwrite"
         edited = *large, "--where", "opacity > 0.1", "--rotate", "10,20,30", "--memory", "512MB"
-        jobs = dict(zip(WITHOUT, [edited, *[large] * 3, audit, *[small] * 4], strict=True))
+        ordered = "convert", work / "ordered.ply", out, "--overwrite"
+        measure([*SPLATFLOW, "convert", scan, ordered[1], "--order", "morton", "--overwrite"])
+        jobs = [edited, ordered, large, large, audit, *[small] * 4]
+        jobs = dict(zip(WITHOUT, jobs, strict=True))
 
         def seconds(name, patch):
             os.sync()

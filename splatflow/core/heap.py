@@ -11,7 +11,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 from splatflow.core.sizes import MIB
 
@@ -20,7 +19,6 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # back to the system: at twice these sizes, 200M splats can pass a budget of 512 MB.
 _REUSING = {_M_TRIM_THRESHOLD: 32 * MIB, _M_MMAP_THRESHOLD: 16 * MIB}
 _AS_A_NANNY_SETS = {_M_TRIM_THRESHOLD: 64 * 1024, _M_MMAP_THRESHOLD: 128 * 1024}
-_PAGE_BYTES, _TOUCHED_AT_ONCE = 4096, 64 * MIB
 
 _lock = threading.Lock()
 _running = 0
@@ -64,26 +62,6 @@ def reusing_freed_memory(has_nanny: bool) -> Iterator[None]:
             if not _running:
                 _apply(libc, _AS_A_NANNY_SETS)
                 libc.malloc_trim(ctypes.c_size_t(0))
-
-
-@contextmanager
-def touching(empty: Any) -> Iterator[None]:
-    """Bring in a new array's pages on another thread, until the block ends. This overwrites it."""
-    pages, step = empty.reshape(-1).view("u1")[::_PAGE_BYTES], _TOUCHED_AT_ONCE // _PAGE_BYTES
-    ended = threading.Event()
-
-    def touch() -> None:
-        for start in range(0, len(pages), step):
-            if not ended.is_set():
-                pages[start : start + step] = 0
-
-    thread = threading.Thread(target=touch, name="splatflow-pages")
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
 
 
 def _apply(libc: ctypes.CDLL, settings: dict[int, int]) -> None:

@@ -12,7 +12,9 @@ from splatflow.core.heap import release_freed_memory
 from splatflow.core.resources import Resources, checked_resources
 from splatflow.engine.budget import Budget
 from splatflow.engine.calls import Call, Graph, add_task
+from splatflow.engine.forks import can_fork, run_in_forks
 from splatflow.engine.plan import Stage
+from splatflow.engine.scheduling import run_in_threads
 from splatflow.storage.address import explain
 from splatflow.storage.location import Location
 
@@ -133,10 +135,6 @@ class Runner:
         if self.cluster:
             sizes = stage.task_bytes, task_bytes
             return self.cluster.execute(graph, keys, advance, annotations, *sizes)
-        # dask is imported this late so that a sort's pages come in meanwhile, on another core.
-        from splatflow.engine.forks import can_fork, run_in_forks
-        from splatflow.engine.scheduling import run_in_threads
-
         budget = self._actual_budget
         if stage.task_bytes > budget.task_bytes:
             release_freed_memory()

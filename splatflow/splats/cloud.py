@@ -64,6 +64,12 @@ class StoredOrder(NamedTuple):
     morton: MortonCounts | None
 
 
+class RandomAccess(NamedTuple):
+    """A source of which any rows are cheap to read."""
+
+    read: Callable[[Sequence[range]], Block]
+
+
 class Filter(NamedTuple):
     name: str
     kept: Column
@@ -208,13 +214,16 @@ class Cloud:
         source = self.source(variables)
         return source.details if source and isinstance(source.details, kind) else None
 
-    def blocks(self, names: Sequence[str], masks: Mapping[str, Column] | None = None) -> Column:
-        """Return a column whose blocks are dictionaries of these variables, and of any masks.
+    def with_excess(self, names: Sequence[str]) -> list[str]:
+        """The logit of opacity brings any excess with it."""
+        return [*names, *[EXCESS] * ("opacity_logit" in names and self.has(EXCESS))]
 
-        The logit of opacity brings any excess with it.
-        """
-        names = [*names, *[EXCESS] * ("opacity_logit" in names and self.has(EXCESS))]
-        columns = {**{name: self.columns[name] for name in names}, **(masks or {})}
+    def blocks(self, names: Sequence[str], masks: Mapping[str, Column] | None = None) -> Column:
+        """Return a column whose blocks are dictionaries of these variables, and of any masks."""
+        columns = {
+            **{name: self.columns[name] for name in self.with_excess(names)},
+            **(masks or {}),
+        }
         join = partial(_block, {name: column.shape for name, column in columns.items()})
         return mapped(join, [per_block(self.rows, self.rows), *columns.values()], object)
 

@@ -3,7 +3,6 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, pairwise
@@ -13,7 +12,6 @@ import numpy as np
 
 from splatflow.core.arguments import choice
 from splatflow.core.errors import SplatflowError
-from splatflow.core.heap import touching
 from splatflow.core.sizes import batches, ceil_div, packed, touched
 from splatflow.core.tokens import token
 from splatflow.core.written import Written
@@ -24,11 +22,12 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, Result, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
-from splatflow.splats.cloud import WINDOW_ROWS, Cloud, MortonCounts
-from splatflow.splats.sort.exchange import Buckets, SortedRange, SpillRun, spill
+from splatflow.splats.cloud import WINDOW_ROWS, Cloud, MortonCounts, RandomAccess
+from splatflow.splats.sort.exchange import Buckets, SortedRange, SpillRun, number, spill
 from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE
 from splatflow.splats.sort.ranges import RangeTask
 from splatflow.splats.sort.records import Layout
+from splatflow.splats.sort.rereading import LEAST_RECORD_BYTES, Rereading, is_coherent
 from splatflow.splats.sort.sizing import (
     SAMPLES_PER_BUCKET,
     SortShape,
@@ -102,9 +101,7 @@ class Arrangement:
         self._masks = {name: each.kept for name, each in zip(names, cloud.filters, strict=False)}
         self._contents = cloud.kept_blocks(sink.layout.variables)
         self._kept_before = self._starts
-        self._runs: Location | Array | None = None
-        self._room: Array | None = None
-        self._sorts_in_memory = False
+        self._runs: Location | Array | Rereading | None = None
 
     @property
     def identity(self) -> tuple[str, str, list[str]]:
@@ -155,13 +152,13 @@ class Arrangement:
         def run(workspace: Workspace) -> Result:
             sharing.run(workspace)
             if is_needed:
-                with self._making_room():
-                    survey = CloudSurvey.joined(workspace.run(stage, self._survey_call))
+                survey = CloudSurvey.joined(workspace.run(stage, self._survey_call))
                 self.tallies = survey.tallies
                 if self._masks:
                     self._count_kept(survey.kept)
                 if self.sorts:
                     self._buckets = Buckets.of(survey)
+                    self._sampled = self._buckets.sampled(survey)
             return workspace.execute(then(context))
 
         return Plan([sharing, stage, replace(then(context), provisional=not self.is_counted)], run)
@@ -188,7 +185,6 @@ class Arrangement:
         tasks = max(slots * sizes.read_bytes, min(slots, len(ranges)) * peak)
         fits = records + held + tasks <= context.budget.most_bytes and self.count <= _MOST_ROWS_HELD
         spills = context.on_cluster or not fits
-        self._sorts_in_memory = not spills
         # The cap on blocks keeps a sparse filter from putting all the reading in one task.
         lengths, cap = np.diff(self._kept_before).tolist(), max(16, sizes.run_rows // WINDOW_ROWS)
         runs = packed(lengths, sizes.run_rows, np.flatnonzero(lengths).tolist(), cap)
@@ -217,7 +213,7 @@ class Arrangement:
         """Free the sort's scratch or memory, before the job ends."""
         if isinstance(self._runs, Location):
             self._runs.remove()
-        self._runs = self._room = None
+        self._runs = None
 
     def _sort_shape(self) -> SortShape:
         tight, budget = self.order == "tight", self._context.budget
@@ -252,13 +248,6 @@ class Arrangement:
 
     def _stream(self, which: int, blocks: Iterable[int]) -> BlockStream:
         return self._reading.stream(which, [self._live[block] for block in blocks])
-
-    def _making_room(self) -> AbstractContextManager[None]:
-        """A sort in memory gets its pages while the survey's kernel loads, which takes one core."""
-        if self._masks or not self._sorts_in_memory:
-            return nullcontext()
-        self._room = np.empty((self.count, self.sink.layout.words), np.uint32)
-        return touching(self._room)
 
     def _survey_call(self, group: range) -> Call:
         rate = SAMPLES_PER_BUCKET / self._surveyed_sizes.bucket_rows
@@ -301,7 +290,7 @@ class Arrangement:
         *args: Any,
     ) -> list[Any]:
         if sorting and self._runs is None:
-            self._sort(workspace, sorting)
+            self._sort(workspace, sorting, len(stage.tasks))
         cuts = self.morton if self.order == "tight" else None
 
         def call_for(rows: range) -> Call:
@@ -318,15 +307,23 @@ class Arrangement:
 
         return workspace.run(stage, call_for)
 
-    def _sort(self, workspace: Workspace, stage: Stage) -> None:
-        layout, firsts = self.sink.layout, [run[0] for runs in stage.tasks for run in runs]
+    def _to_reread(self, ranges: int) -> RandomAccess | None:
+        """Return the file to read again, if that is cheaper than holding its records."""
+        file = self.cloud.details(RandomAccess, self.cloud.with_excess(self.sink.layout.variables))
+        is_large = self.count * self._shape.record_bytes >= LEAST_RECORD_BYTES and ranges > 1
+        is_dense = self._starts[-1] == self.cloud.count <= min(2 * self.count, _MOST_ROWS_HELD)
+        sampled = self._sampled * ranges // len(self._buckets.keys)
+        return file if is_large and is_dense and is_coherent(sampled) else None
+
+    def _sort(self, workspace: Workspace, stage: Stage, ranges: int) -> None:
+        layout, all_runs = self.sink.layout, list(chain.from_iterable(stage.tasks))
+        firsts, file = [run[0] for run in all_runs], None
         home: Location | Array
         if stage.scratch_bytes:
             home = workspace.folder(f"runs-{token(self.identity)[:8]}")
         else:
-            shape = self.count, layout.words
-            home = np.empty(shape, np.uint32) if self._room is None else self._room
-            self._room = None
+            file = self._to_reread(ranges)
+            home = np.empty((self.count, 1 if file else layout.words), np.uint32)
 
         def run_of(blocks: list[int]) -> SpillRun:
             rows, name = self._rows_of(blocks), str(bisect_left(firsts, blocks[0]))
@@ -335,6 +332,8 @@ class Arrangement:
 
         def call_for(runs: list[list[int]]) -> Call:
             blocks = self._stream(0, chain.from_iterable(runs))
+            if file:
+                return Call(number, [*map(run_of, runs)], self._buckets, blocks=blocks)
             return Call(spill, [*map(run_of, runs)], layout, self._buckets, blocks=blocks)
 
         spilled = workspace.run(stage, call_for)
@@ -342,6 +341,10 @@ class Arrangement:
         self._bucket_starts = self._offsets.sum(axis=0, dtype=np.int64)
         if not isinstance(home, Location):
             self._offsets += self._kept_before[firsts].astype(np.uint32)[:, None]
+            if file:
+                rows = [range(self._starts[run[0]], self._starts[run[-1] + 1]) for run in all_runs]
+                names = self.cloud.with_excess(layout.variables)
+                self._runs = Rereading(file, names, home[:, 0], rows)
         marks = (self._buckets.first_with(key) for key in (FIRST_OUTLIER, NOT_FINITE))
         self.morton = MortonCounts(*(int(self._bucket_starts[bucket]) for bucket in marks))
 

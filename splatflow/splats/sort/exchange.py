@@ -13,12 +13,21 @@ from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import counting
 from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE, keying, morton_keys
 from splatflow.splats.sort.radix import sort_by
-from splatflow.splats.sort.records import Layout, Order, kept_rows, positions_in
+from splatflow.splats.sort.records import (
+    Layout,
+    Lossless,
+    Order,
+    RecordField,
+    kept_rows,
+    positions_in,
+)
+from splatflow.splats.sort.rereading import Rereading
 from splatflow.splats.sort.sizing import SAMPLES_PER_BUCKET
 from splatflow.splats.sort.survey import CloudSurvey
 from splatflow.storage.location import Location
 
 _BATCH = 512
+_NUMBERS = Lossless({"number": RecordField(0, (), "uint32")}, 1)
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,11 @@ class Buckets:
         order = np.lexsort((rows, keys))
         return cls(grid, keys[order], rows[order])
 
+    def sampled(self, survey: CloudSurvey) -> Array:
+        """Return about which bucket each row of the survey's sample is in."""
+        keys = morton_keys(survey.sample_positions, counting(len(survey.sample_rows)), self.grid)
+        return np.searchsorted(self.keys, keys, "right") - 1
+
     def first_with(self, key: int) -> int:
         return int(np.searchsorted(self.keys, np.uint64(key)))
 
@@ -60,6 +74,19 @@ def spill(
 ) -> list[Array]:
     """Write runs, one at a time. Return where each bucket starts in each."""
     return [_spill_run(blocks, run, layout, buckets) for run in runs]
+
+
+def number(blocks: Iterator[Block], runs: Sequence[SpillRun], buckets: Buckets) -> list[Array]:
+    """Do the same in memory, with records that are each a row's number in its run."""
+
+    def numbered(run: SpillRun) -> Iterator[Block]:
+        for start in run.starts:
+            block = next(blocks)
+            numbers = counting(len(block["position"])) + np.uint32(start - run.starts[0])
+            yield {**block, "number": numbers}
+            del block
+
+    return [_spill_run(numbered(run), run, _NUMBERS, buckets) for run in runs]
 
 
 def _spill_run(blocks: Iterator[Block], run: SpillRun, layout: Layout, buckets: Buckets) -> Array:
@@ -115,7 +142,7 @@ def check_repeated(surveyed: int, found: int) -> None:
 class SortedRange:
     """Where the rows of one range lie in the runs."""
 
-    runs: Location | Array
+    runs: Location | Array | Rereading
     """Their folder, or all their records in turn."""
     offsets: Array
     """Per run: where each of the range's buckets starts in `runs`, and where the last ends."""
@@ -123,19 +150,22 @@ class SortedRange:
     count: int
     grid: Array
 
-    def load(self, words: int) -> tuple[Array, Order]:
+    def load(self, layout: Layout) -> tuple[Array, Order]:
         """Return records that include the range's rows, and the Morton order of those."""
         offsets = self.offsets.astype(np.int64)
         sizes = offsets[:, -1] - offsets[:, 0]
         ends = np.cumsum(sizes)
-        if isinstance(self.runs, Location):
-            records = np.empty((int(ends[-1]), words), np.uint32)
-            for run in np.flatnonzero(sizes).tolist():
-                part = records[ends[run] - sizes[run] : ends[run]]
-                (self.runs / str(run)).read_into(part, int(offsets[run, 0]) * 4 * words)
-            offsets += (ends - offsets[:, -1])[:, None]
-        else:
+        if isinstance(self.runs, np.ndarray):
             records = self.runs
+        else:
+            records = np.empty((int(ends[-1]), layout.words), np.uint32)
+            for run in np.flatnonzero(sizes).tolist():
+                part, first = records[ends[run] - sizes[run] : ends[run]], int(offsets[run, 0])
+                if isinstance(self.runs, Location):
+                    (self.runs / str(run)).read_into(part, first * 4 * layout.words)
+                else:
+                    self.runs.read_into(part, run, first, layout)
+            offsets += (ends - offsets[:, -1])[:, None]
         indices = np.empty(int(ends[-1]), np.uint32)
         steps = self._sort_buckets(records, np.ascontiguousarray(offsets.T), indices)
         return records, Order(indices[self.skip : self.skip + self.count], steps)

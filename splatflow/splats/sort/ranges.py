@@ -31,7 +31,7 @@ class RangeTask:
     streams: bool = False
 
     def from_runs(self, where: SortedRange) -> Any:
-        return self._finish(*where.load(self.layout.words))
+        return self._finish(*where.load(self.layout))
 
     def from_blocks(self, blocks: Iterator[Block], skip: int) -> Any:
         count, done, parts = len(self.rows), 0, self._parts(blocks, skip)

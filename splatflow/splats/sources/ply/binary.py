@@ -59,7 +59,7 @@ def binary_body(
     def body_at(pieces: Sequence[_RowSpan]) -> Body:
         if not vertex.has_lists:
             extent = plain_extent(location, pieces[0].offset, vertex.count, format.size)
-            return Body(format, [extent], location, unread)
+            return Body(format, [extent], location, unread, pieces[0].offset)
         from splatflow.formats.ply.lists import steps_of
 
         steps = steps_of(vertex, header.byte_order)

@@ -52,6 +52,8 @@ class Body:
     """The file, or the scratch into which it was parsed."""
     unread: int = 0
     """Bytes or lines that follow all that the header declares."""
+    offset: int | None = None
+    """Where the rows start, if they lie in `place` just as they are."""
     at_hand: Array | None = None
     """The rows to take samples from, if opening has made some anyway. They are not kept."""
 
@@ -88,6 +90,15 @@ def read_columns(format: RowFormat, spans: Sequence[ExtentRows], origin: Origin)
         extent, start, stop = spans[0]
         return format.views(extent.read(start, stop))
     return _converted(format, spans, origin, np.float32)
+
+
+def read_spans(format: RowFormat, place: Location, offset: int, spans: Sequence[range]) -> Block:
+    """Return the columns of these rows in turn, for a native format."""
+    rows, done = np.empty((sum(map(len, spans)), format.size), np.uint8), 0
+    for span in spans:
+        place.read_into(rows[done : done + len(span)], offset + span.start * format.size)
+        done += len(span)
+    return format.views(rows)
 
 
 def read_extras(format: RowFormat, dtypes: Mapping[str, str], spans: Sequence[ExtentRows]) -> Block:

@@ -28,7 +28,7 @@ from splatflow.formats.ply.header import (
 from splatflow.formats.ply.linear import LINEAR, judge_linear, rules_out_linear
 from splatflow.formats.ply.rows import RowFormat
 from splatflow.formats.splat_values import EXCESS, Array, Block
-from splatflow.splats.cloud import Cloud, rows_per_block, splat_bytes
+from splatflow.splats.cloud import Cloud, RandomAccess, rows_per_block, splat_bytes
 from splatflow.splats.frames import HOLDS_A_MILLIMETRE, origin_for, step_at
 from splatflow.splats.sources.far import centred, lies_far, shifted_origin
 from splatflow.splats.sources.ply.binary import binary_body, check_size, cut_short
@@ -39,6 +39,7 @@ from splatflow.splats.sources.ply.body import (
     ExtentRows,
     read_columns,
     read_extras,
+    read_spans,
     unread_body,
 )
 from splatflow.splats.sources.ply.compressed import is_compressed, open_compressed_ply
@@ -148,7 +149,8 @@ def _cloud(
     inputs = list(dict.fromkeys([*found.inputs, body.place]))
     source = {"inputs": inputs, "requests": reads, "keeps": (keeps, found.keeps)}
     name = token(found.token, dialect.linear_sizes, dialect.linear_opacity)
-    cloud = Cloud.of(name, parts, dialect.coeffs, origin, attrs, **source)
+    access = _random_access(dialect, body)
+    cloud = Cloud.of(name, parts, dialect.coeffs, origin, attrs, details=access, **source)
     if not len(sample):
         cloud = cloud.with_unknown_place()
     elif not body.format.has_wide_positions:
@@ -176,6 +178,18 @@ def _cloud(
 
 def _read(dialect: Dialect, format: RowFormat, spans: Sequence[ExtentRows], shift: Origin) -> Block:
     return dialect.interpret(read_columns(format, spans, shift))
+
+
+def _random_access(dialect: Dialect, body: Body) -> RandomAccess | None:
+    if body.offset is None or not (body.format.is_native and body.place.is_local):
+        return None
+    return RandomAccess(partial(_read_spans, dialect, body.format, body.place, body.offset))
+
+
+def _read_spans(
+    dialect: Dialect, format: RowFormat, place: Location, offset: int, spans: Sequence[range]
+) -> Block:
+    return dialect.interpret(read_spans(format, place, offset, spans))
 
 
 def _header_of(start: bytes, location: Location, origin: Origin | None) -> Header:
