@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 from harness import (
+    GSPLY,
     PEER,
     REFERENCE,
     SPLATFLOW,
@@ -24,9 +25,6 @@ import splatflow as sf
 
 PARTS = ("accuracy", "start", "memory", "speed", "huge")
 CAPTURES = REFERENCE / "data" / "splats"
-GSPLY = (
-    "import gsply, sys; gsply.plywrite(sys.argv[2], gsply.plyread(sys.argv[1]), compressed=True)"
-)
 
 
 def ours(source, output, *flags):
@@ -116,7 +114,7 @@ def speed(folder, out, chosen):
         commands = {
             "splatflow": ours(source, out["ours"]),
             "floor": floor(out["floor"], out["ours"], source),
-            "gsply": [sys.executable, "-c", GSPLY, source, out["gsply"]],
+            "gsply": [*GSPLY, source, out["gsply"]],
         }
         if source == city(folder, 20_000_000):
             commands["streamed"] = ours(
@@ -124,7 +122,7 @@ def speed(folder, out, chosen):
             )
         commands["peer"] = [*PEER, source, out["peer"]]
         measure(commands["gsply"])  # It compiles kernels too.
-        costs = side_by_side(commands, chosen.repeats)
+        costs = side_by_side(commands, chosen.repeats, once=["peer"])
         for name, cost in costs.items():
             report(
                 f"{source.name} {name}, seconds",

@@ -100,11 +100,16 @@ def floor(copy, output, *inputs):
     return [sys.executable, "-c", _FLOOR, copy, output, *inputs]
 
 
-def side_by_side(commands, repeats=3, before=lambda name: None):
-    """Run the named commands in turn, `repeats` times; return median times and the highest peak."""
+def side_by_side(commands, repeats=3, before=lambda name: None, once=()):
+    """Run the named commands in turn, `repeats` times; return median times and the highest peak.
+
+    Those named in `once` take minutes, and run only in the middle turn.
+    """
     runs = {name: [] for name in commands}
-    for _ in range(repeats):
+    for turn in range(repeats):
         for name, command in commands.items():
+            if name in once and turn != repeats // 2:
+                continue
             before(name)
             os.sync()  # Or one command pays for writing back the output of the one before.
             runs[name].append(measure(command))

@@ -22,6 +22,7 @@ from harness import (
 )
 
 PARTS = ("compressed", "spz", "sog", "unpack", "spz3")
+NEED_NO_WARMING = ("peer", "gaussforge")
 OURS = [*SPLATFLOW, "convert"]
 
 
@@ -29,7 +30,7 @@ class Race:
     def __init__(self, folder, repeats):
         self.folder, self.repeats = folder, repeats
 
-    def run(self, title, entries, repeats=None):
+    def run(self, title, entries, once=()):
         """Time the entries, each a command and the name of its output, and print what they cost."""
         outputs = {name: self.folder / name / file for name, (_, file) in entries.items()}
         commands = {name: [*command, outputs[name]] for name, (command, _) in entries.items()}
@@ -39,12 +40,14 @@ class Race:
             (self.folder / name).mkdir()
 
         # Ours and gsply's kernels are compiled, and the input is in the page cache.
-        warmed = {name: command for name, command in commands.items() if name != "peer"}
+        warmed = {
+            name: command for name, command in commands.items() if name not in NEED_NO_WARMING
+        }
         side_by_side(warmed, 1, empty)
         source, output = commands["ours"][-2:]
         read = source.parent if source.name == "lod-meta.json" else source
         commands["floor"] = floor(self.folder / "floor" / "copy", output, read)
-        costs = side_by_side(commands, repeats or self.repeats, empty)
+        costs = side_by_side(commands, self.repeats, empty, once)
         print(title)
         for name, cost in costs.items():
             files = [at for at in (self.folder / name).rglob("*") if at.is_file()]
@@ -56,9 +59,9 @@ class Race:
             shutil.rmtree(self.folder / name)
         return {name: cost.seconds for name, cost in costs.items()}
 
-    def against_peer(self, source, file, least, repeats=None, flags=()):
+    def against_peer(self, source, file, least, once=(), flags=()):
         entries = {"ours": ([*OURS, source], file), "peer": ([*PEER, *flags, source], file)}
-        took = self.run(f"{source.name} to {file}", entries, repeats)
+        took = self.run(f"{source.name} to {file}", entries, once)
         report("  Times as fast as splat-transform", took["peer"] / took["ours"], at_least=least)
 
 
@@ -78,7 +81,7 @@ def compressed(race, source, target):
 
 
 def sog(race, source, target):
-    race.against_peer(source, "scan.sog", target(25), repeats=1)  # The peer takes minutes.
+    race.against_peer(source, "scan.sog", target(25), once=["peer"])
     cost = measure([*OURS, source, output := race.folder / "scan.sog", "--memory", "1GB"])
     output.unlink()
     detail = f"({cost.seconds:.1f} s)"
@@ -90,7 +93,7 @@ def spz3(race, source):
         "ours": ([*OURS, "--spz-version", 3, source], "scan.spz"),
         "gaussforge": ([*GAUSSFORGE, source], "scan.spz"),
     }
-    took = race.run(f"{source.name} to SPZ 3", entries)
+    took = race.run(f"{source.name} to SPZ 3", entries, once=["gaussforge"])
     report("  Times as fast as GaussForge", took["gaussforge"] / took["ours"], at_least=12)
 
 
@@ -107,7 +110,7 @@ def main():
             if "compressed" in chosen.only:
                 compressed(race, source, target)
             if "spz" in chosen.only:
-                race.against_peer(source, "scan.spz", target(25))
+                race.against_peer(source, "scan.spz", target(25), once=["peer"])
             if "sog" in chosen.only:
                 sog(race, source, target)
             if "unpack" in chosen.only:
