@@ -227,6 +227,15 @@ def test_palette_is_as_good_as_exhaustive_k_means():
     assert ((entries[labels] - points) ** 2).sum() < ((centres[nearest] - points) ** 2).sum()
 
 
+def test_labels_cost_little_where_each_splat_has_an_entry_of_its_own():
+    block = random_block(1024, 3)
+    files = encode_sog(block, runs=[0, 1024])
+    assert len(files["shN_labels.webp"]) < 1024 / 2
+    found = decoded(files)
+    own, given = (at["sh_rest"][np.argsort(at["position"].sum(axis=1))] for at in (found, block))
+    assert np.median(abs(own - given)) < 0.01
+
+
 def test_palette_favours_the_splats_that_show():
     block = random_block(1500, 3)
     block["opacity_logit"][:] = [4, -4] * 750

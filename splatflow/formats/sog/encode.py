@@ -37,6 +37,8 @@ _MAX_HARMONIC = 1e15
 _SLICE_ROWS, _TASK_ROWS = 1 << 15, 1 << 17
 _FEW_PIXELS = 1 << 13
 """libwebp is soon done with so few, and may find more in them."""
+_FEW_USES = 8
+"""With so few splats for each entry of a palette, many a label can be 1 more than the last."""
 _BITS_OF_A_HARMONIC = 3
 _ERROR_OF_A_BIT = math.log(2) / 6
 """The squared error, in squared steps, that rounding trades for one bit."""
@@ -63,7 +65,7 @@ def encode_sog(
     most_palette: int = MAX_PALETTE,
     labelled: Labelled | None = None,
     each: Map = map,
-) -> dict[str, Encoded]:
+) -> dict[str, bytes]:
     """Return the files of a SOG folder by name, with `meta.json` last.
 
     The splats must be valid, and neighbours in space should be neighbours in the block, which
@@ -87,25 +89,27 @@ def encode_sog(
         rounding = Rounding.of(tally, version, is_2dgs)
         list(each(partial(_round, block, rounding, pixels), batches(count, _SLICE_ROWS)))
         books, kinds = (rounding.scales, rounding.colours), {}
-    centroids = None
+    codes = None
     if coeffs:
-        labelled, centroids = _palette(block, steps, coeffs, most_palette, each)
+        labelled, codes = _palette(block, steps, coeffs, most_palette, each)
     if labelled:
         pixels[-1, :count] = labelled.labels.astype(np.uint32) | OPAQUE
     if len(runs):
         edges = np.union1d(runs, bands.edges if steps else np.arange(0, count, _TASK_ROWS))
         parts = np.array_split(np.arange(len(edges) - 1), ceil_div(count, _TASK_ROWS))
         list(each(partial(reorder, pixels), (edges[np.append(at, at[-1:] + 1)] for at in parts)))
+    if codes is not None and count <= _FEW_USES * len(codes):
+        codes = _by_first_use(pixels[-1, :count], codes)
     pixels[:, count:] = pixels[:, count - 1 : count]
     planes = pixels.reshape(-1, height, width)
-    images = {
+    images: dict[str, Callable[[], Encoded]] = {
         name: partial(encode_image, planes[at], kinds.get(at)) for at, name in enumerate(IMAGES)
     }
-    if centroids is not None:  # These repeat themselves, and the pixel above tells of a centroid.
-        images[_CENTROIDS] = partial(encode_webp, centroids)
+    if codes is not None:  # These repeat themselves, and the pixel above tells of a centroid.
+        images[_CENTROIDS] = partial(encode_webp, centroid_pixels(codes))
     if labelled:
         images[_LABELS] = partial(_smaller, planes[-1], None)
-    files = dict(zip(images, each(operator.call, images.values()), strict=True))
+    files = dict(zip(images, map(bytes, each(operator.call, images.values())), strict=True))
     return files | {META_NAME: dump_meta(tally, *books, version, model, comments, labelled)}
 
 
@@ -148,7 +152,7 @@ def _round(block: Block, rounding: Rounding, pixels: Array, rows: range) -> None
 def _palette(
     block: Block, steps: Block | None, coeffs: int, most: int, each: Map
 ) -> tuple[Labelled, Array]:
-    """Also return the image of the centroids."""
+    """Also return the bytes of the entries."""
     if steps:
         weights = _plain(1 / np.square(steps["sh_dc"]))
     else:
@@ -164,7 +168,16 @@ def _palette(
     else:
         book, codes = fit_codebook(entries, use)
     bands = splat_values.COEFFS_BY_DEGREE.index(coeffs)
-    return Labelled(labels, len(entries), bands, book), centroid_pixels(codes)
+    return Labelled(labels, len(entries), bands, book), codes
+
+
+def _by_first_use(labels: Array, codes: Array) -> Array:
+    """Number the entries anew in the pixels of `labels`, and return them in that order."""
+    old, first = labels & 0xFFFF, np.full(len(codes), len(labels))
+    np.minimum.at(first, old, np.arange(len(labels)))
+    order = np.argsort(first, kind="stable")
+    labels[:] = np.argsort(order)[old] | OPAQUE
+    return np.asarray(codes[order])
 
 
 def palette_size(count: int) -> int:
@@ -252,7 +265,8 @@ def encode_image(pixels: Array, kinds: Array | None = None) -> Encoded:
 
 
 def _smaller(pixels: Array, kinds: Array | None) -> Encoded:
-    return min(encode_noisy_webp(pixels, kinds), encode_webp(pixels), key=len)
+    ours, libwebps = encode_noisy_webp(pixels, kinds), encode_webp(pixels)
+    return ours if len(ours) <= len(libwebps) else libwebps
 
 
 def _visibility(log_scale: Array, logit: Array) -> Array:

@@ -35,7 +35,8 @@ _SCALE_THRIFT, _COLOUR_THRIFT = 4, 3
 """With these, their errors stay well below those of positions or rotations in real captures."""
 # A pixel's blur hides an axis as it gets shorter than the longest.
 _FADING, _THINNEST = 0.3, 0.15
-_FAINTEST = 0.005
+_FAINTEST = 0.03
+"""Added to every opacity, so that no splat is ignored."""
 # So the weights of a full file add up within 64 bits.
 _HEAVIEST, _LARGEST_LOG_AREA = 2.0**34, 14
 _LATTICE_SLACK = 0.08
@@ -128,11 +129,10 @@ class Rounding:
             turned, scales = ellipsoids.least_turned(some["rotation"], some["log_scale"], self.ways)
             quats = encode_rotations(turned, scales, self.version, np.ones(len(scales), f32))
             excess = splat_values.excess_in(some).astype(f32, copy=False)
-            shape, tables = (scales.reshape(-1), quats), (self.code_of_bin, self.version == 3)
-            look = *_flat(some["sh_dc"]), *_flat(some["opacity_logit"]), excess
-            _pack(
-                *_flat(some["position"]), *shape, *look, *tables, records.reshape(-1), slots[part]
-            )
+            given: list[Any] = [*_flat(some["position"]), scales.reshape(-1), quats]
+            given += [*_flat(some["sh_dc"]), *_flat(some["opacity_logit"]), excess]
+            given += [self.code_of_bin, self.version == 3, records.reshape(-1), slots[part]]
+            _pack(*given)
 
     def records(self, block: Block) -> Array:
         records = np.empty((count := len(block["position"]), RECORD_WORDS), np.uint32)

@@ -60,7 +60,7 @@ class SogStyle(NamedTuple):
 
     def encode(
         self, block: Block, runs: Sequence[int] | None = None, each: Map = map
-    ) -> dict[str, Encoded]:
+    ) -> dict[str, bytes]:
         """Splats move only between two of the `runs`. With None, coarseness may also drop some."""
         steps, edges = None, np.array((0, len(block["position"])) if runs is None else runs)
         if self.coarseness:
