@@ -111,10 +111,9 @@ def _best_way(pixels: Array, groups: Array) -> tuple[Way, Array]:
 
 def _fitted_shares(pixels: Array, less_left: bool) -> Shares:
     """By least squares, from sums of whole numbers."""
-    # Exact in float64, whatever the order of the sums.
     own, left = (np.ravel(at[:, ::4]).view(np.int8) for at in (pixels[:, 1:], pixels[:, :-1]))
-    values = (own - left if less_left else own).reshape(-1, 4).astype(np.float64)
-    (rr, rg, rb, _), (_, gg, gb, _), *_ = (values.T @ values + np.eye(4)).tolist()
+    values = (own - left if less_left else own).reshape(-1, 4).astype(np.int64)
+    (rr, rg, rb, _), (_, gg, gb, _), *_ = (values.T @ values + np.eye(4, dtype=int)).tolist()
     both = rr * gg - rg * rg
     shares = rg / gg, (gb * rr - rb * rg) / both, (rb * gg - gb * rg) / both
     first, second, third = (min(max(round(32 * share), -128), 127) for share in shares)

@@ -22,7 +22,7 @@ _PLACE, _QUATS, _SCALES, _COLOURS = range(1, 5)
 # to which it is scaled. Of a position, only the high bytes can be made alike.
 _TRAITS = np.array(
     [
-        *((_PLACE, axis, False, 7) for axis in range(3)),
+        *((_PLACE, axis, False, 9) for axis in range(3)),
         *((_QUATS, axis, False, 8) for axis in range(3)),
         *((_SCALES, axis, False, 9) for axis in range(3)),
         *((_COLOURS, channel, channel % 2 == 0, gap) for channel, gap in enumerate((8, 9, 8, 7))),
