@@ -230,6 +230,14 @@ def test_a_sog_that_is_made_in_ranges_is_that_of_its_whole_block(large, tmp_path
     assert [name for name, data in files.items() if (found / name).read_bytes() != data] == []
 
 
+def test_a_sog_is_the_same_from_a_file_that_is_read_again(large, tmp_path, monkeypatch):
+    sf.write_cloud(cloud_of(large), tmp_path / "a.ply", order="morton")
+    sf.write_cloud(sf.open_cloud(tmp_path / "a.ply"), tmp_path / "held.sog")
+    monkeypatch.setattr("splatflow.splats.sort.arrange.LEAST_RECORD_BYTES", 0)
+    sf.write_cloud(sf.open_cloud(tmp_path / "a.ply"), tmp_path / "again.sog")
+    assert (tmp_path / "again.sog").read_bytes() == (tmp_path / "held.sog").read_bytes()
+
+
 def test_files_of_one_block_open_lazily(streamed, no_compute):
     assert sf.open_cloud(streamed).sizes["splat"] == 45
     assert sf.open_cloud(streamed.parent, level=1).sizes["splat"] == 5
