@@ -2,7 +2,7 @@ import numba
 import numpy as np
 import pytest
 
-from splatflow.core import compiler
+from splatflow.core import compiler, lanes
 from splatflow.core.intrinsics import gather_cached_columns, gather_columns
 from splatflow.splats.levels.exponential import exp
 
@@ -34,3 +34,21 @@ def test_gathering_columns_equals_indexing(gather, width, dtype):
 def test_the_vector_exponential_is_as_close_as_it_says():
     ours, powers = numba.njit(lambda power: exp(power)), np.linspace(-100, 100, 20_001)
     np.testing.assert_allclose([ours(power) for power in powers], np.exp(powers), rtol=1e-13)
+
+
+def test_lanes_transpose_rows_and_their_exp_and_log_are_as_close_as_they_say():
+    def run(table, rows, found):
+        for first in range(0, len(rows), lanes.LANES):
+            power, value = lanes.load_columns(table, 2, rows, first, len(rows) - 1)
+            columns = lanes.exp(power), lanes.log(value), power
+            lanes.store_columns(found, columns, None, first, len(rows) - 1)
+
+    count = 2001
+    columns = np.linspace(-80, 80, count), np.geomspace(1e-37, 1e38, count), np.zeros(count)
+    table, rows = np.stack(columns, 1, dtype="f4"), np.random.default_rng(0).permutation(count)
+    found = np.zeros((count + 1, 3), np.float32)
+    compiler.dispatcher_of(run)(table, rows, found)
+    power, value, _ = table[rows].astype(np.float64).T
+    np.testing.assert_allclose(found[:-1, 0], np.exp(power), rtol=3e-7)
+    np.testing.assert_allclose(found[:-1, 1], np.log(value), rtol=3e-7, atol=3e-7)
+    np.testing.assert_array_equal(found[:, 2], [*power, 0])

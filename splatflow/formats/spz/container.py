@@ -21,7 +21,7 @@ from splatflow.formats.damage import cut_short
 from splatflow.formats.sniff import GZIP_MAGIC, SPZ_MAGIC
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE
 from splatflow.formats.spz.attributes import row_widths
-from splatflow.formats.spz.deflate import deflated
+from splatflow.formats.spz.deflate import deflated, deflated_quickly
 from splatflow.formats.spz.extensions import Extensions, parse_extensions
 
 MAX_COUNT = 2**31 - 1
@@ -199,11 +199,10 @@ def deflate_piece(raw: memoryview) -> tuple[bytes | memoryview, Deflated]:
 
 def gzipped(tables: Iterable[Any]) -> bytes:
     """Compress a small file whole. Each table gets its own codes, and only runs are looked for."""
-    packer = zlib.compressobj(1, zlib.DEFLATED, -zlib.MAX_WBITS, 9, zlib.Z_RLE)
     packed, size, checksum = [], 0, 0
     for table in tables:
-        packed += [packer.compress(table), packer.flush(zlib.Z_SYNC_FLUSH)]
-        size, checksum = size + memoryview(table).nbytes, zlib.crc32(table, checksum)
+        packed.append(deflated_quickly(raw := memoryview(table).cast("B")))
+        size, checksum = size + len(raw), zlib.crc32(raw, checksum)
     head, tail = gzip_frame([Deflated(size, checksum)])
     return b"".join([head, *packed, tail])
 

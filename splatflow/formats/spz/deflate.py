@@ -25,13 +25,31 @@ _BLOCK_HEAD = 0b10 << 1 | 1 << 8 | 15 << 13
 _LENGTH_CODES = sum(4 << 3 * at for at in range(16))
 _REVERSED = np.array([int(f"{length:04b}"[::-1], 2) for length in range(16)], np.uint8)
 _MOST_OVERHEAD = 160
+_FEW_BYTES, _WORTHWHILE_RUNS, _EACH_BYTE = 2048, 0.02, np.uint64(0x0101010101010101)
 
 
 def deflated(raw: memoryview) -> bytes | memoryview:
     """Compress a piece so that it ends on a byte, and any other can follow in the same stream."""
     if len(raw) < 2 * _PROBES * _WINDOW or _has_repeats(raw):
         return _by_zlib(raw, zlib.Z_DEFAULT_STRATEGY)
+    return _by_codes(np.frombuffer(raw.toreadonly(), np.uint8))
+
+
+def deflated_quickly(raw: memoryview) -> bytes | memoryview:
+    """The same for one of many short tables, in which the only repeats looked for are runs."""
     data = np.frombuffer(raw.toreadonly(), np.uint8)
+    if len(data) < _FEW_BYTES or _bytes_in_runs(data) > _WORTHWHILE_RUNS * len(data):
+        return _by_zlib(raw, zlib.Z_RLE)
+    return _by_codes(data)
+
+
+def _bytes_in_runs(data: Array) -> int:
+    """Count by words of eight equal bytes."""
+    words = data[: len(data) // 8 * 8].view(np.uint64)
+    return 8 * int(np.count_nonzero(words == (words & np.uint64(255)) * _EACH_BYTE))
+
+
+def _by_codes(data: Array) -> memoryview:
     counts = np.zeros((ceil_div(len(data), _BLOCK), _SYMBOLS), np.int64)
     _count(data, counts)
     codes = np.array([fit_code(each, _LONGEST) for each in counts])

@@ -14,14 +14,14 @@ from splatflow.core.tokens import token
 from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext
 from splatflow.engine.workspace.workspace import Workspace
-from splatflow.formats.splat_values import Block
 from splatflow.place.axes import checked_axis
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud, rows_per_block, splat_bytes
 from splatflow.splats.datasets import from_dataset, to_dataset
-from splatflow.splats.levels.leaves import box_of_splats
-from splatflow.splats.levels.moments import merge_groups, shapes_of
+from splatflow.splats.levels.moments import merge_groups
+from splatflow.splats.levels.packed import Packed
 from splatflow.splats.levels.pairing import choose_groups
-from splatflow.splats.levels.windows import Cell, RecordSpan, merging_sink, read_pieces, records_of
+from splatflow.splats.levels.shapes import shapes_of
+from splatflow.splats.levels.windows import Cell, RecordSpan, merging_sink, read_pieces
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless, Rows
 from splatflow.splats.validity import valid_mask
@@ -202,28 +202,26 @@ def target_count(total: int, count: int | None, fraction: float | None) -> int:
 def _merge_windows(
     rows: Rows, target: int, total: int, refits: bool, folder: Location
 ) -> list[Cell]:
-    assert isinstance(rows.layout, Lossless)
     cells = []
     for start in range(0, len(rows), WINDOW_ROWS):
-        block = rows.block(start, start + WINDOW_ROWS)
-        first, held = rows.start + start, len(block["position"])
+        splats = Packed.from_rows(rows, start, start + WINDOW_ROWS)
+        first, held = rows.start + start, len(splats)
         # Rounding the running total down meets the target, and leaves even a short last window one.
         count = (first + held) * target // total - first * target // total
         drawn, file = (
             min(held, _MOST_DRAWN * count) * refits,
             folder / f"window-{first // WINDOW_ROWS}",
         )
-        blocks, box = [_fewer(block, count)], np.zeros((2, 3))
+        parts, box = [_fewer(splats, count)], np.zeros((2, 3))
         if refits:
-            box = box_of_splats(blocks[0]["position"], shapes_of(blocks[0]))
-            blocks.append(_fewer(block, drawn) if drawn < held else block)
-        del block
-        file.write(*[records_of(each, rows.layout) for each in blocks])
+            box = shapes_of(parts[0]).box
+            parts.append(_fewer(splats, drawn) if drawn < held else splats)
+        file.write(*[part.records for part in parts])
         cells.append(Cell(RecordSpan(file, count, drawn), RecordSpan(file, 0, count), box))
-        del blocks
+        del splats, parts
     return cells
 
 
-def _fewer(block: Block, count: int) -> Block:
-    shapes = shapes_of(block)
-    return merge_groups(block, shapes, choose_groups(block, shapes, count), count)
+def _fewer(splats: Packed, count: int) -> Packed:
+    shapes = shapes_of(splats).table
+    return merge_groups(splats, shapes, choose_groups(shapes, count), count)

@@ -1,22 +1,21 @@
 """Choose how many levels of detail a streamed SOG gets, and build them for each leaf."""
 
-import math
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
 import numpy as np
 
 from splatflow.core.errors import SplatflowError
-from splatflow.core.jit import kernel
 from splatflow.formats.sog.streamed import MAX_LEVELS
-from splatflow.formats.splat_values import Array, Block
+from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import ENVIRONMENT, WINDOW_ROWS
-from splatflow.splats.levels.moments import merge_groups, shapes_of
+from splatflow.splats.levels.moments import merge_groups
+from splatflow.splats.levels.packed import Packed
 from splatflow.splats.levels.pairing import choose_groups
+from splatflow.splats.levels.shapes import shapes_of
 from splatflow.splats.levels.tree import LEAF_ROWS, cut_into_leaves
-from splatflow.splats.levels.windows import RecordSpan, records_of
-from splatflow.splats.sort.records import Lossless, Rows
-from splatflow.splats.validity import only_valid
+from splatflow.splats.levels.windows import RecordSpan
+from splatflow.splats.sort.records import Rows
 from splatflow.storage.location import Location
 
 DEFAULT_RATIO = 0.5
@@ -25,8 +24,6 @@ DEFAULT_RATIO = 0.5
 _QUICK_LOAD_ROWS = 65_536
 _FEW_PER_LEAF = 8
 _MOST_DEFAULT_LEVELS = 16
-# A leaf's box reaches this many standard deviations past each splat's centre.
-_DEVIATIONS = 2
 
 
 @dataclass(frozen=True)
@@ -62,25 +59,6 @@ def level_count(splats: int, levels: int | None, ratio: float) -> int:
     return int(levels)
 
 
-def box_of_splats(position: Array, shapes: Array) -> Array:
-    box = np.empty((2, 3))
-    _fill_box(position, shapes, box)
-    return box
-
-
-@kernel
-def _fill_box(position: Array, shapes: Array, box: Array) -> None:
-    for axis in range(3):
-        low, high = np.inf, -np.inf
-        for row in range(len(position)):
-            reach = _DEVIATIONS * math.sqrt(shapes[row, axis])
-            low, high = (
-                min(low, position[row, axis] - reach),
-                max(high, position[row, axis] + reach),
-            )
-        box[0, axis], box[1, axis] = low, high
-
-
 def window_file(folder: Location, index: int) -> Location:
     return folder / f"window-{index}"
 
@@ -92,41 +70,38 @@ def build_levels(
 
     A window with no valid splat is left out.
     """
-    assert isinstance(rows.layout, Lossless)
     windows, environment = [], []
     for start in range(0, len(rows), WINDOW_ROWS):
-        block = only_valid(rows.block(start, start + WINDOW_ROWS))
+        splats = Packed.from_rows(rows, start, start + WINDOW_ROWS).valid()
         index = (rows.start + start) // WINDOW_ROWS
-        if ENVIRONMENT in block and (is_sky := block[ENVIRONMENT]).any():
-            sky = records_of({name: at[is_sky] for name, at in block.items()}, rows.layout)
+        if ENVIRONMENT in splats.layout.columns and (is_sky := splats[ENVIRONMENT]).any():
+            sky = splats.records[is_sky]
             environment.append(RecordSpan(folder / f"environment-{index}", 0, len(sky)))
             environment[-1].file.write(sky)
-            block = {name: at[~is_sky] for name, at in block.items()}
-        if len(block["position"]):
-            windows.append(_spill_window(block, levels, ratio, rows.layout, folder, index))
+            splats = splats.rows(~is_sky)
+        if len(splats):
+            windows.append(_spill_window(splats, levels, ratio, folder, index))
     return windows, environment
 
 
 def _spill_window(
-    block: Block, levels: int, ratio: float, layout: Lossless, folder: Location, index: int
+    window: Packed, levels: int, ratio: float, folder: Location, index: int
 ) -> WindowLeaves:
-    edges = np.array([0, *cut_into_leaves(block["position"])])
+    edges = np.array([0, *cut_into_leaves(window["position"])])
     # Rounding the running totals keeps each level's count true, however small the leaves.
     shares = np.diff(np.rint(np.outer(ratio ** np.arange(levels), edges)).astype(np.int64))
     counts = np.maximum(np.minimum.accumulate(shares), 1)
-    low, high = np.full((len(edges) - 1, 3), np.inf), np.full((len(edges) - 1, 3), -np.inf)
+    boxes = np.empty((levels, len(edges) - 1, 2, 3))
     records: list[list[Array]] = [[] for _ in range(levels)]
     # Each leaf is merged by itself. So all its levels show the same things, and leaves drawn at
     # different levels meet without gaps or overlaps.
     for leaf, (start, stop) in enumerate(pairwise(edges)):
-        splats = {name: values[start:stop] for name, values in block.items()}
+        splats = window.rows(slice(start, stop))
         for level in range(levels):
-            records[level].append(records_of(splats, layout))
-            shapes = shapes_of(splats)
-            box = box_of_splats(splats["position"], shapes)
-            low[leaf], high[leaf] = np.minimum(low[leaf], box[0]), np.maximum(high[leaf], box[1])
+            records[level].append(splats.records)
+            shapes, boxes[level, leaf] = shapes_of(splats)
             if level + 1 < levels:
                 count = int(counts[level + 1, leaf])
-                splats = merge_groups(splats, shapes, choose_groups(splats, shapes, count), count)
+                splats = merge_groups(splats, shapes, choose_groups(shapes, count), count)
     window_file(folder, index).write(*chain.from_iterable(records))
-    return WindowLeaves(index, counts, low, high)
+    return WindowLeaves(index, counts, boxes[:, :, 0].min(axis=0), boxes[:, :, 1].max(axis=0))

@@ -14,8 +14,10 @@ from splatflow.formats.splat_values import (
     split_opacity,
     whole_opacity,
 )
-from splatflow.splats.levels.moments import OPACITY, merge_groups, shapes_of
+from splatflow.splats.levels.moments import merge_groups
+from splatflow.splats.levels.packed import Packed
 from splatflow.splats.levels.pairing import choose_groups
+from splatflow.splats.levels.shapes import OPACITY, shapes_of
 
 if TYPE_CHECKING:
     from splatflow.splats.levels.refit.viewing import Viewing
@@ -148,13 +150,13 @@ class NodeTree:
 
     def _merged(self, level: Block, count: int) -> tuple[Block, Block]:
         """Merge the top to `count` nodes. Return those, and the new ones among them."""
-        shapes = shapes_of(level)
+        shapes = shapes_of(splats := Packed.of(level)).table
         if level[EXCESS].any():
             rows = np.flatnonzero((level[EXCESS] > 0) & (level["opacity_logit"] == np.inf))
             shapes[rows, OPACITY] = np.minimum(1 + level[EXCESS][rows], MOST_OPACITY)
-        group = choose_groups(level, shapes, count)
+        group = choose_groups(shapes, count)
         shapes[:, OPACITY] /= _DIMMING
-        coarser = merge_groups(level, shapes, group, count)
+        coarser = merge_groups(splats, shapes, group, count).block()
         is_new = np.bincount(group) > 1
         new, first = np.flatnonzero(is_new), np.empty(count, np.int64)
         _set_opacity(coarser, new, opacity_of(coarser["opacity_logit"][new]) * _DIMMING)

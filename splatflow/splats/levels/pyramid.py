@@ -3,9 +3,10 @@
 A node's task spills that quarter of its own splats, so a parent only reads its children's in turn.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +14,13 @@ import numpy as np
 from splatflow.core.sizes import ceil_div
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import WINDOW_ROWS
-from splatflow.splats.levels.leaves import box_of_splats
-from splatflow.splats.levels.moments import merge_groups, shapes_of
+from splatflow.splats.levels.moments import merge_groups
+from splatflow.splats.levels.packed import Packed, records_of
 from splatflow.splats.levels.pairing import choose_groups
+from splatflow.splats.levels.shapes import shapes_of
 from splatflow.splats.levels.splitting import split_wide
 from splatflow.splats.levels.tree import LEAF_ROWS, cut_into_leaves, cut_into_siblings
-from splatflow.splats.levels.windows import RecordSpan, read_pieces, records_of
+from splatflow.splats.levels.windows import RecordSpan, read_packed
 from splatflow.splats.sort.records import Lossless, Rows
 from splatflow.splats.validity import only_valid
 from splatflow.storage.location import Location
@@ -67,14 +69,15 @@ class TileBuilder:
         nodes = []
         for start in range(0, len(rows), WINDOW_ROWS):
             block = only_valid(self.place(only_valid(rows.block(start, start + WINDOW_ROWS))))
-            if len(block["position"]):
-                window, edges = (
-                    (rows.start + start) // WINDOW_ROWS,
-                    cut_into_leaves(block["position"]),
-                )
+            if len(splats := Packed(records_of(block, self.layout), self.layout)):
+                window = (rows.start + start) // WINDOW_ROWS
+                edges = [0, *cut_into_leaves(block["position"])]
                 parts = {
-                    f"0/{window}-{leaf}": {name: at[first:end] for name, at in block.items()}
-                    for leaf, (first, end) in enumerate(pairwise([0, *edges]))
+                    f"0/{window}-{leaf}": (
+                        splats.rows(own),
+                        {n: at[own] for n, at in block.items()},
+                    )
+                    for leaf, own in enumerate(starmap(slice, pairwise(edges)))
                 }
                 nodes += self._nodes(parts, [0.0] * len(parts))
         return nodes
@@ -82,31 +85,31 @@ class TileBuilder:
     def parents(
         self, families: dict[str, list[RecordSpan]], blurs: Sequence[float]
     ) -> list[BuiltTile]:
-        parts = {name: read_pieces(at, self.layout) for name, at in families.items()}
-        return self._nodes(parts, blurs)
+        parts = {name: read_packed(at, self.layout) for name, at in families.items()}
+        return self._nodes({name: (at, at.block()) for name, at in parts.items()}, blurs)
 
-    def _nodes(self, parts: dict[str, Block], blurs: Sequence[float]) -> list[BuiltTile]:
+    def _nodes(
+        self, parts: dict[str, tuple[Packed, Block]], blurs: Sequence[float]
+    ) -> list[BuiltTile]:
         file, nodes, records, start = self.folder / next(iter(parts)), [], [], 0
-        for (name, splats), own_blur in zip(parts.items(), blurs, strict=True):
-            position, shapes = splats["position"], shapes_of(splats)
+        for (name, (splats, block)), own_blur in zip(parts.items(), blurs, strict=True):
+            position, (shapes, box) = block["position"], shapes_of(splats)
             fewer = ceil_div(len(position), SHRINKING)
-            group = choose_groups(splats, shapes, fewer)
+            group = choose_groups(shapes, fewer)
             merged = merge_groups(splats, shapes, group, fewer)
-            moves = (merged["position"][group[::7]] - position[::7].astype(np.float64)) ** 2
-            blur = float(np.sqrt(np.quantile(moves.sum(axis=1), _BLUR_QUANTILE)))
-            records.append(records_of(merged, self.layout))
+            blur = _blur(position, merged["position"], group)
+            records.append(merged.records)
             softening = 0 if self.refits else SOFTENING * own_blur
-            shown, wide, shrunk = split_wide(_softened(splats, softening))
-            box = box_of_splats(
-                *(shown["position"], shapes_of(shown)) if wide else (position, shapes)
-            )
+            shown, wide, shrunk = split_wide(_softened(block, softening))
+            if wide:
+                box = shapes_of(Packed.of(shown)).box
             coarser, saved = RecordSpan(file, start, fewer), self.save(name, shown)
             node, start = (
                 BuiltTile(name, len(position), box, coarser, blur, saved, wide, shrunk),
                 start + fewer,
             )
             if self.refits:
-                records.append(records_of(splats, self.layout))
+                records.append(splats.records)
                 node, start = (
                     node._replace(own=RecordSpan(file, start, node.count)),
                     start + node.count,
@@ -114,6 +117,15 @@ class TileBuilder:
             nodes.append(node)
         file.write(*records)
         return nodes
+
+
+def _blur(position: Array, merged: Array, group: Array) -> float:
+    moves = np.subtract(merged[group[::7]], position[::7], dtype=np.float64).ravel()
+    moves *= moves
+    squares, rank = moves[::3] + moves[1::3] + moves[2::3], _BLUR_QUANTILE * (len(moves) // 3 - 1)
+    squares.sort()
+    low, high = squares[math.floor(rank)], squares[math.ceil(rank)]
+    return math.sqrt(low + rank % 1 * (high - low))
 
 
 def _softened(splats: Block, deviation: float) -> Block:

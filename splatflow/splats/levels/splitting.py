@@ -13,6 +13,7 @@ from splatflow.formats.splat_values import Array, Block, logit_of, opacity_of, u
 WIDEST = float(np.exp(237 / 16 - 10))
 """123 m: the widest size under that limit that an SPZ holds."""
 
+_MOST_LOG_SCALE = np.log(WIDEST) + 0.03
 _MOST_ALONG, _MOST_ROWS = 8, 1 << 17
 # A row of pieces may fall short of a splat by this share of one, which opacity makes up for.
 _SHORTFALL = 0.25
@@ -29,9 +30,9 @@ class Split(NamedTuple):
 
 def split_wide(splats: Block) -> Split:
     """Return splats that cover what these do, of which none is wider than `WIDEST`."""
-    is_wide = (splats["log_scale"] > np.log(WIDEST) + 0.03).any(axis=1)
-    if not len(wide := np.flatnonzero(is_wide)):
+    if splats["log_scale"].max() <= _MOST_LOG_SCALE:
         return Split(splats, 0, 0)
+    wide = np.flatnonzero(is_wide := (splats["log_scale"] > _MOST_LOG_SCALE).any(axis=1))
     widths = np.exp(splats["log_scale"][wide].clip(max=40), dtype=np.float64) / WIDEST
     for most in range(_MOST_ALONG, 0, -1):
         along = np.ceil(widths - _SHORTFALL).clip(1, most).astype(np.intp)

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from splatflow.core.jit import kernel
+from splatflow.core.sizes import ceil_div
 from splatflow.formats.sog.streamed import LodNode, Point
 from splatflow.formats.splat_values import Array
+from splatflow.formats.strided import flat_rows
 
 # Viewers choose a level for each leaf. Smaller leaves choose better, but lengthen lod-meta.json.
 LEAF_ROWS = 1 << 14
@@ -16,23 +18,61 @@ _WORTH_A_CUT = 0.25
 _TOO_FEW_TO_CUT = 1024
 _SMALL_CUT_DEPTH = 8
 _FREE_DEPTH = 32
+# A cut is sought only at the longest step in each so many rows.
+_RUN_ROWS = 32
 
 
 def cut_into_leaves(position: Array) -> list[int]:
     """Return the row that ends each leaf."""
-    return _ends(position.astype(np.float64), 0, len(position), 0)
+    runs = ceil_div(len(position), _RUN_ROWS) + 1
+    low, high, edges = np.empty((runs, 3)), np.empty((runs, 3)), np.zeros(runs + 1, np.int64)
+    runs = _fill_runs(*flat_rows(position), len(position), low, high, edges)
+    return _ends(low[:runs], high[:runs], edges[: runs + 1], 0)
 
 
-def _ends(points: Array, start: int, stop: int, depth: int) -> list[int]:
-    # Not a closure, whose cycle would keep each window's points until the collector runs.
-    is_small = stop - start <= LEAF_ROWS
-    if stop - start < _TOO_FEW_TO_CUT or (is_small and depth >= _SMALL_CUT_DEPTH):
+def _ends(low: Array, high: Array, edges: Array, depth: int) -> list[int]:
+    rows, stop = int(edges[-1] - edges[0]), int(edges[-1])
+    is_small = rows <= LEAF_ROWS
+    if rows < _TOO_FEW_TO_CUT or (is_small and depth >= _SMALL_CUT_DEPTH):
         return [stop]
-    cut, size = _best_cut(points[start:stop], points[start:stop], depth)
+    cut, size = _best_cut(low, high, depth, edges)
     if is_small and size > _WORTH_A_CUT:
         return [stop]
-    middle = start + cut
-    return _ends(points, start, middle, depth + 1) + _ends(points, middle, stop, depth + 1)
+    earlier = _ends(low[:cut], high[:cut], edges[: cut + 1], depth + 1)
+    return earlier + _ends(low[cut:], high[cut:], edges[cut:], depth + 1)
+
+
+@kernel
+def _fill_runs(
+    position: Array, stride: int, rows: int, low: Array, high: Array, edges: Array
+) -> int:
+    """Part the rows at the longest step in each stretch. Fill the runs' boxes, and count them."""
+    u, runs = np.uint64, 0
+    for start in range(1, rows + _RUN_ROWS, _RUN_ROWS):
+        longest, end = np.float32(-1), rows
+        for row in range(start, min(start + _RUN_ROWS, rows)):
+            step = np.float32(0)
+            for at in range(row * stride, row * stride + 3):
+                step += abs(position[u(at)] - position[u(at - stride)])
+            longest, end = max(longest, step), row if step > longest else end
+        x0 = y0 = z0 = np.float32(np.inf)
+        x1 = y1 = z1 = -x0
+        for row in range(edges[runs], end):
+            at = row * stride
+            x, y, z = position[u(at)], position[u(at + 1)], position[u(at + 2)]
+            x0, y0, z0, x1, y1, z1 = (
+                min(x0, x),
+                min(y0, y),
+                min(z0, z),
+                max(x1, x),
+                max(y1, y),
+                max(z1, z),
+            )
+        low[runs, 0], low[runs, 1], low[runs, 2] = x0, y0, z0
+        high[runs, 0], high[runs, 1], high[runs, 2] = x1, y1, z1
+        runs += 1
+        edges[runs] = end
+    return runs
 
 
 def join_leaves(leaves: Sequence[LodNode]) -> LodNode:
@@ -75,16 +115,20 @@ def short_box(low: Array, high: Array) -> tuple[Point, Point]:
     return (x, y, z), (far_x, far_y, far_z)
 
 
-def _best_cut(low: Array, high: Array, depth: int) -> tuple[int, float]:
-    """Return where to cut a row of boxes, and the parts' mean size as a share of the whole's."""
+def _best_cut(low: Array, high: Array, depth: int, edges: Array | None = None) -> tuple[int, float]:
+    """Return where to cut a row of boxes, and the parts' mean size as a share of the whole's.
+
+    `edges` is a running total of what the boxes count for, if that is not one each.
+    """
     if depth >= _FREE_DEPTH:  # Readers recurse, so no scene may make the tree deep.
         return len(low) // 2, 1.0
     low, high = (np.require(corner, np.float64, ["C", "W"]) for corner in (low, high))
-    return _cheapest_cut(low, high, np.empty((2, len(low))))
+    edges = np.arange(len(low) + 1) if edges is None else edges
+    return _cheapest_cut(low, high, edges, np.empty((2, len(low))))
 
 
 @kernel
-def _cheapest_cut(low: Array, high: Array, diagonals: Array) -> tuple[int, float]:
+def _cheapest_cut(low: Array, high: Array, edges: Array, diagonals: Array) -> tuple[int, float]:
     count = len(low)
     for side in range(2):
         x0 = y0 = z0 = np.inf
@@ -98,7 +142,7 @@ def _cheapest_cut(low: Array, high: Array, diagonals: Array) -> tuple[int, float
     if whole == 0:
         return count // 2, 1.0
     for at in range(count - 1):
-        share = (at + 1) / count
+        share = (edges[at + 1] - edges[0]) / (edges[count] - edges[0])
         sizes[at] = (share * math.sqrt(sizes[at]) + (1 - share) * math.sqrt(after[at])) / whole
         # The second term settles near ties in favour of even parts.
         after[at] = sizes[at] + 0.1 * abs(share - 0.5)

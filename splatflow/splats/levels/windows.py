@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.formats.splat_values import Array, Block
-from splatflow.formats.strided import counting
 from splatflow.splats.cloud import ENVIRONMENT, WINDOW_ROWS, Cloud
+from splatflow.splats.levels.packed import Packed, merging_layout
 from splatflow.splats.sort.arrange import Sink
-from splatflow.splats.sort.records import Lossless, Order, Rows
+from splatflow.splats.sort.records import Lossless
 from splatflow.storage.location import Location
 
 # Shapes, two tables of traits, sort keys and the sums of groups.
@@ -38,23 +38,20 @@ class Cell(NamedTuple):
 def merging_sink(cloud: Cloud, copies: float, *, with_environment: bool = False) -> Sink:
     """Return the sink of a task that takes a window at a time and holds `copies` of it."""
     marks = [ENVIRONMENT] * (with_environment and cloud.has(ENVIRONMENT))
-    layout = Lossless.of(cloud.columns, cloud.variables + marks)
+    layout = merging_layout(cloud.columns, cloud.variables + marks)
     # Colours are averaged in float64 and then cast, which takes three copies more.
     row_bytes = _MERGING_BYTES_PER_ROW + int((copies + 3) * 4 * layout.words)
     return Sink(layout, WINDOW_ROWS, fixed_bytes=row_bytes * min(WINDOW_ROWS, cloud.count))
 
 
-def records_of(block: Block, layout: Lossless) -> Array:
-    slots = counting(len(block["position"]))
-    records = np.empty((len(slots), layout.words), np.uint32)
-    layout.pack(block, slots, records, slots)
-    return records
-
-
-def read_pieces(pieces: Sequence[RecordSpan], layout: Lossless) -> Block:
+def read_packed(pieces: Sequence[RecordSpan], layout: Lossless) -> Packed:
     records = np.empty((sum(piece.rows for piece in pieces), layout.words), np.uint32)
     done = 0
     for piece in pieces:
         piece.file.read_into(records[done : done + piece.rows], piece.start * 4 * layout.words)
         done += piece.rows
-    return Rows(0, records, Order(counting(done)), layout).block()
+    return Packed(records, layout)
+
+
+def read_pieces(pieces: Sequence[RecordSpan], layout: Lossless) -> Block:
+    return read_packed(pieces, layout).block()

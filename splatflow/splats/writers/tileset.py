@@ -19,6 +19,7 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.gltf.splats import EXTENSION, MOST_COEFFS, SPZ_EXTENSION, packed_frame
+from splatflow.formats.sog.positions import box_of
 from splatflow.formats.splat_values import Array, Block, coeffs_of
 from splatflow.formats.spz import attributes, container
 from splatflow.formats.spz.encode import encode_positions, encode_splats
@@ -84,7 +85,9 @@ def write(
 ) -> Job[Written]:
     placement = GltfPlacement.on_globe(cloud, location, heading, height_offset)
     held, rules = with_coeffs(cloud, MOST_COEFFS), rules_asked_by(statistics)
-    layout, sink = Lossless.of(held.columns, held.variables), merging_sink(held, 4)
+    sink = merging_sink(held, 4)
+    layout = sink.layout
+    assert isinstance(layout, Lossless)
     rows, is_mip = Arrangement(held, "morton", sink), cloud.attrs.get("render_mode") == "mip"
 
     def plan(context: PlanContext) -> Plan[Written]:
@@ -273,13 +276,15 @@ def _path(name: str) -> str:
 
 
 def _save(folder: Location, is_mip: bool, name: str, block: Block) -> lossy.WriteCounts:
-    position, coeffs = np.asfortranarray(block["position"], np.float64), coeffs_of(block)
-    box = np.array([position.min(axis=0), position.max(axis=0)])
+    position, coeffs = block["position"].astype(np.float64), coeffs_of(block)
+    box = box_of(block["position"]).astype(np.float64)
     bits = attributes.choose_fractional_bits(float(np.ptp(box, axis=0).max()) / 2 + 2**-12)
     centre = np.round(box.mean(axis=0) * 2.0**bits) / 2.0**bits
     tables, clamped = encode_splats(block, 3)
     header = container.SpzHeader(3, len(position), coeffs, bits, is_mip)
-    tables[0] = encode_positions(position - centre, bits)
+    for axis in range(3):  # numpy is slow to broadcast over rows of three.
+        position[:, axis] -= centre[axis]
+    tables[0] = encode_positions(position, bits)
     packed = container.gzipped([container.header_bytes(header), *tables])
     box = np.round((box - centre) * 2.0**bits) / 2.0**bits
     head, tail = packed_frame(len(position), coeffs, box, centre.tolist(), len(packed))

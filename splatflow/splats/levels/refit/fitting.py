@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from splatflow.core.lanes import LANES, aligned
 from splatflow.core.sizes import MB, ceil_div
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import splat_bytes
 from splatflow.splats.levels.refit import raster
-from splatflow.splats.levels.refit.lanes import LANES, aligned
 from splatflow.splats.levels.refit.nearness import distances, probes_of
 from splatflow.splats.levels.refit.painter import Painter, Picture
 from splatflow.splats.levels.refit.projection import STATE_LINES, THINNEST, Rates, descend

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from splatflow.core.lanes import LANES, aligned
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.levels.refit import raster
-from splatflow.splats.levels.refit.lanes import LANES, aligned
 from splatflow.splats.levels.refit.projection import WORK_LINES, project
 from splatflow.splats.levels.refit.table import SCALE, Units, table_of
 from splatflow.splats.levels.refit.viewing import TILE, Lens

@@ -17,8 +17,7 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block
 from splatflow.place.axes import Up
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud, rows_per_block, splat_bytes
-from splatflow.splats.levels.leaves import box_of_splats
-from splatflow.splats.levels.moments import LOG_SIZE, shapes_of
+from splatflow.splats.levels.packed import Packed, records_of
 from splatflow.splats.levels.refit.fitting import (
     FEWEST_SPLATS,
     SECONDS_PER_SPLAT,
@@ -28,7 +27,8 @@ from splatflow.splats.levels.refit.fitting import (
 from splatflow.splats.levels.refit.nearness import distances, probes_of
 from splatflow.splats.levels.refit.regrouping import joined, regrouped, rows_of, slices_of
 from splatflow.splats.levels.refit.viewing import Viewing, surveying_views
-from splatflow.splats.levels.windows import Cell, RecordSpan, read_pieces, records_of
+from splatflow.splats.levels.shapes import LOG_SIZE, shapes_of
+from splatflow.splats.levels.windows import Cell, RecordSpan, read_packed, read_pieces
 from splatflow.splats.sort.records import Lossless
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
@@ -129,12 +129,12 @@ class Refitter:
                 fitted := fitting.fitted(_thickened(start, thinnest), thinnest), best
             ):
                 best, counts = fitted, shares
-        file.write(records_of(best, self.layout))
-        shapes = shapes_of(best)
+        splats = Packed(records_of(best, self.layout), self.layout)
+        file.write(splats.records)
         return [
             cell._replace(
                 merged=RecordSpan(file, rows.start, rows.stop - rows.start),
-                box=box_of_splats(best["position"][rows], shapes[rows]),
+                box=shapes_of(splats.rows(rows)).box,
             )
             for cell, rows in zip(cells, slices_of(counts), strict=True)
         ]
@@ -144,10 +144,11 @@ class Refitter:
         probes, most = probes_of(piece["position"]), int(_HALO_SHARE * len(piece["position"]))
         found, gaps = list[Block](), np.empty(0)
         for span in around if most else ():
-            block = read_pieces([span], self.layout)
+            splats = read_packed([span], self.layout)
+            block, sizes = splats.block(), shapes_of(splats).table[:, LOG_SIZE]
             # In octaves, by a float's bits: numpy's logarithm differs between processors.
             octaves = distances(block["position"], probes).view(np.int64) / 2**52
-            gaps = np.append(gaps, octaves - shapes_of(block)[:, LOG_SIZE] * 1.4427)
+            gaps = np.append(gaps, octaves - sizes * 1.4427)
             nearest = np.sort(gaps.argsort(kind="stable")[:most])
             found, gaps = [rows_of(joined([*found, block]), nearest)], gaps[nearest]
         return found[0] if found else None

@@ -8,9 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 from splatflow.core.jit import inline, kernel
-from splatflow.formats.splat_values import Array
-from splatflow.splats.levels.refit import raster
-from splatflow.splats.levels.refit.lanes import (
+from splatflow.core.lanes import (
     LANES,
     Lanes,
     bits,
@@ -24,6 +22,8 @@ from splatflow.splats.levels.refit.lanes import (
     store,
     where,
 )
+from splatflow.formats.splat_values import Array
+from splatflow.splats.levels.refit import raster
 from splatflow.splats.levels.refit.raster import FAINTEST
 from splatflow.splats.levels.refit.table import (
     COLOUR,

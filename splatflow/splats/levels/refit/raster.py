@@ -12,8 +12,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from splatflow.core.intrinsics import prefetch
 from splatflow.core.jit import inline, kernel
-from splatflow.formats.splat_values import Array
-from splatflow.splats.levels.refit.lanes import (
+from splatflow.core.lanes import (
     LANES,
     Lanes,
     bits,
@@ -28,6 +27,7 @@ from splatflow.splats.levels.refit.lanes import (
     store,
     where,
 )
+from splatflow.formats.splat_values import Array
 from splatflow.splats.levels.refit.viewing import TILE
 
 PATCHES, PLANES = 64, 4

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from splatflow.core.jit import kernel
+from splatflow.core.lanes import LANES, aligned
 from splatflow.core.sizes import ceil_div
 from splatflow.formats.splat_values import (
     EXCESS,
@@ -22,7 +23,6 @@ from splatflow.formats.splat_values import (
     unit_quaternions,
 )
 from splatflow.splats.levels.exponential import exp
-from splatflow.splats.levels.refit.lanes import LANES, aligned
 
 POSITION, SCALE, ROTATION, OPACITY, COLOUR, HARMONICS = 0, 3, 6, 10, 11, 14
 

@@ -5,8 +5,8 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import splatflow as sf
+from splatflow.core.lanes import LANES, aligned
 from splatflow.splats.levels.refit import projection, raster
-from splatflow.splats.levels.refit.lanes import LANES, aligned
 from splatflow.splats.levels.refit.painter import Painter
 from splatflow.splats.levels.refit.table import COLOUR, HARMONICS, Units, block_of, table_of
 from splatflow.splats.levels.refit.viewing import Lens
