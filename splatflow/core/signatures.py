@@ -8,7 +8,6 @@ counts an array's dimensions.
 import ast
 import os
 import pkgutil
-from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -39,7 +38,7 @@ def kernel_of(line: str) -> Any:
     return pkgutil.resolve_name(f"splatflow.{name_in(line)}")
 
 
-def kinds_of(values: tuple[Any, ...]) -> Hashable:
+def kinds_of(values: tuple[Any, ...]) -> Any:
     """Return what decides the signature of these arguments, quickly enough for every call."""
     return tuple(
         [
