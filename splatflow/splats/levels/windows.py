@@ -12,7 +12,7 @@ from splatflow.splats.sort.arrange import Sink
 from splatflow.splats.sort.records import Lossless
 from splatflow.storage.location import Location
 
-# Shapes, two tables of traits, sort keys and the sums of groups.
+# Shapes, traits, sort keys and the sums of groups.
 _MERGING_BYTES_PER_ROW = 300
 
 
