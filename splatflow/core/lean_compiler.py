@@ -40,7 +40,7 @@ def _lean(context: Any) -> Iterator[None]:
     """It reaches numba's own functions too, such as `np.empty`. The compiler's lock is held."""
     generator, environments = context.codegen(), dict[str, Any]()
     generator._library_class, generator.set_env = _Library, environments.__setitem__
-    types.Function.get_call_type = _remembered_call_type
+    types.Function.get_call_type = _remembered_call_type  # type: ignore[method-assign, assignment]
     try:
         yield
     finally:
