@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -55,7 +56,7 @@ def joining(
     reads = (spans + ceil_div(size, part_bytes(size)) - 1) * requests_to_read(context.scratch)
     is_upload = stage.name == "Uploading"
     requests = reads + requests_to_write(target, size) + is_upload * _REQUESTS_PER_JOIN
-    run = partial(_join, target, is_read)
+    run = partial(_join, target, is_read, stage.name)
     return Plan([stage], run, output_bytes=size, files=int(not is_upload), requests=requests)
 
 
@@ -65,10 +66,14 @@ def _stage(target: Location, size: int) -> Stage:
     return Stage("Joining", [None], 3 * min(size, PART_BYTES))
 
 
-def _join(target: Location, is_read: bool, workspace: Workspace, pieces: Sequence[Piece]) -> None:
+def _join(
+    target: Location, is_read: bool, planned: str, workspace: Workspace, pieces: Sequence[Piece]
+) -> None:
     output, size, staged = workspace.output, sum(map(size_of, pieces)), workspace.staged(target)
     assert output
-    if (stage := _stage(target, size)).name == "Joining":
+    # The true size may lie on the other side of a part's than the plan's did.
+    stage = replace(needed := _stage(target, size), name=planned)
+    if needed.name == "Joining":
         workspace.run(stage, lambda _: Call(concatenate, pieces, staged))
     elif target == output.destination and not is_read:
         output.finish, output.unstaged_bytes = _upload(workspace, stage, pieces, target), size

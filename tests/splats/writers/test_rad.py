@@ -229,10 +229,12 @@ def test_the_same_bytes_with_little_memory_and_on_a_cluster(strip, scheduler, tm
         assert (tmp_path / "a.rad").read_bytes() == strip.read_bytes()
 
 
-def test_a_file_in_a_bucket_is_audited_and_read(s3):
-    block = random_block(120_000, 15)
+@pytest.mark.parametrize(("count", "is_in_parts"), [(115_000, False), (125_000, True)])
+def test_a_file_in_a_bucket_is_audited_and_read(s3, count, is_in_parts):
+    """Both are planned as uploads in parts."""
+    block = random_block(count, 15)
     written = sf.write_cloud(cloud_of(block), s3.url("a.rad"), statistics=True)
-    assert written.bytes > PART_BYTES
+    assert (written.bytes > PART_BYTES) == is_in_parts
     assert {"a.rad", "stats.json"} < set(s3.names())
     found = sf.open_cloud(s3.url("a.rad")).position.values
     assert np.array_equal(np.sort(found, axis=0), np.sort(block["position"], axis=0))
