@@ -33,7 +33,7 @@ WITHOUT = {
     ),
     "Loading kernels without numba": (
         "from splatflow.cli import process; process.prepare()\n"
-        "import importlib; importlib.import_module('splatflow.core.compiler')"
+        "import importlib; importlib.import_module('splatflow.core.kernels.compiler')"
     ),
     "Fewer collections": f"import gc; gc.set_threshold = gc.freeze = {_NOTHING}",
     "Leaving at once": "import os; os._exit = sys.exit",

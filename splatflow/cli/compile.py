@@ -3,7 +3,7 @@
 import argparse
 
 from splatflow.cli import options
-from splatflow.core import progress, signatures
+from splatflow.core import progress
 from splatflow.core.resources import Resources
 from splatflow.core.sizes import parse_size
 
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from splatflow.core.kernels import signatures
     from splatflow.engine.compiling.everything import compile_kernels
 
     count = compile_kernels(resources=Resources(memory=arguments.memory, workers=arguments.workers))

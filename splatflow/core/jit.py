@@ -10,10 +10,10 @@ from collections.abc import Callable, Hashable
 from functools import update_wrapper
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from splatflow.core import signatures
+from splatflow.core.kernels import signatures
 
 if TYPE_CHECKING:
-    from splatflow.core.machine_code import MachineCode
+    from splatflow.core.kernels.machine_code import MachineCode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -56,7 +56,7 @@ class Deferred:
     def _numba_type_(self) -> Any:
         """How numba takes it, inside another kernel."""
         if self._dispatcher is None:  # numba's lock is held here.
-            from splatflow.core import compiler
+            from splatflow.core.kernels import compiler
 
             self._dispatcher = compiler.inner(self.function, is_inlined=not self._is_kernel)
         return self._dispatcher._numba_type_
@@ -64,7 +64,7 @@ class Deferred:
     def _load(self, kinds: Hashable, args: tuple[Any, ...]) -> Callable[..., Any]:
         with _lock:
             if kinds not in self._loaded:
-                from splatflow.core import machine_code
+                from splatflow.core.kernels import machine_code
 
                 line = signatures.line_of(self.function, args)
                 signatures.log(line)
@@ -72,7 +72,7 @@ class Deferred:
         return self._loaded[kinds]
 
     def _code(self, line: str) -> "MachineCode":
-        from splatflow.core.kernel_cache import Entry
+        from splatflow.core.kernels.kernel_cache import Entry
 
         entry = Entry(self.function, line)
         if not (code := entry.read()) and on_cache_miss and entry.writable_folder():
@@ -80,7 +80,7 @@ class Deferred:
                 action(line)
             code = entry.read()
         if not code:
-            from splatflow.core import compiler
+            from splatflow.core.kernels import compiler
 
             entry.write(code := compiler.compiled(self.function, line))
         return code

@@ -127,5 +127,5 @@ def base_bytes(context: PlanContext) -> int:
     """Return what a process holds besides data. This one has loaded all but the kernels."""
     if context.on_cluster:
         return context.budget.overhead
-    import_module("splatflow.core.compiler")  # A run imports numba only once it has planned.
+    import_module("splatflow.core.kernels.compiler")  # A first run imports numba later.
     return int(psutil.Process().memory_info().rss) + _KERNEL_BYTES

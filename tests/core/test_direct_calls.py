@@ -4,7 +4,8 @@ import numba
 import numpy as np
 import pytest
 
-from splatflow.core import compiler, jit
+from splatflow.core import jit
+from splatflow.core.kernels import compiler
 
 
 def calls(small, large, nan, floats):

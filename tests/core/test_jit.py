@@ -2,8 +2,9 @@ import numba
 import numpy as np
 import pytest
 
-from splatflow.core import compiler, lanes
+from splatflow.core import lanes
 from splatflow.core.intrinsics import gather_cached_columns, gather_columns
+from splatflow.core.kernels import compiler
 from splatflow.splats.levels.exponential import exp
 
 

@@ -7,7 +7,8 @@ from unittest import mock
 
 import pytest
 
-from splatflow.core import compiler, jit, kernel_cache
+from splatflow.core import jit
+from splatflow.core.kernels import compiler, kernel_cache
 
 DAMAGE = {
     "cut": lambda data: data[: len(data) // 2],

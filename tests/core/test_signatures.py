@@ -5,7 +5,7 @@ import inspect
 import numba
 import numpy as np
 
-from splatflow.core import signatures
+from splatflow.core.kernels import signatures
 from tests.support.signatures import kernels_in_source, updated
 
 

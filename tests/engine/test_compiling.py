@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import splatflow as sf
-from splatflow.core import signatures
+from splatflow.core.kernels import signatures
 from splatflow.engine.compiling.process import Compiler
 from tests.support.outputs import random_cloud
 
@@ -59,7 +59,7 @@ def test_only_the_first_run_compiles_and_is_helped_where_there_is_room(memory, i
     counting = "open('processes', 'a').write('.')"
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(counting)
-    paths = os.pathsep.join(map(str, [tmp_path / "site", signatures.LIST.parents[2]]))
+    paths = os.pathsep.join(map(str, [tmp_path / "site", signatures.LIST.parents[3]]))
     for is_first in (True, False):
         Path("processes").write_text("")
         done = run(*command, NUMBA_CACHE_DIR=tmp_path / "cache", PYTHONPATH=paths)
@@ -75,9 +75,9 @@ def test_a_read_only_install_loads_what_was_compiled(tmp_path):
     install, home, log = tmp_path / "install", tmp_path / "install/home", tmp_path / "log"
     run(*CONVERT, **{signatures.LOG_VARIABLE: log})
     needed = set(log.read_text().splitlines())
-    package = signatures.LIST.parents[1]
+    package = signatures.LIST.parents[2]
     shutil.copytree(package, install / "splatflow", ignore=shutil.ignore_patterns("__pycache__"))
-    (listed := install / "splatflow/core/signatures.txt").write_text("\n".join(needed))
+    (listed := install / "splatflow/core/kernels/signatures.txt").write_text("\n".join(needed))
     home.mkdir()
     places = {"PYTHONPATH": install, "HOME": home, "XDG_CACHE_HOME": home}
     assert f"{len(needed)} compiled, 0 already" in run("compile", **places).stdout

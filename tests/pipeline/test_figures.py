@@ -156,7 +156,8 @@ def test_a_dry_run_does_nothing_and_names_every_stage(line, cli, monkeypatch):
 
 
 def test_every_command_has_its_dry_run_tested():
-    assert {getattr(line, "values", [line])[0].split()[0] for line in WORK} == set(COMMANDS)
+    tested = {getattr(line, "values", [line])[0].split()[0] for line in WORK}
+    assert tested == set(COMMANDS) - {"compile"}  # It has no input, output or plan.
 
 
 def test_a_stage_that_is_in_no_plan_cannot_run():

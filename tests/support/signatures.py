@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from splatflow.core import signatures
+from splatflow.core.kernels import signatures
 
-PACKAGE = signatures.LIST.parents[1]
+PACKAGE = signatures.LIST.parents[2]
 _LOG, _UNLISTED = pytest.StashKey[Path](), pytest.StashKey[list]()
 
 
@@ -36,7 +36,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--update-signatures",
         action="store_true",
-        help="put the kernels that these tests use in splatflow/core/signatures.txt",
+        help="put the kernels that these tests use in splatflow/core/kernels/signatures.txt",
     )
 
 
@@ -63,6 +63,6 @@ def pytest_sessionfinish(session):
 
 def pytest_terminal_summary(terminalreporter, config):
     if unlisted := config.stash.get(_UNLISTED, None):
-        terminalreporter.section("FAILED: splatflow/core/signatures.txt lacks these", red=True)
+        terminalreporter.section("FAILED: core/kernels/signatures.txt lacks these", red=True)
         terminalreporter.line("\n".join(unlisted))
         terminalreporter.line("Add them, or run the same tests with --update-signatures.")

@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from splatflow.core import heap, jit, signatures
+from splatflow.core import heap, jit
 from splatflow.core.errors import SplatflowError
+from splatflow.core.kernels import signatures
 from splatflow.core.sizes import ceil_div
 from splatflow.engine.budget import PROCESS_BYTES
 from splatflow.engine.compiling.process import COMPILER_BYTES, Compiler
@@ -73,7 +74,7 @@ class _Crew:
             if (limit := min(self._limits, default=0)) > 0:
                 self._hire(limit)
         while other := self._to_do_while_awaiting(line):
-            from splatflow.core.compiler import ensure_cached
+            from splatflow.core.kernels.compiler import ensure_cached
 
             with suppress(Exception):  # It fails again if the job needs it.
                 ensure_cached(other)
@@ -84,7 +85,7 @@ class _Crew:
             return self._waiting.pop() if line in self._elsewhere else None
 
     def _hire(self, limit: int) -> None:
-        from splatflow.core.kernel_cache import Entry
+        from splatflow.core.kernels.kernel_cache import Entry
 
         for line, kernel in _imported_kernels():
             if line not in self._seen and not Entry(kernel.function, line).read():

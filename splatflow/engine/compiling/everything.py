@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from queue import SimpleQueue
 
-from splatflow.core import progress, signatures
+from splatflow.core import progress
 from splatflow.core.errors import SplatflowError
+from splatflow.core.kernels import signatures
 from splatflow.core.resources import Resources, checked_resources
 from splatflow.engine.budget import Budget
 from splatflow.engine.compiling.process import COMPILER_BYTES, Compiler

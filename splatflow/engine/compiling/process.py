@@ -10,8 +10,9 @@ from contextlib import suppress
 
 import psutil
 
-from splatflow.core import heap, signatures
+from splatflow.core import heap
 from splatflow.core.errors import SplatflowError
+from splatflow.core.kernels import signatures
 from splatflow.core.sizes import MB
 
 COMPILER_BYTES = 320 * MB
@@ -73,7 +74,7 @@ def _serve() -> None:
     heap.reuse_freed_memory()
     gc.disable()  # Garbage is collected after each kernel.
     sys.modules["scipy"] = None  # type: ignore[assignment]  # numba would import it.
-    from splatflow.core import compiler
+    from splatflow.core.kernels import compiler
 
     compiler.load_tables()
     gc.freeze()

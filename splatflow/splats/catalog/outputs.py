@@ -145,9 +145,9 @@ OUTPUTS = [
     _splats(
         ".splat", "writers.dot_splat", replace(_PACKED, axes="-y up", holds_origin=False), ORDER
     ),
-    _splats(".spz", "writers.spz", _SPZ, ORDER, SPZ_VERSION, COARSENESS, HEIGHT_OFFSET),
-    _splats(".sog", "writers.sog", _SOG, ORDER, SOG_VERSION, COARSENESS),
-    _splats("meta.json", "writers.sog", _SOG, ORDER, SOG_VERSION, COARSENESS),
+    _splats(".spz", "writers.spz.write", _SPZ, ORDER, SPZ_VERSION, COARSENESS, HEIGHT_OFFSET),
+    _splats(".sog", "writers.sog.write", _SOG, ORDER, SOG_VERSION, COARSENESS),
+    _splats("meta.json", "writers.sog.write", _SOG, ORDER, SOG_VERSION, COARSENESS),
     _levels(
         "lod-meta.json", "writers.streamed_sog", _SOG, SOG_VERSION, LEVELS, RATIO, COARSENESS, AUDIT
     ),

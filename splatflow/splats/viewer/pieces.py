@@ -24,7 +24,7 @@ from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, RecordField, Rows
 from splatflow.splats.viewer import harmonics
 from splatflow.splats.viewer.inlining import inlined, inlined_size
-from splatflow.splats.writers.sog_file import SogStyle
+from splatflow.splats.writers.sog.file import SogStyle
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Piece, Span, spilled
 from splatflow.storage.requests import requests_to_write

@@ -36,8 +36,8 @@ from splatflow.splats.levels.windows import Cell, RecordSpan, merging_sink, read
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless
 from splatflow.splats.writers import lossy
-from splatflow.splats.writers.sog import by_version
-from splatflow.splats.writers.sog_file import SogStyle
+from splatflow.splats.writers.sog.file import SogStyle
+from splatflow.splats.writers.sog.write import by_version
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
 

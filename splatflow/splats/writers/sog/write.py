@@ -18,8 +18,9 @@ from splatflow.splats.excess import by_opacity, limit_opacity
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, Rows
 from splatflow.splats.validity import only_valid
-from splatflow.splats.writers import lossy, sog_images
-from splatflow.splats.writers.sog_file import SogFile, SogStyle
+from splatflow.splats.writers import lossy
+from splatflow.splats.writers.sog import images
+from splatflow.splats.writers.sog.file import SogFile, SogStyle
 from splatflow.storage.location import Location
 
 _MOST_THREADS = 32
@@ -51,7 +52,7 @@ def _job(
 ) -> Job[Written]:
     file = SogFile(destination, style := SogStyle.of(cloud, sog_version, coarseness))
     if not (style.coeffs or coarseness):
-        return sog_images.job(cloud, file, order)
+        return images.job(cloud, file, order)
     is_tight, held = order == "tight", with_coeffs(cloud, style.coeffs)
     sink = Sink(Lossless.of(held.columns, held.variables))
     rows = Arrangement(held, "morton" if is_tight else order, sink)

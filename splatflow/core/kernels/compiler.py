@@ -8,12 +8,13 @@ import numba
 from numba.core import intrinsics
 from numba.core.registry import cpu_target
 
-from splatflow.core import lowering, progress, signatures  # noqa: F401
+from splatflow.core import progress
 from splatflow.core.errors import SplatflowError
 from splatflow.core.heap import owns_process, release_freed_memory
-from splatflow.core.kernel_cache import Entry
-from splatflow.core.lean_compiler import LeanCompiler
-from splatflow.core.machine_code import MachineCode
+from splatflow.core.kernels import lowering, signatures  # noqa: F401
+from splatflow.core.kernels.kernel_cache import Entry
+from splatflow.core.kernels.lean_compiler import LeanCompiler
+from splatflow.core.kernels.machine_code import MachineCode
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "pipeline_class": LeanCompiler}
 

@@ -26,8 +26,8 @@ from splatflow.splats.sort.records import Lossless, Rows, StreamedRows
 from splatflow.splats.validity import only_valid
 from splatflow.splats.writers import lossy
 from splatflow.splats.writers.labels import warn_of_lost_attributes
-from splatflow.splats.writers.spz_packing import packing, table_widths
-from splatflow.splats.writers.spz_records import named_and_placed
+from splatflow.splats.writers.spz.packing import packing, table_widths
+from splatflow.splats.writers.spz.records import named_and_placed
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Piece, Span, joined, recut, size_of
 from splatflow.storage.requests import requests_to_write

@@ -18,7 +18,7 @@ from typing import Any
 
 from llvmlite import binding as llvm
 
-from splatflow.core.machine_code import MachineCode, numba_folder
+from splatflow.core.kernels.machine_code import MachineCode, numba_folder
 from splatflow.core.version import __version__
 
 _CHECKSUM_BYTES = 4

@@ -19,7 +19,7 @@ _call_types: dict[Any, Any] = {}
 class LeanCompiler(compiler.Compiler):  # type: ignore[misc]
     def define_pipelines(self) -> list[Any]:
         # Its tables are imported here, so that loading a cached kernel does without them.
-        from splatflow.core.direct_calls import DirectCalls
+        from splatflow.core.kernels.direct_calls import DirectCalls
 
         self.state.targetctx.refresh()
         (passes,) = super().define_pipelines()

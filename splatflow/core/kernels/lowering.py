@@ -10,7 +10,8 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
-from splatflow.core import intrinsics, lanes_lowering  # noqa: F401
+from splatflow.core import intrinsics
+from splatflow.core.kernels import lanes_lowering  # noqa: F401
 
 _ROWS_AHEAD = 64
 

@@ -32,7 +32,7 @@ from splatflow.splats.sort.exchange import check_repeated
 from splatflow.splats.sort.records import Lossless, Rows, positions_in
 from splatflow.splats.validity import valid_mask
 from splatflow.splats.writers import lossy
-from splatflow.splats.writers.sog_file import SogFile
+from splatflow.splats.writers.sog.file import SogFile
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Span, spilled
 from splatflow.storage.requests import requests_to_read, requests_to_write
