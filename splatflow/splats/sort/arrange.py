@@ -102,6 +102,7 @@ class Arrangement:
         self._contents = cloud.kept_blocks(sink.layout.variables)
         self._kept_before = self._starts
         self._runs: Location | Array | Rereading | None = None
+        self._are_ranges_resumable = True
 
     @property
     def identity(self) -> tuple[str, str, list[str]]:
@@ -210,8 +211,8 @@ class Arrangement:
         return batches(self.count, self.count if whole else self._sizes.range_rows)
 
     def discard_runs(self) -> None:
-        """Free the sort's scratch or memory, before the job ends."""
-        if isinstance(self._runs, Location):
+        """Free the sort's memory before the job ends, and its scratch unless a rerun needs that."""
+        if isinstance(self._runs, Location) and self._are_ranges_resumable:
             self._runs.remove()
         self._runs = None
 
@@ -291,6 +292,7 @@ class Arrangement:
     ) -> list[Any]:
         if sorting and self._runs is None:
             self._sort(workspace, sorting, len(stage.tasks))
+        self._are_ranges_resumable &= stage.resumable
         cuts = self.morton if self.order == "tight" else None
 
         def call_for(rows: range) -> Call:
