@@ -159,7 +159,6 @@ class Arrangement:
                     self._count_kept(survey.kept)
                 if self.sorts:
                     self._buckets = Buckets.of(survey)
-                    self._sampled = self._buckets.sampled(survey)
             return workspace.execute(then(context))
 
         return Plan([sharing, stage, replace(then(context), provisional=not self.is_counted)], run)
@@ -314,8 +313,10 @@ class Arrangement:
         file = self.cloud.details(RandomAccess, self.cloud.with_excess(self.sink.layout.variables))
         is_large = self.count * self._shape.record_bytes >= LEAST_RECORD_BYTES and ranges > 1
         is_dense = self._starts[-1] == self.cloud.count <= min(2 * self.count, _MOST_ROWS_HELD)
-        sampled = self._sampled * ranges // len(self._buckets.keys)
-        return file if is_large and is_dense and is_coherent(sampled) else None
+        if not (file and is_large and is_dense):
+            return None
+        range_of = partial(self._buckets.range_of, ranges=ranges)
+        return file if is_coherent(file, self.cloud.count, range_of) else None
 
     def _sort(self, workspace: Workspace, stage: Stage, ranges: int) -> None:
         layout, all_runs = self.sink.layout, list(chain.from_iterable(stage.tasks))

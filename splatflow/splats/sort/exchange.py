@@ -49,10 +49,10 @@ class Buckets:
         order = np.lexsort((rows, keys))
         return cls(grid, keys[order], rows[order])
 
-    def sampled(self, survey: CloudSurvey) -> Array:
-        """Return about which bucket each row of the survey's sample is in."""
-        keys = morton_keys(survey.sample_positions, counting(len(survey.sample_rows)), self.grid)
-        return np.searchsorted(self.keys, keys, "right") - 1
+    def range_of(self, position: Array, ranges: int) -> Array:
+        """Return about which of so many equal ranges each position is in."""
+        keys = morton_keys(position, counting(len(position)), self.grid)
+        return (np.searchsorted(self.keys, keys, "right") - 1) * ranges // len(self.keys)
 
     def first_with(self, key: int) -> int:
         return int(np.searchsorted(self.keys, np.uint64(key)))

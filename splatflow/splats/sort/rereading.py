@@ -4,11 +4,12 @@ Many scans come in some spatial order. Each range then finds its splats in a few
 and to read those again costs less time and memory than to hold every record.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from splatflow.core.sizes import ceil_div
 from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import counting
 from splatflow.splats.cloud import RandomAccess
@@ -19,13 +20,16 @@ LEAST_RECORD_BYTES = 2**26
 
 # A read is of whole pieces of 2^10 rows.
 _PIECE_BITS = 10
-# Of neighbours in the survey's sample, which are about a piece apart.
-_MOST_IN_OTHER_RANGES = 1 / 3
+_PROBES, _MOST_READINGS = 32, 3
 
 
-def is_coherent(sample_ranges: Array) -> bool:
-    """Tell from the range of each sampled row, in the order of the file."""
-    return bool(np.mean(sample_ranges[1:] != sample_ranges[:-1]) < _MOST_IN_OTHER_RANGES)
+def is_coherent(file: RandomAccess, count: int, range_of: Callable[[Array], Array]) -> bool:
+    """Tell from how many ranges would read each of some pieces. One stray row is enough."""
+    rows = min(count, 1 << _PIECE_BITS)
+    starts = range(0, count - rows + 1, ceil_div(count, _PROBES))
+    position = file.read([range(start, start + rows) for start in starts])["position"]
+    ranges = np.sort(range_of(position).reshape(-1, rows))
+    return bool(1 + np.count_nonzero(np.diff(ranges)) / len(starts) < _MOST_READINGS)
 
 
 @dataclass(frozen=True)

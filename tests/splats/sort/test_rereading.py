@@ -30,6 +30,9 @@ def scans(tmp_path_factory):
     ordered = sf.open_cloud(folder / "morton.ply").compute()
     rows = np.roll(np.arange(400_003)[::-1], 123_456)
     sf.write_cloud(ordered.isel(splat=rows), folder / "ordered.ply")
+    # With a few strays in every part of the file, every range would read all of it.
+    rows[::100] = np.random.default_rng(2).permutation(rows[::100])
+    sf.write_cloud(ordered.isel(splat=rows), folder / "strays.ply")
     return folder
 
 
@@ -42,6 +45,7 @@ def scans(tmp_path_factory):
         ("ordered", "no harmonics", "a.compressed.ply", True),
         ("ordered", "none", "a.splat", True),
         ("ordered", "a move", "a.compressed.ply", False),
+        ("strays", "none", "a.compressed.ply", False),
         ("shuffled", "none", "a.compressed.ply", False),
     ],
 )
