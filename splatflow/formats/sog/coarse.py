@@ -28,6 +28,8 @@ _MIDDLE = ENTRIES // 2
 _SAMPLED = 1 << 16
 # Below this share of the small splats' width, a pixel's blur hides how thin an axis is.
 _THIN, _SMALL = 0.5, 0.1
+_LARGEST = 1e37
+"""Twice this log scale still fits float32."""
 _SLICE_ROWS = 1 << 14
 _LOW_BYTES, _HIGH_BYTES, _QUATS, _SCALES, _COLOURS = range(5)
 
@@ -122,7 +124,8 @@ def coarse_scales(log_scale: Array, steps: Array, bands: Bands) -> tuple[Array, 
     """The same for log scales, with wider steps for thin axes. A flat third axis stays flat."""
     widths = np.sort(log_scale[:: 1 + len(log_scale) // _SAMPLED], axis=1)[:, 1]
     thin = np.float32(np.quantile(widths, _SMALL) + np.log(_THIN))
-    blurred = np.logaddexp(0, 2 * (log_scale - thin), dtype=np.float64).astype(np.float32) / 2
+    blurred = 2 * (log_scale - thin).clip(-_LARGEST, _LARGEST)
+    blurred = np.logaddexp(0, blurred, dtype=np.float64).astype(np.float32) / 2
     book, codes, strides = coarse_codebook(blurred, steps, bands)
     # A width of zero would hide the splat from an anti-aliased viewer.
     least = np.maximum(book, (book[_MIDDLE + 1] - book[_MIDDLE]) / 4)

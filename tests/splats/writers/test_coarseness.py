@@ -93,6 +93,16 @@ def test_odd_splats_keep_what_makes_them_odd(name, tmp_path):
     assert huge.opacity_logit == np.inf
 
 
+def test_a_log_scale_near_the_end_of_float32_harms_no_other(tmp_path):
+    block = random_block(3000)
+    block["log_scale"][:], block["opacity_logit"][:] = -3, 4
+    block["log_scale"][5] = 3e38
+    sf.write_cloud(cloud_of(block), tmp_path / "a.sog", coarseness=1, up="y")
+    found = np.sort(sf.open_cloud(tmp_path / "a.sog").log_scale.values, axis=None)
+    np.testing.assert_allclose(found[:-3], -3, atol=0.1)
+    assert (found[-3:] > 1e30).all()
+
+
 @slow
 @pytest.mark.parametrize("name", ["a.sog", "a.spz", "lod-meta.json"])
 @pytest.mark.parametrize("count", [1, 2])
