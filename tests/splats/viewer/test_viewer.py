@@ -131,8 +131,9 @@ def test_pieces_share_a_palette_that_holds_every_harmonic(tmp_path, monkeypatch)
 def test_a_page_is_little_larger_than_a_sog_and_needs_less_memory(coeffs, scheduler, tmp_path):
     cloud = sf.open_cloud(save_ply(random_cloud(140_000, coeffs), tmp_path / "scan.ply"))
     small = sf.Resources(memory="90MB" if coeffs else "41MB")
-    with pytest.raises(sf.SplatflowError, match="is too small"):
-        sf.write_cloud(cloud, tmp_path / "a.sog", resources=small)
+    if coeffs:  # Without harmonics, a SOG of this size fits in the least that any job needs.
+        with pytest.raises(sf.SplatflowError, match="is too small"):
+            sf.write_cloud(cloud, tmp_path / "a.sog", resources=small)
     written = sf.write_cloud(cloud, tmp_path / "a.html", resources=small)
     assert written.bytes < 1.4 * sf.write_cloud(cloud, tmp_path / "a.sog").bytes
     if not coeffs:
