@@ -31,7 +31,10 @@ def checksum(file: Location, by_crc: bool = False) -> str:
 
 
 def fingerprints(
-    folder: Location, names: Sequence[str], of_local: Callable[[Location], str] = checksum
+    folder: Location,
+    names: Sequence[str],
+    by_crc: bool = False,
+    of_local: Callable[[Location, bool], str] = checksum,
 ) -> dict[str, str]:
     """Return those of the named files, and of all in the named folders, by path from `folder`."""
 
@@ -47,8 +50,9 @@ def fingerprints(
 
     tags = {path: tag for found in map_in_threads(under, names) for path, tag in found.items()}
     paths = list(tags) if folder.is_local else []
-    tasks = slices(paths, _FILES_A_TASK)
-    read = map_in_threads(lambda some: [of_local(folder / path) for path in some], tasks)
+    # The CRC holds the GIL, and threads that queue for it take twice as long as one.
+    tasks = [paths] if by_crc else slices(paths, _FILES_A_TASK)
+    read = map_in_threads(lambda some: [of_local(folder / path, by_crc) for path in some], tasks)
     tags.update(zip(paths, chain(*read), strict=True))
     return dict(sorted(tags.items()))
 

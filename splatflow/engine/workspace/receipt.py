@@ -7,7 +7,6 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.tokens import digest
@@ -52,7 +51,7 @@ class Receipt:
         if strangers := [self._folder / name for name in names if name not in known]:
             self._refuse(strangers, "nothing shows that it wrote {}")
         by_crc = any(map(has_crc, listed.values()))
-        now = fingerprints(self._folder, names, partial(self._checksum, by_crc))
+        now = fingerprints(self._folder, names, by_crc, self._checksum)
         files = {
             path: self._folder / path for path in now if path.rpartition("/")[2] not in _LITTER
         }
@@ -75,7 +74,7 @@ class Receipt:
             return sorted(name for name in names if name.startswith(stem) and name.endswith(ENDING))
         return []
 
-    def _checksum(self, by_crc: bool, file: Location) -> str:
+    def _checksum(self, file: Location, by_crc: bool) -> str:
         """A run checks before its work and again after it, and need read each file only once."""
         if (key := (file.url, file.existing().version)) not in self._checksums:
             self._checksums[key] = checksum(file, by_crc)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from splatflow.core import progress
@@ -99,8 +98,8 @@ class StagedOutput:
         size = sum(files.values()) + self.unstaged_bytes
         if self.destination.is_local:
             if beside:
-                of_file = partial(checksum, by_crc=size > MOST_BYTES_BY_MD5)
-                size += receipt.write(fingerprints(self.staging, beside, of_file), self.staging)
+                by_crc = size > MOST_BYTES_BY_MD5
+                size += receipt.write(fingerprints(self.staging, beside, by_crc), self.staging)
                 staged.append(receipt.name)
             replace.swap_in(self.home, replace.Replacement.of(self.staging, last, staged, gone))
         else:
