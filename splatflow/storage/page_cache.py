@@ -12,6 +12,8 @@ from functools import cache
 _SHARE_OF_MEMORY = 0.5
 # Smaller reads are of headers and samples.
 _LEAST_BYTES = 2**20
+# Shorter writes seldom meet, and then the extra read is a loss.
+_LEAST_ROOM_BYTES = 4 * 10**6
 # About what a fast disk delivers while a command starts.
 _MOST_BYTES_AHEAD = 2 * 10**9
 
@@ -45,7 +47,7 @@ def make_room(path: str, offset: int, length: int) -> None:
 
     A write gets them while it holds the file's lock, so tasks that fill a file would take turns.
     """
-    if length >= _LEAST_BYTES and hasattr(os, "posix_fadvise"):
+    if length >= _LEAST_ROOM_BYTES and hasattr(os, "posix_fadvise"):
         with suppress(OSError), open(path, "rb") as file, open(os.devnull, "wb") as nowhere:
             # With no disk of its own, a file system may fetch the hole from a server.
             if os.major(os.fstat(file.fileno()).st_dev):
