@@ -7,8 +7,9 @@ MD5 is slower than a disk, so a large output there has CRC-32Cs, and a copy of i
 
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
+from typing import Any
 
 import google_crc32c
 
@@ -30,13 +31,23 @@ def checksum(file: Location, by_crc: bool = False) -> str:
     return f"{size}-{digest.digest().hex()}"
 
 
+def crc_of(buffers: Sequence[Any]) -> str:
+    """Return `checksum(file, by_crc=True)` of a file that is made of these."""
+    data = b"".join(buffers)
+    return f"{len(data)}-{google_crc32c.Checksum(data).digest().hex()}"
+
+
 def fingerprints(
     folder: Location,
     names: Sequence[str],
     by_crc: bool = False,
     of_local: Callable[[Location, bool], str] = checksum,
+    crcs: Mapping[str, str] | None = None,
 ) -> dict[str, str]:
-    """Return those of the named files, and of all in the named folders, by path from `folder`."""
+    """Return those of the named files, and of all in the named folders, by path from `folder`.
+
+    `crcs` has any that are known already.
+    """
 
     def under(name: str) -> dict[str, str]:
         if not (found := (folder / name).stat()):
@@ -49,9 +60,10 @@ def fingerprints(
         return {f"{name}/{path}": tag for path, tag in inside.items()}
 
     tags = {path: tag for found in map_in_threads(under, names) for path, tag in found.items()}
-    paths = list(tags) if folder.is_local else []
-    # The CRC holds the GIL, and threads that queue for it take twice as long as one.
-    tasks = [paths] if by_crc else slices(paths, _FILES_A_TASK)
+    known = crcs if crcs and by_crc and folder.is_local else {}
+    paths = [path for path in tags if path not in known] if folder.is_local else []
+    tags |= {path: known[path] for path in known.keys() & tags.keys()}
+    tasks = slices(paths, _FILES_A_TASK)
     read = map_in_threads(lambda some: [of_local(folder / path, by_crc) for path in some], tasks)
     tags.update(zip(paths, chain(*read), strict=True))
     return dict(sorted(tags.items()))

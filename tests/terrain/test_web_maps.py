@@ -17,6 +17,8 @@ from scipy.ndimage import map_coordinates
 
 import splatflow as sf
 from splatflow.formats.web_maps import pmtiles
+from splatflow.storage.fingerprints import checksum
+from splatflow.storage.location import Location
 from splatflow.terrain.exports.web_maps import levels
 from tests.support.grids import EGM96, geoid_installed
 from tests.support.node import run_node
@@ -270,6 +272,15 @@ def test_the_bytes_depend_on_no_resource_or_block(tmp_path, monkeypatch):
     a, b = (visible(contents(tmp_path / each)) for each in "ab")
     assert len(a) > 40
     assert a == b
+
+
+@pytest.mark.slow
+def test_the_receipt_of_a_large_output_holds_what_its_tiles_read_as(tmp_path, monkeypatch):
+    monkeypatch.setattr("splatflow.engine.workspace.staged_output.MOST_BYTES_BY_MD5", 0)
+    sf.write_terrain(hills(MAP, (EAST, NORTH))[:9, :9], tmp_path / "layer.json")
+    receipt = json.loads((tmp_path / ".layer.json.splatflow-files").read_text())
+    assert len(receipt) == len(listed(tmp_path))
+    assert receipt == {path: checksum(Location.of(tmp_path / path), True) for path in receipt}
 
 
 @pytest.mark.slow

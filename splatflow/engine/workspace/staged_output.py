@@ -54,6 +54,8 @@ class StagedOutput:
         self.finish: Callable[[], None] = lambda: None
         """Makes the destination appear, if it is an upload. It then needs no staged copy."""
         self.unstaged_bytes = 0
+        self.crcs: dict[str, str] = {}
+        """Fingerprints that tasks took as they wrote, by path, which spare reading the files."""
         self.removed: list[str] = []
         """What `commit` took away with the earlier output, and put nothing in the place of."""
 
@@ -99,7 +101,8 @@ class StagedOutput:
         if self.destination.is_local:
             if beside:
                 by_crc = size > MOST_BYTES_BY_MD5
-                size += receipt.write(fingerprints(self.staging, beside, by_crc), self.staging)
+                listed = fingerprints(self.staging, beside, by_crc, crcs=self.crcs)
+                size += receipt.write(listed, self.staging)
                 staged.append(receipt.name)
             replace.swap_in(self.home, replace.Replacement.of(self.staging, last, staged, gone))
         else:

@@ -18,6 +18,7 @@ from splatflow.formats.web_maps import quantized_mesh
 from splatflow.place.crs import LON_LAT_HEIGHT
 from splatflow.place.globe import RADIUS
 from splatflow.place.route import Route, checked_offset
+from splatflow.storage.fingerprints import crc_of
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_write
 from splatflow.terrain.exports.ground import note_ellipsoid
@@ -56,8 +57,10 @@ def write(
             low, high = sorted(h * place.frame.units.up + surface.lift for h in terrain.survey[:2])
             levels.check_heights(low, high, HIGHEST, destination)
             writer = _Meshes(surface, workspace.staged(destination).parent, (low, high))
-            missed, given_up = tiling.run(workspace, terrain.heights, writer)
-            error = levels.stated(missed + max(given_up))
+            missed, blocks = tiling.run(workspace, terrain.heights, writer)
+            error = levels.stated(missed + max(given_up for given_up, _ in blocks))
+            assert workspace.output
+            workspace.output.crcs = {path: crc for _, crcs in blocks for path, crc in crcs.items()}
             file.run(workspace, [_layer(surface, error)])
             progress.note(f"Level {surface.level} is within {error:g} m of every sample.")
 
@@ -80,8 +83,10 @@ class _Meshes:
     heights: tuple[float, float]
     """The range of the whole terrain."""
 
-    def __call__(self, level: int, rows: range, columns: range, nodes: Array) -> float:
-        """Write a block's tiles. Return how far they may be from the nodes of the finest level."""
+    def __call__(
+        self, level: int, rows: range, columns: range, nodes: Array
+    ) -> tuple[float, dict[str, str]]:
+        """Write a block's tiles. Return their error at the finest level, and their fingerprints."""
         cell, is_finest = math.pi / (CELLS << level), level == self.surface.level
         tolerance, reach = levels.allowance(self.surface, *self.heights), (math.inf, -math.inf)
         if not is_finest:
@@ -89,15 +94,17 @@ class _Meshes:
             # A terrain may fall between a level's nodes, and CesiumJS would then not look for it.
             if max(map(len, levels.tiles_of(self.surface, level))) <= 2:
                 reach = self.heights
-        sag = SAG_WEIGHT * RADIUS * cell**2 / 2
+        sag, crcs = SAG_WEIGHT * RADIUS * cell**2 / 2, {}
         for (i, row), (j, column) in product(enumerate(rows), enumerate(columns)):
             heights = nodes[i * CELLS :, j * CELLS :][: CELLS + 3, : CELLS + 3].copy()
             mesh = triangulated(heights[1:-1, 1:-1], tolerance, sag)
             corner = column * CELLS * cell - math.pi, math.pi / 2 - row * CELLS * cell
             path = TILES.format(z=level, x=column, y=(1 << level) - 1 - row)
-            (self.staging / path).write(*quantized_mesh.encode(heights, *mesh, corner, cell, reach))
+            parts = quantized_mesh.encode(heights, *mesh, corner, cell, reach)
+            (self.staging / path).write(*parts)
+            crcs[path] = crc_of(parts)
         rounding = float(nodes.max() - nodes.min()) / quantized_mesh.LAST / 2
-        return tolerance + rounding if is_finest else 0.0
+        return tolerance + rounding if is_finest else 0.0, crcs
 
 
 def _layer(surface: Surface, error: float) -> bytes:
