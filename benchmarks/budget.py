@@ -92,7 +92,7 @@ def plans(folder, out):
     ]
     for scan, memory in scans.items():
         for name in clouds:
-            # One SOG of 20M splats would take 5 GB.
+            # One SOG of 20M splats needs more than this budget.
             if "20m" not in scan.name or name not in ("a.sog", "meta.json"):
                 text = f'[open_cloud.it]\npaths = "{scan}"\n[write_cloud.it]\ncloud = "it"\n'
                 against_plan(f"{scan.name} to {name}", text, name, memory, out)
