@@ -11,8 +11,8 @@ from numpy import float32 as f32
 
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.splat_values import SH_C0, Array, Block
-from splatflow.splats.levels.packed import Packed
 from splatflow.splats.levels.shapes import OPACITY, shapes_of
+from splatflow.splats.levels.table import SplatTable
 
 # Through the corners of a cube, so that none runs along a wall.
 _LINES = np.array([(1, 1, 1), (1, -1, 1), (-1, 1, 1), (-1, -1, 1)]) / math.sqrt(3)
@@ -33,7 +33,7 @@ def exposure(block: Block, pixel: float) -> tuple[Array, Array]:
 
     The contrast is with what lies behind it. `pixel` is a length about that of the splats.
     """
-    shapes, position = shapes_of(Packed.of(block)).table, block["position"].astype(np.float64)
+    shapes, position = shapes_of(SplatTable.of(block)).table, block["position"].astype(np.float64)
     colour = (0.5 + SH_C0 * block["sh_dc"]).clip(0, 1).astype(np.float32, order="C")
     ranked = np.sort(position[:: 1 + len(position) // 2048], axis=0)
     low, high = ranked[int(_STRAYS * len(ranked))], ranked[-1 - int(_STRAYS * len(ranked))]

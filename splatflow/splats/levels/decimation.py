@@ -18,9 +18,9 @@ from splatflow.place.axes import checked_axis
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud, rows_per_block, splat_bytes
 from splatflow.splats.datasets import from_dataset, to_dataset
 from splatflow.splats.levels.moments import merge_groups
-from splatflow.splats.levels.packed import Packed
 from splatflow.splats.levels.pairing import choose_groups
 from splatflow.splats.levels.shapes import shapes_of
+from splatflow.splats.levels.table import SplatTable
 from splatflow.splats.levels.windows import Cell, RecordSpan, merging_sink, read_pieces
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless, Rows
@@ -204,7 +204,7 @@ def _merge_windows(
 ) -> list[Cell]:
     cells = []
     for start in range(0, len(rows), WINDOW_ROWS):
-        splats = Packed.from_rows(rows, start, start + WINDOW_ROWS)
+        splats = SplatTable.from_rows(rows, start, start + WINDOW_ROWS)
         first, held = rows.start + start, len(splats)
         # Rounding the running total down meets the target, and leaves even a short last window one.
         count = (first + held) * target // total - first * target // total
@@ -222,6 +222,6 @@ def _merge_windows(
     return cells
 
 
-def _fewer(splats: Packed, count: int) -> Packed:
+def _fewer(splats: SplatTable, count: int) -> SplatTable:
     shapes = shapes_of(splats).table
     return merge_groups(splats, shapes, choose_groups(shapes, count), count)

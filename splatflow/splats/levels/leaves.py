@@ -10,9 +10,9 @@ from splatflow.formats.sog.streamed import MAX_LEVELS
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import ENVIRONMENT, WINDOW_ROWS
 from splatflow.splats.levels.moments import merge_groups
-from splatflow.splats.levels.packed import Packed
 from splatflow.splats.levels.pairing import choose_groups
 from splatflow.splats.levels.shapes import shapes_of
+from splatflow.splats.levels.table import SplatTable
 from splatflow.splats.levels.tree import LEAF_ROWS, cut_into_leaves
 from splatflow.splats.levels.windows import RecordSpan
 from splatflow.splats.sort.records import Rows
@@ -72,7 +72,7 @@ def build_levels(
     """
     windows, environment = [], []
     for start in range(0, len(rows), WINDOW_ROWS):
-        splats = Packed.from_rows(rows, start, start + WINDOW_ROWS).valid()
+        splats = SplatTable.from_rows(rows, start, start + WINDOW_ROWS).valid()
         index = (rows.start + start) // WINDOW_ROWS
         if ENVIRONMENT in splats.layout.columns and (is_sky := splats[ENVIRONMENT]).any():
             sky = splats.records[is_sky]
@@ -85,7 +85,7 @@ def build_levels(
 
 
 def _spill_window(
-    window: Packed, levels: int, ratio: float, folder: Location, index: int
+    window: SplatTable, levels: int, ratio: float, folder: Location, index: int
 ) -> WindowLeaves:
     edges = np.array([0, *cut_into_leaves(window["position"])])
     # Rounding the running totals keeps each level's count true, however small the leaves.

@@ -27,8 +27,8 @@ from splatflow.core.lanes import (
     where,
 )
 from splatflow.formats.splat_values import EXCESS, Array
-from splatflow.splats.levels.packed import LEADING_WORDS, Packed
 from splatflow.splats.levels.shapes import AREA, EMPHASIS, OPACITY, POSITION, area, blended
+from splatflow.splats.levels.table import LEADING_WORDS, SplatTable
 
 _MOST_OPAQUE, _LEAST_OPAQUE = 0.9999, 1e-30
 _GROWTH_POWER, _LOG_MOST_GROWTH = 0.4, math.log(4)
@@ -44,7 +44,7 @@ _THIRD_SCALE, _MINUS_INFINITY = 5, 0xFF800000
 _IS_OFFSET = np.array([POSITION <= column < AREA for column in range(LANES)], np.float32)
 
 
-def merge_groups(splats: Packed, shapes: Array, group: Array, count: int) -> Packed:
+def merge_groups(splats: SplatTable, shapes: Array, group: Array, count: int) -> SplatTable:
     """Return `count` splats, of which splat i stands for the rows whose `group` is i.
 
     A splat that is alone in its group comes back bit for bit. Any mark, such as that of the
@@ -59,7 +59,7 @@ def merge_groups(splats: Packed, shapes: Array, group: Array, count: int) -> Pac
     _fit(sums, firsts[:found], merged)
     if EXCESS in layout.columns:
         merged[firsts[:found], layout.columns[EXCESS].offset] = 0
-    return Packed(merged, layout)
+    return SplatTable(merged, layout)
 
 
 @kernel

@@ -15,9 +15,9 @@ from splatflow.formats.splat_values import (
     whole_opacity,
 )
 from splatflow.splats.levels.moments import merge_groups
-from splatflow.splats.levels.packed import Packed
 from splatflow.splats.levels.pairing import choose_groups
 from splatflow.splats.levels.shapes import OPACITY, shapes_of
+from splatflow.splats.levels.table import SplatTable
 
 if TYPE_CHECKING:
     from splatflow.splats.levels.refit.viewing import Viewing
@@ -150,7 +150,7 @@ class NodeTree:
 
     def _merged(self, level: Block, count: int) -> tuple[Block, Block]:
         """Merge the top to `count` nodes. Return those, and the new ones among them."""
-        shapes = shapes_of(splats := Packed.of(level)).table
+        shapes = shapes_of(splats := SplatTable.of(level)).table
         if level[EXCESS].any():
             rows = np.flatnonzero((level[EXCESS] > 0) & (level["opacity_logit"] == np.inf))
             shapes[rows, OPACITY] = np.minimum(1 + level[EXCESS][rows], MOST_OPACITY)

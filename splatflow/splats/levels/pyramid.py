@@ -15,12 +15,12 @@ from splatflow.core.sizes import ceil_div
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import WINDOW_ROWS
 from splatflow.splats.levels.moments import merge_groups
-from splatflow.splats.levels.packed import Packed, records_of
 from splatflow.splats.levels.pairing import choose_groups
 from splatflow.splats.levels.shapes import shapes_of
 from splatflow.splats.levels.splitting import split_wide
+from splatflow.splats.levels.table import SplatTable, records_of
 from splatflow.splats.levels.tree import LEAF_ROWS, cut_into_leaves, cut_into_siblings
-from splatflow.splats.levels.windows import RecordSpan, read_packed
+from splatflow.splats.levels.windows import RecordSpan, read_table
 from splatflow.splats.sort.records import Lossless, Rows
 from splatflow.splats.validity import only_valid
 from splatflow.storage.location import Location
@@ -69,7 +69,7 @@ class TileBuilder:
         nodes = []
         for start in range(0, len(rows), WINDOW_ROWS):
             block = only_valid(self.place(only_valid(rows.block(start, start + WINDOW_ROWS))))
-            if len(splats := Packed(records_of(block, self.layout), self.layout)):
+            if len(splats := SplatTable(records_of(block, self.layout), self.layout)):
                 window = (rows.start + start) // WINDOW_ROWS
                 edges = [0, *cut_into_leaves(block["position"])]
                 parts = {
@@ -85,11 +85,11 @@ class TileBuilder:
     def parents(
         self, families: dict[str, list[RecordSpan]], blurs: Sequence[float]
     ) -> list[BuiltTile]:
-        parts = {name: read_packed(at, self.layout) for name, at in families.items()}
+        parts = {name: read_table(at, self.layout) for name, at in families.items()}
         return self._nodes({name: (at, at.block()) for name, at in parts.items()}, blurs)
 
     def _nodes(
-        self, parts: dict[str, tuple[Packed, Block]], blurs: Sequence[float]
+        self, parts: dict[str, tuple[SplatTable, Block]], blurs: Sequence[float]
     ) -> list[BuiltTile]:
         file, nodes, records, start = self.folder / next(iter(parts)), [], [], 0
         for (name, (splats, block)), own_blur in zip(parts.items(), blurs, strict=True):
@@ -102,7 +102,7 @@ class TileBuilder:
             softening = 0 if self.refits else SOFTENING * own_blur
             shown, wide, shrunk = split_wide(_softened(block, softening))
             if wide:
-                box = shapes_of(Packed.of(shown)).box
+                box = shapes_of(SplatTable.of(shown)).box
             coarser, saved = RecordSpan(file, start, fewer), self.save(name, shown)
             node, start = (
                 BuiltTile(name, len(position), box, coarser, blur, saved, wide, shrunk),

@@ -20,7 +20,7 @@ from splatflow.core.lanes import (
     store_columns,
 )
 from splatflow.formats.splat_values import EXCESS, MOST_EXCESS, Array, excess_in
-from splatflow.splats.levels.packed import LEADING_WORDS, Packed
+from splatflow.splats.levels.table import LEADING_WORDS, SplatTable
 
 # The columns. The first six hold the covariance: xx, yy, zz, xy, xz, yz.
 OPACITY, LOG_SIZE, POSITION, SH_DC, AREA, EMPHASIS = 6, 7, 8, 11, 14, 15
@@ -43,7 +43,7 @@ class Shapes(NamedTuple):
     """Two standard deviations past every centre."""
 
 
-def shapes_of(splats: Packed) -> Shapes:
+def shapes_of(splats: SplatTable) -> Shapes:
     """There must be at least one splat, and all must be valid."""
     room, box = aligned(len(splats) + 6, LANES, zeroed=False), np.empty((2, 3))
     _fill_shapes(splats.records, room[:-6], room[-6:], box)

@@ -16,7 +16,7 @@ from splatflow.formats.rad.values import displaced_by_float16, shift_to_zero
 from splatflow.formats.splat_values import EXCESS, Array, Block
 from splatflow.splats.cloud import WINDOW_ROWS
 from splatflow.splats.levels.nodes import LEAST_SIZE, LINKS, NodeTree
-from splatflow.splats.levels.packed import records_of
+from splatflow.splats.levels.table import records_of
 from splatflow.splats.levels.windows import RecordSpan, read_pieces
 from splatflow.splats.sort.records import Lossless, RecordField, Rows
 from splatflow.splats.validity import only_valid

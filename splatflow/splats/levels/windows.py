@@ -7,7 +7,7 @@ import numpy as np
 
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import ENVIRONMENT, WINDOW_ROWS, Cloud
-from splatflow.splats.levels.packed import Packed, merging_layout
+from splatflow.splats.levels.table import SplatTable, merging_layout
 from splatflow.splats.sort.arrange import Sink
 from splatflow.splats.sort.records import Lossless
 from splatflow.storage.location import Location
@@ -44,14 +44,14 @@ def merging_sink(cloud: Cloud, copies: float, *, with_environment: bool = False)
     return Sink(layout, WINDOW_ROWS, fixed_bytes=row_bytes * min(WINDOW_ROWS, cloud.count))
 
 
-def read_packed(pieces: Sequence[RecordSpan], layout: Lossless) -> Packed:
+def read_table(pieces: Sequence[RecordSpan], layout: Lossless) -> SplatTable:
     records = np.empty((sum(piece.rows for piece in pieces), layout.words), np.uint32)
     done = 0
     for piece in pieces:
         piece.file.read_into(records[done : done + piece.rows], piece.start * 4 * layout.words)
         done += piece.rows
-    return Packed(records, layout)
+    return SplatTable(records, layout)
 
 
 def read_pieces(pieces: Sequence[RecordSpan], layout: Lossless) -> Block:
-    return read_packed(pieces, layout).block()
+    return read_table(pieces, layout).block()

@@ -17,7 +17,6 @@ from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array, Block
 from splatflow.place.axes import Up
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud, rows_per_block, splat_bytes
-from splatflow.splats.levels.packed import Packed, records_of
 from splatflow.splats.levels.refit.fitting import (
     FEWEST_SPLATS,
     SECONDS_PER_SPLAT,
@@ -28,7 +27,8 @@ from splatflow.splats.levels.refit.nearness import distances, probes_of
 from splatflow.splats.levels.refit.regrouping import joined, regrouped, rows_of, slices_of
 from splatflow.splats.levels.refit.viewing import Viewing, surveying_views
 from splatflow.splats.levels.shapes import LOG_SIZE, shapes_of
-from splatflow.splats.levels.windows import Cell, RecordSpan, read_packed, read_pieces
+from splatflow.splats.levels.table import SplatTable, records_of
+from splatflow.splats.levels.windows import Cell, RecordSpan, read_pieces, read_table
 from splatflow.splats.sort.records import Lossless
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
@@ -129,7 +129,7 @@ class Refitter:
                 fitted := fitting.fitted(_thickened(start, thinnest), thinnest), best
             ):
                 best, counts = fitted, shares
-        splats = Packed(records_of(best, self.layout), self.layout)
+        splats = SplatTable(records_of(best, self.layout), self.layout)
         file.write(splats.records)
         return [
             cell._replace(
@@ -144,7 +144,7 @@ class Refitter:
         probes, most = probes_of(piece["position"]), int(_HALO_SHARE * len(piece["position"]))
         found, gaps = list[Block](), np.empty(0)
         for span in around if most else ():
-            splats = read_packed([span], self.layout)
+            splats = read_table([span], self.layout)
             block, sizes = splats.block(), shapes_of(splats).table[:, LOG_SIZE]
             # In octaves, by a float's bits: numpy's logarithm differs between processors.
             octaves = distances(block["position"], probes).view(np.int64) / 2**52

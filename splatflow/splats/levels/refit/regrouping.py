@@ -11,10 +11,10 @@ import numpy as np
 
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.levels.moments import merge_groups
-from splatflow.splats.levels.packed import Packed
 from splatflow.splats.levels.pairing import choose_groups
 from splatflow.splats.levels.refit.fitting import Fitting
 from splatflow.splats.levels.shapes import shapes_of
+from splatflow.splats.levels.table import SplatTable
 
 _ROUNDS = 2
 # Against the error at this quantile. What no picture showed must still look right to someone who
@@ -76,7 +76,7 @@ def slices_of(sizes: Array) -> list[slice]:
 def _merged(original: Block, sizes: Array, counts: Array, importance: Array) -> tuple[Block, Array]:
     blocks, groups = [], []
     for rows, to in zip(slices_of(sizes), slices_of(counts), strict=True):
-        cell, count = Packed.of(rows_of(original, rows)), to.stop - to.start
+        cell, count = SplatTable.of(rows_of(original, rows)), to.stop - to.start
         shapes = shapes_of(cell).table
         group = choose_groups(shapes, count, importance[rows])
         blocks.append(merge_groups(cell, shapes, group, count).block())

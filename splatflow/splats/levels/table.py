@@ -29,19 +29,19 @@ def records_of(block: Block, layout: Lossless) -> Array:
 
 
 @dataclass(frozen=True)
-class Packed:
+class SplatTable:
     records: Array
     layout: Lossless
     """A `merging_layout`, perhaps with more after it."""
 
     @classmethod
-    def of(cls, block: Block) -> "Packed":
+    def of(cls, block: Block) -> "SplatTable":
         kinds = {name: values[:1].reshape(values.shape[1:]) for name, values in block.items()}
         layout = merging_layout(kinds, block)
         return cls(records_of(block, layout), layout)
 
     @classmethod
-    def from_rows(cls, rows: Rows, start: int, stop: int) -> "Packed":
+    def from_rows(cls, rows: Rows, start: int, stop: int) -> "SplatTable":
         assert isinstance(rows.layout, Lossless)
         return cls(rows.records.take(rows.order[start:stop], axis=0), rows.layout)
 
@@ -55,10 +55,10 @@ class Packed:
         values = self.records.view(np.uint8)[:, start : start + field.size].view(field.dtype)
         return values.reshape(len(self), *field.shape)
 
-    def rows(self, which: slice | Array) -> "Packed":
-        return Packed(self.records[which], self.layout)
+    def rows(self, which: slice | Array) -> "SplatTable":
+        return SplatTable(self.records[which], self.layout)
 
-    def valid(self) -> "Packed":
+    def valid(self) -> "SplatTable":
         is_valid = valid_rows({name: self[name] for name in self.layout.columns})
         return self if is_valid.all() else self.rows(is_valid)
 
