@@ -18,6 +18,10 @@ def flat_rows(values: Array, dtype: type = np.float32) -> tuple[Array, int]:
     Columns of a wider table are not copied. numba compiles a kernel again for each memory layout
     and for read-only input, so every kernel takes this one form.
     """
+    if values.flags.c_contiguous and values.flags.aligned:
+        flat = values.reshape(-1).view(dtype)
+        flat.flags.writeable = False
+        return flat, math.prod(values.shape[1:])
     count, width, stride = len(values), math.prod(values.shape[1:]), values.strides[0] // 4
     usable = count > 1 and values.flags.aligned and stride >= width
     if not (usable and values[:1].flags.c_contiguous):

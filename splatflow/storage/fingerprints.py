@@ -17,7 +17,7 @@ from splatflow.core.sizes import MIB, batches, slices
 from splatflow.storage.location import Location
 from splatflow.storage.requests import LONGEST_READ, map_in_threads
 
-MOST_BYTES_BY_MD5 = 256 * MIB
+MOST_BYTES_BY_MD5 = 64 * MIB
 _WITH_MD5, _WITH_CRC = (re.compile(rf"\d+-[0-9a-f]{{{digits}}}") for digits in (32, 8))
 _FILES_A_TASK = 32
 

@@ -17,7 +17,7 @@ from splatflow.formats.sog.decode import decode_sog, parse_meta
 from splatflow.formats.sog.encode import check_count, encode_sog
 from splatflow.formats.sog.noisy_webp import encode_noisy_webp
 from splatflow.formats.sog.palette import fit_palette
-from splatflow.formats.sog.positions import position_error
+from splatflow.formats.sog.positions import box_of, log_bounds, position_error
 from splatflow.formats.sog.streamed import LeafRows, LodMeta, LodNode, dump_lod_meta, parse_lod_meta
 from splatflow.formats.sog.tally import Tally
 from splatflow.formats.sog.webp import decode_webp, encode_webp
@@ -98,7 +98,8 @@ def test_round_trip_is_within_half_a_step(version, count):
     limits = {"position": 2e-4, "log_scale": 0.1, "rotation": 0.011, "sh_dc": 0.04, "sh_rest": 0.01}
     assert_within(found, block, {**limits, "opacity_logit": 1 / 510 if version == 2 else 1 / 204})
     assert (
-        np.abs(found["position"] - block["position"]) <= position_error(block["position"])
+        np.abs(found["position"] - block["position"])
+        <= position_error(log_bounds(box_of(block["position"])))
     ).all()
 
 
@@ -123,7 +124,7 @@ def test_position_error_is_a_tight_bound_far_from_the_origin():
     block = random_block(5000)
     block["position"] = block["position"] * np.float32([300, 1, 0]) + np.float32([0, 9000, 7])
     moved = np.abs(decoded(encode_sog(block))["position"] - block["position"]).max(axis=0)
-    bound = position_error(block["position"])
+    bound = position_error(log_bounds(box_of(block["position"])))
     assert (moved <= bound).all()
     assert moved[0] > 0.8 * bound[0]
 

@@ -41,9 +41,9 @@ def position_codes(position: Array, bounds: Array) -> Array:
     return np.asarray((logs - bounds[0, :, None]) * (1 / log_step(bounds))[:, None])
 
 
-def position_error(position: Array) -> Array:
-    """Return, for each axis, the farthest that encoding these splats together moves one."""
-    low, high = log_bounds(box_of(position))
+def position_error(bounds: Array) -> Array:
+    """Return, for each axis, the farthest that encoding within these log bounds moves a splat."""
+    low, high = bounds
     farthest = np.maximum(np.abs(low), np.abs(high))
     half_step = from_log(farthest + (high - low) / 65535 / 2) - from_log(farthest)
     return np.asarray(half_step + from_log(farthest) * 2.0**-23)

@@ -24,7 +24,7 @@ def fit_code(counts: Array, longest: int = _LONGEST) -> Array:
     if len(used) == 1 and (used[0] > 255 or longest < _LONGEST):  # No short form can name it.
         used = np.array([int(not used[0]), used[0]])
     if len(used) > 1:
-        _huffman(counts, used[counts[used].argsort(kind="stable")], longest, code)
+        fill_code(counts, used[counts[used].argsort(kind="stable")], longest, code)
     return code
 
 
@@ -74,7 +74,7 @@ def joined(fields: Iterable[Field]) -> Field:
 
 
 @kernel
-def _huffman(counts: Array, rising: Array, limit: int, code: Array) -> None:
+def fill_code(counts: Array, rising: Array, limit: int, code: Array) -> None:
     """Fill in the canonical code of the symbols in `rising`."""
     leaves, least, longest = len(rising), 1, limit + 1
     weight, depth = np.empty(2 * leaves - 1, np.int64), np.empty(2 * leaves - 1, np.int64)

@@ -211,7 +211,8 @@ def gzip_frame(pieces: Sequence[Deflated]) -> tuple[bytes, bytes]:
     """Return what goes before and after deflated pieces to make them one gzip member."""
     checksum = 0
     for piece in pieces:
-        checksum = _crc_product(checksum, _crc_shift(piece.raw_bytes)) ^ piece.checksum
+        shifted = checksum and _crc_product(checksum, _crc_shift(piece.raw_bytes))
+        checksum = shifted ^ piece.checksum
     size = sum(piece.raw_bytes for piece in pieces) % 2**32
     empty_last_block = b"\x03\x00"
     head = GZIP_MAGIC + struct.pack("<BBIBB", zlib.DEFLATED, 0, 0, 0, 255)

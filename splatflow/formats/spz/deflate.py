@@ -8,10 +8,10 @@ import zlib
 
 import numpy as np
 
-from splatflow.core.intrinsics import copy_items
+from splatflow.core.intrinsics import store_word
 from splatflow.core.jit import inline, kernel
 from splatflow.core.sizes import ceil_div
-from splatflow.formats.sog.prefix_codes import LENGTH_BITS, LENGTH_MASK, fit_code
+from splatflow.formats.sog.prefix_codes import LENGTH_BITS, LENGTH_MASK, fill_code
 from splatflow.formats.splat_values import Array
 
 _BLOCK, _WINDOW = 1 << 16, 1 << 15
@@ -25,37 +25,29 @@ _BLOCK_HEAD = 0b10 << 1 | 1 << 8 | 15 << 13
 _LENGTH_CODES = sum(4 << 3 * at for at in range(16))
 _REVERSED = np.array([int(f"{length:04b}"[::-1], 2) for length in range(16)], np.uint8)
 _MOST_OVERHEAD = 160
-_FEW_BYTES, _WORTHWHILE_RUNS, _EACH_BYTE = 2048, 0.02, np.uint64(0x0101010101010101)
+_FEW_BYTES, _WORTHWHILE_RUNS = 2048, 0.02
+_SYMBOL_BITS = 9
 
 
 def deflated(raw: memoryview) -> bytes | memoryview:
     """Compress a piece so that it ends on a byte, and any other can follow in the same stream."""
     if len(raw) < 2 * _PROBES * _WINDOW or _has_repeats(raw):
         return _by_zlib(raw, zlib.Z_DEFAULT_STRATEGY)
-    return _by_codes(np.frombuffer(raw.toreadonly(), np.uint8))
+    return _by_codes(raw, 1.0)
 
 
 def deflated_quickly(raw: memoryview) -> bytes | memoryview:
     """The same for one of many short tables, in which the only repeats looked for are runs."""
+    packed = _by_codes(raw, _WORTHWHILE_RUNS) if len(raw) >= _FEW_BYTES else None
+    return packed or _by_zlib(raw, zlib.Z_RLE)
+
+
+def _by_codes(raw: memoryview, most_runs: float) -> memoryview:
+    """Return nothing if more than that share of the bytes lie in runs."""
     data = np.frombuffer(raw.toreadonly(), np.uint8)
-    if len(data) < _FEW_BYTES or _bytes_in_runs(data) > _WORTHWHILE_RUNS * len(data):
-        return _by_zlib(raw, zlib.Z_RLE)
-    return _by_codes(data)
-
-
-def _bytes_in_runs(data: Array) -> int:
-    """Count by words of eight equal bytes."""
-    words = data[: len(data) // 8 * 8].view(np.uint64)
-    return 8 * int(np.count_nonzero(words == (words & np.uint64(255)) * _EACH_BYTE))
-
-
-def _by_codes(data: Array) -> memoryview:
-    counts = np.zeros((ceil_div(len(data), _BLOCK), _SYMBOLS), np.int64)
-    _count(data, counts)
-    codes = np.array([fit_code(each, _LONGEST) for each in counts])
-    bits = int((counts * (codes & LENGTH_MASK)).sum())
-    packed = np.empty(bits // 8 + _MOST_OVERHEAD * len(counts), np.uint8)
-    return packed[: _write_blocks(data, codes, packed)].data
+    room = len(data) * _LONGEST // 8 + _MOST_OVERHEAD * ceil_div(len(data), _BLOCK)
+    packed, words = np.empty(room, np.uint8), data[: len(data) // 8 * 8].view(np.int64)
+    return packed[: _deflate(data, words, most_runs, packed)].data
 
 
 def _by_zlib(raw: memoryview, strategy: int, before: bytes | memoryview = b"") -> bytes:
@@ -73,53 +65,75 @@ def _has_repeats(raw: memoryview) -> bool:
     return searched < (1 - _WORTHWHILE_SAVING) * plain
 
 
-@kernel
-def _count(data: Array, counts: Array) -> None:
+@inline
+def _count(data: Array, start: int, stop: int, tallies: Array, counts: Array) -> None:
     # Four tallies, or a run of one byte would wait for each addition in turn.
-    u, tallies = np.uint64, np.zeros(4 * 256, np.uint32)
-    for block in range(len(counts)):
-        start, stop = block * _BLOCK, min((block + 1) * _BLOCK, len(data))
-        for at in range(start, stop - 3, 4):
-            for lane in range(4):
-                tallies[u(256 * lane + data[u(at + lane)])] += np.uint32(1)
-        for at in range(stop - stop % 4, stop):
-            tallies[data[at]] += np.uint32(1)
-        for at in range(len(tallies)):
-            counts[block, at & 255] += tallies[at]
-            tallies[at] = 0
-        counts[block, _END_OF_BLOCK] = 1
+    u = np.uint64
+    for at in range(start, stop - 3, 4):
+        for lane in range(4):
+            tallies[u(256 * lane + data[u(at + lane)])] += np.uint32(1)
+    for at in range(stop - stop % 4, stop):
+        tallies[data[at]] += np.uint32(1)
+    for at in range(256):
+        counts[at] = tallies[at] + tallies[256 + at] + tallies[512 + at] + tallies[768 + at]
+        tallies[at] = tallies[256 + at] = tallies[512 + at] = tallies[768 + at] = 0
+    counts[_END_OF_BLOCK] = 1
 
 
 @inline
-def _put(word: Array, as_bytes: Array, packed: Array, end: int, value: int, bits: int) -> int:
-    """Write up to 56 bits from bit `end` on. `word` keeps the last byte's, until that is full."""
-    held = word[0] | np.int64(value) << (end & 7)
-    word[0] = held
-    copy_items(packed, end >> 3, as_bytes, 0, 8)
-    word[0] = held >> ((end & 7) + bits & ~7)
-    return end + bits
+def _rank(counts: Array, keys: Array, rising: Array) -> int:
+    """List the symbols that occur, from the rarest, and count them."""
+    used = 0
+    for symbol in range(len(counts)):
+        keys[used] = counts[symbol] << _SYMBOL_BITS | symbol
+        used += counts[symbol] > 0
+    for at in range(used):
+        below = 0
+        for other in range(used):
+            below += keys[other] < keys[at]
+        rising[below] = keys[at] & (1 << _SYMBOL_BITS) - 1
+    return used
+
+
+@inline
+def _put(packed: Array, end: int, held: int, value: int, bits: int) -> tuple[int, int]:
+    """Write up to 56 bits from bit `end` on. `held` is the last byte's, until that is full."""
+    held |= value << (end & 7)
+    store_word(packed, end >> 3, np.uint64(held))
+    return end + bits, held >> ((end & 7) + bits & ~7)
 
 
 @kernel
-def _write_blocks(data: Array, codes: Array, packed: Array) -> int:
-    u, word, end = np.uint64, np.zeros(1, np.int64), 0
-    as_bytes = word.view(np.uint8)
-    for block in range(len(codes)):
-        code, start, stop = codes[block], block * _BLOCK, min((block + 1) * _BLOCK, len(data))
-        end = _put(word, as_bytes, packed, end, _BLOCK_HEAD, 17 + 3 * 3)
-        end = _put(word, as_bytes, packed, end, _LENGTH_CODES, 16 * 3)
-        for symbol in range(_SYMBOLS + 2):
-            length = np.int64(code[symbol]) & LENGTH_MASK if symbol < _SYMBOLS else 1
-            end = _put(word, as_bytes, packed, end, _REVERSED[length], 4)
+def _deflate(data: Array, words: Array, most_runs: float, packed: Array) -> int:
+    """One call does it all, since threads queue for the GIL after each. Return the length."""
+    u, i, runs = np.uint64, np.int64, 0
+    for at in range(len(words) * (most_runs < 1)):
+        runs += (words[at] ^ words[at] >> 8) << 8 == 0
+    if 8 * runs > most_runs * len(data):
+        return 0
+    tallies, code = np.zeros(4 * 256, np.uint32), np.empty(_SYMBOLS + 2, np.uint32)
+    counts, keys, rising = np.empty(_SYMBOLS, i), np.empty(_SYMBOLS, i), np.empty(_SYMBOLS, i)
+    end = held = i(0)
+    for start in range(0, len(data), _BLOCK):
+        stop = min(start + _BLOCK, len(data))
+        _count(data, start, stop, tallies, counts)
+        for symbol in range(len(code)):
+            code[symbol] = 0
+        fill_code(counts, rising[: _rank(counts, keys, rising)], i(_LONGEST), code)
+        end, held = _put(packed, end, held, i(_BLOCK_HEAD), i(17 + 3 * 3))
+        end, held = _put(packed, end, held, i(_LENGTH_CODES), i(16 * 3))
+        for symbol in range(len(code)):
+            length = i(code[symbol]) & LENGTH_MASK if symbol < _SYMBOLS else 1
+            end, held = _put(packed, end, held, i(_REVERSED[length]), i(4))
         for at in range(start, stop - 3, 4):
             value = bits = 0
             for lane in range(4):
-                entry = int(np.int64(code[data[u(at + lane)]]))
+                entry = int(i(code[data[u(at + lane)]]))
                 value, bits = value | (entry >> LENGTH_BITS) << bits, bits + (entry & LENGTH_MASK)
-            end = _put(word, as_bytes, packed, end, value, bits)
+            end, held = _put(packed, end, held, value, bits)
         for at in range(stop - stop % 4, stop + 1):
-            entry = int(np.int64(code[data[at] if at < stop else _END_OF_BLOCK]))
-            end = _put(word, as_bytes, packed, end, entry >> LENGTH_BITS, entry & LENGTH_MASK)
+            entry = int(i(code[data[at] if at < stop else _END_OF_BLOCK]))
+            end, held = _put(packed, end, held, entry >> LENGTH_BITS, entry & LENGTH_MASK)
     # An empty stored block ends on a byte.
-    end = _put(word, as_bytes, packed, end, 0, 3 + (-(end + 3) & 7))
-    return _put(word, as_bytes, packed, end, 0xFFFF0000, 32) >> 3
+    end, held = _put(packed, end, held, i(0), 3 + (-(end + 3) & 7))
+    return _put(packed, end, held, i(0xFFFF0000), i(32))[0] >> 3

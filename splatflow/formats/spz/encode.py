@@ -1,6 +1,7 @@
 """Round splats to SPZ's tables of bytes."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ _CLAMPS = {
     _ODD_HARMONIC: "a harmonic outside -1 to 1",
 }
 _COLOUR_GAIN, _HARMONIC_LIMIT = 255 * COLOUR_SCALE, 1.04
-_TILE, _HARMONIC_ROWS = 256, 16
+_TILE, _HARMONIC_ROWS, _FIXED_ROWS = 256, 16, 64
 # Where each column starts in a tile.
 _POSITION, _COLOUR, _SCALE, _ROTATION, _LOGIT, _END = (_TILE * at for at in (0, 3, 6, 9, 13, 14))
 
@@ -63,22 +64,24 @@ def encode_splats(block: Block, version: int) -> tuple[list[Array], Clamped]:
         steps[:, :, :3] = _FIRST_BAND_STEP
         rest = flat_rows(np.asarray(block["sh_rest"], f32))
         _quantize_harmonics(*rest, coeffs, steps.reshape(-1), tables[-1].reshape(-1), notes)
-    valid = np.flatnonzero(notes & _INVALID == 0) if (notes & _INVALID).any() else None
+    noted = int(np.bitwise_or.reduce(notes))
+    valid = np.flatnonzero(notes & _INVALID == 0) if noted & _INVALID else None
     if valid is not None:
         notes, *tables = (table.take(valid, axis=0) for table in (notes, *tables))
     if version == 2:
         tables[4] = _rotations_v2(block["rotation"] if valid is None else block["rotation"][valid])
-    clamped = {what: int(np.count_nonzero(notes & bit)) for bit, what in _CLAMPS.items()}
-    return tables, +Counter(clamped)
+    odd = {what: int(np.count_nonzero(notes & bit)) for bit, what in _CLAMPS.items() if noted & bit}
+    return tables, +Counter(odd)
 
 
-def encode_positions(position: Array, fractional_bits: int) -> Array:
-    scale = 2.0**fractional_bits
-    if position.dtype != f32:  # Or they would be rounded twice.
-        position = np.rint(position * scale) / scale
+def encode_positions(
+    position: Array, fractional_bits: int, centre: Sequence[float] = (0.0, 0.0, 0.0)
+) -> Array:
+    """Take float32 positions, and store them about `centre`."""
     table = np.empty((len(position), 9), np.uint8)
     flat, _ = flat_rows(np.ascontiguousarray(position, f32))
-    if _fix(flat, scale, table.reshape(-1)):
+    centres = np.array([centre], np.float64).repeat(_FIXED_ROWS, axis=0).reshape(-1)
+    if _fix(flat, centres, 2.0**fractional_bits, table.reshape(-1)):
         raise ValueError(f"A position does not fit with {fractional_bits} fractional bits.")
     return table
 
@@ -213,13 +216,14 @@ def _quantize_harmonics(
 
 
 @kernel
-def _fix(values: Array, scale: float, table: Array) -> int:
-    """Write each as 24 bits, and count those that do not fit."""
-    misfits = 0
-    for at in range(len(values)):
-        fixed = np.rint(values[at] * f32(scale))
-        fits = abs(fixed) <= f32(LARGEST_FIXED)
-        misfits += not fits
-        word = np.int32(fixed if fits else f32(0))
-        table[3 * at], table[3 * at + 1], table[3 * at + 2] = word, word >> 8, word >> 16
+def _fix(values: Array, centres: Array, scale: float, table: Array) -> int:
+    """Write each as 24 bits, and count those that do not fit. `centres` repeats along them."""
+    u, misfits = np.uint64, 0
+    for start in range(0, len(values), len(centres)):
+        for at in range(min(len(centres), len(values) - start)):
+            fixed, to = np.rint((values[u(start + at)] - centres[at]) * scale), 3 * (start + at)
+            fits = abs(fixed) <= LARGEST_FIXED
+            misfits += not fits
+            word = np.int32(fixed if fits else 0.0)
+            table[u(to)], table[u(to + 1)], table[u(to + 2)] = word, word >> 8, word >> 16
     return misfits

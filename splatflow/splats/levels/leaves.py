@@ -103,5 +103,7 @@ def _spill_window(
             if level + 1 < levels:
                 count = int(counts[level + 1, leaf])
                 splats = merge_groups(splats, shapes, choose_groups(shapes, count), count)
-    window_file(folder, index).write(*chain.from_iterable(records))
+    # Linux caches one long write in large pages, which are quicker to fill, to read and to free.
+    coarser = np.concatenate([window.records[:0], *chain.from_iterable(records[1:])])
+    window_file(folder, index).write(window.records, coarser)
     return WindowLeaves(index, counts, boxes[:, :, 0].min(axis=0), boxes[:, :, 1].max(axis=0))

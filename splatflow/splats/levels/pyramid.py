@@ -21,7 +21,7 @@ from splatflow.splats.levels.splitting import split_wide
 from splatflow.splats.levels.table import SplatTable, records_of
 from splatflow.splats.levels.tree import LEAF_ROWS, cut_into_leaves, cut_into_siblings
 from splatflow.splats.levels.windows import RecordSpan, read_table
-from splatflow.splats.sort.records import Lossless, Rows
+from splatflow.splats.sort.records import Lossless, Rows, positions_in
 from splatflow.splats.validity import only_valid
 from splatflow.storage.location import Location
 
@@ -68,7 +68,7 @@ class TileBuilder:
     def leaves(self, rows: Rows) -> list[BuiltTile]:
         nodes = []
         for start in range(0, len(rows), WINDOW_ROWS):
-            block = only_valid(self.place(only_valid(rows.block(start, start + WINDOW_ROWS))))
+            block = only_valid(self.place(rows.block(start, start + WINDOW_ROWS)))
             if len(splats := SplatTable(records_of(block, self.layout), self.layout)):
                 window = (rows.start + start) // WINDOW_ROWS
                 edges = [0, *cut_into_leaves(block["position"])]
@@ -97,7 +97,7 @@ class TileBuilder:
             fewer = ceil_div(len(position), SHRINKING)
             group = choose_groups(shapes, fewer)
             merged = merge_groups(splats, shapes, group, fewer)
-            blur = _blur(position, merged["position"], group)
+            blur = _blur(position, merged.records, group)
             records.append(merged.records)
             softening = 0 if self.refits else SOFTENING * own_blur
             shown, wide, shrunk = split_wide(_softened(block, softening))
@@ -120,9 +120,10 @@ class TileBuilder:
 
 
 def _blur(position: Array, merged: Array, group: Array) -> float:
-    moves = np.subtract(merged[group[::7]], position[::7], dtype=np.float64).ravel()
+    moved = positions_in(merged.take(group[::7], axis=0))
+    x, y, z = moves = np.subtract(moved.T, position[::7].T, dtype=np.float64, order="C")
     moves *= moves
-    squares, rank = moves[::3] + moves[1::3] + moves[2::3], _BLUR_QUANTILE * (len(moves) // 3 - 1)
+    squares, rank = x + y + z, _BLUR_QUANTILE * (len(x) - 1)
     squares.sort()
     low, high = squares[math.floor(rank)], squares[math.ceil(rank)]
     return math.sqrt(low + rank % 1 * (high - low))

@@ -59,8 +59,11 @@ class SplatTable:
         return SplatTable(self.records[which], self.layout)
 
     def valid(self) -> "SplatTable":
-        is_valid = valid_rows({name: self[name] for name in self.layout.columns})
+        is_valid = valid_rows(self.views())
         return self if is_valid.all() else self.rows(is_valid)
+
+    def views(self) -> Block:
+        return {name: self[name] for name in self.layout.columns}
 
     def block(self) -> Block:
         """Return copies of the variables."""

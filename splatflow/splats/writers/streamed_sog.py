@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,12 +32,13 @@ from splatflow.splats.levels.leaves import (
     window_file,
 )
 from splatflow.splats.levels.tree import LEAF_ROWS, join_leaves, short_box
-from splatflow.splats.levels.windows import Cell, RecordSpan, merging_sink, read_pieces
+from splatflow.splats.levels.windows import Cell, RecordSpan, merging_sink, read_table
 from splatflow.splats.sort.arrange import Arrangement
 from splatflow.splats.sort.records import Lossless
 from splatflow.splats.writers import lossy
 from splatflow.splats.writers.sog.file import SogStyle
 from splatflow.splats.writers.sog.write import by_version
+from splatflow.storage.fingerprints import crc_of
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
 
@@ -146,7 +147,10 @@ def _job(
             calls += [encode(sky, [in_sky], root.parent / _SKY_FOLDER)] if sky else []
             stage = replace(encoding, tasks=calls, task_bytes=file_bytes(max(longest, in_sky)))
             stage.check(context.budget)
-            errors = workspace.run(stage)[: len(files)]
+            encoded = workspace.run(stage)
+            assert workspace.output
+            workspace.output.crcs = {path: crc for at in encoded for path, crc in at.crcs.items()}
+            errors = [at.widening for at in encoded[: len(files)]]
             names = tuple(f"{file.folder}/{META_NAME}" for file in files)
             tree = join_leaves(leaves.nodes(files, errors))
             sky_name = f"{_SKY_FOLDER}/{META_NAME}" if sky else None
@@ -266,19 +270,26 @@ class _Leaves:
         return [LodNode(*box, lods=runs) for box, runs in zip(boxes, lods, strict=True)]
 
 
+class _Encoded(NamedTuple):
+    widening: Array
+    """The most that a leaf has grown along each axis."""
+    crcs: dict[str, str]
+
+
 def _encode(
     layout: Lossless, style: SogStyle, pieces: list[RecordSpan], counts: Array, folder: Location
-) -> Array:
-    """Write one SOG folder, and return the most that it widens a leaf along each axis."""
-    block, edges = read_pieces(pieces, layout), np.append(0, np.cumsum(counts))
+) -> _Encoded:
+    """Write one SOG folder."""
+    block, edges = read_table(pieces, layout).views(), np.append(0, np.cumsum(counts))
     block.pop(ENVIRONMENT, None)
     files = style.encode(block, edges.tolist())
     for name, content in files.items():
         (folder / name).write(content)
-    error = position_error(block["position"])
+    meta = parse_meta(files[META_NAME], META_NAME)
+    error = position_error(np.array([meta.log_low, meta.log_high]))
     if style.coarseness:
-        found = decode_sog(parse_meta(files[META_NAME], META_NAME), files.__getitem__, ["position"])
+        found = decode_sog(meta, files.__getitem__, ["position"])
         for end in (np.minimum, np.maximum):
             new, old = (end.reduceat(at["position"], edges[:-1]) for at in (found, block))
             error = np.maximum(error, abs(new - old).max(axis=0))
-    return error
+    return _Encoded(error, {f"{folder.name}/{name}": crc_of([at]) for name, at in files.items()})

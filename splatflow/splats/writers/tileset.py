@@ -19,7 +19,6 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.gltf.splats import EXTENSION, MOST_COEFFS, SPZ_EXTENSION, packed_frame
-from splatflow.formats.sog.positions import box_of
 from splatflow.formats.splat_values import Array, Block, coeffs_of
 from splatflow.formats.spz import attributes, container
 from splatflow.formats.spz.encode import encode_positions, encode_splats
@@ -43,6 +42,7 @@ from splatflow.splats.sort.records import Lossless
 from splatflow.splats.writers import lossy
 from splatflow.splats.writers.glb import warn_of_gltf_losses
 from splatflow.splats.writers.gltf_placement import GltfPlacement
+from splatflow.storage.fingerprints import crc_of
 from splatflow.storage.location import Location
 from splatflow.storage.pieces import Piece, joined
 from splatflow.storage.requests import requests_to_read, requests_to_write
@@ -59,6 +59,11 @@ _USUAL_LEAF_ROWS = 2 * LEAF_ROWS // 3
 _PARENTS_PER_TASK = 2
 # CesiumJS draws splats only if the tileset names these.
 _NEEDS = dict.fromkeys(("extensionsUsed", "extensionsRequired"), (EXTENSION, SPZ_EXTENSION))
+
+
+class _Saved(NamedTuple):
+    clamped: dict[str, int]
+    crc: str
 
 
 class _Subtree(NamedTuple):
@@ -134,6 +139,8 @@ def write(
             tops = _coarsened(
                 workspace, coarsening, builder, leaves, fitting.run(workspace, leaves)
             )
+            assert workspace.output
+            workspace.output.crcs = _crcs(tops)
             root.write(joined(_json(tops, placement)))
             for audit in audits:
                 progress.note(audit.run(workspace).text())
@@ -271,22 +278,26 @@ def _json(tops: Sequence[_Subtree], placement: GltfPlacement) -> list[Piece]:
     return tileset_pieces(root, error, placement.root_transform, placement.extras, **members)
 
 
+def _crcs(tiles: Sequence[_Subtree]) -> dict[str, str]:
+    below = (item for tile in tiles for item in _crcs(tile.children).items())
+    return {_path(tile.node.name): tile.node.saved.crc for tile in tiles} | dict(below)
+
+
 def _path(name: str) -> str:
     return f"tiles/{name}.glb"
 
 
-def _save(folder: Location, is_mip: bool, name: str, block: Block) -> lossy.WriteCounts:
-    position, coeffs = block["position"].astype(np.float64), coeffs_of(block)
-    box = box_of(block["position"]).astype(np.float64)
-    bits = attributes.choose_fractional_bits(float(np.ptp(box, axis=0).max()) / 2 + 2**-12)
-    centre = np.round(box.mean(axis=0) * 2.0**bits) / 2.0**bits
+def _save(folder: Location, is_mip: bool, name: str, block: Block) -> _Saved:
     tables, clamped = encode_splats(block, 3)
-    header = container.SpzHeader(3, len(position), coeffs, bits, is_mip)
-    for axis in range(3):  # numpy is slow to broadcast over rows of three.
-        position[:, axis] -= centre[axis]
-    tables[0] = encode_positions(position, bits)
+    count, coeffs = len(tables[0]), coeffs_of(block)
+    along = np.ascontiguousarray(tables[0].T)  # numpy is slow over rows of three.
+    low, high = box = np.array([along.min(axis=1), along.max(axis=1)], np.float64)
+    bits = attributes.choose_fractional_bits(max((high - low).tolist()) / 2 + 2**-12)
+    centre = np.rint((low + high) / 2 * 2.0**bits) / 2.0**bits
+    header = container.SpzHeader(3, count, coeffs, bits, is_mip)
+    tables[0] = encode_positions(tables[0], bits, centre.tolist())
     packed = container.gzipped([container.header_bytes(header), *tables])
-    box = np.round((box - centre) * 2.0**bits) / 2.0**bits
-    head, tail = packed_frame(len(position), coeffs, box, centre.tolist(), len(packed))
-    (folder / _path(name)).write(head, packed, tail)
-    return lossy.WriteCounts(len(position), dict(clamped))
+    box = np.rint((box - centre) * 2.0**bits) / 2.0**bits
+    head, tail = packed_frame(count, coeffs, box, centre.tolist(), len(packed))
+    (folder / _path(name)).write(whole := b"".join([head, packed, tail]))
+    return _Saved(dict(clamped), crc_of([whole]))
