@@ -24,8 +24,10 @@ FINE, NOT_FINITE = -1, -2
 
 # Past this a squared area would overflow.
 _FARTHEST = 1e60
-# Three rows each of sums, minima and maxima.
-_LANE_ROWS, _LANES = 9, 128
+_LANES = 128
+# From the lanes' three sums to their minima and on to their maxima, and from x to y to z of their
+# corners. Unless it is a constant, testing whether rows overlap takes a third of the kernel's time.
+_STRIDE = 3 * _LANES
 _HIGHEST_KEY = 2**63 - 1
 _NO_LOW, _NO_HIGH = (_HIGHEST_KEY,) * 3, (-_HIGHEST_KEY,) * 3
 
@@ -84,7 +86,7 @@ def _measure(
     outcomes: Array,
 ) -> None:
     """`world` gets the placed vertices by axis, and `padded` in rows that one instruction loads."""
-    lanes, ends = np.empty((_LANE_ROWS, _LANES)), np.empty((4, 3 * _LANES))
+    lanes, ends = np.empty(3 * _STRIDE), np.empty((4, _STRIDE))
     for item in range(len(outcomes)):
         vertices = positions[plan[0, item] : plan[4, item]]
         drawn = corners[plan[1, item] : plan[5, item]]
@@ -174,41 +176,41 @@ def _add_triangles(
     corners: Array, count: int, padded: Array, ends: Array, lanes: Array, totals: Array
 ) -> None:
     """Each lane has its own sum, so the result is the same at any width of vector."""
-    width = min(count, _LANES)
+    width, flat = min(count, _LANES), ends.reshape(-1)
     for row in range(3):
-        for lane in range(width):
-            lanes[row, lane], lanes[3 + row, lane], lanes[6 + row, lane] = 0.0, math.inf, 0.0
+        for at in range(row * _LANES, row * _LANES + width):
+            lanes[at], lanes[_STRIDE + at], lanes[2 * _STRIDE + at] = 0.0, math.inf, 0.0
     degenerate = 0
     for start in range(0, count, _LANES):
         filled = min(_LANES, count - start)
         gather_cached_columns(ends, padded, 4, corners[3 * start : 3 * (start + filled)], 4)
         for lane in range(filled):
-            a, b, c = 3 * lane, 3 * lane + 1, 3 * lane + 2
-            x, y, z = ends[0, a], ends[1, a], ends[2, a]
-            ux, uy, uz = ends[0, b] - x, ends[1, b] - y, ends[2, b] - z
-            vx, vy, vz = ends[0, c] - x, ends[1, c] - y, ends[2, c] - z
+            i, j, k = 3 * lane, 3 * lane + _STRIDE, 3 * lane + 2 * _STRIDE
+            x, y, z = flat[i], flat[j], flat[k]
+            ux, uy, uz = flat[i + 1] - x, flat[j + 1] - y, flat[k + 1] - z
+            vx, vy, vz = flat[i + 2] - x, flat[j + 2] - y, flat[k + 2] - z
             u, v, w = _square(ux, uy, uz), _square(vx, vy, vz), _square(vx - ux, vy - uy, vz - uz)
             area = _square(uy * vz - uz * vy, uz * vx - ux * vz, ux * vy - uy * vx) / 4
             degenerate += area == 0
-            _accumulate(lanes, 0, lane, area)
-            _accumulate(lanes, 1, lane, _less(_less(u, v), w))
-            _accumulate(lanes, 2, lane, _more(_more(u, v), w))
+            _accumulate(lanes, lane, area)
+            _accumulate(lanes, _LANES + lane, _less(_less(u, v), w))
+            _accumulate(lanes, 2 * _LANES + lane, _more(_more(u, v), w))
     for row in range(3):
         total, low, high = 0.0, totals[3 * row + 1], totals[3 * row + 2]
-        for lane in range(width):
-            total += lanes[row, lane]
-            low, high = _less(low, lanes[3 + row, lane]), _more(high, lanes[6 + row, lane])
+        for at in range(row * _LANES, row * _LANES + width):
+            total += lanes[at]
+            low, high = _less(low, lanes[_STRIDE + at]), _more(high, lanes[2 * _STRIDE + at])
         totals[3 * row] += total
         totals[3 * row + 1], totals[3 * row + 2] = low, high
     totals[DEGENERATE] += degenerate
 
 
 @inline
-def _accumulate(lanes: Array, row: int, lane: int, square: float) -> None:
+def _accumulate(lanes: Array, at: int, square: float) -> None:
     value = math.sqrt(square)
-    lanes[row, lane] += value
-    lanes[3 + row, lane] = _less(lanes[3 + row, lane], value)
-    lanes[6 + row, lane] = _more(lanes[6 + row, lane], value)
+    lanes[at] += value
+    lanes[_STRIDE + at] = _less(lanes[_STRIDE + at], value)
+    lanes[2 * _STRIDE + at] = _more(lanes[2 * _STRIDE + at], value)
 
 
 @inline
