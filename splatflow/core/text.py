@@ -22,6 +22,8 @@ def with_slashes(path: str) -> str:
 
 def decode_text(data: bytes) -> str:
     """Return the text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    if data.isascii() and b"\0" not in data:
+        return data.decode()
     from charset_normalizer import from_bytes
 
     # JSON is no prose: the best reading is wanted, however odd it looks.

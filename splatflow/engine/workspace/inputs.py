@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import compress
+from stat import S_ISREG
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.heap import owns_process
@@ -62,10 +63,12 @@ class _Index:
         self._holders: dict[Hashable, Location] = {}
         places: set[str] = set()
         for file, source in files:
-            for key in _keys(file):
-                self._files.setdefault(key, (file, source))
+            key, is_link = _identity(file)
+            self._files.setdefault(key, (file, source))
             # A tileset lists thousands of files in a few folders, but each link leads elsewhere.
-            place = file.url if os.path.islink(file.url) else os.path.dirname(file.url)
+            place = (
+                file.url if is_link else file.url.rpartition(os.sep if file.is_local else "/")[0]
+            )
             if place not in places:
                 places.add(place)
                 for key in self._above(file):
@@ -73,16 +76,14 @@ class _Index:
 
     def refuse(self, target: Location) -> None:
         way_out = "Choose another name."
-        for key in _keys(target):
-            if key in self._files:
-                file, source = self._files[key]
-                what = "also an input" if file is source else f"a file of the input {source}"
-                raise SplatflowError(f"The output {target} is {what}. {way_out}")
-            if key in self._holders:
-                held = self._holders[key]
-                raise SplatflowError(
-                    f"The output {target} overlaps {held}, which is an input. {way_out}"
-                )
+        if (key := _key(target)) in self._files:
+            file, source = self._files[key]
+            what = "also an input" if file is source else f"a file of the input {source}"
+            raise SplatflowError(f"The output {target} is {what}. {way_out}")
+        if key in self._holders:
+            raise SplatflowError(
+                f"The output {target} overlaps {self._holders[key]}, which is an input. {way_out}"
+            )
         for key in self._above(target):
             if key in self._files:
                 raise SplatflowError(
@@ -100,7 +101,7 @@ class _Index:
         if folder.url not in self._folders:
             real = _real(folder)
             outer = [] if real.parent == real else self._around(real.parent)
-            self._folders[folder.url] = [*_keys(real), *outer]
+            self._folders[folder.url] = [_key(real), *outer]
         return self._folders[folder.url]
 
 
@@ -114,14 +115,22 @@ def _real(location: Location) -> Location:
     return Location(os.path.realpath(location.url)) if location.is_local else location
 
 
-def _keys(location: Location) -> list[Hashable]:
+def _key(location: Location) -> Hashable:
     """Links, and disks that ignore letter case, give one file several paths."""
     if not location.is_local:
-        return [location.url.replace("s3a://", "s3://", 1)]
+        return location.url.replace("s3a://", "s3://", 1)
     with suppress(OSError, ValueError):
         if (found := os.stat(location.url)).st_ino:
-            return [(found.st_dev, found.st_ino)]
-    return [_real(location).url]
+            return found.st_dev, found.st_ino
+    return _real(location).url
+
+
+def _identity(file: Location) -> tuple[Hashable, bool]:
+    """Return a file's key and whether it is a link: for a plain file, by one system call."""
+    with suppress(OSError, ValueError):
+        if file.is_local and S_ISREG((found := os.lstat(file.url)).st_mode) and found.st_ino:
+            return (found.st_dev, found.st_ino), False
+    return _key(file), os.path.islink(file.url)
 
 
 def _is_manifest(location: Location) -> bool:
@@ -136,7 +145,7 @@ def listed_files(location: Location) -> list[Location]:
 
 def _with_their_files(roots: Sequence[Location]) -> Iterator[tuple[Location, Location]]:
     """Yield every file that these manifests lead to, with the one that it belongs to."""
-    seen = {key for root in roots for key in _keys(root)}
+    seen = set(map(_key, roots))
     pending = [(root, root) for root in roots]
     while pending:
         manifests, pending = pending, []
@@ -144,7 +153,7 @@ def _with_their_files(roots: Sequence[Location]) -> Iterator[tuple[Location, Loc
         for (_, root), files in zip(manifests, listed, strict=True):
             for file in files:
                 yield file, root
-                if _is_manifest(file) and (key := _keys(file)[0]) not in seen:
+                if _is_manifest(file) and (key := _key(file)) not in seen:
                     seen.add(key)
                     pending.append((file, root))
 
