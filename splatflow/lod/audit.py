@@ -100,9 +100,9 @@ def judging(found: AssetSurvey, access: Access, rules: LodRules, title: str = ""
         stage = replace(stage, gil_bound=kind != "streamed SOG")
 
     def run(workspace: Workspace) -> Audit:
-        rows, tallies = zip(*workspace.run(stage, Call), strict=True)
-        measured = measured_columns(kind, np.concatenate(rows))
-        del rows
+        parcels, tallies = zip(*workspace.run(stage, Call), strict=True)
+        measured = measured_columns(kind, np.concatenate([each.rows for each in parcels]))
+        del parcels
         tiles = declared_columns(hierarchy) | measured
         levels = level_columns(kind, merged_levels(hierarchy.levels, tallies))
         viewer = viewer_of(Tables(kind, hierarchy.name, levels, tiles), rules)

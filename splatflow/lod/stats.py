@@ -129,4 +129,4 @@ def _tallies(measured: Any) -> Any:
 
 
 def _rows(measured: Any) -> Any:
-    return np.concatenate([batch.rows for batch in measured])
+    return np.concatenate([batch.parcel.rows for batch in measured])

@@ -312,7 +312,7 @@ def test_fuzzed_contents_give_figures_a_finding_or_a_refusal(tmp_path):
         for content in fuzzed_contents(chance):
             save(tmp_path, {"a.glb": content})
             try:
-                sound.append(not measure().rows["problem"][0])
+                sound.append(not measure().parcel.rows["problem"][0])
             except sf.SplatflowError as error:
                 assert "limit" in str(error) or "--memory" in str(error)  # noqa: PT017
     assert 0.1 < np.mean(sound) < 0.9

@@ -88,7 +88,7 @@ class ContentReader:
         self, data: Bytes, around: ReadContext, placements: Array, part: int | None = None
     ) -> Iterator[Primitive]:
         self.models.append(gltf := Gltf(data, around))
-        up = self._up if gltf.centre is None else _moved(gltf.centre) @ self._up
+        up = self._up if (centre := gltf.centre) is None else _moved(centre) @ self._up
         return gltf.primitives(placements @ up, part)
 
 

@@ -144,7 +144,8 @@ class AssetExtent:
 
 def _bulk(low: Array, high: Array) -> tuple[Array, float]:
     """Return a centre, and the reach beyond which a third of the boxes at most lie far apart."""
-    middle = np.median((low + high) / 2, axis=0)
+    # The median, but numpy's own takes longer to import `numpy.ma` than the views take in all.
+    middle = np.sort((low + high) / 2, axis=0)[[(len(low) - 1) // 2, len(low) // 2]].mean(axis=0)
     nearest = np.maximum(low - middle, middle - high).max(axis=1)
     order = np.argsort(nearest, kind="stable")
     reach = np.maximum.accumulate(np.maximum(middle - low, high - middle).max(axis=1)[order])

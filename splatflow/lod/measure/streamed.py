@@ -7,7 +7,6 @@ import numpy as np
 from splatflow.core.arrays import Array
 from splatflow.core.errors import printable
 from splatflow.formats.damage import DamagedError, as_damage
-from splatflow.formats.sog.decode import decode_sog, parse_meta
 from splatflow.formats.sog.streamed import parse_lod_meta
 from splatflow.lod.measure.figures import PARTS, blank_rows
 from splatflow.lod.sources.files import Access, File, name_of, refusals_naming
@@ -69,6 +68,8 @@ def measure_splats(tiles: Array, access: Access, allowance: Allowance) -> Array:
 
 
 def _decode(referrer: File, content: Content, name: str) -> tuple[Array, Array, int, int]:
+    from splatflow.formats.sog.decode import decode_sog, parse_meta  # Only SOG needs Pillow.
+
     data, file = referrer.open(content.uri)
     own_bytes = file.ledger.bytes_read
     with as_damage("cannot be read: {}".format):

@@ -20,6 +20,7 @@ from splatflow.formats.tiles.content import MAGICS
 from splatflow.lod.measure import streamed
 from splatflow.lod.measure.figures import PARTS, LevelTally, level_rows
 from splatflow.lod.measure.meshes import BatchContext, measure_meshes
+from splatflow.lod.measure.parcels import Parcel
 from splatflow.lod.measure.rad import measure_chunks
 from splatflow.lod.sources.boxes import asset_axes, oriented_boxes
 from splatflow.lod.sources.cogs import AssetWalk, cogsbin_refusal
@@ -42,7 +43,7 @@ Tallies = dict[int, LevelTally]
 
 
 class Measured(NamedTuple):
-    rows: Array
+    parcel: Parcel
     tallies: Tallies
 
 
@@ -100,7 +101,9 @@ def survey(
     return AssetSurvey(hierarchy, work, list(map(len, spans)))
 
 
-def _with_context(hierarchy: Hierarchy, spans: list[range]) -> Iterator[tuple[Array, BatchContext]]:
+def _with_context(
+    hierarchy: Hierarchy, spans: list[range]
+) -> Iterator[tuple[Parcel, BatchContext]]:
     tiles, is_tileset = hierarchy.tiles, hierarchy.kind == "3D Tiles"
     axes = asset_axes(oriented_boxes(tiles["volume"][:1])[0]) if is_tileset else np.eye(3)
     rows, ancestors = doubtful_ancestors(tiles if is_tileset else tiles[:1]).T
@@ -108,7 +111,7 @@ def _with_context(hierarchy: Hierarchy, spans: list[range]) -> Iterator[tuple[Ar
         own = slice(*np.searchsorted(rows, [at.start, at.stop]))
         above, which = np.unique(ancestors[own], return_inverse=True)
         context = BatchContext(axes, rows[own] - at.start, which, above, tiles["volume"][above])
-        yield tiles[at.start : at.stop], context
+        yield Parcel(tiles[at.start : at.stop]), context
 
 
 def merged_levels(count: int, tallies: Sequence[Tallies]) -> Array:
@@ -178,8 +181,9 @@ def _unreadable(problem: str) -> SplatflowError:
 
 
 def _measure(
-    kind: Kind, access: Access, allowance: Allowance, tiles: Array, context: BatchContext
+    kind: Kind, access: Access, allowance: Allowance, batch: Parcel, context: BatchContext
 ) -> Measured:
+    tiles = batch.rows
     if kind == "streamed SOG":
         rows = streamed.measure_splats(tiles, access, allowance)
     elif kind == "Spark .rad":
@@ -196,7 +200,8 @@ def _measure(
     for part in PARTS:
         rows[f"node_size_{part}"] = np.where(is_node, size, np.nan)
     levels = sorted(set(tiles["level"][is_node].tolist()))
-    return Measured(rows, {level: LevelTally.of(rows[tiles["level"] == level]) for level in levels})
+    tallies = {level: LevelTally.of(rows[tiles["level"] == level]) for level in levels}
+    return Measured(Parcel(rows), tallies)
 
 
 def _merge(parts: Sequence[Tallies]) -> Tallies:

@@ -22,6 +22,7 @@ from splatflow.lod.rules import FailOn, LodRules, fails
 CAUSES_FIRST = 5
 _LINE_WIDTH = 100
 _WORST_PRINTED = 3
+_PART = re.compile(r" \((node|chunk) \d+\)$")
 
 Table = list[list[str]]
 """A row of headings, and the rows of cells."""
@@ -82,7 +83,7 @@ class Audit:
         """Return a pattern that the names of a level's files fit."""
         tree = self.viewer.tree
         names = tree.tiles["name"][tree.is_node & (tree.level == level)]
-        paths = [re.sub(r" \((node|chunk) \d+\)$", "", name).split("/") for name in names]
+        paths = [_PART.sub("", name).split("/") for name in names]
         if len(set(map(len, paths))) > 1:
             return _pattern(set(map("/".join, paths)), "**")
         return "/".join(_pattern(set(parts), "*") for parts in zip(*paths, strict=True))

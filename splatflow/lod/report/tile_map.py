@@ -158,7 +158,7 @@ class TileMap:
         linked = linked[
             np.argsort(-(boxes[linked, 2:] - boxes[linked, :2]).prod(axis=1), kind="stable")
         ]
-        tiles = [self._linked(row, frame) for row in linked.tolist()]
+        tiles = list(self._linked(linked, frame))
         marked = rows[state[rows] > 0]
         outlined = np.append(0, marked[: len(marked) * (len(marked) <= _MOST_VOLUMES)])
         volumes = frame.on_page(self._from_above(*volume_corners(tree, outlined)))
@@ -175,23 +175,30 @@ class TileMap:
             self._length(bar),
         )
 
-    def _linked(self, row: int, frame: _Frame) -> LinkedTile:
-        box, away = frame.on_page(self._boxes[row, None]), ""
-        if frame.misses(self._boxes[row, None])[0]:
-            offset = box.reshape(2, 2).mean(axis=0) - SIDE / 2
-            way, tip = offset / np.hypot(*offset), SIDE / 2 * (1 + offset / np.abs(offset).max())
-            centre, wing = tip - 9 * way, 8 * way[::-1] * [1, -1]
-            corners = np.round([tip, tip - 18 * way + wing, tip - 18 * way - wing], 1).tolist()
-            path = f"M{'L'.join(f'{x:g} {y:g}' for x, y in corners)}z"
-            bearing = math.degrees(math.atan2(way[0], -way[1])) - self.north
-            point = "N NE E SE S SW W NW".split()[round(bearing / 45) % 8]  # noqa: SIM905
-            away = f"{self._length(np.hypot(*offset) / SIDE * frame.side)} {point}"
-        else:
-            centre, path = box.clip(0, SIDE).reshape(2, 2).mean(axis=0), _outlines(box, least=3)
-        rules = ", ".join(check.id for check in self._audit.verdict.marked if check.breaks[row])
-        x, y = centre.round(1).tolist()
-        name, style = self._tree.tiles["name"][row], _STYLES[self._state[row]]
-        return LinkedTile(row, name, style, path, (x, y), rules, self._mentions.get(row, []), away)
+    def _linked(self, rows: Array, frame: _Frame) -> Iterator[LinkedTile]:
+        boxes, marked = frame.on_page(self._boxes[rows]), self._audit.verdict.marked
+        centres = boxes.clip(0, SIDE).reshape(-1, 2, 2).mean(axis=1).round(1).tolist()
+        paths, is_off = _rectangles(boxes, least=3), frame.misses(self._boxes[rows])
+        for at, row in enumerate(rows.tolist()):
+            path, (x, y), away = (
+                self._arrow(boxes[at], frame) if is_off[at] else (paths[at], centres[at], "")
+            )
+            rules = ", ".join(check.id for check in marked if check.breaks[row])
+            name, style = self._tree.tiles["name"][row], _STYLES[self._state[row]]
+            mentions = self._mentions.get(row, [])
+            yield LinkedTile(row, name, style, path, (x, y), rules, mentions, away)
+
+    def _arrow(self, box: Array, frame: _Frame) -> tuple[str, list[float], str]:
+        """Return the path and centre of one that points to a box off the map, and how far."""
+        offset = box.reshape(2, 2).mean(axis=0) - SIDE / 2
+        way, tip = offset / np.hypot(*offset), SIDE / 2 * (1 + offset / np.abs(offset).max())
+        centre, wing = tip - 9 * way, 8 * way[::-1] * [1, -1]
+        corners = np.round([tip, tip - 18 * way + wing, tip - 18 * way - wing], 1).tolist()
+        path = f"M{'L'.join(f'{x:g} {y:g}' for x, y in corners)}z"
+        bearing = math.degrees(math.atan2(way[0], -way[1])) - self.north
+        point = "N NE E SE S SW W NW".split()[round(bearing / 45) % 8]  # noqa: SIM905
+        away = f"{self._length(np.hypot(*offset) / SIDE * frame.side)} {point}"
+        return path, centre.round(1).tolist(), away
 
     def _length(self, length: float) -> str:
         if self._tree.tables.kind not in ("3D Tiles", "glTF"):
@@ -213,11 +220,15 @@ def _pins(tiles: list[LinkedTile]) -> Iterator[Pin]:
         yield Pin(tile, f"{mention.cause}.{mention.place}", *place.round(1).tolist())
 
 
-def _outlines(boxes: Array, least: float = 0.5) -> str:
+def _outlines(boxes: Array) -> str:
+    return "".join(dict.fromkeys(_rectangles(boxes, least=0.5)))
+
+
+def _rectangles(boxes: Array, least: float) -> list[str]:
     boxes = boxes.clip(-8, SIDE + 8)
     sides = np.maximum(boxes[:, 2:] - boxes[:, :2], least)
     rows = np.hstack([boxes[:, :2], sides]).round(1).tolist()
-    return "".join(dict.fromkeys(f"M{x:g} {y:g}h{w:g}v{h:g}h-{w:g}z" for x, y, w, h in rows))
+    return [f"M{x:g} {y:g}h{w:g}v{h:g}h-{w:g}z" for x, y, w, h in rows]
 
 
 def _covered(boxes: Array) -> Array:

@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote, unquote_to_bytes, urljoin, urlsplit
 
 from splatflow.core.arguments import switch
@@ -58,7 +58,7 @@ class Access:
         uri = with_slashes(uri)
         if UNPRINTABLE.search(uri) or not uri:
             raise DamagedError("is not a valid address")
-        referrer = Location(base)
+        referrer, is_http = _referrer(base)
         if uri[:5].lower() == "file:":
             if not (referrer.is_local or self.local_files):
                 raise DamagedError(
@@ -70,8 +70,8 @@ class Access:
                 self._check_origin(f"file://{host}")
                 uri = f"//{host}{uri}"
             yield Location(os.path.normpath(unquote(uri)))
-        elif _SCHEME.match(uri) or uri.startswith("//") or referrer.is_http:
-            if referrer.is_http and not _SCHEME.match(uri) and (moved := _moved(self, base)):
+        elif _SCHEME.match(uri) or uri.startswith("//") or is_http:
+            if is_http and not _SCHEME.match(uri) and (moved := _moved(self, base)):
                 yield self._remote(Location(moved), uri)
             # A server that signs the link of each file serves the next only under the old address.
             yield self._remote(referrer, uri)
@@ -132,6 +132,15 @@ class Access:
             )
 
 
+@functools.lru_cache(16)
+def _referrer(address: str) -> tuple[Location, bool]:
+    """One file names thousands of others."""
+    return Location(address), Location(address).is_http
+
+
+_folder_of = functools.lru_cache(16)(os.path.dirname)
+
+
 @functools.lru_cache(4096)
 def _moved(access: Access, address: str) -> str:
     """Return the address to which a file's server redirects, or "". Its query stays at home."""
@@ -142,8 +151,7 @@ def _moved(access: Access, address: str) -> str:
     return moved
 
 
-@dataclass(frozen=True)
-class File:
+class File(NamedTuple):
     """The place of a file that has been read, from which its references are followed."""
 
     access: Access
@@ -297,7 +305,8 @@ def path_of(uri: str) -> str:
 
 
 def suffix_of(uri: str) -> str:
-    return "" if uri.startswith("data:") else posixpath.splitext(path_of(uri))[1].lower()
+    _, dot, ending = ("" if uri.startswith("data:") else path_of(uri)).rpartition(".")
+    return f".{ending.lower()}" if dot and "/" not in ending else ""
 
 
 def name_of(referrer: str, uri: str) -> str:
@@ -305,10 +314,10 @@ def name_of(referrer: str, uri: str) -> str:
     if uri.startswith("data:"):
         return f"{referrer} (embedded)".strip()
     path = path_of(with_slashes(uri))
-    if _SCHEME.match(path) or _SCHEME.match(referrer):
-        joined = path if _SCHEME.match(path) else posixpath.join(posixpath.dirname(referrer), path)
-        return printable(redact(joined))
-    return printable(posixpath.normpath(posixpath.join(posixpath.dirname(referrer), path)))
+    if _SCHEME.match(path):
+        return printable(redact(path))
+    joined = path if path.startswith("/") else referrer[: referrer.rfind("/") + 1] + path
+    return printable(redact(joined) if _SCHEME.match(referrer) else posixpath.normpath(joined))
 
 
 def _beside(referrer: Location, path: str) -> Location:
@@ -316,7 +325,7 @@ def _beside(referrer: Location, path: str) -> Location:
         if sys.getfilesystemencoding() == "ascii":
             # Under a bare C locale, names on disk are still UTF-8.
             path = os.fsdecode(path.encode())
-        joined = os.path.normpath(os.path.join(os.path.dirname(referrer.url), path))
+        joined = os.path.normpath(os.path.join(_folder_of(referrer.url), path))
         # An escaped pair of slashes would name a network share on Windows.
         if "\0" in path or path.replace("\\", "/").startswith("//"):
             raise DamagedError("is not a valid address")

@@ -1,7 +1,6 @@
 """Keep the reading of tiles within the budget, though no tile's size is known beforehand."""
 
-from contextlib import ExitStack
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import format_size
@@ -25,13 +24,20 @@ class Allowance(NamedTuple):
         return cls.within(int((budget.memory - budget.overhead) * DATA_SHARE), budget.sharers)
 
 
-class Ledger(ExitStack):
+class Ledger:
     """Counts the memory and the reads of one file, and of the files that it refers to."""
 
     def __init__(self, allowance: Allowance) -> None:
-        super().__init__()
         self._allowance, self._is_large = allowance, False
         self.kept = self.bytes_read = self.files_read = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_large:
+            self._is_large = False
+            memory.one_at_a_time.release()
 
     def claim(self, size: int, *, kept: bool = False) -> None:
         needed = self.kept + size
@@ -41,7 +47,7 @@ class Ledger(ExitStack):
                 f"{format_size(self._allowance.most)}. Raise --memory, or split it into tiles."
             )
         if needed > self._allowance.usual and not self._is_large:
-            self.enter_context(memory.one_at_a_time)
+            memory.one_at_a_time.acquire()
             self._is_large = True
         if kept:
             self.kept = needed

@@ -207,7 +207,7 @@ def _entered(tile: dict[str, Any], above: Inherited) -> Inherited:
         volume = parse_volume(request) if request else None
         above = above._replace(own=above.own._replace(error_absent=absent, request_volume=volume))
     adds = str(tile["refine"]).upper() == "ADD" if "refine" in tile else above.adds
-    return above._replace(adds=adds, error=_error(tile, above.error))
+    return Inherited(*above[:-3], adds, _error(tile, above.error), above.own)
 
 
 def _error(owner: dict[str, Any], inherited: float) -> float:
