@@ -22,6 +22,16 @@ def least_lanes(first: Any, second: Any) -> Any:
     """Return the minimum of two uint64 in each of their four unsigned 16-bit lanes."""
 
 
+def part_eight(
+    items: Any, kept: Any, others: Any, moved: Any, cells: Any, at: Any, limit: Any
+) -> Any:
+    """Of the eight uint64 from `items[at]` on, return how many have a uint16 cell under `limit`.
+
+    Those are put in order from `items[kept]` on, which is not past `at`, and the rest from
+    `others[moved]` on. Both places may be spoilt for up to eight items.
+    """
+
+
 def gather_columns(columns: Any, source: Any, stride: Any, rows: Any, width: Any) -> None:
     """Put the first `width` items of row `rows[j]` in `columns[:, j]`, as far as both reach.
 

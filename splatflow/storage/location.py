@@ -9,10 +9,12 @@ import shutil
 import socket
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from errno import ENOENT
+from functools import partial
 from glob import escape, glob
+from io import FileIO
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -100,23 +102,26 @@ class Location(Address):
 
     def read_into(self, buffer: Buffer, offset: int = 0) -> Buffer:
         """Fill a contiguous buffer from `offset`, and return it."""
-        view = _as_bytes(buffer)
-        filled = 0
-        with self._explained("read"):
+        return self.read_spans(buffer, [range(offset, offset + len(_as_bytes(buffer)))])
+
+    def read_spans(self, buffer: Buffer, spans: Sequence[range]) -> Buffer:
+        """Fill a contiguous buffer with these bytes in turn, and return it."""
+        view, missing = _as_bytes(buffer), 0
+        with self._explained("read"), ExitStack() as stack:
             if self.is_local:
-                with open(self.url, "rb", buffering=0) as file:
-                    file.seek(offset)
-                    while filled < len(view) and (count := file.readinto(view[filled:])):
-                        filled += count
-                    self.check_unchanged(file.fileno())
-                    release_if_huge(file.fileno(), offset, filled)
-            else:
-                filled = _remote().read_into(self, view, offset)
-        if filled < len(view):
-            if self.pin and offset + len(view) <= self.pin.stat.size:
+                file = stack.enter_context(FileIO(self.url))
+            fill = partial(_fill, file) if self.is_local else partial(_remote().read_into, self)
+            for span in spans:
+                if fill(view[: len(span)], span.start) < len(span):
+                    missing = span.stop
+                view = view[len(span) :]
+            if self.is_local:
+                self.check_unchanged(file.fileno())
+        if missing:
+            if self.pin and missing <= self.pin.stat.size:
                 raise self.changed()
             raise SplatflowError(
-                f"{self} is cut short: it ends before byte {offset + len(view):,}. "
+                f"{self} is cut short: it ends before byte {missing:,}. "
                 "Was it changed during the run?"
             )
         return buffer
@@ -272,6 +277,15 @@ def _pattern(path: str) -> str:
     """Take the folders that exist as they are spelt, brackets and all."""
     folder = next((at for at in Path(path).parents if at.is_dir()), Path())
     return os.path.join(escape(str(folder)), Path(path).relative_to(folder))
+
+
+def _fill(file: FileIO, view: memoryview, offset: int) -> int:
+    filled = 0
+    file.seek(offset)
+    while filled < len(view) and (count := file.readinto(view[filled:])):
+        filled += count
+    release_if_huge(file.fileno(), offset, filled)
+    return filled
 
 
 def _as_bytes(buffer: Any) -> memoryview:

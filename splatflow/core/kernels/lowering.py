@@ -65,6 +65,37 @@ def _least_lanes(context: Any, builder: Any, signature: Any, values: Any) -> Any
     return builder.bitcast(least, ir.IntType(64))
 
 
+@_code_of(intrinsics.part_eight, types.uint64)
+def _part_eight(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    word, kinds = ir.IntType(64), signature.args
+    lower, upper, cells = (_address(context, builder, signature, values, n) for n in (0, 2, 4))
+    at, limit = (context.cast(builder, values[n], kinds[n], types.int64) for n in (5, 6))
+    first = builder.gep(context.make_array(kinds[0])(context, builder, values[0]).data, [at])
+    if "+avx512f" not in context.codegen().magic_tuple()[2].split(","):
+        # LLVM's own expansion of a compressing store would branch on each lane.
+        kept = word(0)
+        for lane in map(word, range(8)):
+            item, cell = (builder.load(builder.gep(of, [lane])) for of in (first, cells))
+            builder.store(item, builder.gep(lower, [kept]))
+            builder.store(item, builder.gep(upper, [builder.sub(lane, kept)]))
+            is_under = builder.icmp_signed("<", builder.zext(cell, word), limit)
+            kept = builder.add(kept, builder.zext(is_under, word))
+        return kept
+    eight, narrow = ir.VectorType(word, 8), ir.VectorType(ir.IntType(16), 8)
+    items = builder.load(builder.bitcast(first, eight.as_pointer()), align=8)
+    keys = builder.zext(builder.load(builder.bitcast(cells, narrow.as_pointer()), align=2), eight)
+    limits = builder.insert_element(eight(None), limit, word(0))
+    limits = builder.shuffle_vector(limits, limits, ir.VectorType(ir.IntType(32), 8)(None))
+    under = builder.icmp_signed("<", keys, limits)
+    kind = ir.FunctionType(eight, [eight, eight, under.type])
+    name = "llvm.x86.avx512.mask.compress.v8i64"
+    compress = cgutils.get_or_insert_function(builder.module, kind, name)
+    for place, mask in ((lower, under), (upper, builder.not_(under))):
+        chosen = builder.call(compress, [items, items, mask])
+        builder.store(chosen, builder.bitcast(place, eight.as_pointer()), align=8)
+    return builder.ctpop(builder.zext(builder.bitcast(under, ir.IntType(8)), word))
+
+
 def _gather_columns(fetches: bool, context: Any, builder: Any, signature: Any, values: Any) -> None:
     kinds, width = signature.args, signature.args[4].literal_value
     columns, source, rows = (

@@ -3,7 +3,7 @@
 Rotation, alpha and harmonics need no chunk bounds, so `prepack` finishes them first, which shrinks
 what the sort must move. A record is these 32-bit words:
 
-    0-2 position    3-5 log scale    6-8 colour    9 rotation    10... alpha byte, harmonics bytes
+    0-2 position    3-5 log scale    6-8 sh_dc    9 rotation    10... alpha byte, harmonics bytes
 """
 
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from splatflow.core.intrinsics import copy_items, gather_columns, prefetch
+from splatflow.core.intrinsics import copy_items, gather_cached_columns, gather_columns, prefetch
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.ply.compressed import CHUNK_ROWS, MOST_COEFFS, Packed
 from splatflow.formats.rounding.alpha import alpha_byte
@@ -124,45 +124,38 @@ def _prepack(
         records.view(np.uint8),
     )
     u, last = np.uint64, np.uint64(len(rows) - 1)
+    outs = np.empty(_TILE + _SLOTS_AHEAD, np.uint64)
+    # One loop for all of a splat's variables would run out of registers.
     for start in range(0, len(rows), _TILE):
-        size = min(_TILE, len(rows) - start)
+        some, places = rows[start : start + _TILE], slots[start : start + len(outs)]
         gather_columns(quats, rotation, rotation_stride, rows[start:], 4)
-        for j in range(size):
+        for j in range(len(some)):
             w, x = np.float64(quats[0, j]), np.float64(quats[1, j])
             packed[j] = _rotation_word(w, x, np.float64(quats[2, j]), np.float64(quats[3, j]))
-        for j in range(size):
-            row, out = u(rows[u(start + j)]), u(slots[u(start + j)]) * u(words)
-            # Or the loop above would wait for its reads, and this one for its scattered writes.
-            later = u(rows[min(u(start + j + _TILE), last)])
-            prefetch(rotation, later * u(rotation_stride))
-            due = u(slots[min(u(start + j + _SLOTS_AHEAD), last)]) * u(words)
-            prefetch(records, due)
-            prefetch(records, due + u(words - 1))
-            at = row * u(position_stride)
-            px, py, pz = position[at], position[at + u(1)], position[at + u(2)]
-            # NaN if any is not finite, so that such a splat widens no chunk on any axis.
-            poison = (px - px) + (py - py) + (pz - pz)
-            for k in range(3):
-                value = np.float32(position[at + u(k)] + poison)
-                records[out + u(k)] = value.view(np.uint32)
-                records[out + u(3 + k)] = np.float32(scale[row * u(scale_stride) + u(k)]).view(
-                    np.uint32
-                )
-                shade = np.float32(0.5 + SH_C0 * dc[row * u(dc_stride) + u(k)])
-                records[out + u(6 + k)] = shade.view(np.uint32)
+        for j in range(len(places)):
+            outs[j] = u(places[j]) * u(words)
+        for j in range(len(some)):
+            prefetch(records, outs[j + _SLOTS_AHEAD])
+            prefetch(records, outs[j + _SLOTS_AHEAD] + u(_FIXED_WORDS - 1))
+            row, out = u(some[j]), outs[j]
+            copy_items(records, out, position, row * u(position_stride), 3)
+            copy_items(records, out + u(3), scale, row * u(scale_stride), 3)
+            copy_items(records, out + u(6), dc, row * u(dc_stride), 3)
             records[out + u(9)] = packed[j]
-            records[out + u(10)] = (
-                alpha_byte(np.float64(logit[row * u(logit_stride)])) if poison == 0 else 0
-            )
-            if width:
-                begin = int(rows[u(start + j)]) * harmonics_stride
-                for line in range(0, width + 16, 16):
-                    prefetch(harmonics, later * u(harmonics_stride) + u(line))
-                prefetch(records, due + u(words // 2))
-                if begin < first or begin + width > stop:
-                    first, stop = begin, min(begin + span, len(harmonics))
-                    _harmonic_codes(harmonics[first:stop], wide, codes)
-                copy_items(as_bytes, out * u(4) + u(_ALPHA_BYTE + 1), codes, begin - first, width)
+        for j in range(len(some)):
+            # Or the next tile would wait for its reads.
+            prefetch(rotation, u(rows[min(u(start + j + _TILE), last)]) * u(rotation_stride))
+            records[outs[j] + u(10)] = alpha_byte(np.float64(logit[u(some[j]) * u(logit_stride)]))
+        for j in range(len(some) if width else 0):
+            begin, later = int(some[j]) * harmonics_stride, u(rows[min(u(start + j + _TILE), last)])
+            for line in range(0, width + 16, 16):
+                prefetch(harmonics, later * u(harmonics_stride) + u(line))
+            prefetch(records, outs[j + _SLOTS_AHEAD] + u(words // 2))
+            prefetch(records, outs[j + _SLOTS_AHEAD] + u(words - 1))
+            if begin < first or begin + width > stop:
+                first, stop = begin, min(begin + span, len(harmonics))
+                _harmonic_codes(harmonics[first:stop], wide, codes)
+            copy_items(as_bytes, outs[j] * u(4) + u(_ALPHA_BYTE + 1), codes, begin - first, width)
 
 
 @inline
@@ -218,9 +211,15 @@ def _encode(
         start = chunk * CHUNK_ROWS
         size = min(CHUNK_ROWS, len(order) - start)
         rows = order[start : start + size]
-        gather_columns(bits, records, words, rows, _FIXED_WORDS)
+        gather_cached_columns(bits, records, words, rows, 8)
+        gather_cached_columns(bits[7:], records[7:], words, rows, 4)
+        x, y, z, alpha = values[0], values[1], values[2], bits[10]
         for j in range(size):
-            lost += values[0, j] != values[0, j]
+            # NaN if any is not finite, so that such a splat widens no chunk on any axis.
+            poison = (x[j] - x[j]) + (y[j] - y[j]) + (z[j] - z[j])
+            x[j], y[j], z[j] = x[j] + poison, y[j] + poison, z[j] + poison
+            alpha[j] &= 255 if poison == 0 else 0
+            lost += poison != 0
         for k in range(9):
             # The next chunk is fetched a part at a time, while this one's arithmetic goes on.
             for j in range(k * CHUNK_ROWS // 9, (k + 1) * CHUNK_ROWS // 9):
@@ -234,6 +233,9 @@ def _encode(
                 for j in range(size):
                     value = column[j]
                     column[j] = -limit if value < -limit else limit if value > limit else value
+            if group == 2:
+                for j in range(size):
+                    column[j] = 0.5 + SH_C0 * column[j]
             low, high = _finite_range(bits[k], size)
             chunks[chunk, 6 * group + axis], chunks[chunk, 6 * group + 3 + axis] = low, high
             width = 8 if group == 2 else 10 if axis == 1 else 11
@@ -241,7 +243,7 @@ def _encode(
         out = vertices[4 * start : 4 * (start + size)]
         for j in range(size):
             out[4 * j], out[4 * j + 1], out[4 * j + 2] = packed[0, j], bits[9, j], packed[1, j]
-            out[4 * j + 3] = packed[2, j] << 8 | bits[10, j] & 255
+            out[4 * j + 3] = packed[2, j] << 8 | alpha[j]
         for j in range(size if sh_bytes else 0):
             at = u(rows[j]) * u(4 * words) + u(_ALPHA_BYTE + 1)
             copy_items(sh, (start + j) * sh_bytes, as_bytes, at, sh_bytes)

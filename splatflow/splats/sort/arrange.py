@@ -23,7 +23,7 @@ from splatflow.engine.plan import Plan, PlanContext, Result, Stage
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.splat_values import Array
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud, MortonCounts, RandomAccess
-from splatflow.splats.sort.exchange import Buckets, SortedRange, SpillRun, number, spill
+from splatflow.splats.sort.exchange import Buckets, SortedRange, SpillRun, new_records, spill
 from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE
 from splatflow.splats.sort.ranges import RangeTask
 from splatflow.splats.sort.records import Layout
@@ -326,7 +326,7 @@ class Arrangement:
             home = workspace.folder(f"runs-{token(self.identity)[:8]}")
         else:
             file = self._to_reread(ranges)
-            home = np.empty((self.count, 1 if file else layout.words), np.uint32)
+            home = new_records(self.count, None if file else layout)
 
         def run_of(blocks: list[int]) -> SpillRun:
             rows, name = self._rows_of(blocks), str(bisect_left(firsts, blocks[0]))
@@ -335,9 +335,8 @@ class Arrangement:
 
         def call_for(runs: list[list[int]]) -> Call:
             blocks = self._stream(0, chain.from_iterable(runs))
-            if file:
-                return Call(number, [*map(run_of, runs)], self._buckets, blocks=blocks)
-            return Call(spill, [*map(run_of, runs)], layout, self._buckets, blocks=blocks)
+            given = [*map(run_of, runs)], None if file else layout, self._buckets
+            return Call(spill, *given, blocks=blocks)
 
         spilled = workspace.run(stage, call_for)
         self._runs, self._offsets = home, np.stack(list(chain.from_iterable(spilled)))
@@ -345,9 +344,9 @@ class Arrangement:
         if not isinstance(home, Location):
             self._offsets += self._kept_before[firsts].astype(np.uint32)[:, None]
             if file:
-                rows = [range(self._starts[run[0]], self._starts[run[-1] + 1]) for run in all_runs]
+                edges = self._starts[[*firsts, -1]]
                 names = self.cloud.with_excess(layout.variables)
-                self._runs = Rereading(file, names, home[:, 0], rows)
+                self._runs = Rereading(file, names, home[:, 0], edges)
         marks = (self._buckets.first_with(key) for key in (FIRST_OUTLIER, NOT_FINITE))
         self.morton = MortonCounts(*(int(self._bucket_starts[bucket]) for bucket in marks))
 

@@ -13,21 +13,13 @@ from splatflow.formats.splat_values import Array, Block
 from splatflow.formats.strided import counting
 from splatflow.splats.sort.morton import FIRST_OUTLIER, NOT_FINITE, keying, morton_keys
 from splatflow.splats.sort.radix import sort_by
-from splatflow.splats.sort.records import (
-    Layout,
-    Lossless,
-    Order,
-    RecordField,
-    kept_rows,
-    positions_in,
-)
+from splatflow.splats.sort.records import Layout, Order, kept_rows, positions_in
 from splatflow.splats.sort.rereading import Rereading
 from splatflow.splats.sort.sizing import SAMPLES_PER_BUCKET
 from splatflow.splats.sort.survey import CloudSurvey
 from splatflow.storage.location import Location
 
-_BATCH = 512
-_NUMBERS = Lossless({"number": RecordField(0, (), "uint32")}, 1)
+_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -70,28 +62,20 @@ class SpillRun(NamedTuple):
 
 
 def spill(
-    blocks: Iterator[Block], runs: Sequence[SpillRun], layout: Layout, buckets: Buckets
+    blocks: Iterator[Block], runs: Sequence[SpillRun], layout: Layout | None, buckets: Buckets
 ) -> list[Array]:
-    """Write runs, one at a time. Return where each bucket starts in each."""
+    """Write runs, one at a time. Return where each bucket starts in each.
+
+    With no layout, a record is the number of its source row.
+    """
     return [_spill_run(blocks, run, layout, buckets) for run in runs]
 
 
-def number(blocks: Iterator[Block], runs: Sequence[SpillRun], buckets: Buckets) -> list[Array]:
-    """Do the same in memory, with records that are each a row's number in its run."""
-
-    def numbered(run: SpillRun) -> Iterator[Block]:
-        for start in run.starts:
-            block = next(blocks)
-            numbers = counting(len(block["position"])) + np.uint32(start - run.starts[0])
-            yield {**block, "number": numbers}
-            del block
-
-    return [_spill_run(numbered(run), run, _NUMBERS, buckets) for run in runs]
-
-
-def _spill_run(blocks: Iterator[Block], run: SpillRun, layout: Layout, buckets: Buckets) -> Array:
+def _spill_run(
+    blocks: Iterator[Block], run: SpillRun, layout: Layout | None, buckets: Buckets
+) -> Array:
     home = run.home
-    records = np.empty((run.kept, layout.words), np.uint32) if isinstance(home, Location) else home
+    records = new_records(run.kept, layout) if isinstance(home, Location) else home
     if len(run.starts) == 1:
         offsets, _ = _grouped(next(blocks), run.starts[0], layout, buckets, records)
     else:
@@ -103,21 +87,26 @@ def _spill_run(blocks: Iterator[Block], run: SpillRun, layout: Layout, buckets: 
     return offsets
 
 
+def new_records(count: int, layout: Layout | None) -> Array:
+    return np.empty((count, layout.words if layout else 1), np.uint32)
+
+
 def _grouped(
-    block: Block, start: int, layout: Layout, buckets: Buckets, records: Array | None = None
+    block: Block, start: int, layout: Layout | None, buckets: Buckets, records: Array | None = None
 ) -> tuple[Array, Array]:
     rows = kept_rows(block)
     if records is None:
-        records = np.empty((len(rows), layout.words), np.uint32)
+        records = new_records(len(rows), layout)
     check_repeated(len(records), len(rows))
     slots = np.empty(len(rows), np.uint32)
     offsets = np.zeros(len(buckets.keys) + 1, np.uint32)
     if len(rows):
         keys = morton_keys(block["position"], rows, buckets.grid)
-        _assign_slots(
-            keys, rows, start, np.array(buckets.keys), np.array(buckets.rows), offsets, slots
-        )
-        layout.pack(block, rows, records, slots)
+        firsts = np.array(buckets.keys), np.array(buckets.rows)
+        numbers = slots[:0] if layout else records.reshape(-1)
+        _assign_slots(keys, rows, start, *firsts, offsets, slots, numbers)
+        if layout:
+            layout.pack(block, rows, records, slots)
     return offsets, records
 
 
@@ -158,13 +147,13 @@ class SortedRange:
         if isinstance(self.runs, np.ndarray):
             records = self.runs
         else:
-            records = np.empty((int(ends[-1]), layout.words), np.uint32)
-            for run in np.flatnonzero(sizes).tolist():
-                part, first = records[ends[run] - sizes[run] : ends[run]], int(offsets[run, 0])
-                if isinstance(self.runs, Location):
+            if isinstance(self.runs, Rereading):
+                records = self.runs.read(offsets[:, 0], sizes, layout)
+            else:
+                records = new_records(int(ends[-1]), layout)
+                for run in np.flatnonzero(sizes).tolist():
+                    part, first = records[ends[run] - sizes[run] : ends[run]], int(offsets[run, 0])
                     (self.runs / str(run)).read_into(part, first * 4 * layout.words)
-                else:
-                    self.runs.read_into(part, run, first, layout)
             offsets += (ends - offsets[:, -1])[:, None]
         indices = np.empty(int(ends[-1]), np.uint32)
         steps = self._sort_buckets(records, np.ascontiguousarray(offsets.T), indices)
@@ -190,8 +179,9 @@ def _assign_slots(
     first_rows: Array,
     offsets: Array,
     slots: Array,
+    numbers: Array,
 ) -> None:
-    """Find each row's bucket, and give it the next free slot there."""
+    """Give each row the next free slot of its bucket. Any `numbers` get its source row there."""
     u = np.uint64
     depth, last = 0, len(first_keys) - 1
     while 1 << depth <= last:
@@ -202,35 +192,54 @@ def _assign_slots(
     for level in range(depth):
         for j in range(1 << level):
             tree[(1 << level) + j] = first_keys[min((2 * j + 1) << (depth - 1 - level), last)]
-    # The searches of a batch advance in step, so that their loads overlap.
+    # In a scan with a spatial order, most batches lie in the bucket of the row before them.
+    is_whole, bucket = np.empty(len(keys) // _BATCH + 1, np.uint32), u(0)
     for begin in range(0, len(keys), _BATCH):
         batch, found = keys[begin : begin + _BATCH], slots[begin : begin + _BATCH]
+        least, limit, inside = first_keys[bucket], first_keys[min(bucket + u(1), u(last))], 0
+        for j in range(len(batch)):
+            inside += (batch[j] > least) & (batch[j] < limit)
+        is_whole[begin // _BATCH] = inside == len(batch)
+        if inside == len(batch):
+            found[0] = bucket
+            offsets[bucket + u(1)] += inside
+            continue
+        # The searches of a batch advance in step, so that their loads overlap.
         for j in range(len(batch)):
             found[j] = 1
         for _ in range(depth):
             for j in range(len(batch)):
                 node = u(found[j])
                 found[j] = node + node + u(tree[node] <= batch[j])
-    for j in range(len(keys)):
-        high = min(u(slots[j]) - u(len(tree)), u(last))
-        if first_keys[high] == keys[j]:
-            low = u(0)
-            while low < high:
-                middle = (low + high + u(1)) >> u(1)
-                if first_keys[middle] < keys[j] or first_rows[middle] <= start + rows[j]:
+        for j in range(len(batch)):
+            bucket = min(u(found[j]) - u(len(tree)), u(last))
+            low = u(0) if first_keys[bucket] == batch[j] else bucket
+            while low < bucket:
+                middle = (low + bucket + u(1)) >> u(1)
+                if first_keys[middle] < batch[j] or first_rows[middle] <= start + rows[begin + j]:
                     low = middle
                 else:
-                    high = middle - u(1)
-        slots[j] = high
-        offsets[high + u(1)] += 1
+                    bucket = middle - u(1)
+            found[j] = bucket
+            offsets[bucket + u(1)] += 1
     cursors = np.empty(len(first_keys), np.uint32)
-    for bucket in range(len(cursors)):
-        cursors[bucket] = offsets[bucket]
-        offsets[bucket + 1] += offsets[bucket]
-    for j in range(len(keys)):
-        owner = slots[j]
-        slots[j] = cursors[owner]
-        cursors[owner] += 1
+    for owner in range(len(cursors)):
+        cursors[owner] = offsets[owner]
+        offsets[owner + 1] += offsets[owner]
+    for begin in range(0, len(keys), _BATCH):
+        found = slots[begin : begin + _BATCH]
+        if is_whole[begin // _BATCH]:
+            first = cursors[found[0]]
+            cursors[found[0]] += len(found)
+            for j in range(len(found)):
+                found[j] = first + u(j)
+        else:
+            for j in range(len(found)):
+                bucket = u(found[j])
+                found[j] = cursors[bucket]
+                cursors[bucket] += 1
+    for j in range(len(numbers)):
+        numbers[slots[j]] = start + rows[j]
 
 
 @kernel

@@ -33,7 +33,7 @@ _MARGIN = 1 / 256
 # A void spans this ratio of distances. Beyond it, samples must differ in these leading bits.
 _VOID, _SKY_BITS = 2, 7
 # Positions go through a tile of columns, so that the work on them vectorizes.
-_TILE = 64
+_TILE = 256
 
 
 class PositionSample(NamedTuple):
@@ -59,9 +59,13 @@ class PositionSample(NamedTuple):
 
     def merged(self, *others: "PositionSample") -> "PositionSample":
         hashes, positions, _ = zip(self, *others, strict=True)
-        lowest, first = (at[:SAMPLE_SIZE] for at in np.unique(np.hstack(hashes), return_index=True))
+        joined = np.concatenate(hashes)
+        ranked = joined.take(order := joined.argsort())
+        is_new = np.ones(len(order), bool)
+        is_new[1:] = ranked[1:] != ranked[:-1]
+        lowest, first = ranked[is_new][:SAMPLE_SIZE], order[is_new][:SAMPLE_SIZE]
         ceiling = int(lowest[-1]) if len(lowest) == SAMPLE_SIZE else NOT_FINITE
-        return PositionSample(lowest, np.vstack(positions).take(first, axis=0), ceiling)
+        return PositionSample(lowest, np.concatenate(positions).take(first, axis=0), ceiling)
 
     def _with_those_under(self, bound: int, position: Array, rows: Array) -> "PositionSample":
         known = len(self.hashes)

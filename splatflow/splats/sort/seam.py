@@ -39,7 +39,7 @@ def fill_seams(position: Array, window: Array, bulk: int) -> range:
 
 def anchor_seams(position: Array, window: Array, bulk: int, bounds: Array, words: Array) -> None:
     """Encode again the positions of a window's seams. Its tables begin `bounds` and `words`."""
-    finite = bulk + int(np.count_nonzero(np.isfinite(position[window[bulk:], 0])))
+    finite = bulk + int(np.count_nonzero(np.isfinite(position[window[bulk:]]).all(axis=1)))
     for chunk, share in enumerate(_shares(bulk, finite), bulk // CHUNK_ROWS):
         rows = slice(chunk * CHUNK_ROWS, min((chunk + 1) * CHUNK_ROWS, finite))
         _anchor(position[window[rows]].astype(np.float64), share, bounds[chunk], words[rows])

@@ -8,7 +8,7 @@ what stands on it where a median would not. The work is done on 64-bit items, 16
 
 import numpy as np
 
-from splatflow.core.intrinsics import gather_columns, least_lanes
+from splatflow.core.intrinsics import copy_items, gather_columns, least_lanes, part_eight
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.ply.compressed import CHUNK_ROWS
 from splatflow.formats.splat_values import Array
@@ -24,6 +24,8 @@ _COARSE = 512
 _SAMPLE, _SLABS = 4096, 64
 # Past this depth cuts are even, so that no input can make a window quadratic.
 _MOST_UNEVEN_CUTS = 24
+# The items that `part_eight` can spoil, and the cells whose ties are counted at once.
+_SPOILT, _STRETCH = 8, 128
 
 
 def tighten(position: Array, window: Array, bulk: int, finite: int) -> None:
@@ -166,30 +168,45 @@ def _threshold(cells: Array, low: int, high: int, cut: int) -> tuple[int, int]:
 
 
 @inline
+def _after_ties(cells: Array, limit: int, ties: int) -> int:
+    """Return how many cells it takes to include the first `ties` that are at `limit`."""
+    done, narrow = np.uint64(0), np.uint16(limit)
+    while ties and done + _STRETCH <= len(cells):
+        found = np.uint16(0)
+        for j in range(_STRETCH):
+            found = np.uint16(found + (cells[done + np.uint64(j)] == narrow))
+        if found >= ties:
+            break
+        ties, done = ties - found, done + np.uint64(_STRETCH)
+    while ties:
+        ties, done = ties - (cells[done] == narrow), done + np.uint64(1)
+    return int(done)
+
+
+@inline
 def _partition(items: Array, cells: Array, limit: int, ties: int, upper: Array) -> None:
     """Close up the items under `limit` and the first `ties` at it. Move the rest to `upper`.
 
-    Each item is stored on both sides, because a branch would be mispredicted half the time. That
-    can spoil the item after the last of `upper`.
+    That spoils some items after the last of `upper`.
     """
     u = np.uint64
-    kept = done = u(0)
-    while ties:
-        item, cell = items[done], cells[done]
-        items[kept], upper[done - kept] = item, item
-        kept, ties, done = kept + u(cell <= limit), ties - (cell == limit), done + u(1)
-    narrow = np.uint16(limit)
-    for j in range(done, u(len(items))):
-        item = items[j]
-        items[kept], upper[j - kept] = item, item
-        kept += u(cells[j] < narrow)
+    kept, done, stop = u(0), u(0), u(_after_ties(cells, limit, ties))
+    for under in range(limit + 1, limit - 1, -1):
+        while done + u(8) <= stop:
+            kept += part_eight(items, kept, upper, done - kept, cells, done, under)
+            done += u(8)
+        while done < stop:
+            items[kept] = upper[done - kept] = items[done]
+            kept, done = kept + u(cells[done] < under), done + u(1)
+        stop = u(len(items))
 
 
 @kernel
 def _regroup(position: Array, stride: int, order: Array) -> None:
     count = len(order)
     rows = np.empty(count, np.uint32)
-    items = np.empty((2, count + 1), np.uint64)
+    items = np.empty((2, count + _SPOILT), np.uint64)
+    neighbours = np.empty(_SPOILT, np.uint64)
     points = np.empty((4, count + _STAGGER), np.float32)
     cells = np.empty(count, np.uint16)
     pending = np.empty((_MOST_UNEVEN_CUTS + 16, 4), np.int64)
@@ -223,9 +240,10 @@ def _regroup(position: Array, stride: int, order: Array) -> None:
         for j in range(len(part)):
             cells[j] = part[j] >> np.uint64(48 - 16 * axis)
         limit, ties = _threshold(cells[: len(part)], box[axis, 0], box[axis, 0] + box[axis, 1], cut)
-        neighbour = items[1 - side, stop]
-        _partition(part, cells, limit, ties, items[1 - side, start + cut :])
-        items[1 - side, stop] = neighbour
+        other = items[1 - side]
+        copy_items(neighbours, 0, other, stop, _SPOILT)
+        _partition(part, cells[: len(part)], limit, ties, other[start + cut :])
+        copy_items(other, stop, neighbours, 0, _SPOILT)
         for low, high, holder in ((start + cut, stop, 1 - side), (start, start + cut, side)):
             pending[depth, 0], pending[depth, 1] = low, high
             pending[depth, 2], pending[depth, 3] = holder, level + 1

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from bisect import bisect_right
 
 import numpy as np
@@ -249,3 +252,15 @@ def test_outliers_share_their_chunks_with_a_dense_clump_and_not_with_strays(coun
     errors = position_errors(cloud, sf.pack(cloud))
     assert errors[count:].max() < 0.05
     assert errors[:count].max() < radius / 700
+
+
+@pytest.mark.slow
+def test_the_tight_order_is_the_same_on_the_plainest_processor(tmp_path):
+    cloud = random_cloud(70_001)
+    cloud["position"].values[::3] = cloud["position"].values[::3].round(1)  # Ties at the cuts.
+    sf.write_cloud(cloud, scan := tmp_path / "scan.ply")
+    sf.write_cloud(cloud, here := tmp_path / "here.compressed.ply")
+    plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = ["-m", "splatflow", "convert", scan, there := tmp_path / "there.compressed.ply"]
+    subprocess.run([sys.executable, *command], env=os.environ | plain, check=True)
+    assert there.read_bytes() == here.read_bytes()

@@ -52,13 +52,13 @@ def scans(tmp_path_factory):
 def test_the_bytes_are_those_of_a_sort_that_holds_all(scans, scan, edit, name, is_reread, tmp_path):
     cloud = EDITS[edit](sf.open_cloud(scans / f"{scan}.ply"))
     resources = sf.Resources(memory="2GB", workers=2)
-    with mock.patch.object(Rereading, "read_into", autospec=True) as spy:
+    with mock.patch.object(Rereading, "read", autospec=True) as spy:
         sf.write_cloud(cloud, held := tmp_path / "held" / name, order="tight", resources=resources)
     assert not spy.called
-    watched = {"autospec": True, "side_effect": Rereading.read_into}
+    watched = {"autospec": True, "side_effect": Rereading.read}
     with (
         mock.patch.object(arrange, "LEAST_RECORD_BYTES", 0),
-        mock.patch.object(Rereading, "read_into", **watched) as spy,
+        mock.patch.object(Rereading, "read", **watched) as spy,
     ):
         sf.write_cloud(cloud, tmp_path / name, order="tight", resources=resources)
     assert spy.called == is_reread

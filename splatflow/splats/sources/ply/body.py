@@ -94,11 +94,10 @@ def read_columns(format: RowFormat, spans: Sequence[ExtentRows], origin: Origin)
 
 def read_spans(format: RowFormat, place: Location, offset: int, spans: Sequence[range]) -> Block:
     """Return the columns of these rows in turn, for a native format."""
-    rows, done = np.empty((sum(map(len, spans)), format.size), np.uint8), 0
-    for span in spans:
-        place.read_into(rows[done : done + len(span)], offset + span.start * format.size)
-        done += len(span)
-    return format.views(rows)
+    size = format.size
+    stretches = [range(offset + at.start * size, offset + at.stop * size) for at in spans]
+    rows = np.empty((sum(map(len, spans)), size), np.uint8)
+    return format.views(place.read_spans(rows, stretches))
 
 
 def read_extras(format: RowFormat, dtypes: Mapping[str, str], spans: Sequence[ExtentRows]) -> Block:
