@@ -107,7 +107,8 @@ def _without_sky(points: Array) -> Array:
         # The outliers' grid coarsens with distance, so it would not serve a second subject.
         octave = np.frexp(distance[beyond])[1][:, None]
         cells = np.floor(np.ldexp(offsets[beyond], _SKY_BITS - octave))
-        if 2 * len(np.unique(np.hstack([cells, octave]), axis=0)) > len(cells):
+        # np.unique would import numpy.ma, which takes longer than all of this.
+        if 2 * len(set(map(tuple, np.hstack([cells, octave]).tolist()))) > len(cells):
             return np.asarray(points[~beyond])
     return points
 

@@ -177,7 +177,7 @@ def _after_ties(cells: Array, limit: int, ties: int) -> int:
             found = np.uint16(found + (cells[done + np.uint64(j)] == narrow))
         if found >= ties:
             break
-        ties, done = ties - found, done + np.uint64(_STRETCH)
+        ties, done = ties - int(np.int64(found)), done + np.uint64(_STRETCH)
     while ties:
         ties, done = ties - (cells[done] == narrow), done + np.uint64(1)
     return int(done)
