@@ -10,6 +10,10 @@ def copy_items(target: Any, target_at: Any, source: Any, source_at: Any, count: 
     """`memcpy` between contiguous arrays, taken as flat. A loop is slow for short rows."""
 
 
+def load_word(source: Any, at: Any) -> Any:
+    """Return the eight bytes from `source[at]` on as a uint64, however they are aligned."""
+
+
 def store_word(target: Any, at: Any, word: Any) -> None:
     """Put a uint64 in the eight bytes from `target[at]` on, however they are aligned."""
 

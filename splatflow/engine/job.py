@@ -39,6 +39,10 @@ class Job(Generic[Result]):
     """Gives a stand-in for the result, or for the output as it opens again, to plan later steps."""
     sorts: bool = False
     """Whether it puts whole splats in Morton order, which a pipeline may do once for several."""
+    packed: Callable[[], Any] | None = None
+    """Gives its result with nothing unpacked, which only a job that `unpacks` should get."""
+    unpacks: bool = False
+    """Whether it could decode its input's files itself, each once."""
 
     def planned(self, context: PlanContext) -> Plan[Result]:
         """Return the plan that `run` would execute, with the workspace's own part."""
@@ -118,4 +122,6 @@ def gathered(
     def expected(scratch: Location) -> Any:
         return last.expected(scratch) if isinstance(last := foreseen(scratch), Job) else last
 
+    if not values[1:] and (packed := jobs[0].packed):
+        more["packed"] = lambda: then([packed()])
     return Job(plan, expected=expected, **{"identity": [job.identity for job in jobs], **more})

@@ -85,6 +85,18 @@ class StepEstimator:
                 found[key] = StepEstimate.unknown(call.step.gives)
         return found
 
+    def with_less_unpacking(self, steps: Steps, found: dict[Key, StepEstimate]) -> Estimates:
+        """Leave an input packed where its only taker can decode it, which spares scratch."""
+        for key, estimate in list(found.items()):
+            if estimate.is_real and estimate.job and estimate.job.packed:
+                taker, *others = [at for at, call in steps.items() if key in call.needs] or [key]
+                if not others and (job := found[taker].job) and job.unpacks:
+                    # A dry run has said all this of the stand-in.
+                    with _silent() if self.dry_run else nullcontext():
+                        found[key] = StepEstimate(estimate.job.packed(), is_real=True)
+                        found[taker] = self._called(steps[taker], [found[key]])
+        return found
+
     def _estimate(
         self,
         call: StepCall,

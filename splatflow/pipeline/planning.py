@@ -105,7 +105,7 @@ def plan_pipeline(
     steps = pipeline.steps
     contact = (connect or not dry_run) and not pipeline.mistakes
     estimator = StepEstimator(pipeline, resources, contact, dry_run)
-    estimates = estimator.estimates(steps, {})
+    estimates = estimator.with_less_unpacking(steps, estimator.estimates(steps, {}))
     plan = PipelinePlan(pipeline, resources, overwrite, contact, steps, estimates)
     if not (pipeline.is_file or dry_run) and sum(bool(at.job) for at in estimates.values()) < 2:
         # One job checks itself as it starts. It does not know of inputs that were skipped.

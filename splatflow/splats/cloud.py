@@ -5,7 +5,7 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
@@ -68,6 +68,24 @@ class RandomAccess(NamedTuple):
     """A source of which any rows are cheap to read."""
 
     read: Callable[[Sequence[range]], Block]
+
+
+class PackedFile(NamedTuple):
+    """A file that can only be decoded whole."""
+
+    runs: Sequence[range]
+    """The cloud's rows that it holds."""
+    decoding_bytes: int
+    windows: Callable[[Mapping[str, int], Array, int], Iterator[tuple[int, Array]]]
+    """Takes each variable's first column in a float32 table of zeros, the table, and the room to
+    decode in. Yields the top of the table, filled anew each time, after its first row's number."""
+
+
+class Packed(NamedTuple):
+    """A source that a writer can take file by file. It lists none once they are in scratch."""
+
+    files: Sequence[PackedFile] = ()
+    requests: int = 0
 
 
 class Filter(NamedTuple):

@@ -5,7 +5,8 @@ A fresh page can cost more processor time than copying into it, and released one
 
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
 # With its scratch and output, a larger input is more than the machine's memory.
@@ -16,6 +17,8 @@ _LEAST_BYTES = 2**20
 _LEAST_ROOM_BYTES = 4 * 10**6
 # About what a fast disk delivers while a command starts.
 _MOST_BYTES_AHEAD = 2 * 10**9
+# A smaller output is over before the disk has taken much of it.
+_LEAST_BEHIND_BYTES, _BEHIND_STEP_BYTES, _BEHIND_SECONDS = 2**28, 2**25, 0.02
 
 
 def read_ahead(path: str) -> None:
@@ -52,6 +55,34 @@ def make_room(path: str, offset: int, length: int) -> None:
             # With no disk of its own, a file system may fetch the hole from a server.
             if os.major(os.fstat(file.fileno()).st_dev):
                 os.sendfile(nowhere.fileno(), file.fileno(), offset, length)
+
+
+@contextmanager
+def releasing_behind(path: str) -> Iterator[None]:
+    """While a large file is filled, send it to the disk, so that later writes reuse its pages.
+
+    A thread does that, so no task waits for a slow disk.
+    """
+    if not hasattr(os, "posix_fadvise") or os.path.getsize(path) < _LEAST_BEHIND_BYTES:
+        yield
+        return
+    done = threading.Event()
+    thread = threading.Thread(None, _sweep, "splatflow-behind", [path, done], daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _sweep(path: str, done: threading.Event) -> None:
+    # The advice starts to write what is dirty, and releases what has been written.
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        while not done.wait(_BEHIND_SECONDS):
+            for at in range(0, os.fstat(file.fileno()).st_size, _BEHIND_STEP_BYTES):
+                if not done.is_set():
+                    os.posix_fadvise(file.fileno(), at, _BEHIND_STEP_BYTES, os.POSIX_FADV_DONTNEED)
 
 
 def _load(path: str) -> None:

@@ -20,12 +20,13 @@ from splatflow.formats.sog.palette import fit_palette
 from splatflow.formats.sog.positions import box_of, log_bounds, position_error
 from splatflow.formats.sog.streamed import LeafRows, LodMeta, LodNode, dump_lod_meta, parse_lod_meta
 from splatflow.formats.sog.tally import Tally
-from splatflow.formats.sog.webp import decode_webp, encode_webp
+from splatflow.formats.sog.webp import encode_webp
 from tests.support.web_formats import (
     assert_within,
     damaged_copies,
     errors,
     random_block,
+    read_by_libwebp,
     with_axes_of,
 )
 
@@ -374,7 +375,7 @@ def images():
 @pytest.mark.parametrize("rgba", images())
 def test_libwebp_reads_our_images_and_writes_them_no_smaller(rgba):
     data = encode_noisy_webp(pixels := rgba.view("<u4")[..., 0])
-    np.testing.assert_array_equal(decode_webp(data, "it", max_pixels=10**6), rgba)
+    np.testing.assert_array_equal(read_by_libwebp(data), rgba)
     assert len(data) <= 1.05 * len(encode_webp(pixels)) + 600
 
 
@@ -382,7 +383,7 @@ def test_pixels_of_few_values_take_their_joint_entropy():
     random = np.random.default_rng(0)
     pixels = random.integers(2**32, size=8, dtype="<u4")[random.integers(8, size=(100, 200))]
     data = encode_noisy_webp(pixels)
-    assert decode_webp(data, "it", max_pixels=10**6).tobytes() == pixels.tobytes()
+    assert read_by_libwebp(data).tobytes() == pixels.tobytes()
     assert 8 * len(data) < 3.2 * pixels.size
 
 
@@ -392,7 +393,7 @@ def test_bands_of_a_kind_pay_only_for_their_own_values(width):
     masks = np.repeat(0x010101 * (255 >> kinds << kinds), 4)[:, None].astype("<u4")
     pixels = np.random.default_rng(0).integers(2**24, size=(40, width), dtype="<u4") & masks
     data = encode_noisy_webp(pixels, kinds)
-    assert decode_webp(data, "it", max_pixels=10**6).tobytes() == pixels.tobytes()
+    assert read_by_libwebp(data).tobytes() == pixels.tobytes()
     assert len(data) < 3 * np.mean(8 - kinds) * pixels.size / 8 + 700
 
 

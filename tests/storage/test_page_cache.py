@@ -8,7 +8,7 @@ import pytest
 
 from splatflow.engine.workspace.joining import filling
 from splatflow.storage.location import Location
-from splatflow.storage.page_cache import read_ahead
+from splatflow.storage.page_cache import read_ahead, releasing_behind
 from tests.support.jobs import writing
 
 pytestmark = pytest.mark.skipif(
@@ -64,6 +64,24 @@ def test_only_a_file_that_can_stay_is_read_ahead(tmp_path, monkeypatch):
         thread.join(30)
         assert not thread.is_alive()
     assert loaded == [3_000_001]
+
+
+def test_a_large_output_is_released_as_it_is_filled(tmp_path, monkeypatch):
+    file, swept, advise = Location.of(tmp_path / "out"), threading.Event(), os.posix_fadvise
+    file.allocate(size := 2**28 + 1)
+    file.write_at(size - 2, b"ab")
+
+    def recorded(descriptor, at, length, advice):
+        advise(descriptor, at, length, advice)
+        if at + length >= size and advice == os.POSIX_FADV_DONTNEED:
+            swept.set()
+
+    monkeypatch.setattr(os, "posix_fadvise", recorded)
+    before = set(threading.enumerate())
+    with releasing_behind(file.url):
+        assert swept.wait(30)
+    assert set(threading.enumerate()) <= before
+    assert file.read(size - 3) == b"\0ab"
 
 
 def test_making_room_for_a_write_keeps_the_rest_of_the_file(tmp_path):

@@ -1,6 +1,9 @@
 """Splats for the tests of SOG, SPZ and .splat, and ways to compare and to damage them."""
 
+import io
+
 import numpy as np
+from PIL import Image
 from plyfile import PlyData, PlyElement
 from scipy.spatial.transform import Rotation
 
@@ -93,6 +96,10 @@ def in_order_of(block, reference):
     order = gaps.argmin(axis=1)
     assert sorted(order) == list(range(len(block["position"])))
     return {name: values[order] for name, values in block.items()}
+
+
+def read_by_libwebp(data):
+    return np.asarray(Image.open(io.BytesIO(data)).convert("RGBA"))
 
 
 def damaged_copies(data, count, seed=0):

@@ -40,6 +40,12 @@ def _copy_items(context: Any, builder: Any, signature: Any, values: Any) -> None
     cgutils.raw_memcpy(builder, *ends, items, signature.args[0].dtype.bitwidth // 8)
 
 
+@_code_of(intrinsics.load_word, types.uint64)
+def _load_word(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    address = _address(context, builder, signature, values, 0)
+    return builder.load(builder.bitcast(address, ir.IntType(64).as_pointer()), align=1)
+
+
 @_code_of(intrinsics.store_word, types.void)
 def _store_word(context: Any, builder: Any, signature: Any, values: Any) -> None:
     address = _address(context, builder, signature, values, 0)

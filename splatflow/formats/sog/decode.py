@@ -1,5 +1,7 @@
 """Read SOG versions 1 to 3: `meta.json`, and WebP images in which splat i is pixel i."""
 
+import math
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,7 +12,13 @@ import numpy as np
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.image_headers import webp_size
 from splatflow.formats.sog.json_fields import Fields, is_number
-from splatflow.formats.sog.pixels import looked_up, positions, rotations_v2, rotations_v3
+from splatflow.formats.sog.pixels import (
+    look_up,
+    look_up_alpha,
+    positions,
+    rotations_v2,
+    rotations_v3,
+)
 from splatflow.formats.sog.webp import MAX_SIDE, decode_webp
 from splatflow.formats.splat_values import COEFFS_BY_DEGREE, EXCESS, Array, Block, split_opacity
 
@@ -159,24 +167,37 @@ def decode_image(meta: SogMeta, image: str, data: bytes, *, max_pixels: int | No
 
 def decode_rows(meta: SogMeta, tables: Mapping[str, Array], variables: Iterable[str]) -> Block:
     """Decode the same rows of each image, given with the whole of the palette's image."""
+    shapes = {"rotation": (4,), "sh_rest": (3, meta.coeffs), "opacity_logit": (), EXCESS: ()}
     block = {}
     for name in variables:
-        first, *others = (tables[image] for image in _IMAGES_OF[name])
-        if name == "position":
-            block[name] = positions(first, others[0], _position_values(meta.log_low, meta.log_high))
-        elif name == "rotation":
-            block[name] = rotations_v3(first) if meta.version == 3 else rotations_v2(first)
-        elif name == "opacity_logit" and meta.version == 1:
-            block[name] = np.array(meta.codebooks["sh03"], np.float32).take(first[:, 3])
-        elif name in ("opacity_logit", EXCESS):
-            codes = np.arange(256)
-            opacity = (codes / V3_FULL_OPACITY) ** 2 if meta.version == 3 else codes / 255
-            block[name] = split_opacity(opacity)[name].take(first[:, 3])
-        elif name == "sh_rest":
-            block[name] = _harmonics(meta, first, others[0])
-        else:
-            block[name] = _look_up(meta, _IMAGES_OF[name][0], first)
+        shape, rows = shapes.get(name, (3,)), len(tables[_IMAGES_OF[name][0]])
+        values = np.empty((rows, math.prod(shape)), np.float32)
+        decode_into(meta, tables, name, values, 0, meta.coeffs)
+        block[name] = values.reshape(rows, *shape)
     return block
+
+
+def decode_into(
+    meta: SogMeta, tables: Mapping[str, Array], name: str, out: Array, column: int, coeffs: int
+) -> None:
+    """Put one variable of those rows in a float32 table, from `column` on.
+
+    The table has room for `coeffs` higher harmonics a channel. Those past the file's stay as is.
+    """
+    first, *others = (tables[image] for image in _IMAGES_OF[name])
+    if name == "position":
+        positions(first, others[0], _position_values(meta.log_low, meta.log_high), out, column)
+    elif name == "rotation":
+        (rotations_v3 if meta.version == 3 else rotations_v2)(first, out, column)
+    elif name == "opacity_logit" and meta.version == 1:
+        look_up_alpha(first, np.array(meta.codebooks["sh03"], np.float32), out, column)
+    elif name in ("opacity_logit", EXCESS):
+        look_up_alpha(first, _opacity_values(meta.version)[name], out, column)
+    elif name == "sh_rest":
+        channels = out[:, column : column + 3 * coeffs].reshape(-1, 3, coeffs)
+        channels[:, :, : meta.coeffs] = _harmonics(meta, first, others[0])
+    else:
+        look_up(first, _books(meta, _IMAGES_OF[name][0], first), out, column)
 
 
 def from_log(logs: Array) -> Array:
@@ -237,11 +258,17 @@ def _blind_data(root: Fields) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(files), tuple(names)
 
 
-@lru_cache(4)
+@lru_cache(2 * (os.cpu_count() or 2))  # Each thread is at a file of its own.
 def _position_values(log_low: tuple[float, ...], log_high: tuple[float, ...]) -> Array:
     shares, ends = np.arange(65536) / 65535, zip(log_low, log_high, strict=True)
     axes = [from_log(low + (high - low) * shares) for low, high in ends]
     return np.concatenate(axes, dtype=np.float32)
+
+
+@lru_cache
+def _opacity_values(version: int) -> Block:
+    codes = np.arange(256)
+    return split_opacity((codes / V3_FULL_OPACITY) ** 2 if version == 3 else codes / 255)
 
 
 def _harmonics(meta: SogMeta, pixels: Array, centroids: Array) -> Array:
@@ -249,19 +276,21 @@ def _harmonics(meta: SogMeta, pixels: Array, centroids: Array) -> Array:
     if meta.version == 3:
         labels |= pixels[:, 2].astype(np.int32) << 16
     _check_indices(meta, "palette", labels, meta.palette_size)
-    values = _look_up(meta, "shN", centroids.reshape(-1, meta.coeffs * 4).take(labels, axis=0))
-    return np.ascontiguousarray(values.reshape(-1, meta.coeffs, 3).transpose(0, 2, 1))
+    entries = centroids.reshape(-1, meta.coeffs * 4).take(labels, axis=0).reshape(-1, 4)
+    values = np.empty((len(entries), 3), np.float32)
+    look_up(entries, _books(meta, "shN", entries), values, 0)
+    return values.reshape(-1, meta.coeffs, 3).transpose(0, 2, 1)
 
 
-def _look_up(meta: SogMeta, key: str, pixels: Array) -> Array:
+def _books(meta: SogMeta, key: str, pixels: Array) -> Array:
     """Version 1 has a codebook for each channel, and later ones have one for all three."""
-    pixels, books = pixels.reshape(-1, 4), np.zeros((3, 256), np.float32)
+    books = np.zeros((3, 256), np.float32)
     for channel, book in enumerate(books):
         entries = meta.codebooks.get(key) or meta.codebooks[f"{key}{channel}"]
         if len(entries) < 256:
             _check_indices(meta, f"{key} codebook", pixels[:, :3], len(entries))
         book[: len(entries)] = entries
-    return looked_up(pixels, books)
+    return books
 
 
 def _check_indices(meta: SogMeta, table: str, indices: Array, size: int) -> None:

@@ -13,7 +13,7 @@ Field = tuple[int, int]
 LENGTH_BITS, LENGTH_MASK = 8, 0xFF
 _LONGEST, _LONGEST_FOR_LENGTHS = 14, 7
 """The format allows 15. With one less, a pixel and the rest of a byte fit in a word."""
-_LENGTH_ORDER = np.array([17, 18, 0, 1, 2, 3, 4, 5, 16, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15])
+LENGTH_ORDER = np.array([17, 18, 0, 1, 2, 3, 4, 5, 16, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15])
 # The symbols for runs of unused ones, with the shortest run of each and the bits that add to it.
 _SHORT_GAP, _LONG_GAP = (17, 3, 3), (18, 11, 7)
 
@@ -53,9 +53,9 @@ def described(code: Array, counts: Array) -> list[Field]:
             start += gap
     kept = (symbols >= 0).nonzero()[0]
     symbols, (extra, extra_bits) = symbols[kept], more.take(kept, axis=1)
-    inner = fit_code(np.bincount(symbols, minlength=len(_LENGTH_ORDER)), _LONGEST_FOR_LENGTHS)
+    inner = fit_code(np.bincount(symbols, minlength=len(LENGTH_ORDER)), _LONGEST_FOR_LENGTHS)
     lengths = inner & LENGTH_MASK
-    head = [(0, 1), (15, 4), *((length, 3) for length in lengths[_LENGTH_ORDER].tolist()), (0, 1)]
+    head = [(0, 1), (15, 4), *((length, 3) for length in lengths[LENGTH_ORDER].tolist()), (0, 1)]
     values = inner[symbols] >> LENGTH_BITS | extra << lengths[symbols]
     # A field has up to 14 bits. So it spills into one 16-bit word at most, and sums are exact.
     ends = (bits := lengths[symbols] + extra_bits).cumsum()

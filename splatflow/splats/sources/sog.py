@@ -1,10 +1,11 @@
 """Open SOG, zipped or as a folder, or one level of a streamed SOG with its environment.
 
 A WebP image can only be decoded whole. So a file of a single block is read when asked for, and the
-images of a larger one are staged now, as raw pixels that any range can be read from.
+images of a larger one are staged now, as raw pixels that any range can be read from. A writer
+that needs each splat once may instead take a scene's files as they are, a task for each.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -26,6 +27,7 @@ from splatflow.formats.sog.decode import (
     SPARE_PIXELS,
     SogMeta,
     decode_image,
+    decode_into,
     decode_rows,
     from_log,
     parse_meta,
@@ -34,7 +36,14 @@ from splatflow.formats.sog.json_fields import Fields, check_json_size
 from splatflow.formats.sog.streamed import LeafRows, LodMeta, parse_lod_meta
 from splatflow.formats.sog.webp import DECODE_BYTES_PER_PIXEL, HEADER_BYTES
 from splatflow.formats.splat_values import EXCESS, Array, Block, with_padded_harmonics
-from splatflow.splats.cloud import ENVIRONMENT, Cloud, rows_per_block, splat_bytes
+from splatflow.splats.cloud import (
+    ENVIRONMENT,
+    Cloud,
+    Packed,
+    PackedFile,
+    rows_per_block,
+    splat_bytes,
+)
 from splatflow.splats.limits import box_around, with_limits
 from splatflow.splats.sources.far import centred
 from splatflow.splats.sources.probed import EmptyError, ProbedFile
@@ -47,6 +56,8 @@ from splatflow.storage.requests import map_in_threads, requests_to_read, request
 _PALETTE = "shN_centroids"
 _RENDER_MODES = {model: mode for mode, model in MODELS.items()}
 _MOST_UNSTAGED_PIXELS = 1 << 20
+# To decode a file in one task takes about the room that any task has, and needs files to share out.
+_MOST_PACKED_SPLATS, _FEWEST_PACKED_FILES = 1 << 20, 3
 _ENVIRONMENT_FILE = -1
 """Its index among a streamed scene's files."""
 
@@ -70,7 +81,8 @@ class _SogFile:
         beside = partial(location.beside, found)
         meta = parse_meta(start, str(location), lambda name: beside(name).read(0, HEADER_BYTES))
         names = list(meta.images.values())
-        images = dict(zip(names, map_in_threads(lambda n: beside(n).pinned(), names), strict=True))
+        each = map if location.is_local else map_in_threads
+        images = dict(zip(names, each(lambda name: beside(name).pinned(), names), strict=True))
         versions = [image.pin and image.pin.stat.version for image in images.values()]
         return cls(location, meta, None, token(start, versions), images)
 
@@ -163,12 +175,12 @@ def _cloud(
         if file.meta.count > step or file.meta.pixels(_PALETTE) > _MOST_UNSTAGED_PIXELS
     }
 
-    def cloud_in(folder: Location, staged: list[Location], **source: Any) -> Cloud:
+    def cloud_in(folder: Location | None, staged: list[Location], **source: Any) -> Cloud:
         parts: list[Part] = []
         marks: list[Part] = []
         boxes = []
         for run in runs:
-            unpacked = folder / str(run.file) if run.file in large else None
+            unpacked = folder / str(run.file) if folder and run.file in large else None
             for rows in batches(run.count, step):
                 first = run.offset + rows.start
                 boxes.append(limits[run.file])
@@ -179,7 +191,7 @@ def _cloud(
                 marks.append(
                     (len(rows), partial(np.full, len(rows), run.file == _ENVIRONMENT_FILE))
                 )
-        requests = len(metas[0].images) * requests_to_read(folder)
+        requests = len(metas[0].images) * requests_to_read(folder or location)
         source |= {"inputs": [*inputs, *staged], "requests": requests}
         cloud = Cloud.of(name, parts, coeffs, origin, attrs, **source)
         cloud = centred(found, with_limits(cloud, np.array(boxes)), corners, 20)
@@ -201,8 +213,6 @@ def _cloud(
             requests=sum(
                 requests_to_read(location) + requests_to_write(scratch, 4 * n) for n in pixels
             ),
-            # Pillow holds the GIL while it decodes.
-            gil_bound=all(at.is_local for at in (scratch, *inputs)),
             purpose=f"unpacking the images of {location}",
         )
 
@@ -210,7 +220,49 @@ def _cloud(
         index, image = task
         return Call(_stage_image, large[index], image, room, folder / str(index) / image)
 
-    return unpacking(name, stage_in, call_for, cloud_in) if large else cloud_in(location, [])
+    if not large:
+        return cloud_in(None, [])
+    job = unpacking(name, stage_in, call_for, partial(cloud_in, details=Packed()))
+    longest, count = max(meta.count for meta in metas), sum(run.count for run in runs)
+    if above_one or longest > min(_MOST_PACKED_SPLATS, count // _FEWEST_PACKED_FILES):
+        return job
+    return replace(job, packed=lambda: cloud_in(None, [], details=_packed(files, runs, coeffs)))
+
+
+def _packed(files: Mapping[int, _SogFile], runs: Sequence[LeafRows], coeffs: int) -> Packed:
+    spans: dict[int, list[tuple[int, range]]] = {index: [] for index in files}
+    end, found, requests = 0, [], 0
+    for run in runs:
+        spans[run.file].append((run.offset, range(end, end := end + run.count)))
+    for index, file in files.items():
+        pixels = [file.meta.pixels(image) + SPARE_PIXELS for image in file.meta.images]
+        held = 4 * sum(pixels) + (DECODE_BYTES_PER_PIXEL - 4) * max(pixels)
+        windows = partial(_windows, file, spans[index], coeffs)
+        found.append(PackedFile([rows for _, rows in spans[index]], held, windows))
+        requests += len(pixels) * requests_to_read(file.location)
+    return Packed(found, requests)
+
+
+def _windows(
+    file: _SogFile,
+    spans: Sequence[tuple[int, range]],
+    coeffs: int,
+    columns: Mapping[str, int],
+    table: Array,
+    room: int,
+) -> Iterator[tuple[int, Array]]:
+    """Each span is a first row in the file, and the rows that it has in the cloud."""
+    meta, images = file.meta, {}
+    for image in meta.images:
+        images[image] = file.pixels(image, room)
+        room -= np.asarray(images[image].base).nbytes  # With its padding.
+    for offset, rows in spans:
+        for some in batches(len(rows), len(table)):
+            part, window = slice(offset + some.start, offset + some.stop), table[: len(some)]
+            tables = {name: at if name == _PALETTE else at[part] for name, at in images.items()}
+            for name in meta.variables:
+                decode_into(meta, tables, name, window, columns[name], coeffs)
+            yield rows.start + some.start, window
 
 
 def _json_or_start(location: Location, found: Stat) -> bytes:

@@ -1,27 +1,31 @@
 """Write a standard 3DGS PLY."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from splatflow.core.errors import SplatflowError, warn
 from splatflow.core.sizes import cut
 from splatflow.core.written import Written
+from splatflow.engine.calls import Call
 from splatflow.engine.job import Job
-from splatflow.engine.plan import Plan, PlanContext
+from splatflow.engine.plan import Plan, PlanContext, Stage
 from splatflow.engine.workspace.joining import filling
 from splatflow.engine.workspace.workspace import Workspace
 from splatflow.formats.ply.comments import format_comments
 from splatflow.formats.ply.dialect import PLAIN_NAME
 from splatflow.formats.ply.header import Element, Property, format_header, properties_by_variable
 from splatflow.formats.splat_values import EXCESS, Array, Block, whole_opacity
-from splatflow.splats.cloud import WINDOW_ROWS, Cloud
+from splatflow.splats.cloud import WINDOW_ROWS, Cloud, Packed, PackedFile
 from splatflow.splats.excess import by_opacity, limit_opacity
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, RecordField, Rows, StreamedRows
 from splatflow.splats.writers.labels import warn_of_extras
 from splatflow.storage.location import Location
+from splatflow.storage.page_cache import releasing_behind
 from splatflow.storage.pieces import Assembler
 
 _NORMALS = slice(3, 6)
@@ -65,12 +69,19 @@ def _job(
     window_bytes = 8 * layout.words + row.itemsize * (row != stored)
     sink = Sink(layout, fixed_bytes=window_bytes * min(WINDOW_ROWS, cloud.count), streams=True)
     rows = Arrangement(held, order, sink)
+    is_as_read = order == "keep" and not held.filters
+    source = held.details(Packed, layout.variables) if is_as_read else None
+    packed = source if source and source.files else None
 
     def plan(context: PlanContext) -> Plan[Written]:
         comments = format_comments(cloud.origin, cloud.attrs)
         header = format_header(comments, [Element("vertex", rows.count, properties)])
-        writing = rows.ranges("Writing")
-        writes = [row.itemsize * n for span in rows.spans() for n in cut(len(span), WINDOW_ROWS)]
+        if packed:
+            writing = _unpacking(packed, layout, cloud, context)
+            spans = [run for file in packed.files for run in file.runs]
+        else:
+            writing, spans = rows.ranges("Writing"), rows.spans()
+        writes = [row.itemsize * n for span in spans for n in cut(len(span), WINDOW_ROWS)]
         file = filling(destination, len(header) + row.itemsize * rows.count, writes, context)
 
         def run(workspace: Workspace) -> Written:
@@ -80,12 +91,36 @@ def _job(
                 warn("These splats are not 2DGS, so each was flattened along its thinnest axis.")
             with file.run(workspace) as parts:
                 parts.write(0, header)
-                writing.run(workspace, _write_rows, stored, row, parts, len(header))
+                how = () if packed else (_write_rows, stored, row)
+                writing.run(workspace, *how, parts, len(header))
             return rows.written()
 
         return Plan([writing, file], run)
 
-    return rows.job(destination, plan)
+    identity = rows.identity, bool(packed)
+    return rows.job(destination, plan, identity=identity, unpacks=source is not None)
+
+
+def _unpacking(packed: Packed, layout: Lossless, cloud: Cloud, context: PlanContext) -> Plan[Any]:
+    """Plan a task for each of the source's files, which decodes it straight into rows."""
+    files = sorted(packed.files, key=lambda file: -file.decoding_bytes)
+    stage = Stage(
+        "Writing",
+        files,
+        # Harmonics are looked up and turned in tables of their own.
+        files[0].decoding_bytes + 3 * 4 * layout.words * WINDOW_ROWS,
+        requests=packed.requests,
+        purpose=f"unpacking the images of {cloud.inputs[0]}",
+    )
+    room = max(stage.task_bytes, context.budget.task_bytes)
+
+    def run(workspace: Workspace, output: Assembler, body_at: int) -> None:
+        with releasing_behind(output.location.url) if output.in_place else nullcontext():
+            workspace.run(
+                stage, lambda file: Call(_write_file, file, layout, room, output, body_at)
+            )
+
+    return Plan([stage], run)
 
 
 def _layout(
@@ -152,6 +187,15 @@ def _cycled_rotations(block: Block) -> Array:
             a * z + b * y - c * x + d * w,
         ]
     return np.where(thinnest[:, None] == 2, block["rotation"], np.stack(product, axis=1))
+
+
+def _write_file(
+    source: PackedFile, layout: Lossless, room: int, file: Assembler, body_at: int
+) -> None:
+    columns = {name: field.offset for name, field in layout.columns.items()}
+    table = np.zeros((WINDOW_ROWS, layout.words), np.float32)
+    for start, window in source.windows(columns, table, room):
+        file.write(body_at + 4 * layout.words * start, window)
 
 
 def _write_rows(
