@@ -80,7 +80,9 @@ def scaling(city, folder, limit, repeats):
     def timed(run, cluster):
         output.unlink(missing_ok=True)
         os.sync()
-        return run(cluster)
+        # An idle cluster's polling takes a tenth of a core, which only two workers would miss.
+        with (large if cluster is small else small).paused():
+            return run(cluster)
 
     # Two clusters take turns, so that a slow spell of the machine falls on both.
     with DaskCluster(folder / "one") as small, DaskCluster(folder / "two") as large:

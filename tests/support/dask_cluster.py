@@ -3,10 +3,11 @@
 import gc
 import os
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import distributed
+import psutil
 
 from tests.support.processes import HOST, free_ports, start, stop, wait_for
 
@@ -73,6 +74,18 @@ class DaskCluster:
             return bool(dask_worker.state.executing or dask_worker.state.ready)
 
         wait_for(lambda: not any(self.client.run(is_busy).values()), "idle workers")
+
+    @contextmanager
+    def paused(self):
+        parents = [psutil.Process(process.pid) for process in self._processes]
+        family = [one for parent in parents for one in (parent, *parent.children(recursive=True))]
+        try:
+            for process in family:
+                process.suspend()
+            yield
+        finally:
+            for process in family:
+                process.resume()
 
     def logs(self):
         return "".join(log.read_text() for log in self._folder.glob("*/log"))

@@ -46,7 +46,7 @@ def lazrs() -> Any:
     return require("lazrs", "las", "LAZ")
 
 
-class Tally(NamedTuple):
+class ChunkTally(NamedTuple):
     """What the header says of some records."""
 
     low: Array
@@ -55,7 +55,7 @@ class Tally(NamedTuple):
     has_standard_time: bool
 
     @classmethod
-    def of(cls, records: Array) -> "Tally":
+    def of(cls, records: Array) -> "ChunkTally":
         axes, times = [records[axis] for axis in "XYZ"], records["gps_time"]
         return cls(
             np.array([axis.min() for axis in axes]),
@@ -122,7 +122,7 @@ class LasLayout:
     def around(
         self,
         count: int,
-        tallies: Sequence[Tally],
+        tallies: Sequence[ChunkTally],
         step: float,
         offset: Array,
         wkt: str | None,

@@ -35,7 +35,7 @@ from splatflow.splats.sort.sizing import (
     fit_sizes,
     range_bytes,
 )
-from splatflow.splats.sort.survey import CloudSurvey, Tally, survey_blocks
+from splatflow.splats.sort.survey import CloudSurvey, Tallying, survey_blocks
 from splatflow.storage.location import Location
 from splatflow.storage.requests import requests_to_read, requests_to_write
 
@@ -59,7 +59,7 @@ class Sink:
     """What the writer's task adds for each row of its range."""
     fixed_bytes: int = 0
     """What it adds however long its range is."""
-    new_tally: Callable[[], Tally] | None = None
+    new_tally: Callable[[], Tallying] | None = None
     """Has the survey read all the layout's variables, into a tally for each of its tasks."""
     tally_bytes: int = 0
     streams: bool = False

@@ -12,7 +12,7 @@ from splatflow.splats.sort.morton import PositionSample
 from splatflow.splats.sort.records import kept_rows
 
 
-class Tally(Protocol):
+class Tallying(Protocol):
     """What a writer learns of the kept splats before it packs any. It is a task's result."""
 
     def add(self, block: Block, rows: Array) -> None: ...
@@ -24,7 +24,7 @@ class CloudSurvey(NamedTuple):
     position_sample: PositionSample
     sample_rows: Array
     sample_positions: Array
-    tallies: list[Tally]
+    tallies: list[Tallying]
 
     @classmethod
     def joined(cls, surveys: Sequence["CloudSurvey"]) -> "CloudSurvey":
@@ -38,7 +38,7 @@ def survey_blocks(
     starts: Sequence[int],
     masks: Sequence[str],
     rate: float,
-    new_tally: Callable[[], Tally] | None = None,
+    new_tally: Callable[[], Tallying] | None = None,
 ) -> CloudSurvey:
     """Survey blocks that begin at the source rows `starts`, sampling the share `rate` of them."""
     kept, position_sample = [], PositionSample.none()

@@ -79,6 +79,15 @@ def test_filters_and_invalid_splats_on_a_cluster(scheduler, tmp_path):
     assert files[0].read_bytes() == files[1].read_bytes()
 
 
+@pytest.mark.filterwarnings("ignore::splatflow.SplatflowWarning")
+def test_a_score_is_reached_with_the_same_bytes_on_a_cluster(scheduler, tmp_path):
+    files = tmp_path / "a.sog", tmp_path / "b.sog"
+    for file, resources in zip(files, (None, sf.Resources(scheduler=scheduler)), strict=True):
+        sf.write_cloud(shiny(0.05), file, min_psnr=30, resources=resources)
+    assert 30 <= float(sf.compare(shiny(0.05), files[1], size=64).psnr) < 31
+    assert files[0].read_bytes() == files[1].read_bytes()
+
+
 @pytest.mark.parametrize("name", ["a.compressed.ply", slow("a.sog")])
 def test_a_limit_that_no_file_meets(name, tmp_path):
     with pytest.raises(sf.SplatflowError, match=r"as small as 300 bytes: with one splat it has \d"):

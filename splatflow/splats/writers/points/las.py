@@ -15,7 +15,7 @@ from splatflow.engine.job import Job
 from splatflow.engine.plan import Plan, PlanContext, surveyed
 from splatflow.engine.workspace.joining import joining
 from splatflow.engine.workspace.workspace import Workspace
-from splatflow.formats.las.encode import CHUNK_ROWS, LasLayout, Tally, lazrs
+from splatflow.formats.las.encode import CHUNK_ROWS, ChunkTally, LasLayout, lazrs
 from splatflow.formats.las.projection import wkt_of
 from splatflow.formats.splat_values import Array, Block
 from splatflow.splats.cloud import ENVIRONMENT, Cloud
@@ -176,13 +176,13 @@ def _encode(
     grid: _Grid,
     is_laz: bool,
     folder: Location,
-) -> tuple[Span, list[Tally], list[int]]:
+) -> tuple[Span, list[ChunkTally], list[int]]:
     """Return a range's bytes in scratch, and the tally and the size of each of its chunks."""
     chunks, tallies = [], []
     for start in range(0, len(rows), CHUNK_ROWS):
         block = rows.block(start, start + CHUNK_ROWS)
         values = {name: column.of(block) for name, column in extras.items()}
         records = layout.records(grid.steps(block["position"]), colour_in(block), values)
-        tallies.append(Tally.of(records))
+        tallies.append(ChunkTally.of(records))
         chunks.append(layout.chunk(records) if is_laz else records.view(np.uint8))
     return spilled(folder / str(rows.start), *chunks), tallies, [len(at) for at in chunks]

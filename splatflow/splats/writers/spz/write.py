@@ -88,8 +88,7 @@ def write(
             ranges: list[_Encoded] = encoding.run(
                 workspace, _encode, blank, coarseness, ways, folder
             )
-            if is_held:
-                rows.discard_runs()
+            rows.discard_runs()
             written = lossy.written(rows, [at.tally for at in ranges], "SPZ")
             by_table = zip(*(at.tables for at in ranges), strict=True)
             tables = [[*filter(size_of, table)] for table in by_table]
