@@ -30,7 +30,7 @@ def files():
 @pytest.fixture(autouse=True)
 def scene(files, folder, monkeypatch):
     monkeypatch.setattr(sog, "rows_per_block", lambda _: 200)
-    monkeypatch.setattr(standard_ply, "WINDOW_ROWS", 128)
+    monkeypatch.setattr(standard_ply, "_DECODED_ROWS", 128)
     for number, own in enumerate(files):
         (folder / f"scene/{number}").mkdir(parents=True)
         for name, data in own.items():

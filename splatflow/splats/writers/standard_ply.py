@@ -29,6 +29,8 @@ from splatflow.storage.page_cache import releasing_behind
 from splatflow.storage.pieces import Assembler
 
 _NORMALS = slice(3, 6)
+# Rows that go from a packed file to the output at once. Twice as many are slower to write.
+_DECODED_ROWS = 32_768
 # PLY has no such types of its own, and most readers refuse the names that some writers gave them.
 _WIDENED = {"b1": "u1", "i8": "f8", "u8": "f8", "f2": "f4"}
 # Turning the axes x to y to z, once or twice, brings the first or the second to the third place.
@@ -78,10 +80,10 @@ def _job(
         header = format_header(comments, [Element("vertex", rows.count, properties)])
         if packed:
             writing = _unpacking(packed, layout, cloud, context)
-            spans = [run for file in packed.files for run in file.runs]
+            spans, step = [run for file in packed.files for run in file.runs], _DECODED_ROWS
         else:
-            writing, spans = rows.ranges("Writing"), rows.spans()
-        writes = [row.itemsize * n for span in spans for n in cut(len(span), WINDOW_ROWS)]
+            writing, spans, step = rows.ranges("Writing"), rows.spans(), WINDOW_ROWS
+        writes = [row.itemsize * n for span in spans for n in cut(len(span), step)]
         file = filling(destination, len(header) + row.itemsize * rows.count, writes, context)
 
         def run(workspace: Workspace) -> Written:
@@ -108,7 +110,7 @@ def _unpacking(packed: Packed, layout: Lossless, cloud: Cloud, context: PlanCont
         "Writing",
         files,
         # Harmonics are looked up and turned in tables of their own.
-        files[0].decoding_bytes + 3 * 4 * layout.words * WINDOW_ROWS,
+        files[0].decoding_bytes + 3 * 4 * layout.words * _DECODED_ROWS,
         requests=packed.requests,
         purpose=f"unpacking the images of {cloud.inputs[0]}",
     )
@@ -193,7 +195,7 @@ def _write_file(
     source: PackedFile, layout: Lossless, room: int, file: Assembler, body_at: int
 ) -> None:
     columns = {name: field.offset for name, field in layout.columns.items()}
-    table = np.zeros((WINDOW_ROWS, layout.words), np.float32)
+    table = np.zeros((_DECODED_ROWS, layout.words), np.float32)
     for start, window in source.windows(columns, table, room):
         file.write(body_at + 4 * layout.words * start, window)
 
