@@ -19,7 +19,7 @@ def flat_rows(values: Array, dtype: type = np.float32) -> tuple[Array, int]:
     and for read-only input, so every kernel takes this one form.
     """
     if values.flags.c_contiguous and values.flags.aligned:
-        flat = values.reshape(-1).view(dtype)
+        flat: Array = values.reshape(-1).view(dtype)
         flat.flags.writeable = False
         return flat, math.prod(values.shape[1:])
     count, width, stride = len(values), math.prod(values.shape[1:]), values.strides[0] // 4

@@ -34,7 +34,6 @@ from splatflow.terrain.noise.recipe import FLUVIAL_PATCH_BYTES, Generated
 from splatflow.terrain.noise.world import unedited_window
 from splatflow.terrain.quantize import Domain, claimed_domain, levels_at
 from splatflow.terrain.scratch_raster import Cast, Heights, ScratchRaster
-from splatflow.terrain.voids import FILLING_BYTES, filling
 
 FILE_SIDE = 2048
 EAGER_BLOCK_SIDE = 1024
@@ -102,7 +101,11 @@ class Raster:
     @property
     def read_bytes(self) -> int:
         """What reading a window takes, besides the window."""
-        return max(self._generating_bytes, FILLING_BYTES * self.fill_voids)
+        if not self.fill_voids:
+            return self._generating_bytes
+        from splatflow.terrain.voids import FILLING_BYTES
+
+        return max(self._generating_bytes, FILLING_BYTES)
 
     @property
     def _generating_bytes(self) -> int:
@@ -140,7 +143,11 @@ class Raster:
             requests=reading.requests(0, len(self._blocks.rows)) + writes,
         )
         sharing = reading.plan(context, own)
-        fills = [filling(self.field.shape, context)] if self.fill_voids else []
+        fills = []
+        if self.fill_voids:  # A first run compiles ahead what is imported.
+            from splatflow.terrain.voids import filling
+
+            fills.append(filling(self.field.shape, context))
 
         def run(workspace: Workspace) -> Terrain:
             sharing.run(workspace)

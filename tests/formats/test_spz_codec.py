@@ -11,7 +11,8 @@ import zstandard
 from splatflow.core.errors import SplatflowError
 from splatflow.formats.spz import container
 from splatflow.formats.spz.attributes import choose_fractional_bits, decode_spz
-from splatflow.formats.spz.encode import encode_positions, encode_splats, with_least_turns
+from splatflow.formats.spz.encode import encode_positions, encode_splats
+from splatflow.formats.spz.turning import with_least_turns
 from tests.support.web_formats import assert_within, damaged_copies, random_block
 
 HALF_STEPS = {
@@ -124,6 +125,16 @@ def test_noise_and_repeats_deflate_as_well_as_by_zlib():
         assert len(container.deflate_piece(memoryview(piece))[0]) < 1.01 * len(
             zlib.compress(piece, 5)
         )
+
+
+def test_a_small_file_is_one_gzip_member_in_which_runs_shrink():
+    random = np.random.default_rng(0)
+    # Counts that double would give codes past the longest.
+    skewed = random.permutation(np.arange(17, dtype="u1").repeat(2 ** np.arange(17)))
+    noise = [random.integers(0, 256, size, "u1") for size in (1, 2048, 2051, 65536, 65537)]
+    for tables in (noise, [skewed]):
+        assert gzip.decompress(container.gzipped(tables)) == b"".join(tables)
+    assert len(container.gzipped([noise[1].repeat(100)])) < 10_000
 
 
 def test_deflated_pieces_join_as_one_gzip_member():

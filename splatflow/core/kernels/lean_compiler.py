@@ -9,10 +9,12 @@ from functools import partial
 from typing import Any
 
 from llvmlite.binding import ModuleRef
-from numba.core import codegen, compiler, types, untyped_passes
+from numba.core import codegen, compiler, typed_passes, types, untyped_passes
 
 _PYTHON_WRAPPER, _C_WRAPPER = "wrapper", "cfunc.wrapper"
 _PLAIN = types.Integer | types.Float | types.Boolean | types.Array
+# They only speed up closures and array expressions, which kernels do without.
+_NEEDLESS = untyped_passes.InlineClosureLikes, typed_passes.NopythonRewrites
 _call_types: dict[Any, Any] = {}
 
 
@@ -23,6 +25,7 @@ class LeanCompiler(compiler.Compiler):  # type: ignore[misc]
 
         self.state.targetctx.refresh()
         (passes,) = super().define_pipelines()
+        passes.passes = [each for each in passes.passes if each[0] not in _NEEDLESS]
         passes.add_pass_after(DirectCalls, untyped_passes.InlineInlinables)
         passes.finalize()
         return [passes]

@@ -15,9 +15,8 @@ import numpy as np
 from splatflow.core.intrinsics import store_word
 from splatflow.core.jit import inline, kernel
 from splatflow.core.sizes import ceil_div
+from splatflow.formats.huffman import LENGTH_BITS, LENGTH_MASK
 from splatflow.formats.sog.prefix_codes import (
-    LENGTH_BITS,
-    LENGTH_MASK,
     Field,
     described,
     field_of,

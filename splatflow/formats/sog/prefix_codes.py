@@ -5,12 +5,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from splatflow.core.jit import kernel
+from splatflow.formats.huffman import LENGTH_BITS, LENGTH_MASK, fill_code
 from splatflow.formats.splat_values import Array
 
 Field = tuple[int, int]
 """A value and its number of bits."""
 
-LENGTH_BITS, LENGTH_MASK = 8, 0xFF
 _LONGEST, _LONGEST_FOR_LENGTHS = 14, 7
 """The format allows 15. With one less, a pixel and the rest of a byte fit in a word."""
 LENGTH_ORDER = np.array([17, 18, 0, 1, 2, 3, 4, 5, 16, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15])
@@ -24,7 +24,7 @@ def fit_code(counts: Array, longest: int = _LONGEST) -> Array:
     if len(used) == 1 and (used[0] > 255 or longest < _LONGEST):  # No short form can name it.
         used = np.array([int(not used[0]), used[0]])
     if len(used) > 1:
-        fill_code(counts, used[counts[used].argsort(kind="stable")], longest, code)
+        _huffman(counts, used[counts[used].argsort(kind="stable")], longest, code)
     return code
 
 
@@ -74,37 +74,5 @@ def joined(fields: Iterable[Field]) -> Field:
 
 
 @kernel
-def fill_code(counts: Array, rising: Array, limit: int, code: Array) -> None:
-    """Fill in the canonical code of the symbols in `rising`."""
-    leaves, least, longest = len(rising), 1, limit + 1
-    weight, depth = np.empty(2 * leaves - 1, np.int64), np.empty(2 * leaves - 1, np.int64)
-    while longest > limit:
-        for leaf in range(leaves):
-            weight[leaf] = max(counts[rising[leaf]], least)
-        # Leaves and inner nodes both come in rising order. `depth` first holds each one's parent.
-        leaf, inner = 0, leaves
-        for node in range(leaves, len(weight)):
-            weight[node] = 0
-            for _ in range(2):
-                if leaf < leaves and (inner == node or weight[leaf] <= weight[inner]):
-                    child, leaf = leaf, leaf + 1
-                else:
-                    child, inner = inner, inner + 1
-                weight[node] += weight[child]
-                depth[child] = node
-        depth[-1], longest, least = 0, 0, 2 * least
-        for node in range(len(depth) - 2, -1, -1):
-            depth[node] = depth[depth[node]] + 1
-            longest = max(longest, depth[node])
-    firsts, number = np.zeros(limit + 1, np.int64), 0
-    for leaf in range(leaves):
-        code[rising[leaf]] = depth[leaf]
-        firsts[depth[leaf]] += 1
-    for length in range(1, longest + 1):
-        firsts[length], number = number, 2 * (number + firsts[length])
-    for symbol in range(len(code)):
-        length, bits = int(np.int64(code[symbol])), 0
-        for bit in range(length):
-            bits = 2 * bits + (firsts[length] >> bit & 1)
-        code[symbol] = bits << LENGTH_BITS | length
-        firsts[length] += 1
+def _huffman(counts: Array, rising: Array, limit: int, code: Array) -> None:
+    fill_code(counts, rising, limit, code)

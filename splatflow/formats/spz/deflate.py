@@ -5,13 +5,14 @@ can skip the search, but then still takes ten times as long as these kernels.
 """
 
 import zlib
+from typing import Any
 
 import numpy as np
 
 from splatflow.core.intrinsics import store_word
 from splatflow.core.jit import inline, kernel
 from splatflow.core.sizes import ceil_div
-from splatflow.formats.sog.prefix_codes import LENGTH_BITS, LENGTH_MASK, fill_code
+from splatflow.formats.huffman import LENGTH_BITS, LENGTH_MASK, fill_code
 from splatflow.formats.splat_values import Array
 
 _BLOCK, _WINDOW = 1 << 16, 1 << 15
@@ -96,7 +97,7 @@ def _rank(counts: Array, keys: Array, rising: Array) -> int:
 
 
 @inline
-def _put(packed: Array, end: int, held: int, value: int, bits: int) -> tuple[int, int]:
+def _put(packed: Array, end: Any, held: Any, value: Any, bits: Any) -> tuple[Any, Any]:
     """Write up to 56 bits from bit `end` on. `held` is the last byte's, until that is full."""
     held |= value << (end & 7)
     store_word(packed, end >> 3, np.uint64(held))
@@ -113,13 +114,13 @@ def _deflate(data: Array, words: Array, most_runs: float, packed: Array) -> int:
         return 0
     tallies, code = np.zeros(4 * 256, np.uint32), np.empty(_SYMBOLS + 2, np.uint32)
     counts, keys, rising = np.empty(_SYMBOLS, i), np.empty(_SYMBOLS, i), np.empty(_SYMBOLS, i)
-    end = held = i(0)
+    end = held = i(0)  # Each literal would have a helper compiled again.
     for start in range(0, len(data), _BLOCK):
         stop = min(start + _BLOCK, len(data))
         _count(data, start, stop, tallies, counts)
         for symbol in range(len(code)):
             code[symbol] = 0
-        fill_code(counts, rising[: _rank(counts, keys, rising)], i(_LONGEST), code)
+        fill_code(counts, rising[: _rank(counts, keys, rising)], _LONGEST, code)
         end, held = _put(packed, end, held, i(_BLOCK_HEAD), i(17 + 3 * 3))
         end, held = _put(packed, end, held, i(_LENGTH_CODES), i(16 * 3))
         for symbol in range(len(code)):
@@ -136,4 +137,4 @@ def _deflate(data: Array, words: Array, most_runs: float, packed: Array) -> int:
             end, held = _put(packed, end, held, entry >> LENGTH_BITS, entry & LENGTH_MASK)
     # An empty stored block ends on a byte.
     end, held = _put(packed, end, held, i(0), 3 + (-(end + 3) & 7))
-    return _put(packed, end, held, i(0xFFFF0000), i(32))[0] >> 3
+    return int(_put(packed, end, held, i(0xFFFF0000), i(32))[0] >> 3)

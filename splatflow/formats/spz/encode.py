@@ -10,7 +10,6 @@ from numpy import float32 as f32
 from splatflow.core.intrinsics import copy_items, prefetch
 from splatflow.core.jit import inline, kernel
 from splatflow.formats.rounding.alpha import alpha_byte
-from splatflow.formats.rounding.ellipsoids import AS_GIVEN, SAME_SCALES, Lattice, least_turned
 from splatflow.formats.splat_values import Array, Block, Clamped, coeffs_of, unit_quaternions
 from splatflow.formats.spz.attributes import (
     COLOUR_SCALE,
@@ -22,8 +21,6 @@ from splatflow.formats.strided import flat_rows
 
 _FIRST_BAND_STEP, _HIGHER_BAND_STEP = 8, 16
 """Harmonics keep 5 and 4 bits of their bytes, as Niantic's library leaves them, to compress."""
-_LATTICE = Lattice(ROTATION_STEPS, 0.0, True, SAME_SCALES)
-_LATTICE_V2 = Lattice(127.5, 0.5, False, AS_GIVEN)
 
 # The bits of a splat's note.
 _INVALID, _ODD_COLOUR, _ODD_SCALE, _ODD_HARMONIC = 1, 2, 4, 8
@@ -36,16 +33,6 @@ _COLOUR_GAIN, _HARMONIC_LIMIT = 255 * COLOUR_SCALE, 1.04
 _TILE, _HARMONIC_ROWS, _FIXED_ROWS = 256, 16, 64
 # Where each column starts in a tile.
 _POSITION, _COLOUR, _SCALE, _ROTATION, _LOGIT, _END = (_TILE * at for at in (0, 3, 6, 9, 13, 14))
-
-
-def with_least_turns(block: Block, version: int, ways: int) -> Block:
-    """Return the splats as `least_turned`, but for what would round a rotation a second time.
-
-    An invalid splat stays invalid.
-    """
-    lattice = _LATTICE_V2 if version == 2 else _LATTICE
-    rotation, log_scale = least_turned(block["rotation"], block["log_scale"], ways, lattice)
-    return block | {"rotation": rotation, "log_scale": log_scale}
 
 
 def encode_splats(block: Block, version: int) -> tuple[list[Array], Clamped]:
@@ -133,7 +120,6 @@ def _quantize(
     notes: Array,
 ) -> None:
     u, tile, words = np.uint64, np.empty(_END, f32), np.empty(3 * _TILE, np.uint32)
-    packed = words.view(np.uint8)
     for start in range(0, len(notes), _TILE):
         rows = min(_TILE, len(notes) - start)
         # Several short loops, since one would run out of registers.
@@ -179,10 +165,10 @@ def _quantize(
             note = _ODD_COLOUR * odd_colour | _ODD_SCALE * odd_scale if is_valid else _INVALID
             words[j] = largest << 30 | a << 20 | b << 10 | c
             words[_TILE + j], words[2 * _TILE + j] = colour | note << 24, scale
-        copy_items(rotations, 4 * start, packed, 0, 4 * rows)
+        copy_items(rotations, 4 * start, words, 0, 4 * rows)
         for j in range(rows):
-            copy_items(colours, 3 * (start + j), packed, 4 * (_TILE + j), 3)
-            copy_items(scales, 3 * (start + j), packed, 4 * (2 * _TILE + j), 3)
+            copy_items(colours, 3 * (start + j), words, _TILE + j, 3)
+            copy_items(scales, 3 * (start + j), words, 2 * _TILE + j, 3)
             notes[u(start + j)] = words[u(_TILE + j)] >> 24
 
 

@@ -137,7 +137,8 @@ def _cheapest_cut(low: Array, high: Array, edges: Array, diagonals: Array) -> tu
             at = count - 1 - step if side else step
             x0, y0, z0 = min(x0, low[at, 0]), min(y0, low[at, 1]), min(z0, low[at, 2])
             x1, y1, z1 = max(x1, high[at, 0]), max(y1, high[at, 1]), max(z1, high[at, 2])
-            diagonals[side, at] = (x1 - x0) ** 2 + (y1 - y0) ** 2 + (z1 - z0) ** 2
+            x, y, z = x1 - x0, y1 - y0, z1 - z0
+            diagonals[side, at] = x * x + y * y + z * z
     sizes, after, whole = diagonals[0], diagonals[1, 1:], math.sqrt(diagonals[1, 0])
     if whole == 0:
         return count // 2, 1.0

@@ -12,6 +12,7 @@ from splatflow.formats.splat_values import Array
 from splatflow.formats.strided import counting
 
 _DIGIT_BITS, _DIGITS = 11, 3
+_DIGIT_VALUES = 2**_DIGIT_BITS
 _LOW_HALF = 2**32 - 1
 # Shorter runs are sorted by insertion.
 _SHORTEST_RADIX = 48
@@ -29,7 +30,7 @@ def sort_by(keys: Array, values: Array, order: Array) -> None:
     """Fill `order` with the uint32 `values`, in the stable order of their keys."""
     u = np.uint64
     items = np.empty((2, len(keys)), np.uint64)
-    counts = np.empty((_DIGITS, 2**_DIGIT_BITS), np.uint32)
+    counts = np.empty((_DIGITS, _DIGIT_VALUES), np.uint32)
     pending = np.empty((len(keys) // _SHORTEST_RADIX + 1, 2), np.int64)
     for j in range(len(order)):
         order[j] = j
@@ -55,7 +56,7 @@ def sort_by(keys: Array, values: Array, order: Array) -> None:
 @inline
 def _sort_leading_bits(keys: Array, rows: Array, even: Array, odd: Array, counts: Array) -> bool:
     """Order `rows`, and leave their items in `odd`. Return whether no bit was left out."""
-    u, mask = np.uint64, np.uint64(2**_DIGIT_BITS - 1)
+    u, mask = np.uint64, np.uint64(_DIGIT_VALUES - 1)
     low, high = ~u(0), u(0)
     for j in range(len(rows)):
         key = keys[rows[j]]
@@ -64,7 +65,7 @@ def _sort_leading_bits(keys: Array, rows: Array, even: Array, odd: Array, counts
     while (high - low) >> dropped > u(_LOW_HALF):
         dropped += u(1)
     for digit in range(_DIGITS):
-        for value in range(2**_DIGIT_BITS):
+        for value in range(_DIGIT_VALUES):
             counts[digit, value] = 0
     for j in range(len(rows)):
         leading = (keys[rows[j]] - low) >> dropped

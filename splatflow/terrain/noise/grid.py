@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from splatflow.core.arguments import whole_number
 from splatflow.core.arrays import Doubles
 from splatflow.core.errors import SplatflowError
-from splatflow.terrain.noise import opensimplex
 
 BLOCK_SAMPLES = 2**20
 MAX_COORDINATE = 2.0**50  # beyond it a float64 cannot say where in a cell a point lies
@@ -41,6 +40,8 @@ def noise(
     >>> round(float(field.sel(x=1, y=1, z=0)), 6)
     0.464102
     """
+    from splatflow.terrain.noise import opensimplex  # Or a world's first run compiles it too.
+
     given = {"y": y, "x": x} if z is None else {"z": z, "y": y, "x": x}
     axes = {name: _coordinates(name, values) for name, values in given.items()}
     table = opensimplex.permutation(seed_number(seed))

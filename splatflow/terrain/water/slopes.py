@@ -197,7 +197,10 @@ def creep(nodes: Floats, links: Links) -> None:
     """Smooth the hillsides. No node passes half way to its receiver or to a donor."""
     rows, columns = links.shape
     h = nodes[HEIGHT].copy()
-    ceiling = np.full((rows, columns), BOUNDLESS, np.float32)
+    ceiling = np.empty((rows, columns), float32)
+    for i in range(rows):
+        for j in range(columns):
+            ceiling[i, j] = BOUNDLESS
     for i in range(1, rows - 1):
         for j in range(1, columns - 1):
             r, c = i + DOWN[links[i, j]], j + ACROSS[links[i, j]]

@@ -9,6 +9,8 @@ import pyproj
 import pytest
 
 import splatflow as sf
+from splatflow.storage.fingerprints import checksum
+from splatflow.storage.location import Location
 from tests.splats.geodesy import UTM, degrees_between, derivatives, exactly, site, turns_of
 from tests.splats.reference import random_cloud, rotation_matrices
 from tests.splats.sources.plies import opened, world
@@ -213,3 +215,13 @@ def test_cesium_draws_what_the_engine_does(name, level, degree, engine, real_dat
     picture, report = engine.draw_tiles(tmp_path / "tileset.json", PLACE, far, target)
     assert report["splats"] <= cloud.sizes["splat"] / 3
     assert engine.holes(picture, engine.draw(tmp_path / "in.ply", far, target)) < 0.02
+
+
+@pytest.mark.filterwarnings("ignore:The cloud has no place")
+@pytest.mark.parametrize("name", ["tileset.json", "lod-meta.json"])
+def test_tasks_hand_the_receipt_what_their_files_read_as(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("splatflow.engine.workspace.staged_output.MOST_BYTES_BY_MD5", 0)
+    sf.write_cloud(random_cloud(3000), tmp_path / name)
+    receipt = json.loads((tmp_path / f".{name}.splatflow-files").read_text())
+    assert len(receipt) > 1
+    assert receipt == {path: checksum(Location.of(tmp_path / path), True) for path in receipt}

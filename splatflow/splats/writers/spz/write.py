@@ -17,7 +17,8 @@ from splatflow.formats.rounding import ellipsoids
 from splatflow.formats.splat_values import Block, Clamped
 from splatflow.formats.spz import attributes, container
 from splatflow.formats.spz.coarse import round_to_steps
-from splatflow.formats.spz.encode import encode_splats, with_least_turns
+from splatflow.formats.spz.encode import encode_splats
+from splatflow.formats.spz.turning import with_least_turns
 from splatflow.splats.cloud import WINDOW_ROWS, Cloud
 from splatflow.splats.coarse.steps import WINDOW_BYTES, checked_coarseness, coarsened
 from splatflow.splats.frames import frame_of
