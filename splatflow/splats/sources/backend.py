@@ -13,6 +13,9 @@ from xarray.backends import BackendEntrypoint
 if TYPE_CHECKING:
     from splatflow.core.resources import Resources
 
+# Most such files hold no splats, and xarray asks no other engine once one has claimed a file.
+_GENERAL = ("meta.json", ".csv", ".tsv")
+
 
 class SplatflowBackend(BackendEntrypoint):
     """Opens whatever `splatflow.open_cloud` does, and takes its `level` and `resources`."""
@@ -39,7 +42,6 @@ class SplatflowBackend(BackendEntrypoint):
             return False
         from splatflow.splats.catalog.inputs import INPUTS
 
-        # Other programs write a meta.json too.
-        names = tuple(name for format in INPUTS for name in format.names if name != "meta.json")
+        names = tuple(name for format in INPUTS for name in format.names if name not in _GENERAL)
         path = os.fsdecode(filename_or_obj).lower()
         return (path.partition("?")[0] if "://" in path else path).endswith(names)

@@ -64,6 +64,15 @@ def test_writers_take_it_and_spare_its_file(path, chunks):
         sf.write_cloud(cloud, path, overwrite=True)
 
 
+@pytest.mark.parametrize("name", ["weather.csv", "weather.tsv"])
+def test_a_table_is_left_to_other_engines_unless_asked_for(tmp_path, name):
+    (path := tmp_path / name).write_text("x,y,z\n1,2,3\n4,6,5\n")
+    with pytest.raises(ValueError, match="did not find a match"):
+        xr.open_dataset(path)
+    cloud = xr.open_dataset(path, engine="splatflow")
+    assert cloud.position.values.tolist() == [[1, 2, 3], [4, 6, 5]]
+
+
 def test_listing_the_engines_imports_nothing_heavy():
     code = (
         "import sys, xarray; engine = xarray.backends.list_engines()['splatflow']; "
