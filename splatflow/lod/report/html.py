@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import jinja2
@@ -18,13 +19,27 @@ from splatflow.lod.rules import limit_fields
 MOST_PROBLEMS_SHOWN = 200
 
 
+class _BytecodeCache(jinja2.FileSystemBytecodeCache):
+    """Compiling the template takes longer than filling it in."""
+
+    def dump_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        with suppress(OSError):  # An install may be read-only.
+            super().dump_bytecode(bucket)
+
+
 @functools.cache
 def _template() -> jinja2.Template:
+    """The cache misses an edit to these settings, so delete `__pycache__` after one."""
+    folder = Path(__file__).parent
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FileSystemLoader(folder),
+        bytecode_cache=_BytecodeCache(str(folder / "__pycache__")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
-    return environment.from_string(source)
+    return environment.get_template("report.html.jinja")
 
 
 def report_html(audit: Audit) -> bytes:
@@ -43,7 +58,7 @@ def report_html(audit: Audit) -> bytes:
         most_problems=MOST_PROBLEMS_SHOWN,
         most_linked=tile_map.MOST_LINKED_BY_CAUSE,
         side=tile_map.SIDE,
-        files=[audit.files(level) for level in range(tables.level_count)],
+        files=audit.files,
         plan=plan,
         charts=[each for each in _charts(audit) if each],
         frame=charts,

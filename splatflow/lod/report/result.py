@@ -79,8 +79,12 @@ class Audit:
         """Return a level's number in streamed SOG, which counts from the finest."""
         return int(self.at_level(self.tables.tiles["lod"], level)[0])
 
-    def files(self, level: int) -> str:
-        """Return a pattern that the names of a level's files fit."""
+    @cached_property
+    def files(self) -> list[str]:
+        """For each level, a pattern that the names of its files fit."""
+        return [*map(self._files, range(self.tables.level_count))]
+
+    def _files(self, level: int) -> str:
         tree = self.viewer.tree
         names = tree.tiles["name"][tree.is_node & (tree.level == level)]
         paths = [_PART.sub("", name).split("/") for name in names]

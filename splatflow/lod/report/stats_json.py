@@ -36,7 +36,7 @@ def stats_json(audit: Audit) -> bytes:
         span = {"minDistance": _finite(near), "maxDistance": _finite(far)}
         lod = {"lod": audit.lod(level)} if audit.tables.is_sog else {}
         bounds = _bounds(audit, level, "node")
-        node = {"level": level, **lod, "files": audit.files(level), **span, "lodNodeBounds": bounds}
+        node = {"level": level, **lod, "files": audit.files[level], **span, "lodNodeBounds": bounds}
         node |= _issues(audit, level, "lod")
         finer = [node | {"children": [span | _geometry(audit, level, near), *finer]}]
     problems = audit.problems
