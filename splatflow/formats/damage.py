@@ -90,6 +90,8 @@ def entry(owner: dict[str, Any], key: str, index: Any) -> Any:
 
 
 def span(data: Bytes, offset: Any, length: Any, what: str) -> memoryview:
+    if type(offset) is int is type(length) and 0 <= offset <= offset + length <= len(data):
+        return memoryview(data)[offset : offset + length]
     start = natural(offset, "an offset")
     end = start + natural(length, "a length")
     if end > len(data):

@@ -2,7 +2,10 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
+
+import orjson
 
 from splatflow.core.errors import SplatflowError
 from splatflow.core.text import decode_text
@@ -13,12 +16,22 @@ from splatflow.formats.sniff import looks_like_object
 _ESCAPED = re.compile(r'\\.(?:[^"\\\n]++|\\.)*+')
 _VALID_ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _PARSE_ERROR = re.compile(r"Parse error at offset (\d+): (.*?)\.?")
+# orjson sets aside twelve times the text, which no budget counts.
+_MOST_QUICK_BYTES = 100_000
 
 
 def parse_object(data: Bytes) -> dict[str, Any]:
     if not isinstance(value := parse_value(data), dict):
         raise DamagedError("is JSON, but not a JSON object")
     return value
+
+
+def parse_object_quickly(data: Bytes) -> dict[str, Any]:
+    """Not for JSON that is written back, since a whole number past 64 bits may come as a float."""
+    with suppress(orjson.JSONDecodeError):
+        if len(data) <= _MOST_QUICK_BYTES and isinstance(value := orjson.loads(data), dict):
+            return value
+    return parse_object(data)
 
 
 def parse_value(data: Bytes) -> Any:

@@ -14,7 +14,7 @@ from splatflow.formats.gltf import primitives
 from splatflow.formats.gltf.buffers import Buffers, decode_draco
 from splatflow.formats.gltf.primitives import FAN, POINTS, TRIANGLES, Primitive, assemble
 from splatflow.formats.gltf.splats import spz_view
-from splatflow.formats.lenient_json import parse_object
+from splatflow.formats.lenient_json import parse_object_quickly
 
 MAX_NODE_VISITS = 1_000_000
 IDENTITY = np.eye(4)
@@ -30,8 +30,8 @@ class Gltf:
     def __init__(self, data: Bytes, around: ReadContext) -> None:
         text, body = _split_glb(data) if data[:4] == b"glTF" else (data, None)
         around.claim(len(text) * 4, kept=True)
-        self.json, self.around = parse_object(text), around
-        if not any(key in self.json for key in ("meshes", "nodes", "scenes", "asset")):
+        self.json, self.around = parse_object_quickly(text), around
+        if self.json.keys().isdisjoint(("meshes", "nodes", "scenes", "asset")):
             raise DamagedError("is JSON, but not glTF")
         if "root" in self.json:
             raise DamagedError("is a tileset under a model's name (rename it to .json)")
@@ -58,7 +58,7 @@ class Gltf:
                 if "POSITION" in primitive["attributes"]:
                     self.drawn.append(primitive)
                     self.draw_calls += len(matrices)
-                    holds_splats = _holds_splats(primitive)
+                    holds_splats = "extensions" in primitive and _holds_splats(primitive)
                     for piece in self._primitive(primitive, world):
                         self.splats += piece.points * len(world) * holds_splats
                         yield piece
@@ -123,7 +123,7 @@ class Gltf:
             raise DamagedError(f"has the unknown primitive mode {mode}")
         accessor, extensions = entry(self.json, "accessors", index), primitive.get("extensions", ())
         corners = restart = None
-        if (view := spz_view(primitive)) is not None:
+        if "extensions" in primitive and (view := spz_view(primitive)) is not None:
             return primitives.spz_points(self.buffers.view(view), placements, self.around)
         if "KHR_draco_mesh_compression" in extensions:
             draco = extensions["KHR_draco_mesh_compression"]
@@ -174,7 +174,7 @@ def column_major(numbers: Any) -> Array:
 
 
 def _holds_splats(primitive: dict[str, Any]) -> bool:
-    return any("gaussian_splat" in name for name in primitive.get("extensions", ()))
+    return any("gaussian_splat" in name for name in primitive["extensions"])
 
 
 def _below(above: Array, node: dict[str, Any]) -> Array:

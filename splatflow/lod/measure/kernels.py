@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,16 +47,15 @@ def measure(queue: Sequence[Work], totals: Array, axes: Array) -> Array:
     """
     primitives, fences, files = zip(*queue, strict=True)
     positions, corners, triangles, _, placements, _ = zip(*primitives, strict=True)
-    lengths = np.array([list(map(len, part)) for part in (positions, corners, placements, fences)])
-    ends = lengths.cumsum(axis=1)
-    most_vertices = lengths[0].max()
+    ends = [[0, *accumulate(map(len, part))] for part in (positions, corners, placements, fences)]
+    most_vertices = max(map(len, positions))
     outcomes = np.empty(len(queue), np.int64)
     _measure(
         _joined(positions, np.float32),
         _joined(corners, np.uint32),
         _joined(placements, np.float64),
         _joined(fences, np.float64),
-        np.vstack([ends - lengths, ends, triangles, files]),
+        np.array([*(at[:-1] for at in ends), *(at[1:] for at in ends), triangles, files]),
         np.empty(most_vertices, np.uint8),
         np.empty((3, most_vertices)),
         np.empty(4 * most_vertices),

@@ -61,7 +61,7 @@ def measure_meshes(
     meter = _Meter(access, allowance, len(owners), around.axes)
     rows = blank_rows(len(tiles))
     columns = zip(
-        *(tiles[key] for key in ("name", "contents", "transform", "up_axis")), strict=True
+        *(tiles[key].tolist() for key in ("name", "contents", "transform", "up_axis")), strict=True
     )
     # Damaged numbers may overflow on the way; the kernel then reports them.
     with np.errstate(all="ignore"), meter.turn:

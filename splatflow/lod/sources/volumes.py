@@ -84,15 +84,16 @@ def in_world(volumes: Array, transforms: Array) -> Array:
 
 def longest_sides(world: Array) -> Array:
     """Return the longest side of each volume's box, or NaN. A region's sides are its chords."""
-    kind, (west, south, east, north, bottom, top) = world[:, 0], world[:, 1:7].T
+    kind, regions = world[:, 0], world[:, 0] == REGION
     box = 2 * np.linalg.norm(world[:, 4:].reshape(-1, 3, 3), axis=2).max(axis=1)
+    sides = np.select([kind == BOX, kind == SPHERE], [box, 2 * world[:, 4]], np.nan)
+    west, south, east, north, bottom, top = world[regions, 1:7].T
     widest = np.clip(0, south, north)
     span = np.minimum(longitude_span(west, east), np.pi)
     width = np.linalg.norm(region_point(span, widest, top) - region_point(0, widest, top), axis=1)
     length = np.linalg.norm(region_point(0, north, top) - region_point(0, south, top), axis=1)
-    region = np.max([width, length, top - bottom], axis=0)
-    kinds = [kind == BOX, kind == SPHERE, kind == REGION]
-    return np.asarray(np.select(kinds, [box, 2 * world[:, 4], region], np.nan))
+    sides[regions] = np.max([width, length, top - bottom], axis=0)
+    return np.asarray(sides)
 
 
 def fences(world: Array) -> Array:
