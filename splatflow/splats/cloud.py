@@ -81,7 +81,7 @@ class PackedFile(NamedTuple):
     decode in. Yields the top of the table, filled anew each time, after its first row's number."""
 
 
-class Packed(NamedTuple):
+class PackedSource(NamedTuple):
     """A source that a writer can take file by file. It lists none once they are in scratch."""
 
     files: Sequence[PackedFile] = ()

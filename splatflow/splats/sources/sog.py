@@ -39,8 +39,8 @@ from splatflow.formats.splat_values import EXCESS, Array, Block, with_padded_har
 from splatflow.splats.cloud import (
     ENVIRONMENT,
     Cloud,
-    Packed,
     PackedFile,
+    PackedSource,
     rows_per_block,
     splat_bytes,
 )
@@ -222,14 +222,14 @@ def _cloud(
 
     if not large:
         return cloud_in(None, [])
-    job = unpacking(name, stage_in, call_for, partial(cloud_in, details=Packed()))
+    job = unpacking(name, stage_in, call_for, partial(cloud_in, details=PackedSource()))
     longest, count = max(meta.count for meta in metas), sum(run.count for run in runs)
     if above_one or longest > min(_MOST_PACKED_SPLATS, count // _FEWEST_PACKED_FILES):
         return job
     return replace(job, packed=lambda: cloud_in(None, [], details=_packed(files, runs, coeffs)))
 
 
-def _packed(files: Mapping[int, _SogFile], runs: Sequence[LeafRows], coeffs: int) -> Packed:
+def _packed(files: Mapping[int, _SogFile], runs: Sequence[LeafRows], coeffs: int) -> PackedSource:
     spans: dict[int, list[tuple[int, range]]] = {index: [] for index in files}
     end, found, requests = 0, [], 0
     for run in runs:
@@ -240,7 +240,7 @@ def _packed(files: Mapping[int, _SogFile], runs: Sequence[LeafRows], coeffs: int
         windows = partial(_windows, file, spans[index], coeffs)
         found.append(PackedFile([rows for _, rows in spans[index]], held, windows))
         requests += len(pixels) * requests_to_read(file.location)
-    return Packed(found, requests)
+    return PackedSource(found, requests)
 
 
 def _windows(

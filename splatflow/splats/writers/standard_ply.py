@@ -19,7 +19,7 @@ from splatflow.formats.ply.comments import format_comments
 from splatflow.formats.ply.dialect import PLAIN_NAME
 from splatflow.formats.ply.header import Element, Property, format_header, properties_by_variable
 from splatflow.formats.splat_values import EXCESS, Array, Block, whole_opacity
-from splatflow.splats.cloud import WINDOW_ROWS, Cloud, Packed, PackedFile
+from splatflow.splats.cloud import WINDOW_ROWS, Cloud, PackedFile, PackedSource
 from splatflow.splats.excess import by_opacity, limit_opacity
 from splatflow.splats.sort.arrange import Arrangement, Sink
 from splatflow.splats.sort.records import Lossless, RecordField, Rows, StreamedRows
@@ -72,7 +72,7 @@ def _job(
     sink = Sink(layout, fixed_bytes=window_bytes * min(WINDOW_ROWS, cloud.count), streams=True)
     rows = Arrangement(held, order, sink)
     is_as_read = order == "keep" and not held.filters
-    source = held.details(Packed, layout.variables) if is_as_read else None
+    source = held.details(PackedSource, layout.variables) if is_as_read else None
     packed = source if source and source.files else None
 
     def plan(context: PlanContext) -> Plan[Written]:
@@ -103,7 +103,9 @@ def _job(
     return rows.job(destination, plan, identity=identity, unpacks=source is not None)
 
 
-def _unpacking(packed: Packed, layout: Lossless, cloud: Cloud, context: PlanContext) -> Plan[Any]:
+def _unpacking(
+    packed: PackedSource, layout: Lossless, cloud: Cloud, context: PlanContext
+) -> Plan[Any]:
     """Plan a task for each of the source's files, which decodes it straight into rows."""
     files = sorted(packed.files, key=lambda file: -file.decoding_bytes)
     stage = Stage(
