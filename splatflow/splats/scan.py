@@ -40,7 +40,8 @@ class Scan:
             3 * splat_bytes(self._cloud.coeffs) + _TEMPORARY_BYTES_PER_ROW
         )
         peak = max(peak, min(own_bytes + reading.block_bytes, context.budget.most_bytes))
-        stage = Stage(name, groups, peak, held_bytes=reading.held_bytes, purpose=purpose)
+        held, requests = reading.held_bytes, reading.requests(0, len(self._live))
+        stage = Stage(name, groups, peak, held_bytes=held, requests=requests, purpose=purpose)
         sharing = reading.plan(context, own_bytes)
 
         def run(workspace: Workspace, function: Callable[..., Any], *args: Any) -> list[Any]:

@@ -270,6 +270,16 @@ def test_an_audit_on_s3_takes_the_planned_tasks_and_requests(run, s3):
     )
 
 
+def test_a_pass_that_only_reads_takes_the_planned_requests(run, s3, large):
+    store = sf.write_cloud(sf.open_cloud(large), s3.url("scan.zarr")).path
+    text = f'[open_cloud.scan]\npaths = "{store}"\n[info.it]\ncloud = "scan"\n'
+    plan = run(text, "--dry-run", "--connect").out
+    s3.server.proxy.reset()
+    assert run(text).status == 0
+    shards = [path for _, path, _ in s3.server.proxy.requests if "/c." in path]
+    assert f"no scratch, about {len(shards)} storage requests" in plan
+
+
 @pytest.mark.parametrize(
     "step", ["[drop_floaters.it]", "[keep_connected.it]", "[decimate.it]\nfraction = 0.5"]
 )
