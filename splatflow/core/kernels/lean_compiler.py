@@ -6,6 +6,7 @@ A kernel and its helpers are optimized as ever.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from inspect import iscode
 from typing import Any
 
 from llvmlite.binding import ModuleRef
@@ -13,8 +14,6 @@ from numba.core import codegen, compiler, typed_passes, types, untyped_passes
 
 _PYTHON_WRAPPER, _C_WRAPPER = "wrapper", "cfunc.wrapper"
 _PLAIN = types.Integer | types.Float | types.Boolean | types.Array
-# They only speed up closures and array expressions, which kernels do without.
-_NEEDLESS = untyped_passes.InlineClosureLikes, typed_passes.NopythonRewrites
 _call_types: dict[Any, Any] = {}
 
 
@@ -25,7 +24,11 @@ class LeanCompiler(compiler.Compiler):  # type: ignore[misc]
 
         self.state.targetctx.refresh()
         (passes,) = super().define_pipelines()
-        passes.passes = [each for each in passes.passes if each[0] not in _NEEDLESS]
+        # One only speeds up array expressions, which kernels do without.
+        needless: list[Any] = [typed_passes.NopythonRewrites]
+        if not any(map(iscode, self.state.func_id.code.co_consts)):
+            needless.append(untyped_passes.InlineClosureLikes)
+        passes.passes = [each for each in passes.passes if each[0] not in needless]
         passes.add_pass_after(DirectCalls, untyped_passes.InlineInlinables)
         passes.finalize()
         return [passes]
