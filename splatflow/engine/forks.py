@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, NamedTuple
 
 import dask.local
 
@@ -15,12 +15,25 @@ from splatflow.core.errors import SplatflowError
 from splatflow.core.sizes import MB
 from splatflow.engine import memory
 from splatflow.engine.budget import Budget
-from splatflow.engine.calls import Graph
+from splatflow.engine.calls import Graph, Values
 from splatflow.engine.scheduling import dask_graph
 
 # The pages that one copies, and what its allocator keeps.
 _FORK_BYTES = 60 * MB
 _PR_SET_PDEATHSIG = 1
+
+_graph: Graph = {}
+"""That of the stage which is running."""
+
+
+class _Inherited(NamedTuple):
+    """Stands for a task, which a fork has already, so that none is pickled."""
+
+    key: Hashable
+    dependencies: Collection[Hashable]
+
+    def __call__(self, values: Values) -> Any:
+        return _graph[self.key](values)
 
 
 def can_fork(budget: Budget, count: int) -> bool:
@@ -39,10 +52,12 @@ def run_in_forks(
     import multiprocessing
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
-    tasks, context = dask_graph(graph), multiprocessing.get_context("fork")
+    tasks = dask_graph({key: _Inherited(key, [*at.dependencies]) for key, at in graph.items()})
+    context = multiprocessing.get_context("fork")
     told: Any = {"callbacks": [(None, None, None, lambda *_: advance(), None)], "chunksize": 1}
-    first = dask.local.get_sync(tasks, keys[0], **told)
+    _graph.update(graph)
     try:
+        first = dask.local.get_sync(tasks, keys[0], **told)
         with ProcessPoolExecutor(count, context, _begin, (context.Lock(), os.getpid())) as pool:
             _fork_without_interruption(pool)
             # Twice as many are queued, so that none waits for this process to hand it the next.
@@ -52,6 +67,8 @@ def run_in_forks(
             "A process of this command was killed, perhaps for want of memory. Give a --memory "
             "that the machine can meet."
         ) from None
+    finally:
+        _graph.clear()
 
 
 def _fork_without_interruption(pool: Any) -> None:
