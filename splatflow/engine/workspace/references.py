@@ -18,7 +18,8 @@ MAX_MANIFEST_BYTES = 2**30
 
 _PATH_KEYS = {"file", "files", "filenames", "environment"}
 _URI_KEYS = {"uri", "url", "schemaUri"}
-_STRING = re.compile(r'"((?:[^"\\\n]++|\\.)*+)"(\s*:)?')
+# If a string had to be closed, one that is not would be scanned again from each quote in it.
+_STRING = re.compile(r'"((?:[^"\\\n]++|\\.)*+)"?(\s*:)?')
 _VRT_SOURCE = re.compile(r"<SourceFilename[^<>]*+>([^<]++)")
 _TEMPLATE_FIELD = re.compile(r"\{(level|x|y|z)\}")
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:")

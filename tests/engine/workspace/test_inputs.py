@@ -8,6 +8,7 @@ import pytest
 
 import splatflow as sf
 from splatflow.engine.workspace.inputs import Inputs
+from splatflow.engine.workspace.references import references
 from splatflow.storage.location import Location
 from tests.support.outputs import contents, random_cloud
 
@@ -85,6 +86,11 @@ def test_an_output_may_lie_beside_a_manifest(manifest, cli):
     for _ in range(2):
         output = Path(manifest).with_name("out.ply")
         assert cli("convert", manifest, output, "--overwrite").status == 0
+
+
+def test_a_string_that_is_never_closed_is_scanned_once():
+    manifest = b'{"name": "' + b'\\"' * 1_000_000 + b'\n"uri": "a.glb"}'
+    assert list(references(manifest)) == ["a.glb"]
 
 
 @pytest.mark.parametrize(
