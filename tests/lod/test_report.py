@@ -5,10 +5,12 @@ import math
 import re
 from pathlib import Path
 
+import jinja2
 import numpy as np
 import pytest
 
 import splatflow as sf
+from splatflow.lod.report.html import _BytecodeCache
 from tests.lod import test_causes as spoil
 from tests.lod.assets import Quadtree, findings, levels_of, save, square, tile, tileset
 from tests.lod.test_causes import ON_EARTH
@@ -100,3 +102,23 @@ def test_with_a_mouse_and_on_a_phone(tmp_path, cli, real_data, chromium):
         assert (stray["tile"] > 0.2, stray["arrow"] > 0.85, stray["bar"]) == (True, True, "200 m")
         assert stray["barInTiles"] == pytest.approx(1, abs=0.05)
         assert "r33.glb lies 4,000 km E." in stray["text"]
+
+
+def test_a_compiled_template_is_used_again_unless_it_is_damaged(tmp_path):
+    def loaded(folder=tmp_path):
+        environment = jinja2.Environment(bytecode_cache=_BytecodeCache(folder))
+        return environment.bytecode_cache.get_bucket(environment, "it", None, "source")
+
+    def keep(folder):
+        (bucket := loaded(folder)).code = compile("6 * 7", "it", "eval")
+        bucket.environment.bytecode_cache.set_bucket(bucket)
+
+    keep(tmp_path)
+    assert eval(loaded().code) == 42
+    (file,) = tmp_path.iterdir()
+    whole = file.read_bytes()
+    for damaged in (b"", whole[:30], whole[:-1], whole[:-9] + b"\xaa" + whole[-8:]):
+        file.write_bytes(damaged)
+        assert loaded().code is None
+    keep(file)  # No folder, so nothing can be written.
+    assert loaded(file).code is None

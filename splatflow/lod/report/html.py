@@ -1,6 +1,8 @@
 """`report.html`: one page that runs and loads nothing, so that it can be mailed or archived."""
 
 import functools
+import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -19,12 +21,23 @@ from splatflow.lod.rules import limit_fields
 MOST_PROBLEMS_SHOWN = 200
 
 
-class _BytecodeCache(jinja2.FileSystemBytecodeCache):
-    """Compiling the template takes longer than filling it in."""
+class _BytecodeCache(jinja2.BytecodeCache):
+    """Compiling the template takes longer than filling it in.
+
+    Jinja's own cache on disk runs a damaged file. It also writes with `tempfile`, which on Windows
+    tries two billion names in a folder that may not be written.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / f"report.{sys.implementation.cache_tag}.jinja-{jinja2.__version__}"
+
+    def load_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        with suppress(OSError, zlib.error):
+            bucket.bytecode_from_string(zlib.decompress(self._file.read_bytes()))
 
     def dump_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
-        with suppress(OSError):  # An install may be read-only.
-            super().dump_bytecode(bucket)
+        with suppress(OSError):  # zlib's checksum also tells a file that is half written.
+            self._file.write_bytes(zlib.compress(bucket.bytecode_to_string(), 1))
 
 
 @functools.cache
@@ -33,7 +46,7 @@ def _template() -> jinja2.Template:
     folder = Path(__file__).parent
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(folder),
-        bytecode_cache=_BytecodeCache(str(folder / "__pycache__")),
+        bytecode_cache=_BytecodeCache(folder / "__pycache__"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
