@@ -1,7 +1,7 @@
 """Choose how many levels of detail a streamed SOG gets, and build them for each leaf."""
 
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import pairwise
 
 import numpy as np
 
@@ -104,6 +104,7 @@ def _spill_window(
                 count = int(counts[level + 1, leaf])
                 splats = merge_groups(splats, shapes, choose_groups(shapes, count), count)
     # Linux caches one long write in large pages, which are quicker to fill, to read and to free.
-    coarser = np.concatenate([window.records[:0], *chain.from_iterable(records[1:])])
-    window_file(folder, index).write(window.records, coarser)
+    # Joining all levels at once would hold each twice, which the plan does not count.
+    coarser = [np.concatenate(records.pop(1)) for _ in range(1, levels)]
+    window_file(folder, index).write(window.records, *coarser)
     return WindowLeaves(index, counts, boxes[:, :, 0].min(axis=0), boxes[:, :, 1].max(axis=0))

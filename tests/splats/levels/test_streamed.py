@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -6,10 +7,12 @@ import pytest
 import splatflow as sf
 from splatflow.formats.sog.streamed import MAX_DEPTH, LodNode
 from splatflow.splats.datasets import from_dataset
-from splatflow.splats.levels.leaves import level_count
+from splatflow.splats.levels.leaves import _spill_window, level_count
+from splatflow.splats.levels.table import SplatTable
 from splatflow.splats.levels.tree import LEAF_ROWS, cut_into_leaves, join_leaves
 from splatflow.splats.writers import streamed_sog
 from splatflow.splats.writers.write import cloud_job
+from splatflow.storage.location import Location
 from tests.splats.levels.scenes import block_of, cloud_of, files_under, floor
 from tests.support.jobs import planned
 from tests.support.web_formats import load_ply, random_block, save_ply
@@ -253,3 +256,16 @@ def test_a_scene_on_object_storage_has_the_same_bytes(tmp_path, s3):
     sf.write_cloud(cloud, s3.url("web/lod-meta.json"), levels=3)
     sf.write_cloud(cloud, s3.url("web/lod-meta.json"), levels=2, overwrite=True)
     assert {name.removeprefix("web/"): s3.get(name) for name in s3.names()} == files_under(tmp_path)
+
+
+def test_many_long_levels_are_held_once(tmp_path):
+    window, folder = SplatTable.of(random_block(4000, 15, 0)), Location.of(tmp_path)
+    _spill_window(window, 2, 0.9, folder, 0)  # Loads the kernels.
+    tracemalloc.start()
+    try:
+        _spill_window(window, 16, 0.9, folder, 0)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    (file,) = tmp_path.iterdir()
+    assert peak < 1.3 * file.stat().st_size
