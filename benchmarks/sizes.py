@@ -5,7 +5,6 @@ Files and scores in --work are used again.
 """
 
 import json
-import math
 import sys
 from pathlib import Path
 
@@ -28,7 +27,7 @@ import splatflow as sf
 sys.path.insert(0, str(ROOT))
 from tests.support import engine
 
-NEAR_DB, DB_PER_LOG_SIZE = 0.25, {33: 8.0, 42: 16.0}
+NEAR_DB, MOST_TRIES = 0.2, 5
 
 
 class Scan:
@@ -53,7 +52,11 @@ class Scan:
             note.write_text(json.dumps(float(sf.compare(self.source, path).psnr)))
         return json.loads(note.read_text())
 
-    def engine_score(self, path):
+    def in_one_order(self, path):
+        words = [*SPLATFLOW, "convert", path, "--order", "morton"]
+        return self.made(f"{path.stem}-morton.ply", lambda copy: [*words, copy])
+
+    def engine_score(self, path, source=None):
         position = sf.open_cloud(self.source).position.values
         views = (INSIDE if self.is_place else engine.views(position))[: self.given.views]
 
@@ -62,9 +65,9 @@ class Scan:
                 np.save(kept, [engine.draw(file, *view) for view in views])
             return np.load(kept)
 
-        if engine.covered(pictures(self.source)) < 0.05:
+        if engine.covered(reference := pictures(source or self.source)) < 0.05:
             sys.exit(f"The engine drew almost nothing of {self.source}.")
-        return engine.psnr(pictures(path), pictures(self.source))
+        return engine.psnr(pictures(path), reference)
 
     def described(self, path):
         seen = f", the engine's {self.engine_score(path):.2f}" if self.given.views else ""
@@ -82,6 +85,12 @@ def default(scan):
     gain = scan.score(ours) - scan.score(before)
     detail = f"{scan.described(ours)}; before, {scan.described(before)}"
     report(f"{scan.name}: dB over the baseline's", gain, at_least=0, detail=detail)
+    if scan.given.views:
+        # The engine sorts depths in bins, and draws each bin in the file's order.
+        source, now, then = (scan.in_one_order(path) for path in (scan.source, ours, before))
+        now, then = (scan.engine_score(path, source) for path in (now, then))
+        detail = f"({now:.2f} against {then:.2f})"
+        report(f"{scan.name}: the same in the engine, in one order", now - then, detail=detail)
 
 
 def speed(scan):
@@ -96,16 +105,32 @@ def speed(scan):
 
 def baseline_size(scan, psnr, guess):
     """Return the bytes at which the baseline's --max-size scores so, and its nearest file."""
-    version, tried, slope = other_version(scan.given.baseline), [], DB_PER_LOG_SIZE.get(psnr, 8)
-    earlier = sorted(scan.folder.glob(f"limit{psnr}-*.sog"), key=lambda at: at.stat().st_mtime)
-    while not tried or (abs(tried[-1][1] - psnr) > NEAR_DB * len(tried) ** 2 and len(tried) < 4):
-        name = earlier.pop(0).name if earlier else f"limit{psnr}-{round(guess)}.sog"
-        path = scan.converted(name, "--max-size", round(guess), version=version)
-        tried.append((math.log(path.stat().st_size), scan.score(path)))
-        if len(tried) > 1 and tried[-1][0] != tried[-2][0]:
-            slope = (tried[-1][1] - tried[-2][1]) / (tried[-1][0] - tried[-2][0])
-        guess = math.exp(tried[-1][0] + (psnr - tried[-1][1]) / slope)
-    return guess, path
+    version = other_version(scan.given.baseline)
+    files = [scan.converted("before.sog", version=version), *scan.folder.glob("limit*.sog")]
+    guess = min(guess, 0.9 * files[0].stat().st_size)
+
+    def miss(path):
+        return abs(scan.score(path) - psnr)
+
+    for _ in range(MOST_TRIES - len([*scan.folder.glob(f"limit{psnr}-*.sog")])):
+        if min(map(miss, files)) > NEAR_DB:
+            limit = round(interpolated(scan, files, psnr) if files[1:] else guess)
+            name = f"limit{psnr}-{limit}.sog"
+            files.append(scan.converted(name, "--max-size", limit, version=version))
+    return interpolated(scan, files, psnr), min(files, key=miss)
+
+
+def interpolated(scan, files, psnr):
+    """Return the size for a score, from the nearest file on each side, or else the two nearest.
+
+    The root of the error falls about in a straight line as the size grows.
+    """
+    nearest, *others = sorted(files, key=lambda path: abs(scan.score(path) - psnr))
+    is_under = scan.score(nearest) < psnr
+    other = next((path for path in others if (scan.score(path) < psnr) != is_under), others[0])
+    near, far = (path.stat().st_size for path in (nearest, other))
+    error, at_near, at_far = 10 ** (np.array([psnr, scan.score(nearest), scan.score(other)]) / -20)
+    return max(near + (far - near) * (error - at_near) / (at_far - at_near), near / 2)
 
 
 def scores(scan):
