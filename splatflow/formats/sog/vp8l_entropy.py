@@ -84,7 +84,7 @@ def _peek(data: Array, at: int) -> Any:
     return np.int64(load_word(data, at >> 3) >> (at & 7)) & (1 << 56) - 1
 
 
-@kernel
+@inline
 def _fill_table(lengths: Array, symbols: Any, tables: Array, start: int) -> int:
     """Return the table's size, or 0 unless its code is complete. Then each entry has been set."""
     words, used, last, longest = np.zeros(_LONGEST + 1, np.int64), 0, 0, 0
