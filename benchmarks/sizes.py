@@ -52,11 +52,7 @@ class Scan:
             note.write_text(json.dumps(float(sf.compare(self.source, path).psnr)))
         return json.loads(note.read_text())
 
-    def in_one_order(self, path):
-        words = [*SPLATFLOW, "convert", path, "--order", "morton"]
-        return self.made(f"{path.stem}-morton.ply", lambda copy: [*words, copy])
-
-    def engine_score(self, path, source=None):
+    def engine_score(self, path):
         position = sf.open_cloud(self.source).position.values
         views = (INSIDE if self.is_place else engine.views(position))[: self.given.views]
 
@@ -65,7 +61,7 @@ class Scan:
                 np.save(kept, [engine.draw(file, *view) for view in views])
             return np.load(kept)
 
-        if engine.covered(reference := pictures(source or self.source)) < 0.05:
+        if engine.covered(reference := pictures(self.source)) < 0.05:
             sys.exit(f"The engine drew almost nothing of {self.source}.")
         return engine.psnr(pictures(path), reference)
 
@@ -85,12 +81,6 @@ def default(scan):
     gain = scan.score(ours) - scan.score(before)
     detail = f"{scan.described(ours)}; before, {scan.described(before)}"
     report(f"{scan.name}: dB over the baseline's", gain, at_least=0, detail=detail)
-    if scan.given.views:
-        # The engine sorts depths in bins, and draws each bin in the file's order.
-        source, now, then = (scan.in_one_order(path) for path in (scan.source, ours, before))
-        now, then = (scan.engine_score(path, source) for path in (now, then))
-        detail = f"({now:.2f} against {then:.2f})"
-        report(f"{scan.name}: the same in the engine, in one order", now - then, detail=detail)
 
 
 def speed(scan):
