@@ -128,6 +128,7 @@ def serving(folder):
 
 
 def client_of(url):
+    """It tries again, since a busy SeaweedFS can fail an upload of several chunks."""
     import botocore.config
     import botocore.session
 
@@ -137,7 +138,7 @@ def client_of(url):
         endpoint_url=url,
         aws_access_key_id=KEY,
         aws_secret_access_key=SECRET,
-        config=botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}),
+        config=botocore.config.Config(retries={"total_max_attempts": 3}, proxies={}),
     )
 
 
