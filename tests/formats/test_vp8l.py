@@ -15,6 +15,8 @@ from splatflow.formats.sog.vp8l_entropy import UnreadableError
 from splatflow.formats.sog.webp import decode_webp
 from tests.support.web_formats import damaged_copies, read_by_libwebp
 
+pytestmark = pytest.mark.slow
+
 
 def saved(rgba, **options):
     Image.fromarray(rgba).save(out := io.BytesIO(), "WEBP", exact=True, **options)

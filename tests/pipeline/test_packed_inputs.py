@@ -13,6 +13,8 @@ from splatflow.splats.writers import standard_ply
 from tests.pipeline.scans import leftovers, tasks_planned, tasks_run
 from tests.support.web_formats import load_ply, random_block
 
+pytestmark = pytest.mark.slow
+
 SCENE = "scene/lod-meta.json"
 OPEN = f'[open_cloud.scan]\npaths = "{SCENE}"\n'
 
